@@ -1,0 +1,54 @@
+"""Callbacks that connect a run to other tools."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from treadle.errors import import_extra
+from treadle.monitor import main_metric
+from treadle.preflight import named_sets
+from treadle.trainer import Trainer
+
+__all__ = ["OptunaPruning"]
+
+
+class OptunaPruning:
+    """Reports the monitored value to an Optuna trial after each validation.
+
+    A pruned run stops and saves as usual, and `fit` then raises `optuna.TrialPruned` on every
+    rank. Only rank 0 needs the trial: the others may pass None.
+    """
+
+    def __init__(self, trial: Any) -> None:
+        self._optuna = import_extra("optuna", "optuna")
+        self._trial = trial
+        self._reports = 0
+        self._pruned = False
+
+    def on_fit_start(self, trainer: Trainer) -> None:
+        if self._pruned:
+            trainer.stop()
+
+    def on_valid_end(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
+        name = main_metric(trainer.config, list(named_sets(trainer.valid_loader)))
+        if name is None or name not in metrics or self._pruned:
+            return
+
+        def ask() -> bool:
+            # By count, so that trials with different batch sizes are compared at the same point.
+            self._trial.report(metrics[name], self._reports)
+            return bool(self._trial.should_prune())
+
+        self._pruned = trainer.world.on_main(ask)
+        self._reports += 1
+        if self._pruned:
+            trainer.stop()
+
+    def on_fit_end(self, trainer: Trainer) -> None:
+        if self._pruned:
+            raise self._optuna.TrialPruned(f"pruned at step {trainer.state.step}")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"reports": self._reports, "pruned": self._pruned}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._reports, self._pruned = state["reports"], state["pruned"]

@@ -1,0 +1,157 @@
+"""Checkpoint files: written whole or not at all, and checked before they are believed."""
+
+import contextlib
+import errno
+import json
+import os
+import re
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+from treadle.errors import CheckpointError
+
+FORMAT = 1
+CHECKPOINTS = "checkpoints"
+INDEX = "index.json"
+STAGING_SUFFIX = ".staged"
+SHARDS_SUFFIX = ".shards"
+
+
+class DamagedError(CheckpointError):
+    """A file is not what was written. An older one may still be."""
+
+
+def name_for(step: int) -> str:
+    return f"step-{step:08d}.pt"
+
+
+def step_of(name: str) -> int | None:
+    match = re.fullmatch(r"step-(\d{8,})\.pt", name)
+    return int(match[1]) if match else None
+
+
+def folder_of(path: Path) -> Path:
+    """The checkpoints' folder, given that or the run's."""
+    return path / CHECKPOINTS if (path / CHECKPOINTS).is_dir() else path
+
+
+def newest_first(folder: Path) -> list[Path]:
+    found = [path for path in folder.glob("step-*.pt") if step_of(path.name) is not None]
+    return sorted(found, key=lambda path: step_of(path.name) or 0, reverse=True)
+
+
+def write_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:
+    # Beside the target, because a rename is atomic only within one file system.
+    staged = path.with_name(f".{path.name}{STAGING_SUFFIX}")
+    try:
+        with staged.open("wb") as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        staged.replace(path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            staged.unlink()
+        raise
+    sync_folder(path.parent)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_atomically(path, lambda file: file.write(text.encode()))
+
+
+def sync_folder(folder: Path) -> None:
+    """Make a rename durable. Windows and some file systems cannot sync a folder."""
+    if os.name != "posix":
+        return
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def write_checkpoint(path: Path, payload: dict[str, Any]) -> None:
+    import torch
+
+    checked = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(True)  # Without them, every file would look damaged.
+    try:
+        write_atomically(path, lambda file: torch.save(payload, file))
+    finally:
+        torch.serialization.set_crc32_options(checked)
+
+
+def _verify(path: Path) -> None:
+    """torch.load ignores the archive's checksums, and would load a flipped bit silently."""
+    with zipfile.ZipFile(path) as archive:
+        if (bad := archive.testzip()) is not None:
+            raise ValueError(f"the checksum of {bad} is wrong")
+        # Torch skips a member that is flagged as a folder, and leaves its tensor uninitialised.
+        if any(member.external_attr & 0x10 for member in archive.infolist()):
+            raise ValueError("a member's attributes are wrong")
+
+
+def read_file(path: Path, verify: bool = True) -> Any:
+    """Any file of `torch.save`, without unpickling arbitrary objects."""
+    import torch
+
+    try:
+        path.open("rb").close()
+    except OSError as error:
+        raise CheckpointError(f"cannot read the checkpoint {path}: {error.strerror}.") from None
+    try:
+        if verify:
+            _verify(path)
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except MemoryError:
+        raise
+    except Exception as error:
+        if "DefaultCPUAllocator" in str(error):
+            raise
+        reason = str(error).partition("\n")[0]
+        if "eights only" in str(error):
+            reason = "it holds Python objects, which are never unpickled"
+        raise DamagedError(f"{path} is damaged or is not a checkpoint ({reason}).") from error
+
+
+def is_checkpoint(content: Any) -> bool:
+    return isinstance(content, dict) and type(content.get("format")) is int and "model" in content
+
+
+def check_format(content: Any, path: Path) -> dict[str, Any]:
+    if not is_checkpoint(content):
+        raise DamagedError(f"{path} is not a Treadle checkpoint. For plain weights, use init_from.")
+    if content["format"] > FORMAT:
+        raise CheckpointError(
+            f"{path} has format {content['format']}, but this version of Treadle reads up to "
+            f"format {FORMAT}. Upgrade Treadle."
+        )
+    checkpoint: dict[str, Any] = content
+    return checkpoint
+
+
+def read_checkpoint(path: Path, verify: bool = True) -> dict[str, Any]:
+    checkpoint = check_format(read_file(path, verify), path)
+    if verify and checkpoint.get("shards"):
+        from treadle.distributed import shards
+
+        if problem := shards.verify(path.with_name(checkpoint["shards"]["folder"]), checkpoint):
+            raise DamagedError(f"{path} is damaged ({problem}).")
+    return checkpoint
+
+
+def read_index(folder: Path) -> dict[str, Any] | None:
+    """The index, or None if it is lost or unusable."""
+    try:
+        index: dict[str, Any] = json.loads((folder / INDEX).read_text(encoding="utf-8"))
+        names = [*index["newest"], *(e["name"] for top in index["best"].values() for e in top)]
+        usable = "monitor" in index and all(step_of(name) is not None for name in names)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return None
+    return index if usable else None

@@ -1,0 +1,147 @@
+"""Weights alone: out of a module, and from a checkpoint or a run folder into one."""
+
+import logging
+import os
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from treadle.checkpoint import files
+from treadle.checkpoint.store import newest_good
+from treadle.distributed.collectives import is_sharded
+from treadle.errors import CheckpointError, ConfigError, listing
+
+log = logging.getLogger(__name__)
+Source = str | os.PathLike[str]
+
+
+def load_weights(
+    model: nn.Module, source: Source, which: str = "best", ema: bool = False, strict: bool = True
+) -> Any:
+    """Load a checkpoint, a plain state dict's file, or a run folder's `best` or `last` weights.
+
+    `which` may also name a validation set or a metric that has best checkpoints of its own.
+    Returns torch's `missing_keys` and `unexpected_keys`; with `strict=False` they are also
+    reported, and tensors of another shape count as missing.
+    """
+    weights = read_weights(source, which, ema)
+    return load_into(model, _matching_part(weights, model), str(source), strict)
+
+
+def module_state(module: nn.Module) -> dict[str, Any]:
+    state = module.state_dict()
+    # neuraloperator keeps its constructor's arguments under this key, functions among them.
+    for key in [key for key in state if key.rpartition(".")[2] == "_metadata"]:
+        del state[key]
+    return state
+
+
+def read_source(source: Source, which: str = "best") -> dict[str, Any]:
+    """A checkpoint, with the model and its average whole. A plain state dict is dressed as one."""
+    if not isinstance(source, str | os.PathLike):
+        raise ConfigError(f"weights come from a checkpoint's or a run's path, not from {source!r}.")
+    path = Path(source).expanduser()
+    if path.is_dir():
+        path, content = _choose(path, which)
+    else:
+        content = files.read_file(path, verify=zipfile.is_zipfile(path))
+    if not files.is_checkpoint(content):
+        tensors = isinstance(content, dict) and any(isinstance(v, Tensor) for v in content.values())
+        if not tensors:
+            raise CheckpointError(f"{path} is neither a Treadle checkpoint nor a state dict.")
+        content = {"format": files.FORMAT, "model": content}
+    if files.check_format(content, path).get("shards"):
+        from treadle.distributed import shards
+
+        content = files.read_checkpoint(path)
+        shards.load([content["model"], content["ema"]], path, content)
+    checkpoint: dict[str, Any] = content
+    return checkpoint
+
+
+def read_weights(source: Source, which: str = "best", ema: bool = False) -> dict[str, Any]:
+    content = read_source(source, which)
+    if ema and not content.get("ema"):
+        raise CheckpointError(f"{source} has no averaged weights: its run had no 'ema' option.")
+    weights: dict[str, Any] = content["model"]
+    if ema:
+        weights.update({key: value for key, value in content["ema"].items() if key in weights})
+    return weights
+
+
+def _choose(run_dir: Path, which: str) -> tuple[Path, dict[str, Any]]:
+    folder = files.folder_of(run_dir)
+    if not files.newest_first(folder):
+        raise CheckpointError(f"{run_dir} has no checkpoint.")
+    index = files.read_index(folder)
+    if which in ("last", "newest") or index is None:
+        newest = newest_good(folder)
+        assert newest is not None
+        if which in ("last", "newest"):
+            return newest
+        index = newest[1]["ledger"]
+    ranked = {metric: top for metric, top in index["best"].items() if top}
+    if which == "best" and not ranked:
+        log.warning("%s has no best checkpoint, so its newest is used.", run_dir)
+        return _choose(run_dir, "last")
+    wanted = index["monitor"] if which == "best" and index["monitor"] in ranked else which
+    metrics = [m for m in ranked if wanted in (m, "best")]
+    if not (metrics := metrics or [m for m in ranked if m.startswith(f"{wanted}/")]):
+        raise ConfigError(f"which={which!r} is not one of: {listing(['best', 'last', *ranked])}.")
+    for entry in ranked[metrics[0]]:
+        try:
+            return folder / entry["name"], files.read_checkpoint(folder / entry["name"])
+        except CheckpointError as error:
+            if (folder / entry["name"]).exists() and not isinstance(error, files.DamagedError):
+                raise
+            log.warning("Passing over a checkpoint: %s", error)
+    raise CheckpointError(f"the best checkpoints of {run_dir} are damaged. Try which='last'.")
+
+
+def _matching_part(weights: dict[str, Any], model: nn.Module) -> dict[str, Any]:
+    """One network of several, such as a GAN's generator, if just one has this model's shapes."""
+    wanted = _shapes(module_state(model))
+    if set(wanted) & set(weights):
+        return weights
+    parts = [
+        {key.removeprefix(head): value for key, value in weights.items() if key.startswith(head)}
+        for head in {key.partition(".")[0] + "." for key in weights}
+    ]
+    matching = [part for part in parts if _shapes(part) == wanted]
+    return matching[0] if len(matching) == 1 else weights
+
+
+def _shapes(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: tuple(getattr(value, "shape", ())) for key, value in state.items()}
+
+
+def load_into(module: nn.Module, weights: dict[str, Any], origin: str, strict: bool = True) -> Any:
+    current = module_state(module)
+    has, given = _shapes(current), _shapes(weights)
+    for key, buffer in module.named_buffers():
+        if key in given and key in has and not buffer.numel():  # It was waiting for its size.
+            has[key] = tuple(buffer.resize_(given[key]).shape)
+    odd = [k for k in has if k in given and has[k] != given[k] and "_extra_state" not in k]
+    problems = {
+        "missing": [key for key in has if key not in given],
+        "unexpected": [key for key in given if key not in has],
+        "of another shape": [f"{key} (saved {given[key]}, now {has[key]})" for key in odd],
+    }
+    if found := "; ".join(f"{kind}: {listing(keys)}" for kind, keys in problems.items() if keys):
+        if strict:
+            raise CheckpointError(
+                f"{origin} does not fit {type(module).__name__}. Keys {found}. To take what fits, "
+                "use init_from with init_strict: false, or load_weights(..., strict=False)."
+            )
+        log.warning("Loaded only part of %s. Keys %s.", origin, found)
+    for key in odd:
+        del weights[key]
+    for key, tensor in current.items():
+        if is_sharded(tensor) and key in weights and not is_sharded(weights[key]):
+            from treadle.distributed import shards
+
+            weights[key] = shards.shard_like(weights[key], tensor)
+    return module.load_state_dict(weights, strict=False)

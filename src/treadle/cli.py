@@ -1,0 +1,125 @@
+"""The `treadle` command. Torch is imported only by the commands that read weights."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from treadle import __version__
+from treadle.checkpoint import files
+from treadle.errors import CheckpointError, ConfigError, TreadleError, import_extra
+from treadle.reporting import jsonl, plots
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="treadle", description="Look into Treadle's run folders.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="command")
+
+    show = commands.add_parser("show", help="a run's state, checkpoints and latest metrics")
+    show.add_argument("run", type=Path, metavar="RUN")
+    show.set_defaults(action=_show)
+
+    plot = commands.add_parser("plot", help="draw the curves of one or more runs to a PNG file")
+    plot.add_argument("runs", type=Path, nargs="+", metavar="RUN")
+    plot.add_argument(
+        "-o", "--out", type=Path, default=Path("curves.png"), help="default: curves.png"
+    )
+    plot.add_argument(
+        "-m", "--metric", action="append", default=[], help="only this; may be repeated"
+    )
+    plot.set_defaults(action=_plot)
+
+    export = commands.add_parser("export", help="write weights as a plain state dict")
+    export.add_argument("run", type=Path, metavar="RUN", help="a run folder or a checkpoint")
+    export.add_argument("out", type=Path, metavar="OUT", help="a .pt or a .safetensors file")
+    export.add_argument("--which", default="best", help="best (default), last, a set or a metric")
+    export.add_argument("--ema", action="store_true", help="the averaged weights")
+    export.set_defaults(action=_export)
+
+    options = parser.parse_args(arguments)
+    try:
+        options.action(options)
+    except (TreadleError, OSError) as error:
+        print(f"treadle: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _check_run(run: Path) -> Path:
+    if not (run / files.CHECKPOINTS).is_dir() and not (run / jsonl.NAME).is_file():
+        raise CheckpointError(f"{run} is not a run folder: it has no checkpoints or {jsonl.NAME}.")
+    return run
+
+
+def _newest(run: Path) -> dict[str, Any] | None:
+    from treadle.checkpoint.store import newest_good
+
+    found = newest_good(run / files.CHECKPOINTS)
+    return found and found[1]
+
+
+def _rows(run: Path) -> list[dict[str, Any]]:
+    if (rows := jsonl.read_rows(_check_run(run))) or not (saved := _newest(run)):
+        return rows
+    return [json.loads(line) for line in saved["reporter"]["history"].splitlines()]
+
+
+def _show(options: argparse.Namespace) -> None:
+    rows, folder = _rows(options.run), options.run / files.CHECKPOINTS
+    print(f"run      {options.run}")
+    if saved := _newest(options.run):
+        ending = f"finished ({saved['stop_reason']})" if saved["stop_reason"] else "not finished"
+        print(f"state    {ending}, saved at step {saved['step']}, epoch {saved['epoch']}")
+        work = f"{saved['samples']} samples in {saved['seconds']:.0f} s"
+        print(f"         {work}, {saved['skipped_steps']} skipped steps")
+        for name in saved["ledger"]["newest"][:1]:
+            print(f"newest   {folder / name}")
+        for metric, top in saved["ledger"]["best"].items():
+            for entry in top:
+                print(f"best     {folder / entry['name']}  {metric} {entry['score']:.6g}")
+    else:
+        print("state    no checkpoint yet")
+    latest = {name: (row["step"], value) for row in rows for name, value in row.items()}
+    latest.pop("step", None)
+    print("metrics" if latest else "metrics  none yet")
+    for name, (step, value) in sorted(latest.items()):
+        shown = "nan" if value is None else f"{value:.6g}"
+        print(f"  {name:{max(map(len, latest))}}  {shown:>12}  at step {step}")
+
+
+def _plot(options: argparse.Namespace) -> None:
+    plots.plot_runs({str(run): _rows(run) for run in options.runs}, options.out, options.metric)
+    print(f"Wrote {options.out}")
+
+
+def _export(options: argparse.Namespace) -> None:
+    import torch
+
+    from treadle.checkpoint.weights import read_weights
+
+    out: Path = options.out
+    if out.resolve() == options.run.resolve() or (
+        out.exists() and files.step_of(out.name) is not None
+    ):
+        raise ConfigError(
+            f"{out} is a checkpoint, which exporting would overwrite. Choose another name."
+        )
+    weights = read_weights(options.run, options.which, options.ema)
+    if out.suffix == ".safetensors":
+        if others := [key for key, value in weights.items() if not isinstance(value, torch.Tensor)]:
+            raise ConfigError(
+                f"safetensors cannot hold '{others[0]}', which is no tensor. Export to .pt."
+            )
+        # It rejects tensors that share memory, as tied weights do.
+        apart = {key: value.contiguous().clone() for key, value in weights.items()}
+        try:
+            data = import_extra("safetensors.torch", "safetensors").save(apart)
+        except (KeyError, ValueError) as error:
+            raise ConfigError(f"safetensors cannot hold {error}. Export to .pt.") from None
+        files.write_atomically(out, lambda file: file.write(data))
+    else:
+        files.write_atomically(out, lambda file: torch.save(weights, file))
+    print(f"Wrote {len(weights)} tensors to {out}")

@@ -1,0 +1,160 @@
+"""From a file, a mapping or an OmegaConf node to a checked config."""
+
+import dataclasses
+import os
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar, overload
+
+from treadle.config import parsing
+from treadle.config.options import TrainConfig
+from treadle.config.schema import OptionError, build, parse_path
+from treadle.errors import ConfigError
+
+C = TypeVar("C", bound=TrainConfig)
+Source = TrainConfig | Mapping[Any, Any] | str | os.PathLike[str] | None
+
+
+@overload
+def load_config(path: Source, overrides: Iterable[str] = ()) -> TrainConfig: ...
+@overload
+def load_config(path: Source, overrides: Iterable[str] = (), *, config_class: type[C]) -> C: ...
+def load_config(
+    path: Source, overrides: Iterable[str] = (), *, config_class: Any = TrainConfig
+) -> Any:
+    """Read a YAML or JSON file (or a mapping), then apply `key.subkey=value` overrides.
+
+    For a trainer with options of its own, pass its `config_class`.
+    """
+    origin = ""
+    if isinstance(path, str | os.PathLike):
+        origin = parse_path(path) if str(path).strip() else "''"
+        values = parsing.read_file(Path(origin))
+    elif isinstance(path, TrainConfig):
+        values = {f.name: getattr(path, f.name) for f in dataclasses.fields(path) if f.init}
+    elif isinstance(path, Mapping | None):
+        values = dict(_unwrap(path or {}, 0))
+    else:
+        raise ConfigError(
+            f"config must be a TrainConfig, a mapping or a file's path, not {type(path).__name__}."
+        )
+    values = _unwrap(values, 0)
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        _apply(values, override)
+        origin = origin and origin.removesuffix(" or its overrides") + " or its overrides"
+    try:
+        return build(config_class, _interpolate(values, origin or "the config"))
+    except OptionError as error:
+        remedy = error.remedy
+        if error.problem == "unknown option" and (owner := _owner(error.path, config_class)):
+            remedy = f"It is an option of {owner}: use its trainer, or config_class={owner}."
+        raise OptionError(error.path, error.problem, remedy, origin) from None
+
+
+def make_config(source: Source, config_class: type[C]) -> C:
+    """A checked copy of `source`, as `config_class` or as the richer class that it came in."""
+    if not (isinstance(config_class, type) and issubclass(config_class, TrainConfig)):
+        raise ConfigError("config_class must be a dataclass that extends TrainConfig.")
+    if "__dataclass_fields__" not in vars(config_class):
+        raise ConfigError(f"{config_class.__name__} needs the @dataclass decorator.")
+    if isinstance(source, config_class):
+        config_class = type(source)
+    return load_config(source, config_class=config_class)
+
+
+def _owner(option: str, parent: type) -> str | None:
+    subclasses: list[type] = parent.__subclasses__()
+    for cls in subclasses:
+        if option in getattr(cls, "__dataclass_fields__", ()):
+            return cls.__name__
+    return None
+
+
+def _unwrap(value: Any, depth: int) -> Any:
+    """A copy in plain containers. An OmegaConf node resolves against its own root."""
+    if depth > parsing.MOST_DEPTH:
+        raise ConfigError(f"the config is nested more than {parsing.MOST_DEPTH} deep.")
+    omegaconf = sys.modules.get("omegaconf")
+    if omegaconf and omegaconf.OmegaConf.is_config(value):
+        return _resolve(value, "the config")
+    if isinstance(value, Mapping):
+        return {key: _unwrap(item, depth + 1) for key, item in value.items()}
+    return [_unwrap(item, depth + 1) for item in value] if isinstance(value, list) else value
+
+
+def _apply(values: dict[Any, Any], override: str) -> None:
+    path, equals, text = override.partition("=")
+    if not equals or not path.strip():
+        raise ConfigError(f"the override '{override}' must look like key=value or key.sub=value.")
+    *parents, last = path.strip().split(".")
+    for part in parents:
+        key = _existing(values, part)
+        section = values.get(key)
+        if dataclasses.is_dataclass(section):
+            section = dict(vars(section))
+        elif isinstance(section, str) and part.lower().endswith(("optimizer", "scheduler")):
+            section = {"class": section}
+        values[key] = section if isinstance(section, dict) else {}
+        values = values[key]
+    values[_existing(values, last)] = parsing.parse_text(text, f"the override '{override}'")
+
+
+def _existing(values: dict[Any, Any], name: str) -> Any:
+    return next((key for key in values if str(key).lower() == name.lower()), name)
+
+
+def _interpolate(values: dict[Any, Any], origin: str) -> Any:
+    leaves = list(_leaves(values, ()))
+    if not any(isinstance(leaf, str) and "${" in leaf for _, leaf in leaves):
+        return values
+    from omegaconf import OmegaConf  # Slow to import, and seldom needed.
+
+    _refuse_explosion(leaves, origin)
+    try:
+        node = OmegaConf.create(values, flags={"allow_objects": True})
+    except Exception as error:
+        raise _unresolved(error, origin) from None
+    return _resolve(node, origin)
+
+
+def _resolve(node: Any, origin: str) -> Any:
+    from omegaconf import OmegaConf
+
+    try:
+        return OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
+    except Exception as error:
+        raise _unresolved(error, origin) from None
+
+
+def _unresolved(error: Exception, origin: str) -> ConfigError:
+    key, reason = getattr(error, "full_key", ""), str(error).partition("\n")[0]
+    return ConfigError(f"cannot resolve '{key}' in {origin}: {reason}")
+
+
+def _leaves(value: Any, path: tuple[str, ...]) -> Iterable[tuple[tuple[str, ...], Any]]:
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _leaves(item, (*path, str(key)))
+    else:
+        yield path, value
+
+
+def _refuse_explosion(leaves: list[tuple[tuple[str, ...], Any]], origin: str) -> None:
+    """Follow references by counting alone: a few lines can expand without practical end."""
+    references: dict[tuple[str, ...], list[tuple[str, ...]]] = {}
+    for path, leaf in leaves:
+        for dots, name in re.findall(r"\$\{(?:oc\.select:)?\s*(\.*)([^${}:,]+)[,}]", str(leaf)):
+            target = (path[: -len(dots)] if dots else ()) + tuple(re.findall(r"[^.\[\]\s]+", name))
+            for length in range(len(path) + 1):
+                references.setdefault(path[:length], []).append(target)
+    pending, followed = list(references.get((), [])), 0
+    while pending:
+        followed += 1
+        if followed > 5000:
+            raise ConfigError(
+                f"the interpolations in {origin} refer to themselves or expand too far, "
+                f"at '{'.'.join(pending[-1])}'."
+            )
+        pending.extend(references.get(pending.pop(), ()))

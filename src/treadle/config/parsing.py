@@ -1,0 +1,142 @@
+"""YAML and JSON text to plain values, without YAML's surprises.
+
+Only the node tree comes from PyYAML. No tag is ever constructed, `1e-4` is a number, and `no`,
+`010` and `12:30` stay text for the option's own type to judge.
+"""
+
+import codecs
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from treadle.config.numbers import NUMBER, parse_number
+from treadle.errors import ConfigError
+
+MOST_BYTES = 256 * 1024
+MOST_VALUES = 50_000
+MOST_DEPTH = 32
+_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
+_MARKS = [
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+]
+
+
+def read_file(path: Path) -> dict[Any, Any]:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read the config file {path}: {error.strerror}.") from None
+    if len(raw) > MOST_BYTES:
+        raise ConfigError(f"{path} is too large for a config: the limit is {MOST_BYTES} bytes.")
+    text = _decode(raw, path)
+    if _is_json(text):
+        text = text.replace("\t", " ")  # JSON may be indented with tabs; YAML may not.
+    values = parse_text(text, str(path))
+    if not isinstance(values, dict | None):
+        raise ConfigError(f"{path} must hold 'option: value' lines, but holds {values!r:.60}.")
+    return values or {}
+
+
+def _decode(raw: bytes, path: Path) -> str:
+    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8-sig")
+    if encoding == "utf-8-sig" and b"\0" in raw[:2]:
+        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
+    try:
+        return raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = raw[: error.start].count(b"\n") + 1
+        raise ConfigError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def parse_text(text: str, origin: str) -> Any:
+    try:
+        node = _Composer(text).get_single_node()
+        return None if node is None else _Builder().build(node, 0)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line if error.problem_mark else 0
+        problem = ", ".join(part for part in (error.context, error.problem) if part)
+        if "\\t" in problem:
+            problem = "YAML does not allow a tab here. Use spaces"
+        raise ConfigError(f"{origin}, line {line + 1}: {problem}.") from None
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{origin} is not a text file: {str(error).splitlines()[0]}.") from None
+
+
+def _refusal(at: Any, problem: str) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=at.start_mark)
+
+
+class _Composer(yaml.BaseLoader):
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        if getattr(event, "tag", None):
+            raise _refusal(event, f"the tag {event.tag} is not allowed. Write a plain value")
+        if self.depth > MOST_DEPTH:
+            raise _refusal(event, f"sections are nested more than {MOST_DEPTH} deep")
+        self.depth += 1
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+
+class _Builder:
+    """Counts what it builds, because a few aliases can stand for billions of values."""
+
+    def __init__(self) -> None:
+        self.built = 0
+
+    def build(self, node: yaml.Node, depth: int) -> Any:
+        self.built += 1
+        if depth > MOST_DEPTH:
+            raise _refusal(node, f"aliases nest sections more than {MOST_DEPTH} deep")
+        if self.built > MOST_VALUES:
+            raise _refusal(node, f"the config is too large: it has over {MOST_VALUES} values")
+        if isinstance(node, yaml.ScalarNode):
+            return _scalar(node)
+        if isinstance(node, yaml.SequenceNode):
+            return [self.build(item, depth + 1) for item in node.value]
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key, item in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise _refusal(key, "a key must be a plain name")
+            if key.value in own:
+                raise _refusal(key, f"duplicate key '{key.value}'. Keep one of them")
+            value = self.build(item, depth + 1)
+            if key.value != "<<":
+                own[key.value] = value
+                continue
+            for section in value if isinstance(value, list) else [value]:
+                if not isinstance(section, dict):
+                    raise _refusal(key, "'<<' can merge sections only")
+                merged = section | merged
+        return merged | own
+
+
+def _scalar(node: yaml.ScalarNode) -> Any:
+    text: str = node.value
+    if node.style:
+        # JSON writes characters beyond U+FFFF as pairs, which YAML leaves apart.
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if len(text) < 100 and re.fullmatch(NUMBER, text) and not re.match(r"[-+]?0[\d_]", text):
+        return parse_number(text)
+    return text

@@ -1,0 +1,192 @@
+"""Checks and converts values by the type annotations of a dataclass.
+
+`Annotated[type, check]` hands the raw value to `check`, which returns the clean value or raises
+ValueError with the reason.
+"""
+
+import dataclasses
+import enum
+import functools
+import os
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from treadle.config.numbers import parse_count, parse_number
+from treadle.errors import ConfigError, suggest
+
+T = TypeVar("T")
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
+_BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
+
+
+class OptionError(ConfigError):
+    """A fault at a dotted path. Enclosing sections and the file add themselves on the way up."""
+
+    def __init__(self, path: str, problem: str, remedy: str, origin: str = "") -> None:
+        super().__init__(path, problem, remedy, origin)
+        self.path, self.problem, self.remedy, self.origin = path, problem, remedy, origin
+
+    def __str__(self) -> str:
+        where = f" in {self.origin}" if self.origin else ""
+        return f"{self.problem} '{self.path}'{where}. {self.remedy}"
+
+
+def bad_value(path: str, value: object, reason: str) -> OptionError:
+    return OptionError(path, f"bad value {value!r:.60} for", f"{reason[0].upper()}{reason[1:]}.")
+
+
+def build(cls: type[T], values: Mapping[Any, Any]) -> T:
+    """Make a dataclass from a mapping. Key case is free, and an empty value means the default."""
+    hints = _hints(cls)
+    names = {name.lower(): name for name in hints}
+    given: dict[str, Any] = {}
+    for key, value in values.items():
+        name = names.get(str(key).strip().lower())
+        if name is None:
+            raise OptionError(str(key), "unknown option", suggest(key, hints))
+        if name in given:
+            raise OptionError(name, "duplicate option", "Keep one of them.")
+        given[name] = value
+    return cls(
+        **{
+            name: convert(hints[name], value, name)
+            for name, value in given.items()
+            if value is not None or type(None) in typing.get_args(hints[name])
+        }
+    )
+
+
+def clean_fields(instance: Any) -> None:
+    for name, hint in _hints(type(instance)).items():
+        setattr(instance, name, convert(hint, getattr(instance, name), name))
+
+
+def _hints(cls: Any) -> dict[str, Any]:
+    return _cached_hints(cls)
+
+
+@functools.cache
+def _cached_hints(cls: Any) -> dict[str, Any]:
+    hints = typing.get_type_hints(cls, include_extras=True)
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls) if field.init}
+
+
+def convert(hint: Any, value: Any, path: str) -> Any:
+    try:
+        return _convert(hint, value)
+    except OptionError as error:
+        inner = f"{path}.{error.path}" if error.path else path
+        raise OptionError(inner, error.problem, error.remedy) from None
+    except ValueError as error:
+        raise bad_value(path, value, str(error)) from None
+
+
+def _convert(hint: Any, value: Any) -> Any:
+    origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
+    if origin is Annotated:
+        return arguments[1](value) if callable(arguments[1]) else _convert(arguments[0], value)
+    if origin in (typing.Union, types.UnionType):
+        return _convert_union(arguments, value)
+    if origin is Literal:
+        return _choose({str(choice): choice for choice in arguments}, value)
+    if origin in (list, tuple, Sequence):
+        items = value if isinstance(value, list | tuple) else [value]
+        fixed = origin is tuple and arguments and arguments[-1] is not Ellipsis
+        if fixed and len(items) != len(arguments):
+            raise ValueError(f"expected {len(arguments)} values")
+        hints = arguments if fixed else [arguments[0] if arguments else Any] * len(items)
+        converted = [convert(hints[i], item, str(i)) for i, item in enumerate(items)]
+        return tuple(converted) if origin is tuple else converted
+    if origin in (dict, Mapping):
+        key_hint, value_hint = arguments or (Any, Any)
+        pairs = _mapping(value).items()
+        return {_convert(key_hint, k): convert(value_hint, v, str(k)) for k, v in pairs}
+    if dataclasses.is_dataclass(hint) and isinstance(hint, type):
+        if isinstance(value, hint):
+            value = {name: getattr(value, name) for name in _hints(hint)}
+        return build(hint, {} if value is None or value is True else _mapping(value))
+    if isinstance(hint, type) and issubclass(hint, enum.Enum) and not isinstance(value, hint):
+        members = {str(member.value): member for member in hint} | dict(hint.__members__)
+        return _choose(members, value)
+    return _SCALARS[hint](value) if hint in _SCALARS else value
+
+
+def _convert_union(choices: tuple[Any, ...], value: Any) -> Any:
+    others = [choice for choice in choices if choice is not type(None)]
+    if len(others) < len(choices):
+        word = isinstance(value, str) and value.lower() in ("none", "null") and str not in others
+        switched_off = dataclasses.is_dataclass(others[0]) and (value is False or value == {})
+        if value is None or word or switched_off:
+            return None
+    if len(others) > 1 and type(value) in others:
+        return value
+    for choice in others[:-1]:
+        try:
+            return _convert(choice, value)
+        except (ValueError, OptionError):
+            continue
+    return _convert(others[-1], value)
+
+
+def _choose(choices: dict[str, T], value: object) -> T:
+    for name, choice in choices.items():
+        if name.lower() == str(value).strip().lower():
+            return choice
+    raise ValueError(f"expected one of: {', '.join(choices)}")
+
+
+def _mapping(value: Any) -> Mapping[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise ValueError("expected a section of 'key: value' pairs")
+    return value
+
+
+def parse_bool(value: object) -> bool:
+    if (word := str(value).strip().lower()) not in _BOOLEANS:
+        raise ValueError("expected true or false")
+    return _BOOLEANS[word]
+
+
+def parse_path(value: object) -> str:
+    if not (text := _text(value).strip()) or "\0" in text:
+        raise ValueError("expected a path")
+    return os.path.expanduser(text)  # noqa: PTH111 (Path raises for an unknown ~name)
+
+
+def _text(value: object) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | float | os.PathLike):
+        raise ValueError("expected text")
+    return str(value)
+
+
+_SCALARS: dict[Any, Any] = {
+    int: parse_count,
+    float: lambda value: float(parse_number(value)),
+    bool: parse_bool,
+    str: _text,
+    Path: lambda value: Path(parse_path(value)),
+}
+
+
+def to_plain(value: Any) -> Any:
+    """A config as the dicts, lists and scalars that YAML and checkpoints can hold."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {to_plain(key): to_plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_plain(item) for item in value]
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, enum.Enum):
+        return value.name
+    if hasattr(value, "tolist") and not isinstance(value, type):
+        return to_plain(value.tolist())
+    if isinstance(value, str | os.PathLike):
+        return str(value)
+    # A name, since a repr may hold an address and would then differ on every resume.
+    named = value if hasattr(value, "__qualname__") else type(value)
+    return f"{named.__module__}.{named.__qualname__}"

@@ -1,0 +1,169 @@
+"""Batches as trees of tensors: mapping, measuring, slicing and joining, with types intact."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from treadle.errors import ConfigError, listing
+
+
+def _children(node: Any) -> dict[Any, Any] | None:
+    if isinstance(node, Tensor | PackedSequence):
+        return None
+    if isinstance(node, list | tuple):
+        return dict(enumerate(node))
+    if isinstance(node, Mapping):
+        return dict(node)
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return {f.name: getattr(node, f.name) for f in dataclasses.fields(node)}
+    return None
+
+
+def _rebuild(node: Any, children: dict[Any, Any]) -> Any:
+    if isinstance(node, list | tuple):
+        values = children.values()
+        return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
+    if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
+        return type(node)(children)  # type: ignore[call-arg]
+    rebuilt = _shallow_copy(node)
+    for key, value in children.items():
+        if isinstance(node, Mapping):
+            rebuilt[key] = value
+        else:
+            object.__setattr__(rebuilt, key, value)  # Frozen dataclasses too.
+    return rebuilt
+
+
+def _shallow_copy(node: Any) -> Any:
+    """A copy that can be changed, also where the object keeps its fields in an inner dict."""
+    duplicate = copy.copy(node)
+    inner = getattr(duplicate, "__dict__", {})
+    for name, value in inner.items():
+        if type(value) is dict and value is vars(node).get(name):
+            inner[name] = dict(value)
+    return duplicate
+
+
+def map_leaves(
+    function: Callable[[Any], Any], node: Any, is_leaf: Callable[[Any], bool] | None = None
+) -> Any:
+    """A new tree with `function` applied to each leaf. The old one is not changed."""
+    kind = type(node)
+    if kind is Tensor or (is_leaf and is_leaf(node)):
+        return function(node)
+    if kind is list or kind is tuple:
+        return kind([map_leaves(function, child, is_leaf) for child in node])
+    if (children := _children(node)) is None:
+        return function(node)
+    return _rebuild(node, {k: map_leaves(function, v, is_leaf) for k, v in children.items()})
+
+
+def map_tensors(function: Callable[[Tensor], Any], node: Any) -> Any:
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, node)
+
+
+def leaves(node: Any, is_leaf: Callable[[Any], bool] | None = None) -> Iterator[Any]:
+    if (is_leaf and is_leaf(node)) or (children := _children(node)) is None:
+        yield node
+    else:
+        for child in children.values():
+            yield from leaves(child, is_leaf)
+
+
+def moves_itself(node: Any) -> bool:
+    return not isinstance(node, Tensor) and callable(getattr(node, "to", None))
+
+
+def move_object(node: Any, device: torch.device) -> Any:
+    # Many such objects move in place.
+    duplicate = _shallow_copy(node)
+    moved = duplicate.to(device)
+    return duplicate if moved is None else moved
+
+
+def _is_column(node: Any) -> bool:
+    """A list with one plain value for each sample, as collating makes of strings."""
+    plain = str | bytes | int | float
+    return type(node) in (list, tuple) and bool(node) and all(isinstance(x, plain) for x in node)
+
+
+def _lengths(batch: Any) -> set[int]:
+    found = list(leaves(batch, _is_column))
+    arrays = {len(x) for x in found if isinstance(x, Tensor | np.ndarray) and x.ndim}
+    lengths = arrays or {len(x) for x in found if _is_column(x)}
+    # A leading 1 beside other lengths is something that the samples share, such as a grid.
+    return lengths - {1} or lengths
+
+
+def sample_count(batch: Any) -> int | None:
+    """How many samples a batch has, if its tensors agree on that."""
+    if type(batch) in (list, tuple) and len(batch) == 2:
+        first, second = batch
+        if type(first) is type(second) is Tensor and (head := first.shape[:1]) == second.shape[:1]:
+            return head[0] if head else None
+    if isinstance(graphs := getattr(batch, "num_graphs", None), int):
+        return graphs
+    lengths = _lengths(batch)
+    return lengths.pop() if len(lengths) == 1 else None
+
+
+def describe(batch: Any) -> str:
+    shapes = [tuple(leaf.shape) for leaf in leaves(batch) if isinstance(leaf, Tensor)]
+    return f"a {type(batch).__name__}" + (f" with shapes {listing(shapes)}" if shapes else "")
+
+
+def sliceable_size(batch: Any) -> int | None:
+    """The samples in a batch, if `split` can take it apart."""
+    opaque = hasattr(batch, "num_graphs") or any(map(moves_itself, leaves(batch)))
+    return None if opaque else sample_count(batch)
+
+
+def split(batch: Any, most: int) -> list[Any]:
+    """Slices of at most `most` samples."""
+    if (size := sliceable_size(batch)) is None:
+        raise ConfigError(
+            f"micro_batch cannot slice {describe(batch)}: it needs tensors that share their first "
+            "dimension. Use a smaller batch_size with accumulate."
+        )
+
+    def part(start: int) -> Any:
+        def cut(leaf: Any) -> Any:
+            rows = _is_column(leaf) or (isinstance(leaf, Tensor | np.ndarray) and leaf.ndim)
+            return leaf[start : start + most] if rows and len(leaf) == size else leaf
+
+        return map_leaves(cut, batch, _is_column)
+
+    return [batch] if size <= most else [part(start) for start in range(0, size, most)]
+
+
+def join(parts: Sequence[Any], order: Sequence[int] | None = None) -> Any:
+    """Join batches along their samples, and put these in `order` if it has one entry for each.
+
+    Tensors whose other dimensions differ become a list with a tensor for each sample.
+    """
+    first = parts[0]
+    if first is None:
+        return None
+    if isinstance(first, np.ndarray):
+        joined = join([torch.from_numpy(part) for part in parts], order)
+        return joined.numpy() if isinstance(joined, Tensor) else [row.numpy() for row in joined]
+    if isinstance(first, Tensor):
+        tensors = [torch.atleast_1d(part) for part in parts]
+        if len({tensor.shape[1:] for tensor in tensors}) == 1:
+            whole = torch.cat(tensors)
+            return whole[list(order)] if order and len(order) == len(whole) else whole
+        rows = [row for tensor in tensors for row in tensor]
+    elif type(first) is list or _is_column(first):
+        rows = [row for part in parts for row in part]
+    elif (children := _children(first)) is not None:
+        columns = [_children(part) or {} for part in parts]
+        return _rebuild(first, {k: join([c[k] for c in columns], order) for k in children})
+    else:
+        rows = list(parts)
+    return [rows[i] for i in order] if order and len(order) == len(rows) else rows

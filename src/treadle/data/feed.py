@@ -1,0 +1,133 @@
+"""Windows of training batches, and the position that a checkpoint keeps."""
+
+import itertools
+import logging
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from treadle.data.batches import leaves
+from treadle.data.sources import Loaded, Source
+from treadle.distributed.collectives import checksum
+from treadle.distributed.world import World
+from treadle.errors import ConfigError
+
+log = logging.getLogger(__name__)
+
+
+class Window(NamedTuple):
+    """This rank's batches for one step, and the batch after them if there is one."""
+
+    loaded: list[Loaded]
+    following: Loaded | None
+
+
+class Feed:
+    """Reads one batch ahead, so that the last step of a pass is known to be the last."""
+
+    def __init__(self, source: Source, world: World) -> None:
+        self.source = source
+        self._world = world
+        self._pass_number = 0
+        self._position = 0
+        self._loader_state: Any = None
+        self._restoring = False
+        self._batches: Iterator[Loaded] | None = None
+        self._following: Loaded | None = None
+
+    def take(self, count: int) -> Window | None:
+        """The next window. None if the position was restored to the end of its pass."""
+        if self._batches is None and not self._open():
+            return None
+        assert self._batches is not None
+        if self._following is None:
+            return Window([], None)
+        loaded = [self._following]
+        if count > 1:
+            loaded += itertools.islice(self._batches, count - 1)
+        # Taken before reading ahead, since that batch must come again after a resume.
+        self._loader_state = self.source.loader_state()
+        self._following = next(self._batches, None)
+        if self._following is None:
+            self._loader_state = self.source.loader_state()
+        return Window(loaded, self._following)
+
+    def advance(self, own: int, everyones: int, more: bool) -> None:
+        """Count a window as consumed. `more` says whether any rank has data left."""
+        self._position += everyones if self.source.shared else own
+        if not more:
+            self._pass_number, self._position, self._batches = self._pass_number + 1, 0, None
+
+    def _open(self) -> bool:
+        saved = self._loader_state if self._restoring else None
+        self._restoring = False
+        self._batches = self.source.batches(self._pass_number, self._position, saved)
+        self._following = next(self._batches, None)
+        has_data, midway = self._world.max([self._following is not None, self._position > 0])
+        if has_data:
+            if self._pass_number == 0 and not midway:
+                warn_if_duplicated(self.source, self._following, self._world)
+            return True
+        if midway:
+            self.advance(0, 0, more=False)
+            return False
+        if self._pass_number:
+            raise ConfigError(
+                "train_loader gave no batches when asked for another epoch: it is a one-shot "
+                "iterator. Pass a DataLoader, a list or an object whose __iter__ starts again."
+            )
+        raise ConfigError(
+            "train_loader is empty. Check the dataset, and that drop_last does not drop its only "
+            "batch."
+        )
+
+    def switch(self, source: Source) -> None:
+        """Continue with another loader, from the start of a pass."""
+        if self._batches is not None:
+            self.advance(0, 0, more=False)
+        self.close()
+        self.source = source
+
+    def close(self) -> None:
+        self._batches = self._following = None
+        self.source.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "pass": self._pass_number,
+            "position": self._position,
+            "loader": self._loader_state,
+            "unit": self._unit(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._pass_number = state["pass"]
+        if state["unit"] == self._unit():
+            self._position, self._loader_state = state["position"], state["loader"]
+            self._restoring = True
+        elif state["position"] and self._world.is_main:
+            log.warning(
+                "The saved position counts %s, but this loader counts %s. "
+                "The current pass over the data starts again.",
+                state["unit"],
+                self._unit(),
+            )
+
+    def _unit(self) -> str:
+        if self.source.shared:
+            return "samples"
+        return f"its own share on {self._world.size} rank(s)"
+
+
+def warn_if_duplicated(source: Source, first: Loaded | None, world: World) -> None:
+    if world.size == 1 or source.shared:
+        return
+    tensors = [x for x in leaves(first.batch if first else ()) if isinstance(x, Tensor)]
+    sums = [int(checksum(tensor)) for tensor in tensors if not tensor.is_sparse]
+    if all(other == sums for other in world.gather(sums)) and sums and world.is_main:
+        log.warning(
+            "%s gives every rank the same data. Treadle shards only a plain DataLoader: make this "
+            "one yield each rank's share, by the RANK and WORLD_SIZE environment variables.",
+            source.name,
+        )

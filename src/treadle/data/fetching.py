@@ -1,0 +1,123 @@
+"""Loads one batch from its indices, in whichever process is asked."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
+
+from treadle import seeding, signals
+
+
+class Request(NamedTuple):
+    indices: list[Any]
+    seed: int
+    pass_number: int
+
+
+class Fetcher(Dataset[Any]):
+    """A dataset whose items are whole batches. It pickles, for spawned workers."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.dataset: Any = loader.dataset
+        self._collate = loader.collate_fn
+        self._collated = loader.batch_sampler is not None
+        self._pass_number: int | None = None
+        self._gather: tuple[tuple[Tensor, ...], Tensor | None] | None = None
+
+    def begin_pass(self, number: int) -> None:
+        self._pass_number = number
+        if callable(getattr(self.dataset, "set_epoch", None)):
+            self.dataset.set_epoch(number)
+        plain = self._collated and self._collate is default_collate
+        self._gather = _underlying_tensors(self.dataset) if plain else None
+
+    @property
+    def gathers(self) -> bool:
+        return self._gather is not None
+
+    def __getitem__(self, request: Request) -> Any:
+        indices, seed, number = request
+        if number != self._pass_number:
+            self.begin_pass(number)
+        if self._gather is not None:
+            tensors, lookup = self._gather
+            rows = torch.tensor(indices, device="cpu")
+            rows = rows if lookup is None else lookup[rows]
+            return [tensor[rows] for tensor in tensors]
+        seeding.seed_host(seed)
+        dataset = self.dataset
+        if not self._collated:
+            return self._collate(dataset[indices[0]])
+        if _fetches_many(type(dataset)):
+            return self._collate(dataset.__getitems__(indices))
+        return self._collate([dataset[index] for index in indices])
+
+
+def _fetches_many(kind: type) -> bool:
+    """An inherited `__getitems__` would bypass a subclass's own `__getitem__`."""
+    for cls in kind.__mro__:
+        if "__getitems__" in vars(cls):
+            return vars(cls)["__getitems__"] is not None
+        if "__getitem__" in vars(cls):
+            return False
+    return False
+
+
+def _underlying_tensors(dataset: Any) -> tuple[tuple[Tensor, ...], Tensor | None] | None:
+    """The tensors behind a TensorDataset or Subsets of one, and the rows that those select."""
+
+    def behaves_as(base: type) -> bool:
+        return isinstance(dataset, base) and all(
+            getattr(type(dataset), name, None) is getattr(base, name, None)
+            for name in ("__getitem__", "__getitems__")
+        )
+
+    lookup: Tensor | None = None
+    while behaves_as(Subset):
+        rows = torch.as_tensor(dataset.indices, dtype=torch.long, device="cpu")
+        lookup = rows if lookup is None else rows[lookup]
+        dataset = dataset.dataset
+    if behaves_as(TensorDataset) and all(t.layout == torch.strided for t in dataset.tensors):
+        return dataset.tensors, lookup
+    return None
+
+
+class WorkerStart:
+    """Runs first in each worker, and then the user's own `worker_init_fn`."""
+
+    def __init__(self, users: Callable[[int], None] | None) -> None:
+        self._users = users
+
+    def __call__(self, worker: int) -> None:
+        signals.shield_worker()
+        info = torch.utils.data.get_worker_info()
+        if info is not None and isinstance(info.dataset, Fetcher):
+            object.__setattr__(info, "dataset", info.dataset.dataset)  # Users expect their own.
+        if self._users is not None:
+            self._users(worker)
+
+
+def start_workers(loader: DataLoader[Any]) -> Any:
+    """`iter(loader)`, with workers that outlive a signal to the job. End with `stop_workers`."""
+    users = loader.worker_init_fn
+    loader.worker_init_fn = WorkerStart(users)
+    try:
+        with signals.blocked():
+            return iter(loader)
+    finally:
+        loader.worker_init_fn = users
+
+
+def stop_workers(iterator: Any) -> None:
+    """Torch leaves this to the garbage collector, which a held traceback can delay for ever."""
+    if hasattr(iterator, "_shutdown_workers"):
+        with contextlib.suppress(RuntimeError):  # A worker that died has been reported already.
+            iterator._shutdown_workers()
+        for worker in iterator._workers:
+            if worker.is_alive():
+                with contextlib.suppress(RuntimeError):
+                    worker.kill()
+                    worker.join()

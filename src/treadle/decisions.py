@@ -1,0 +1,43 @@
+"""What the ranks must see alike between steps: the clock, a stop, a signal, a failed save."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from treadle.distributed.world import World
+from treadle.signals import WATCHED, Signals
+from treadle.state import State
+
+
+class Decisions:
+    """Each rank casts a ballot, and acts only on the sum of all."""
+
+    def __init__(self, world: World, state: State) -> None:
+        self._world, self._state = world, state
+        self.signals = Signals(launched=world.size > 1)
+        self.wants_to_stop = False
+        self.has_failed_save: Callable[[], bool] = bool
+        self.stop = self.failed_save = False
+        self.signal = 0
+        self.start_clock()
+
+    def start_clock(self) -> None:
+        self._origin = time.monotonic() - self._state.seconds
+
+    def ballot(self) -> list[float]:
+        seconds = time.monotonic() - self._origin if self._world.is_main else 0.0
+        received = self.signals.received
+        return [
+            seconds,
+            self.wants_to_stop,
+            self.has_failed_save(),
+            *[received == n for n in WATCHED],
+        ]
+
+    def accept(self, sums: Sequence[float]) -> None:
+        self._state.seconds, stop, failed_save, *signalled = sums
+        self.stop, self.failed_save = bool(stop), bool(failed_save)
+        if any(signalled):
+            self.signal = next(n for n, votes in zip(WATCHED, signalled, strict=True) if votes)
+
+    def agree(self) -> None:
+        self.accept(self._world.sum(self.ballot()))

@@ -1,0 +1,1 @@
+"""Ranks and their agreements. Nothing else in Treadle imports torch.distributed."""

@@ -1,0 +1,62 @@
+"""Collectives over many tensors, in buckets of bounded size."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+BUCKET_BYTES = 25 * 2**20
+#: The key of the dict that stands in a checkpoint's file for a sharded tensor.
+PLACEHOLDER = "__sharded__"
+
+
+def is_sharded(tensor: object) -> bool:
+    # By attribute, because importing DTensor takes half a second.
+    return type(tensor) is not Tensor and hasattr(tensor, "_local_tensor")
+
+
+def local(tensor: Tensor) -> Tensor:
+    """The part of a tensor that this rank holds, sharing its memory."""
+    part: Tensor = getattr(tensor, "_local_tensor", tensor)
+    return part
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    filling: dict[Any, list[Tensor]] = {}
+    sizes: dict[Any, int] = {}
+    for tensor in tensors:
+        kind = tensor.dtype, tensor.device
+        if sizes.get(kind, 0) + tensor.nbytes > BUCKET_BYTES and kind in filling:
+            yield filling.pop(kind)
+            sizes[kind] = 0
+        filling.setdefault(kind, []).append(tensor)
+        sizes[kind] = sizes.get(kind, 0) + tensor.nbytes
+    yield from filling.values()
+
+
+@torch.no_grad()
+def equalize(tensors: Sequence[Tensor], average: bool = False) -> None:
+    """Give every rank the values of rank 0, or the mean. Integers are never averaged."""
+    for bucket in buckets([tensor for tensor in tensors if tensor.numel()]):
+        flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
+        if average and (flat.is_floating_point() or flat.is_complex()):
+            # In double precision the mean of equal values is that value, so constants stay put.
+            flat = flat.to(torch.promote_types(flat.dtype, torch.float64))
+            dist.all_reduce(as_real(flat))
+            flat /= dist.get_world_size()
+        else:
+            dist.broadcast(flat.view(torch.uint8), 0)
+        parts = flat.split([tensor.numel() for tensor in bucket])
+        torch._foreach_copy_(bucket, [p.view(t.shape) for p, t in zip(parts, bucket, strict=True)])
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """The sum of a tensor's bits, taken on its device."""
+    flat = tensor.detach().resolve_conj().contiguous().reshape(-1)
+    return flat.view(torch.int32 if flat.element_size() >= 4 else torch.uint8).sum()

@@ -1,0 +1,139 @@
+"""Sharded tensors of a checkpoint, in a torch.distributed.checkpoint folder beside its file."""
+
+import pickle
+import shutil
+import warnings
+import zlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import Tensor, nn
+from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+
+from treadle.distributed.collectives import PLACEHOLDER, is_sharded
+from treadle.distributed.world import World
+from treadle.errors import CheckpointError
+
+_groups: dict[World, Any] = {}
+
+
+def start_saving(tensors: Mapping[str, Tensor], folder: Path, world: World) -> Callable[[], Any]:
+    """Copy the shards and start writing. The result waits, and describes what was written."""
+    if world not in _groups:
+        # A background save on the training group would interleave with its collectives.
+        _groups[world] = dist.new_group(backend="gloo")
+    writer = dcp.FileSystemWriter(folder, sync_files=True)
+    future: Any = dcp.async_save(dict(tensors), storage_writer=writer, process_group=_groups[world])
+
+    def finish() -> dict[str, Any] | None:
+        try:
+            future.result()
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        if not world.is_main:
+            return None
+        return {"folder": folder.name, "crc32": {f.name: _crc(f) for f in folder.iterdir()}}
+
+    return finish
+
+
+def _crc(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(2**24):
+            value = zlib.crc32(block, value)
+    return value
+
+
+def verify(folder: Path, checkpoint: Mapping[str, Any]) -> str | None:
+    """What is wrong with the shards, if anything."""
+    for name, expected in checkpoint["shards"]["crc32"].items():
+        if not (folder / name).is_file() or _crc(folder / name) != expected:
+            return f"{folder.name}/{name} is missing or has a wrong checksum"
+    return None
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    """The folder's index is a pickle. Only the plain records that it is made of may load."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.startswith("pathlib"):
+            return lambda *parts: "/".join(parts)
+        allowed = (
+            module == "torch.distributed.checkpoint.metadata"
+            or (module, name) == ("torch.distributed.checkpoint.filesystem", "_StorageInfo")
+            or (module, name) in (("torch.serialization", "_get_layout"), ("torch", "Size"))
+            or (module == "torch" and isinstance(vars(torch).get(name), torch.dtype))
+        )
+        found = super().find_class(module, name) if allowed and "." not in name else None
+        if found is None or not (module == "torch" or getattr(found, "__module__", "") == module):
+            raise CheckpointError(
+                f"{module}.{name} has no place in a checkpoint, so it is not loaded."
+            )
+        return found
+
+
+class _Reader(FileSystemReader):
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+        with (Path(self.path) / ".metadata").open("rb") as file:
+            return _MetadataUnpickler(file).load()
+
+
+def load(tree: Any, path: Path, checkpoint: Mapping[str, Any], mesh: Any = None) -> Any:
+    """`tree` with its placeholders filled: as this rank's shards on `mesh`, or whole."""
+    reader = _Reader(path.with_name(checkpoint["shards"]["folder"]))
+    known = reader.read_metadata().state_dict_metadata
+    targets: dict[str, Tensor] = {}
+
+    def fill(node: Any) -> Any:
+        if isinstance(node, dict) and PLACEHOLDER in node:
+            shape, dtype = (entry := known[node[PLACEHOLDER]]).size, entry.properties.dtype
+            if mesh is None:
+                target = torch.empty(shape, dtype=dtype, device="cpu")
+            else:
+                target = dist.tensor.empty(
+                    shape, dtype=dtype, device_mesh=mesh, placements=[Shard(0)]
+                )
+            return targets.setdefault(node[PLACEHOLDER], target)
+        if isinstance(node, dict | list):
+            for key in list(node) if isinstance(node, dict) else range(len(node)):
+                node[key] = fill(node[key])
+        return node
+
+    fill(tree)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is")  # Each rank reads for itself.
+        dcp.load(targets, storage_reader=reader, no_dist=True)
+    return tree
+
+
+def shard_like(whole: Tensor, model: Any) -> DTensor:
+    return distribute_tensor(whole.to(model.device), model.device_mesh, model.placements)
+
+
+def fit_to_model(saved: dict[str, Any], model: nn.Module, optimizers: Mapping[str, Any]) -> None:
+    """Shard the optimiser state and the average of a checkpoint that was saved whole."""
+
+    def fitted(value: Any, param: Any) -> Any:
+        whole = isinstance(value, Tensor) and not is_sharded(value)
+        return (
+            shard_like(value, param)
+            if whole and is_sharded(param) and value.shape == param.shape
+            else value
+        )
+
+    params = dict(model.named_parameters(remove_duplicate=False))
+    for name, value in (saved["ema"] or {}).items():
+        saved["ema"][name] = fitted(value, params.get(name))
+    for name in sorted(set(optimizers) & set(saved["optimizers"])):
+        owned = [param for group in optimizers[name].param_groups for param in group["params"]]
+        for index, state in saved["optimizers"][name]["optimizer"]["state"].items():
+            state.update(
+                {k: fitted(v, owned[index]) for k, v in state.items() if index < len(owned)}
+            )

@@ -1,0 +1,164 @@
+"""How the ranks' gradients become one. All strategies have the interface of `Strategy`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from treadle.distributed.collectives import as_real, buckets
+from treadle.distributed.world import World
+from treadle.errors import ConfigError
+
+
+class Strategy:
+    """One process: nothing to share. For each update the calls are:
+
+    begin(params)
+    for each of rounds(micro-batches):   backward(forward(step, batch), coefficient, last)
+    reduce(params)
+    """
+
+    name = "single"
+    #: `reduce` leaves the sum of the ranks' gradients, divided by this.
+    divisor = 1
+    #: The devices that the model is sharded over, if it is.
+    mesh: Any = None
+
+    def __init__(self, world: World) -> None:
+        self.world = world
+
+    def current(self, param: Tensor) -> Tensor:
+        """What the model now holds in place of a parameter that it once had."""
+        return param
+
+    def begin(self, phase: str, params: list[Tensor]) -> None:
+        """Announce which parameters this update is for."""
+
+    def rounds(self, micro_batches: int) -> int:
+        """How many passes this rank must make. Passes beyond its data have no step."""
+        return micro_batches
+
+    def forward(self, step: Callable[[Any], Any] | None, batch: Any) -> Any:
+        return None if step is None else step(batch)
+
+    def backward(self, loss: Tensor | None, coefficient: float, last: bool) -> None:
+        if loss is not None:
+            loss.backward(None if coefficient == 1 else torch.full_like(loss, coefficient))
+
+    def reduce(self, params: list[Tensor]) -> list[bool]:
+        """Finish the reduction.
+
+        If that gives gradients to unused parameters, return which ones this rank really used.
+        """
+        return []
+
+    def sum(self, votes: Tensor) -> None:
+        """Add up a device tensor over the ranks, without waiting for it on the host."""
+        dist.all_reduce(votes)
+
+
+class AllReduce(Strategy):
+    """No wrapper: gradients are summed after the last backward, so a failed one does no harm."""
+
+    name = "allreduce"
+
+    def __init__(self, world: World, wire_dtype: torch.dtype | None) -> None:
+        super().__init__(world)
+        self._wire_dtype = wire_dtype
+
+    def reduce(self, params: list[Tensor]) -> list[bool]:
+        used = [param.grad is not None for param in params]
+        waiting = []
+        for bucket in buckets(params):
+            flat = as_real(_gather_gradients(bucket))
+            wire = flat if self._wire_dtype is None else flat.to(self._wire_dtype)
+            waiting.append((flat, wire, dist.all_reduce(wire, async_op=True)))
+        for flat, wire, work in waiting:
+            work.wait()
+            if wire is not flat:
+                flat.copy_(wire)
+        return used
+
+
+@torch.no_grad()
+def _gather_gradients(params: Sequence[Tensor]) -> Tensor:
+    """Move the gradients into one flat tensor, and leave views of it in their place."""
+    flat = params[0].new_empty(sum(param.numel() for param in params))
+    offset = 0
+    for param in params:
+        # Fused optimisers need a gradient laid out like its parameter.
+        dense = param.is_contiguous()
+        strides = (param if dense else torch.empty_like(param, device="meta")).stride()
+        view = flat.as_strided(param.shape, strides, offset)
+        if param.grad is None:
+            view.zero_()
+        else:
+            view.copy_(param.grad.to_dense() if param.grad.is_sparse else param.grad)
+        param.grad = view
+        offset += param.numel()
+    return flat
+
+
+class _Gate(nn.Module):
+    """What DDP wraps: it shares the parameters, and passes the last loss through.
+
+    The step itself runs outside, so it may call any method of any module.
+    """
+
+    def __init__(self, params: list[Tensor]) -> None:
+        super().__init__()
+        self.params = nn.ParameterList(params)
+
+    def forward(self, loss: Tensor | None) -> Tensor:
+        # DDP starts reducing only when some parameter's hook fires.
+        touch: Any = _Touch.apply
+        return loss if loss is not None else touch(self.params[0])
+
+
+class _Touch(torch.autograd.Function):
+    """A zero that reaches a parameter's hooks without giving it a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, param: Tensor) -> Tensor:
+        return torch.zeros((), device=param.device)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> None:
+        return None
+
+
+class DDP(Strategy):
+    """DistributedDataParallel, which reduces while the last backward is still running."""
+
+    name = "ddp"
+
+    def __init__(self, world: World) -> None:
+        super().__init__(world)
+        self.divisor = world.size
+        self._wrappers: dict[str, tuple[list[int], nn.Module]] = {}
+        self._current: nn.Module | None = None
+
+    def begin(self, phase: str, params: list[Tensor]) -> None:
+        identities = [id(param) for param in params]
+        if phase not in self._wrappers or self._wrappers[phase][0] != identities:
+            self._wrappers.pop(phase, None)
+            self._current = None
+            if any(set(identities) & set(other) for other, _ in self._wrappers.values()):
+                raise ConfigError("phases that share parameters need strategy: allreduce.")
+            # This also fixes the buckets. Otherwise DDP rearranges them after its first step,
+            # and a resumed run would add in another order.
+            wrapper = nn.parallel.DistributedDataParallel(
+                _Gate(params), find_unused_parameters=True, gradient_as_bucket_view=False
+            )
+            self._wrappers[phase] = identities, wrapper
+        self._current = self._wrappers[phase][1]
+
+    def rounds(self, micro_batches: int) -> int:
+        return max(micro_batches, 1)
+
+    def backward(self, loss: Tensor | None, coefficient: float, last: bool) -> None:
+        if last and self._current is not None:
+            loss = self._current(loss)
+        super().backward(loss, coefficient, last)

@@ -1,0 +1,141 @@
+"""The ranks of a job, and the few ways in which they agree."""
+
+import atexit
+import datetime
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from treadle.distributed import slurm
+from treadle.errors import ConfigError, TreadleError
+
+T = TypeVar("T")
+
+
+class World:
+    """`rank`, `size` and `is_main`. Every method must be called by all ranks; alone it is free."""
+
+    def __init__(self, rank: int = 0, size: int = 1, control: Any = None) -> None:
+        self.rank, self.size, self.is_main = rank, size, rank == 0
+        # Host values travel over gloo, so that agreeing never waits for a GPU.
+        self._control = control
+
+    def __repr__(self) -> str:
+        return f"World(rank={self.rank}, size={self.size})"
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        return self._reduce(values, "SUM")
+
+    def max(self, values: Sequence[float]) -> list[float]:
+        return self._reduce(values, "MAX")
+
+    def _reduce(self, values: Sequence[float], operation: str) -> list[float]:
+        if self.size == 1:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
+        dist.all_reduce(tensor, getattr(dist.ReduceOp, operation), group=self._control)
+        return tensor.tolist()
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank, in rank order."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self._control)
+        return values
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        if self.size == 1:
+            return value
+        box = [value if self.rank == source else None]
+        dist.broadcast_object_list(box, source, group=self._control)
+        return box[0]  # type: ignore[return-value]
+
+    def jointly(self, action: Callable[[], T]) -> T:
+        """Run `action` everywhere. If it fails on any rank, it fails on all."""
+        if self.size == 1:
+            return action()
+        try:
+            result = action()
+        except Exception as error:
+            self.gather(_portable(error, self.rank))
+            raise
+        for failure in self.gather(None):
+            if failure is not None:
+                raise failure
+        return result
+
+    def on_main(self, action: Callable[[], T]) -> T:
+        """Run `action` on rank 0, and share its result or its failure."""
+        result: Any = self.jointly(lambda: action() if self.is_main else None)
+        return self.broadcast(result)  # type: ignore[no-any-return]
+
+
+def _portable(error: Exception, rank: int) -> Exception:
+    if isinstance(error, TreadleError):
+        return error
+    return TreadleError(f"rank {rank} failed with {type(error).__name__}: {error}")
+
+
+_joined: tuple[Any, World] | None = None
+
+
+def current() -> World:
+    """The ranks that a trainer in this process has joined."""
+    return _joined[1] if _joined and _joined[0] is dist.group.WORLD else World()
+
+
+def local_rank() -> int | None:
+    """This process's place on its node, if a launcher started it."""
+    value = os.environ.get("LOCAL_RANK") or slurm.environment().get("LOCAL_RANK")
+    return None if value is None else int(value)
+
+
+def join(device: torch.device, timeout_seconds: float) -> World:
+    """Use the user's process group, or make one from the launcher's environment."""
+    global _joined
+    timeout = datetime.timedelta(seconds=timeout_seconds)
+    if not (dist.is_available() and dist.is_initialized()):
+        if "WORLD_SIZE" not in os.environ:
+            os.environ.update(slurm.environment())
+        if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+            return World()
+        _start_group(device, timeout)
+    if _joined is None or _joined[0] is not dist.group.WORLD:
+        size = dist.get_world_size()
+        control = dist.new_group(backend="gloo", timeout=timeout) if size > 1 else None
+        _joined = dist.group.WORLD, World(dist.get_rank(), size, control)
+    return _joined[1]
+
+
+def _start_group(device: torch.device, timeout: datetime.timedelta) -> None:
+    if missing := [n for n in ("RANK", "MASTER_ADDR", "MASTER_PORT") if n not in os.environ]:
+        raise ConfigError(
+            f"WORLD_SIZE is set but {', '.join(missing)} is not. Start the script with torchrun "
+            "or srun, or unset WORLD_SIZE."
+        )
+    if device.type not in ("cpu", "cuda"):
+        raise ConfigError(f"several ranks cannot train on {device.type}. Set device: cpu or cuda.")
+    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    # torchrun's store outlives a restart, and still holds the addresses of the dead ranks.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+        store=dist.PrefixStore(f"treadle/{attempt}", store),
+        rank=rank,
+        world_size=size,
+        timeout=timeout,
+    )
+    atexit.register(leave_group)
+
+
+def leave_group() -> None:
+    """Close a group that we made. After a failure, exiting is the quicker way to tell peers."""
+    global _joined
+    if dist.is_initialized() and not hasattr(sys, "last_value"):
+        _joined = None
+        dist.destroy_process_group()

@@ -1,0 +1,47 @@
+"""Treadle's exceptions, and helpers that word them."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from typing import Any
+
+
+class TreadleError(Exception):
+    """The base of every error that Treadle raises itself."""
+
+
+class ConfigError(TreadleError):
+    """An option, a loader or a step's result is not what the run needs."""
+
+
+class CheckpointError(TreadleError):
+    """A checkpoint or a run folder cannot be written, read or used."""
+
+
+class DivergedError(TreadleError):
+    """Training has stopped making valid updates."""
+
+
+def suggest(name: object, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest of `choices`, or lists them."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    if nearest := difflib.get_close_matches(str(name).lower(), by_lower, n=1):
+        return f"Did you mean '{by_lower[nearest[0]]}'?"
+    return f"Choose from: {listing(by_lower.values(), 50)}."
+
+
+def listing(names: Iterable[object], most: int = 8) -> str:
+    words = [str(name) for name in names]
+    rest = f" and {len(words) - most} more" if len(words) > most else ""
+    return (", ".join(words[:most]) or "nothing") + rest
+
+
+def import_extra(module: str, extra: str) -> Any:
+    """Import an optional dependency, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        raise ConfigError(
+            f"this needs {package}, which is in the extra treadle[{extra}]: pip install {package}"
+        ) from error

@@ -1,0 +1,148 @@
+"""Figures of a whole set that are not means. Each is exact over any number of ranks.
+
+Call `update` for each batch. `compute` joins the ranks, so all of them must call it, as the
+trainer does for the objects of `valid_metrics`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle import devices
+from treadle.distributed import world
+from treadle.errors import ConfigError, import_extra
+
+__all__ = ["ConfusionMatrix", "FrechetDistance", "Gathered"]
+
+
+def _sum_over_ranks(tensor: Tensor | None) -> Tensor | None:
+    everyones = world.current().gather(None if tensor is None else tensor.cpu())
+    found = [theirs for theirs in everyones if theirs is not None]
+    return torch.stack(found).sum(0) if found else None
+
+
+class Gathered:
+    """Keeps per-sample values on the CPU, and applies `function` to all of them.
+
+    `update` takes one or more tensors with a row for each sample, and `function` gets as many.
+    """
+
+    def __init__(self, function: Callable[..., Any] = torch.median) -> None:
+        self._function = function
+        self.reset()
+
+    def reset(self) -> None:
+        self._rows: list[list[Tensor]] = []
+
+    def update(self, *columns: Tensor) -> None:
+        self._rows.append([torch.atleast_1d(c.detach()).to("cpu", copy=True) for c in columns])
+
+    def values(self) -> list[Tensor]:
+        """Each column, from all ranks. The order of rows depends on the number of ranks."""
+        rows = [row for theirs in world.current().gather(self._rows) for row in theirs]
+        return [torch.cat(column) for column in zip(*rows, strict=True)]
+
+    def compute(self) -> Any:
+        return self._function(*columns) if (columns := self.values()) else float("nan")
+
+
+class ConfusionMatrix:
+    """Gives `accuracy`, `miou`, and `iou` for each class. Classes that never occur are left out.
+
+    With `clusters`, predictions are that many unsupervised clusters. They are matched one to one
+    with the classes for the best accuracy, and each spare one goes to its commonest class.
+    """
+
+    def __init__(
+        self, classes: int, *, ignore: int | None = None, clusters: int | None = None
+    ) -> None:
+        self._classes, self._ignore, self._columns = classes, ignore, clusters or classes
+        self._optimize = import_extra("scipy.optimize", "scipy") if clusters else None
+        self.reset()
+
+    def reset(self) -> None:
+        self._counts: Tensor | None = None
+
+    def update(self, prediction: Tensor, target: Tensor) -> None:
+        """`prediction` holds labels shaped like `target`, or scores along its axis 1."""
+        if prediction.ndim == target.ndim + 1:
+            prediction = prediction.argmax(1)
+        if prediction.shape != target.shape or prediction.is_floating_point():
+            raise ConfigError(
+                f"ConfusionMatrix got {prediction.dtype} predictions {tuple(prediction.shape)} for "
+                f"targets {tuple(target.shape)}. Pass labels, or scores with the classes on axis 1."
+            )
+        truth, guess = target.flatten().long(), prediction.flatten().long()
+        # Two further cells take the invalid and the ignored, so that the device is never read.
+        invalid = self._classes * self._columns
+        valid = (truth >= 0) & (truth < self._classes) & (guess >= 0) & (guess < self._columns)
+        cells = torch.where(valid, truth * self._columns + guess, invalid)
+        if self._ignore is not None:
+            cells = torch.where(truth == self._ignore, invalid + 1, cells)
+        if self._counts is None:
+            self._counts = cells.new_zeros(invalid + 2)
+        self._counts.index_add_(0, cells, torch.ones_like(cells))
+
+    def matrix(self) -> Tensor:
+        """Counts over all ranks, with a row for each true class and a column for each predicted."""
+        counts = _sum_over_ranks(self._counts)
+        if counts is None:
+            return torch.zeros(self._classes, self._classes, dtype=torch.long)
+        if counts[-2]:
+            raise ConfigError(
+                f"ConfusionMatrix saw {counts[-2]} labels outside its {self._classes} classes. "
+                "Check the count, or pass the unlabelled value as ignore."
+            )
+        counts = counts[:-2].view(self._classes, self._columns)
+        if self._optimize is None:
+            return counts
+        classes, clusters = self._optimize.linear_sum_assignment(counts.numpy(), maximize=True)
+        class_of = counts.argmax(0)
+        class_of[torch.as_tensor(clusters)] = torch.as_tensor(classes)
+        return counts.new_zeros(self._classes, self._classes).index_add_(1, class_of, counts)
+
+    def compute(self) -> dict[str, Tensor]:
+        matrix = self.matrix().double()
+        hits = matrix.diagonal()
+        iou = hits / (matrix.sum(0) + matrix.sum(1) - hits)
+        return {"accuracy": hits.sum() / matrix.sum(), "miou": iou.nanmean(), "iou": iou}
+
+
+class FrechetDistance:
+    """The Fréchet distance between Gaussians fitted to real and generated features.
+
+    Only sums are kept, so memory does not grow with the set.
+    """
+
+    def __init__(self, features: Callable[[Tensor], Tensor] | None = None) -> None:
+        self._features = features
+        self.reset()
+
+    def reset(self) -> None:
+        self._moments: dict[bool, Tensor] = {}
+
+    @torch.no_grad()
+    def update(self, samples: Tensor, real: bool) -> None:
+        rows = (samples if self._features is None else self._features(samples)).flatten(1)
+        rows = (rows if devices.widest_float(rows.device) is torch.float64 else rows.cpu()).double()
+        # With a column of ones, one product holds the count, the sum and the sum of squares.
+        rows = torch.cat([rows, rows.new_ones(len(rows), 1)], 1)
+        self._moments[real] = rows.T @ rows + self._moments.get(real, 0)
+
+    def compute(self) -> float:
+        (mean_a, cov_a), (mean_b, cov_b) = self._gaussian(True), self._gaussian(False)
+        if not (cov_a.isfinite().all() and cov_b.isfinite().all()):
+            return float("nan")
+        values, vectors = torch.linalg.eigh(cov_a)
+        root = vectors * values.clamp(min=0).sqrt()
+        shared = torch.linalg.eigvalsh(root.T @ cov_b @ root).clamp(min=0).sqrt().sum()
+        return float((mean_a - mean_b).square().sum() + cov_a.trace() + cov_b.trace() - 2 * shared)
+
+    def _gaussian(self, real: bool) -> tuple[Tensor, Tensor]:
+        moments = _sum_over_ranks(self._moments.get(real))
+        if moments is None or (count := moments[-1, -1]) < 2:
+            raise ConfigError(f"FrechetDistance needs 2 or more samples with real={real}.")
+        mean = moments[-1, :-1] / count
+        return mean, (moments[:-1, :-1] - count * torch.outer(mean, mean)) / (count - 1)

@@ -1,0 +1,131 @@
+"""Watches validation figures, for the best checkpoints, patience and plateau schedulers."""
+
+import logging
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from treadle.checkpoint.ledger import Ledger
+from treadle.config import TrainConfig
+from treadle.config.options import SetConfig
+from treadle.errors import ConfigError, listing, suggest
+
+log = logging.getLogger(__name__)
+
+
+class Watch(NamedTuple):
+    mode: str
+    top_k: int | str
+    #: Whether anything depends on it that the user asked for.
+    required: bool
+
+
+class Monitor:
+    """`main` is the metric behind patience, plateau schedulers and the run's best checkpoint."""
+
+    def __init__(self, config: TrainConfig, sets: Sequence[str], plateau: bool) -> None:
+        self._config, self._sets = config, sets
+        for name in config.validation:
+            if name not in sets:
+                advice = suggest(name, sets) if sets else "There is no valid_loader."
+                raise ConfigError(f"'validation.{name}' names no validation set. {advice}")
+        needs = {
+            "monitor": config.monitor,
+            "patience": config.patience,
+            "a plateau scheduler": plateau,
+        }
+        if not sets and (needy := [name for name, value in needs.items() if value]):
+            raise ConfigError(f"{needy[0]} needs validation figures. Pass a valid_loader.")
+        self._watches: dict[str, Watch] = {}
+        self.main = main_metric(config, sets)
+        if self.main:
+            self._watches[self.main] = Watch(config.mode, config.top_k, any(needs.values()))
+        for name, own in config.validation.items():
+            if own.monitor or own.mode or own.top_k is not None:
+                top_k = config.top_k if own.top_k is None else own.top_k
+                self._watches[_metric(name, own)] = Watch(own.mode or config.mode, top_k, True)
+        self.mode = self._watches[self.main].mode if self.main else config.mode
+        self.ledger = Ledger(config.keep_last, self.main)
+        #: The best value of all, and the best that patience has accepted.
+        self.best: float | None = None
+        self._to_beat: float | None = None
+        self._waited = 0
+        self._warned = False
+
+    @property
+    def exhausted(self) -> bool:
+        return self._config.patience is not None and self._waited >= self._config.patience
+
+    def owner(self, metric: str) -> str | None:
+        return max((s for s in self._sets if metric.startswith(f"{s}/")), key=len, default=None)
+
+    def check(self, metrics: Mapping[str, float], validated: Collection[str]) -> None:
+        for metric, watch in self._watches.items():
+            owner = self.owner(metric)
+            expected = owner in validated if owner else len(validated) == len(self._sets)
+            if metric in metrics or not expected:
+                continue
+            found = f"monitor '{metric}' was not produced by validation, which gave: "
+            found += f"{listing(metrics, 30)}."
+            if watch.required:
+                raise ConfigError(f"{found} Set monitor to one of these.")
+            if not self._warned:
+                self._warned = True
+                log.warning("The default %s Set monitor to keep best checkpoints.", found)
+
+    def rank(self, metrics: Mapping[str, float], step: int) -> bool:
+        """Returns whether this step is now among the best, and so must be saved."""
+        if self._beats(value := metrics.get(self.main or "", math.nan), self.best, 0):
+            self.best = value
+        offers = [
+            self.ledger.offer(metric, watch.mode, watch.top_k, step, metrics[metric])
+            for metric, watch in self._watches.items()
+            if metric in metrics
+        ]
+        return any(offers)
+
+    def count(self, value: float) -> None:
+        self._waited += 1
+        if self._beats(value, self._to_beat, self._config.min_delta):
+            self._to_beat, self._waited = value, 0
+
+    def _beats(self, value: float, best: float | None, margin: float) -> bool:
+        if not math.isfinite(value) or best is None:
+            return math.isfinite(value)
+        return value < best - margin if self.mode == "min" else value > best + margin
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "main": self.main,
+            "modes": {metric: watch.mode for metric, watch in self._watches.items()},
+            "best": self.best,
+            "to_beat": self._to_beat,
+            "waited": self._waited,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Call it after the ledger is restored."""
+        afresh = "Scores would be mixed. Use a new run_dir with init_from."
+        if state["best"] is not None and self.main not in (None, state["main"]):
+            raise ConfigError(
+                f"'monitor' cannot change from {state['main']} to {self.main} in a run. {afresh}"
+            )
+        for metric, watch in self._watches.items():
+            if (
+                self.ledger.best.get(metric)
+                and state["modes"].get(metric, watch.mode) != watch.mode
+            ):
+                raise ConfigError(f"'mode' cannot change to {watch.mode} for {metric}. {afresh}")
+            self.ledger.trim(metric, watch.top_k)
+        self.best, self._to_beat, self._waited = state["best"], state["to_beat"], state["waited"]
+
+
+def main_metric(config: TrainConfig, sets: Sequence[str]) -> str | None:
+    if config.monitor or not sets:
+        return config.monitor
+    return _metric(sets[0], config.validation.get(sets[0], SetConfig()))
+
+
+def _metric(name: str, config: SetConfig) -> str:
+    key = config.monitor or "loss"
+    return key if key.startswith(f"{name}/") else f"{name}/{key}"

@@ -1,0 +1,175 @@
+"""Optimisers and schedulers from their config sections."""
+
+import fnmatch
+import importlib
+import inspect
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer, lr_scheduler
+
+from treadle.distributed.collectives import is_sharded
+from treadle.errors import ConfigError, listing, suggest
+
+Section = Mapping[str, Any]
+# Arguments that default to the length of the run.
+_LENGTHS = {lr_scheduler.OneCycleLR: "total_steps", lr_scheduler.CosineAnnealingLR: "T_max"}
+
+
+def _find_class(name: Any, home: ModuleType, path: str) -> Any:
+    if callable(name):
+        return name
+    module, _, short = str(name).rpartition(".")
+    try:
+        home = importlib.import_module(module) if module else home
+    except (ImportError, TypeError, ValueError) as error:
+        raise ConfigError(f"cannot import '{name}' for '{path}.class': {error}.") from None
+    classes = [key for key in dir(home) if isinstance(getattr(home, key, None), type)]
+    for key in sorted(classes, key=lambda key: key != short):
+        if key.lower() == short.lower():
+            return getattr(home, key)
+    raise ConfigError(f"unknown class '{name}' for '{path}.class'. {suggest(short, classes)}")
+
+
+def _arguments(cls: Any, given: Section, path: str) -> dict[str, Any]:
+    """`given` under the class's own spellings, with the kinds of value that it expects."""
+    accepted = list(inspect.signature(cls).parameters.values())[1:]
+    open_ended = any(p.kind is p.VAR_KEYWORD for p in accepted)
+    by_lower = {p.name.lower(): p for p in accepted if p.kind is not p.VAR_KEYWORD}
+    arguments = {}
+    for key, value in given.items():
+        if (known := by_lower.get(key.lower())) is None:
+            if not open_ended:
+                advice = suggest(key, [p.name for p in by_lower.values()])
+                raise ConfigError(f"unknown option '{path}.{key}' for {cls.__name__}. {advice}")
+            arguments[key] = value
+            continue
+        if isinstance(value, str) and type(known.default) in (int, float, bool):
+            raise ConfigError(f"bad value {value!r} for '{path}.{key}'. Expected a number.")
+        if isinstance(value, list) and isinstance(known.default, tuple):
+            value = tuple(float(item) if type(item) is int else item for item in value)
+        arguments[known.name] = value
+    return arguments
+
+
+def read_optimizer(section: Section, path: str) -> tuple[Any, dict[str, Any]]:
+    cls = _find_class(section["class"], torch.optim, path)
+    if isinstance(cls, type) and not issubclass(cls, Optimizer):
+        raise ConfigError(f"'{path}.class' must name an optimiser, but {cls.__name__} is not one.")
+    given = {key: value for key, value in section.items() if key not in ("class", "groups")}
+    return cls, _arguments(cls, given, path)
+
+
+def read_scheduler(section: Section, path: str) -> tuple[Any, dict[str, Any]]:
+    cls = _find_class(section["class"], lr_scheduler, path)
+    given = {key: value for key, value in section.items() if key not in ("class", "frequency")}
+    return cls, _arguments(cls, given, path)
+
+
+def build_optimizer(
+    section: Section,
+    model: nn.Module,
+    path: str = "optimizer",
+    besides: Mapping[str, nn.Module] | None = None,
+) -> Optimizer:
+    """`besides` are further modules, whose trainable parameters join the model's."""
+    cls, arguments = read_optimizer(section, path)
+    # Frozen ones too, so that they can be thawed later. Without a gradient they never move.
+    params = {n: p for n, p in model.named_parameters() if p.is_floating_point() or p.is_complex()}
+    for prefix, module in (besides or {}).items():
+        known = set(map(id, params.values()))
+        found = module.named_parameters(prefix)
+        params |= {n: p for n, p in found if p.requires_grad and id(p) not in known}
+    if not params:
+        raise ConfigError(f"{type(model).__name__} has no parameters to train.")
+    groups = _groups(params, section.get("groups") or [], cls, f"{path}.groups")
+    chosen = {"fused", "foreach", "differentiable", "capturable"} & set(arguments)
+    accepted = inspect.signature(cls).parameters
+    if not chosen and "foreach" in accepted and len(set(map(is_sharded, params.values()))) > 1:
+        arguments["foreach"] = False  # One kernel cannot take shards and whole tensors.
+    elif not chosen and "fused" in accepted and _can_fuse(cls, model, list(params.values())):
+        arguments["fused"] = True
+    optimizer: Optimizer = _construct(cls, groups, arguments, path)
+    return optimizer
+
+
+def _can_fuse(cls: Any, model: nn.Module, params: list[nn.Parameter]) -> bool:
+    optim = torch.optim
+    devices = {optim.Adam: "cpu cuda mps", optim.AdamW: "cpu cuda mps", optim.SGD: "cpu cuda mps"}
+    supported = (devices | {optim.Adagrad: "cpu"}).get(cls, "").split()
+    # Sharded CPU tensors and 16-bit ones have no dependable fused kernels.
+    return not has_sparse_gradients(model) and all(
+        p.device.type in supported
+        and p.is_floating_point()
+        and not (p.is_cpu and (is_sharded(p) or p.element_size() < 4))
+        for p in params
+    )
+
+
+def has_sparse_gradients(model: nn.Module) -> bool:
+    return any(isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse for m in model.modules())
+
+
+def _groups(params: Mapping[str, Tensor], rules: Any, cls: Any, path: str) -> list[dict[str, Any]]:
+    """One group for each combination of rules that some parameter matches. Later rules win."""
+    if not isinstance(rules, list) or not all(isinstance(rule, Mapping) for rule in rules):
+        raise ConfigError(f"'{path}' must be a list of sections, each with 'match' and settings.")
+    matched: dict[str, tuple[int, ...]] = dict.fromkeys(params, ())
+    settings, names = [], []
+    for index, given in enumerate(rules):
+        rule = {str(key).lower(): value for key, value in given.items()}
+        if not (patterns := rule.pop("match", None)):
+            raise ConfigError(f"'{path}.{index}' needs 'match': a name pattern, or a list of them.")
+        names.append(str(rule.pop("name", f"group{index}")))
+        settings.append(_arguments(cls, rule, f"{path}.{index}"))
+        for pattern in patterns if isinstance(patterns, list) else [patterns]:
+            if not (found := [n for n in params if fnmatch.fnmatchcase(n, str(pattern))]):
+                raise ConfigError(
+                    f"the pattern '{pattern}' in '{path}.{index}' matches no parameter. Use * as "
+                    f"a wildcard. The parameters are: {listing(params)}."
+                )
+            matched.update({name: tuple(sorted({*matched[name], index})) for name in found})
+    groups = []
+    for combination in sorted(set(matched.values())):
+        group: dict[str, Any] = {"params": [params[n] for n in params if matched[n] == combination]}
+        if rules:
+            group["name"] = "+".join(names[index] for index in combination) or "default"
+        for index in combination:
+            group.update(settings[index])
+        groups.append(group)
+    return groups
+
+
+def build_scheduler(
+    section: Section | None,
+    optimizer: Optimizer,
+    lengths: Mapping[str, int | None],
+    mode: str,
+    path: str = "scheduler",
+) -> Any:
+    """`lengths` says how often a scheduler of each frequency is stepped in the whole run."""
+    if section is None:
+        return None
+    if "class" not in section:
+        raise ConfigError(f"'{path}' needs a 'class', unless the scheduler is passed or built.")
+    cls, arguments = read_scheduler(section, path)
+    if cls is lr_scheduler.ReduceLROnPlateau:
+        arguments.setdefault("mode", mode)
+    if (name := _LENGTHS.get(cls)) and not {name, "epochs"} & set(arguments):
+        arguments[name] = lengths.get(section.get("frequency", "step"))
+        if arguments[name] is None:
+            raise ConfigError(
+                f"{cls.__name__} needs the length of the run, which is unknown. Set "
+                f"'{path}.{name}', max_steps or steps_per_epoch."
+            )
+    return _construct(cls, optimizer, arguments, path)
+
+
+def _construct(cls: Any, first: Any, arguments: dict[str, Any], path: str) -> Any:
+    try:
+        return cls(first, **arguments)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"bad settings in '{path}' for {cls.__name__}: {error}") from error

@@ -1,0 +1,186 @@
+"""An optimiser with its scheduler: stepping the scheduler, saving both, and changed settings."""
+
+import copy
+import warnings
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.optim import Optimizer, lr_scheduler
+
+from treadle.data.batches import map_leaves
+from treadle.errors import CheckpointError, ConfigError
+from treadle.optim.phase import Phase
+
+Settings = list[dict[str, Any]]
+# These say how torch computes a step on this machine, so a checkpoint has no say in them.
+_MECHANICS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
+# What an instance was before its first fit, and what that fit left.
+_history: "weakref.WeakKeyDictionary[Any, tuple[Any, Any]]" = weakref.WeakKeyDictionary()
+
+
+def _settings(optimizer: Optimizer) -> Settings:
+    groups = optimizer.param_groups
+    return [_plain({k: v for k, v in g.items() if k not in _MECHANICS}) for g in groups]
+
+
+def _plain(tree: Any) -> Any:
+    """A copy without NumPy scalars, which schedulers written with np.cos leave behind."""
+    return map_leaves(lambda x: x.item() if isinstance(x, np.generic) else copy.copy(x), tree)
+
+
+def _same(a: Any, b: Any) -> bool:
+    return repr(a) == repr(b) if isinstance(a, Tensor) else bool(a == b)
+
+
+def _rewind(optimizer: Optimizer) -> None:
+    """Undo what an earlier fit's schedules did to an instance, but keep the user's own edits."""
+    if optimizer in _history:
+        initial, left = _history.pop(optimizer)
+        for group, first, last in zip(optimizer.param_groups, initial, left, strict=False):
+            if not _same(group["lr"], last["lr"]) and "initial_lr" in group:
+                group["initial_lr"] = group["lr"]
+            group.update({k: v for k, v in first.items() if _same(group.get(k), last.get(k))})
+
+
+def attach_schedulers(
+    phases: Sequence[Phase], build: Callable[[Optimizer], Any], section: Mapping[str, Any] | None
+) -> None:
+    """Give one scheduler to each optimiser whose phases bring none."""
+    for phase in phases:
+        first, *_ = sharing = [other for other in phases if other.optimizer is phase.optimizer]
+        if phase is not first:
+            continue
+        owner = next((other for other in sharing if other.scheduler is not None), None)
+        if owner is None:
+            _rewind(phase.optimizer)
+            phase.scheduler = build(phase.optimizer)
+            phase.frequency = phase.frequency or (section or {}).get("frequency")
+        else:
+            phase.scheduler, phase.frequency = owner.scheduler, owner.frequency
+
+
+class Scheduled:
+    """An optimiser and its scheduler, if it has one."""
+
+    def __init__(self, optimizer: Optimizer, scheduler: Any, frequency: str | None) -> None:
+        self.optimizer, self.scheduler = optimizer, scheduler
+        self.on_plateau = isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
+        self.frequency = frequency or ("validation" if self.on_plateau else "step")
+        if scheduler is None:
+            self.frequency = "never"
+        elif getattr(scheduler, "optimizer", optimizer) is not optimizer:
+            raise ConfigError(
+                "the scheduler belongs to another optimiser. Pass that one too, as optimizer=."
+            )
+        elif self.on_plateau and self.frequency != "validation":
+            if self.frequency == "step":
+                raise ConfigError("a plateau scheduler needs a metric: use frequency: validation.")
+            self.frequency = "validation"
+        _rewind(optimizer)
+        if scheduler is not None and scheduler in _history:
+            scheduler.load_state_dict(_history.pop(scheduler)[0])
+            if hasattr(scheduler, "base_lrs"):
+                scheduler.base_lrs = [group["initial_lr"] for group in optimizer.param_groups]
+        self.initial = _settings(optimizer)
+        self._initial_schedule = self._schedule()
+        self._steps = 0
+
+    def release(self) -> None:
+        _history[self.optimizer] = self.initial, _settings(self.optimizer)
+        if self._initial_schedule is not None:
+            _history[self.scheduler] = self._initial_schedule, None
+
+    def step(self, metric: float | None = None) -> None:
+        scheduler = self.scheduler
+        self._steps += 1
+        # A skipped update still counts as a step, which torch would warn about.
+        self.optimizer._opt_called = True  # type: ignore[attr-defined]
+        if self.on_plateau:
+            scheduler.step(metric)
+        elif not isinstance(scheduler, lr_scheduler.OneCycleLR) or (
+            scheduler.last_epoch < scheduler.total_steps  # A loader may exceed its length.
+        ):
+            scheduler.step()
+
+    def _schedule(self) -> Any:
+        stateful = hasattr(self.scheduler, "state_dict")
+        return _plain(self.scheduler.state_dict()) if stateful else None
+
+    def _kind(self) -> str:
+        return f"{type(self.scheduler).__name__} per {self.frequency}"
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self.optimizer.state_dict()
+        return {
+            "class": type(self.optimizer).__name__,
+            "optimizer": state | {"param_groups": _plain(state["param_groups"])},
+            "initial": self.initial,
+            "scheduler_class": self._kind(),
+            "scheduler": self._schedule(),
+            "initial_scheduler": self._initial_schedule,
+            "scheduler_steps": self._steps,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any], counts: Mapping[str, int]) -> list[str]:
+        """Continue from `state`, but with the settings that this run was given.
+
+        A setting has changed if its initial value has. Returns the changes, in words.
+        """
+        self._check_fit(state)
+        changes, saved_groups = [], state["optimizer"]["param_groups"]
+        rescheduled = self._kind() != state["scheduler_class"] or (
+            repr(self._initial_schedule) != repr(state["initial_scheduler"])
+        )
+        groups = []
+        for now, new, old, saved in zip(
+            self.optimizer.param_groups, self.initial, state["initial"], saved_groups, strict=True
+        ):
+            changed = {key: value for key, value in new.items() if not _same(value, old.get(key))}
+            changes += [f"{k}: {old.get(k)} -> {v}" for k, v in changed.items() if k in old]
+            if "lr" in changed and self.scheduler is not None:
+                if self.on_plateau and old["lr"]:
+                    changed["lr"] = new["lr"] * saved["lr"] / old["lr"]  # Its cuts still hold.
+                else:
+                    rescheduled = True
+            mechanics = {key: now[key] for key in _MECHANICS[2:] if key in now}
+            groups.append(saved | changed | mechanics)
+        self.optimizer.load_state_dict({**state["optimizer"], "param_groups": groups})
+        self._steps = state["scheduler_steps"]
+        if not rescheduled:
+            if self._initial_schedule is not None:
+                self.scheduler.load_state_dict(state["scheduler"])
+            return list(dict.fromkeys(changes))
+        self._reschedule(state, counts)
+        return [*dict.fromkeys(changes), f"scheduler: now {self._kind()}, at the saved position"]
+
+    def _reschedule(self, state: Mapping[str, Any], counts: Mapping[str, int]) -> None:
+        if self.on_plateau and self._kind() == state["scheduler_class"]:
+            before, now = state["initial_scheduler"], self._initial_schedule
+            edited = {key: value for key, value in now.items() if value != before.get(key)}
+            self.scheduler.load_state_dict(state["scheduler"] | edited)
+            return
+        # Run the new schedule from its start, so that it stands where it would have stood.
+        for group, initial in zip(self.optimizer.param_groups, self.initial, strict=True):
+            group.update(_plain(initial))
+        count, self._steps = counts.get(self.frequency, self._steps), 0
+        if self.scheduler is not None and not self.on_plateau:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                for _ in range(count):
+                    self.step()
+
+    def _check_fit(self, state: Mapping[str, Any]) -> None:
+        afresh = "Use a new run_dir with init_from to keep only the weights."
+        if state["class"] != (name := type(self.optimizer).__name__):
+            raise CheckpointError(
+                f"'optimizer.class' cannot change from {state['class']} to {name}. {afresh}"
+            )
+        saved = [len(group["params"]) for group in state["optimizer"]["param_groups"]]
+        if saved != (sizes := [len(group["params"]) for group in self.optimizer.param_groups]):
+            raise CheckpointError(
+                f"the optimiser's groups ('optimizer.groups') had {saved} parameters when saved, "
+                f"but have {sizes} now. {afresh}"
+            )

@@ -1,0 +1,43 @@
+"""A phase: one optimiser's turn within a step."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from torch.optim import Optimizer
+
+from treadle.config.schema import convert
+from treadle.config.values import FREQUENCIES, Count, Positive
+from treadle.errors import ConfigError, suggest
+
+
+@dataclass
+class Phase:
+    """Runs on steps where `step % every == 0`.
+
+    `grad_clip` defaults to the config's. `scheduler` is stepped at its `frequency`: each `step`
+    (the default), `epoch`, or `validation` (the default for a plateau scheduler).
+    `double_backward` says that the loss holds a gradient, as a gradient penalty does; the phase
+    then runs eagerly under `compile`.
+    """
+
+    name: str
+    optimizer: Optimizer
+    every: int = 1
+    grad_clip: float | None = None
+    _: KW_ONLY
+    scheduler: Any = None
+    frequency: str | None = None
+    double_backward: bool = False
+
+    def __post_init__(self) -> None:
+        where = f"Phase({self.name})"
+        if not hasattr(self.optimizer, "param_groups"):
+            raise ConfigError(
+                f"phase '{self.name}' needs an optimiser, but got {self.optimizer!r:.80}. Pass an "
+                "instance, and check that build_optimizer returns it."
+            )
+        self.every = convert(Count, self.every, f"{where}.every")
+        self.grad_clip = convert(Positive | None, self.grad_clip, f"{where}.grad_clip")
+        if self.frequency not in (None, *FREQUENCIES):
+            advice = suggest(self.frequency, FREQUENCIES)
+            raise ConfigError(f"bad value {self.frequency!r} for '{where}.frequency'. {advice}")

@@ -1,0 +1,208 @@
+"""One phase's update: measure the gradient, judge it, clip it, and step."""
+
+import contextlib
+import inspect
+import logging
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from treadle import devices, seeding
+from treadle.data.batches import map_tensors
+from treadle.data.feed import Window
+from treadle.distributed.collectives import equalize
+from treadle.errors import ConfigError
+from treadle.modules import frozen
+from treadle.optim.gradients import Gradients, Measured
+from treadle.optim.guards import OVERFLOW, Guard
+from treadle.optim.phase import Phase
+from treadle.reporting.averages import Averages, Notes
+from treadle.runtime import Runtime
+
+log = logging.getLogger(__name__)
+Riders = Callable[[], list[float]]
+
+
+class Outcome(NamedTuple):
+    updated: bool
+    #: Whether there was a gradient, or should have been, that could not be used.
+    rejected: bool
+    #: The riders, summed over the ranks; None if they found no ride.
+    riders: list[float] | None
+
+
+class _Abandon(Exception):
+    """Leaves an optimiser's line search, carrying the objection."""
+
+
+class Updater:
+    """Runs one phase. All ranks take the same path through it, since they read the same totals."""
+
+    def __init__(
+        self,
+        phase: Phase,
+        prefix: str,
+        runtime: Runtime,
+        gradients: Gradients,
+        notes: Notes,
+        averages: Averages,
+        before_update: Callable[[], None] | None,
+    ) -> None:
+        self.phase, self.prefix = phase, prefix
+        self.guard = Guard(phase.name, runtime.config)
+        self._runtime, self._gradients, self._before_update = runtime, gradients, before_update
+        self._notes, self._averages = notes, averages
+        self._clip = phase.grad_clip or runtime.config.grad_clip
+        self.needs_closure = needs_closure(phase.optimizer)
+        self._owned_count = -1
+        self._others: list[Tensor] = []
+
+    def update(self, window: Window, step: int, seed: int, riders: Riders) -> Outcome:
+        runtime = self._runtime
+        params = self._trainable()
+        runtime.strategy.begin(self.phase.name, params)
+        runtime.modules.remember_buffers()
+        with frozen(self._others), runtime.eager(self.phase.double_backward):
+            measured = self._measure(params, window, seed, riders)
+            if measured is not None and not measured.weight:
+                self._conclude(params, updated=False)
+                return Outcome(False, False, measured.riders)
+            objection = self._prepare(params, measured, self.guard.objection)
+            if measured is not None and objection is None:
+                if self.needs_closure:
+                    objection = self._search(params, window, seed, measured)
+                else:
+                    with runtime.section("update"):
+                        self.phase.optimizer.step()
+        if measured is not None and objection is None:
+            self._keep_figures(measured)
+        elif runtime.world.is_main:
+            level = logging.INFO if objection == OVERFLOW else logging.WARNING
+            log.log(
+                level, "Skipped the %s update of step %d: %s.", self.phase.name, step, objection
+            )
+        self._conclude(params, updated=objection is None)
+        self.guard.record(objection, step)
+        sums = measured.riders if measured else None
+        return Outcome(objection is None, objection is not None, sums)
+
+    def _trainable(self) -> list[Tensor]:
+        owned = [param for group in self.phase.optimizer.param_groups for param in group["params"]]
+        if len(owned) != self._owned_count:
+            self._owned_count, mine = len(owned), set(map(id, owned))
+            everyones = self._runtime.modules.parameters.values()
+            self._others = [param for param in everyones if id(param) not in mine]
+        if not (params := [param for param in owned if param.requires_grad]):
+            raise ConfigError(f"every parameter of phase '{self.phase.name}' is frozen.")
+        return params
+
+    def _measure(
+        self, params: list[Tensor], window: Window, seed: int, riders: Riders
+    ) -> Measured | None:
+        """The gradient, in smaller slices if need be. None if the step is dropped instead."""
+        runtime, gradients = self._runtime, self._gradients
+        scale = self.guard.scale.value if self.guard.scale else 1.0
+        while True:
+            seeding.seed_all(seed, runtime.device)
+            self._notes.open(self.prefix)
+            if (measured := gradients.measure(params, window, scale, riders)) is not None:
+                return measured
+            self._conclude(params, updated=False)
+            devices.release_memory(runtime.device)
+            if runtime.config.on_oom == "skip":
+                return None
+            if gradients.failed_size == 1:
+                raise devices.UnrecoverableMemoryError
+            gradients.micro_batch = (gradients.failed_size + 1) // 2
+            if runtime.world.is_main:
+                log.warning("Out of memory: continuing with micro_batch %d.", gradients.micro_batch)
+
+    def _prepare(
+        self,
+        params: list[Tensor],
+        measured: Measured | None,
+        judge: Callable[[float, float], str | None],
+    ) -> str | None:
+        """Turn the summed gradient into the clipped mean, or say why it cannot be used."""
+        if measured is None:
+            return "it ran out of memory"
+        factor = measured.factor
+        if self._before_update and math.isfinite(measured.norm + measured.loss):
+            _multiply(measured.grads, factor)
+            self._notes.weight = measured.weight
+            self._before_update()
+            factor, measured.norm = 1.0, self._gradients.norm(params)
+            measured.grads = [param.grad for param in params if param.grad is not None]
+        if objection := judge(measured.loss, measured.norm):
+            return objection
+        if self._clip is not None:
+            factor *= min(1.0, self._clip / (measured.norm + 1e-6))
+        _multiply(measured.grads, factor)
+        return None
+
+    def _search(
+        self, params: list[Tensor], window: Window, seed: int, first: Measured
+    ) -> str | None:
+        """Step an optimiser that evaluates the window again and again, as LBFGS does."""
+        optimizer = self.phase.optimizer
+        weights = [param.detach().clone() for param in params]
+        state = {param: map_tensors(Tensor.clone, s) for param, s in optimizer.state.items()}
+        noted, pending = self._notes.entries, [first]
+
+        def closure() -> Any:
+            measured: Measured | None = pending.pop() if pending else None
+            if measured is None:
+                self._runtime.modules.restore_buffers()
+                measured = self._measure(params, window, seed, list)
+                if objection := self._prepare(params, measured, _finite_only):
+                    raise _Abandon(objection)
+            assert measured is not None
+            return torch.tensor(measured.loss, dtype=torch.float64)
+
+        try:
+            optimizer.step(closure)
+        except _Abandon as objection:
+            with torch.no_grad():
+                torch._foreach_copy_(params, weights)
+            optimizer.state.clear()
+            optimizer.state.update(state)
+            return str(objection)
+        self._notes.entries = noted
+        return None
+
+    def _keep_figures(self, measured: Measured) -> None:
+        add, prefix = self._averages.add, self.prefix
+        for name, value, weight in self._notes.entries:
+            add(name, value, weight / measured.weight)
+        if self._runtime.world.is_main:  # These two are over all ranks already.
+            add(prefix + "loss", measured.loss, 1.0)
+            add(prefix + "grad_norm", measured.norm, 1.0)
+
+    def _conclude(self, params: list[Tensor], updated: bool) -> None:
+        runtime = self._runtime
+        self._notes.close()
+        for param in params:
+            param.grad = None
+        if not updated:
+            runtime.modules.restore_buffers()
+        elif runtime.world.size > 1:
+            equalize(runtime.modules.buffers(), runtime.config.distributed.buffers == "average")
+
+
+def _finite_only(loss: float, norm: float) -> str | None:
+    return None if math.isfinite(loss + norm) else "its line search met a non-finite value"
+
+
+def _multiply(grads: list[Tensor], factor: float) -> None:
+    if factor != 1 and grads:
+        torch._foreach_mul_(grads, factor)
+
+
+def needs_closure(optimizer: Any) -> bool:
+    with contextlib.suppress(KeyError):
+        closure = inspect.signature(type(optimizer).step).parameters["closure"]
+        return closure.default is closure.empty
+    return False

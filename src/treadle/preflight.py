@@ -1,0 +1,110 @@
+"""Checks on what a trainer is given, made as early as each can be."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from treadle import hooks
+from treadle.config import TrainConfig
+from treadle.config.options import DEFAULT_OPTIMIZER
+from treadle.data.order import length_of
+from treadle.errors import ConfigError, listing
+from treadle.length import limits
+from treadle.optim import factory
+from treadle.optim.phase import Phase
+
+
+def check_model(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"the model must be a torch.nn.Module, not {model!r:.60}.")
+    for module in model.modules():
+        if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            raise ConfigError(
+                f"the model is already wrapped in {type(module).__name__}. Pass the plain module "
+                "(its .module): Treadle handles DDP itself."
+            )
+    if hasattr(model, "_orig_mod"):
+        raise ConfigError(
+            "the model is wrapped by torch.compile, which would prefix every checkpoint key. Pass "
+            "the plain module, with compile: true or after model.compile()."
+        )
+
+
+def check_step(step: Callable[..., Any]) -> None:
+    try:
+        inspect.signature(step).bind("batch")
+    except TypeError:
+        raise ConfigError(
+            f"{step.__name__}{inspect.signature(step)} must take the batch alone. In place of a "
+            "batch_idx, read self.state.step; in place of an optimiser's index, self.state.phase."
+        ) from None
+
+
+def check_callbacks(callbacks: Sequence[Any]) -> None:
+    for callback in callbacks:
+        if isinstance(callback, type) or not (
+            any(hasattr(callback, name) for name in (*hooks.NAMES, "state_dict"))
+        ):
+            raise ConfigError(
+                f"{callback!r} is no callback. Pass an instance with any of: "
+                f"{listing(hooks.NAMES)}."
+            )
+
+
+def check_optimizer(config: TrainConfig, optimizer: Any, scheduler: Any) -> None:
+    if optimizer is not None and config.optimizer != DEFAULT_OPTIMIZER:
+        raise ConfigError("there is an optimiser in the config and another passed. Keep one.")
+    if "class" in config.optimizer:
+        factory.read_optimizer(config.optimizer, "optimizer")
+    if config.scheduler and "class" in config.scheduler:
+        if scheduler is not None:
+            raise ConfigError("there is a scheduler in the config and another passed. Keep one.")
+        factory.read_scheduler(config.scheduler, "scheduler")
+
+
+def check_training(config: TrainConfig, loader: Any) -> None:
+    if loader is None:
+        raise ConfigError("there is no train_loader. Pass one as the trainer's second argument.")
+    only_epochs = len(limits(config)) == 1 and not config.steps_per_epoch
+    if isinstance(loader, Iterator) and only_epochs and (config.max_epochs or 0) > 1:
+        raise ConfigError(
+            f"train_loader is a one-shot iterator, which cannot give {config.max_epochs} epochs. "
+            "Pass a DataLoader or a list; or, if it is endless, set steps_per_epoch."
+        )
+
+
+def named_sets(loaders: Any) -> dict[str, Any]:
+    if loaders is None:
+        return {}
+    sets = loaders if isinstance(loaders, Mapping) else {"valid": loaders}
+    named = {str(name): loader for name, loader in sets.items()}
+    if len(named) < len(sets) or {"", "train"} & set(named):
+        raise ConfigError(
+            f"validation sets need distinct names other than 'train', but have {list(sets)}."
+        )
+    return named
+
+
+def check_not_empty(name: str, loader: Any, ranks: int) -> None:
+    """A length of zero is the one that can be believed, unless it is one rank's share."""
+    if ranks == 1 and length_of(loader) == 0 and next(iter(loader), None) is None:
+        raise ConfigError(f"{name} is empty. Check the dataset, and drop_last.")
+
+
+def check_phases(phases: Any, config: TrainConfig) -> list[Phase]:
+    if (
+        not isinstance(phases, Sequence)
+        or not phases
+        or not all(isinstance(p, Phase) for p in phases)
+    ):
+        raise ConfigError(f"phases() must return a list of Phase, not {phases!r:.80}.")
+    if len({phase.name for phase in phases}) < len(phases):
+        raise ConfigError(f"phases need distinct names, but have {[p.name for p in phases]}.")
+    if config.strategy == "fsdp" and (twice := [p.name for p in phases if p.double_backward]):
+        raise ConfigError(
+            f"strategy: fsdp cannot do the double backward that phase '{twice[0]}' needs, for a "
+            "gradient penalty or input gradients. Use strategy: allreduce."
+        )
+    return list(phases)

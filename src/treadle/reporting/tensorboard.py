@@ -1,0 +1,54 @@
+"""TensorBoard event files, written without a background thread so that a kill loses nothing."""
+
+import re
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch.utils.tensorboard import summary
+
+from treadle.reporting.images import Pixels, png
+
+
+class TensorBoardLogger:
+    def start(self, run_dir: Path, config: Mapping[str, Any], step: int) -> None:
+        # Readers go by name, so a new file must sort last even within the same second.
+        names = (path.name for path in run_dir.glob("events.out.tfevents.*"))
+        stamps = [int(m[1]) for name in names if (m := re.search(r"tfevents\.(\d+)", name))]
+        stamp = max([int(time.time()), *(earlier + 1 for earlier in stamps)])
+        self._file = (run_dir / f"events.out.tfevents.{stamp}.treadle").open("wb", buffering=0)
+        self._records = RecordWriter(self._file)
+        self._write(0, file_version="brain.Event:2")
+        # Readers take the first START as the run's own. A later one discards from its step on.
+        self._write(step, session_log=SessionLog(status=SessionLog.START))
+        text = yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True)
+        self.log_text(step, "config", f"```yaml\n{text}```")
+
+    def _write(self, step: int, **content: Any) -> None:
+        self._records.write(Event(wall_time=time.time(), step=step, **content).SerializeToString())
+
+    def log_scalars(self, step: int, values: Mapping[str, float]) -> None:
+        entries = [Summary.Value(tag=name, simple_value=value) for name, value in values.items()]
+        self._write(step, summary=Summary(value=entries))
+
+    def log_image(self, step: int, name: str, pixels: Pixels) -> None:
+        height, width, _ = pixels.shape
+        image = Summary.Image(
+            height=height, width=width, colorspace=3, encoded_image_string=png(pixels)
+        )
+        self._write(step, summary=Summary(value=[Summary.Value(tag=name, image=image)]))
+
+    def log_histogram(self, step: int, name: str, values: np.ndarray[Any, Any]) -> None:
+        self._write(step, summary=summary.histogram(name, values, bins=64))
+
+    def log_text(self, step: int, name: str, text: str) -> None:
+        self._write(step, summary=summary.text(name, text))
+
+    def close(self) -> None:
+        self._file.close()

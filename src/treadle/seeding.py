@@ -1,0 +1,70 @@
+"""Randomness as a function of a run's position, so that no stream has to be saved."""
+
+import contextlib
+import functools
+import hashlib
+import random
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+
+@functools.lru_cache(maxsize=64)
+def derive(*parts: int | str) -> int:
+    """A 32-bit seed that depends on every part."""
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=4).digest()
+    return int.from_bytes(digest, "little")
+
+
+def nth(stream: int, index: int) -> int:
+    """Seed number `index` of a stream.
+
+    Generators keep 32 bits, so hashed seeds would repeat within a long run. Multiplying by an
+    odd number visits all 2**32 values first.
+    """
+    return (stream + index * 0x9E3779B1) & 0xFFFFFFFF
+
+
+def seed_host(seed: int) -> None:
+    # torch.manual_seed visits every backend and takes a hundred times longer.
+    torch.default_generator.manual_seed(seed)
+    # All three are Mersenne Twisters: the same seed would give torch and NumPy the same draws.
+    np.random.seed(seed ^ 0x5BD1E995)
+    random.seed(seed)
+
+
+def seed_all(seed: int, device: torch.device) -> None:
+    seed_host(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)
+
+
+def seed_attributes(owner: object, seed: int) -> None:
+    """Reseed the random generators that a sampler or a loader keeps as attributes."""
+    for name, value in getattr(owner, "__dict__", {}).items():
+        if isinstance(value, torch.Generator):
+            value.manual_seed(derive(seed, name))
+        elif isinstance(value, random.Random | np.random.RandomState):
+            value.seed(derive(seed, name))
+        elif isinstance(value, np.random.Generator):
+            value.bit_generator.state = type(value.bit_generator)(derive(seed, name)).state
+
+
+@contextlib.contextmanager
+def preserved(device: torch.device) -> Iterator[None]:
+    """Leave the global generators as they were found."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    backend = getattr(torch, device.type) if device.type in ("cuda", "mps") else None
+    host_state = torch.get_rng_state()
+    device_state = backend.get_rng_state(device) if backend else None
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(host_state)
+        if backend:
+            backend.set_rng_state(device_state, device)

@@ -1,0 +1,51 @@
+"""A run's counters, and what it returns."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass
+class State:
+    """Where a run stands. Counters are of what has been completed, over all ranks."""
+
+    step: int = 0
+    epoch: int = 0
+    samples: int = 0
+    seconds: float = 0.0
+    epoch_step: int = 0
+    skipped_steps: int = 0
+    phase: str | None = None
+    valid_set: str | None = None
+    extra: dict[str, Any] = field(default_factory=dict)
+
+    def count(self, unit: str) -> float:
+        """The counter behind an interval's unit."""
+        value: float = getattr(self, _COUNTER_OF_UNIT[unit])
+        return value
+
+    def reset(self) -> None:
+        """Back to the start. `extra` stays, as a trainer's `__init__` may have filled it."""
+        vars(self).update(vars(State(extra=self.extra)))
+
+    def counters(self) -> dict[str, float]:
+        return {name: getattr(self, name) for name in _SAVED_COUNTERS}
+
+
+_COUNTER_OF_UNIT = {"steps": "step", "epochs": "epoch", "samples": "samples", "seconds": "seconds"}
+_SAVED_COUNTERS = (*_COUNTER_OF_UNIT.values(), "epoch_step", "skipped_steps")
+
+
+@dataclass(frozen=True)
+class Result:
+    """What `fit` returns. `history` has one dict for each logged step."""
+
+    metrics: dict[str, float]
+    history: list[dict[str, float]] = field(repr=False)
+    steps: int
+    skipped_steps: int
+    stop_reason: str
+    best_metric: float | None
+    best_checkpoint: Path | None
+    last_checkpoint: Path | None
+    run_dir: Path

@@ -1,0 +1,74 @@
+"""What the user's steps give back, checked."""
+
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from treadle.errors import ConfigError, listing
+
+Scalar = Tensor | float
+OOM_ADVICE = (
+    "Treadle: set micro_batch to run each batch in slices, on_oom: split to find that size "
+    "automatically, or on_oom: skip to drop such steps."
+)
+
+
+def scalar(value: Any, name: str) -> Scalar:
+    """A copy of a value to log. A tensor stays on its device."""
+    if isinstance(value, Tensor):
+        if value.numel() != 1 or value.is_complex():
+            raise ConfigError(
+                f"'{name}' must be a real scalar, but is a {value.dtype} tensor of shape "
+                f"{tuple(value.shape)}. Reduce it, for instance with .mean()."
+            )
+        return (value.reshape(()) if value.ndim else value).detach().clone()
+    if isinstance(value, numbers.Real) or getattr(value, "shape", None) == ():
+        return float(value)
+    raise ConfigError(f"'{name}' must be a number or a scalar tensor, not {type(value).__name__}.")
+
+
+def named(output: Any) -> Mapping[str, Any]:
+    if output is None:
+        return {}
+    return output if isinstance(output, Mapping) else {"loss": output}
+
+
+def training_loss(values: Mapping[str, Any]) -> Tensor:
+    if "loss" not in values:
+        raise ConfigError(f"train_step returned a dict without 'loss'. It has: {listing(values)}.")
+    loss = values["loss"]
+    if not isinstance(loss, Tensor):
+        raise ConfigError(
+            f"train_step returned a {type(loss).__name__} as its loss. Return the loss tensor "
+            "itself, without .item(), or a dict with 'loss' and other scalars."
+        )
+    if loss.numel() != 1 or loss.is_complex():
+        scalar(loss, "loss")
+    if not loss.requires_grad:
+        raise ConfigError(
+            "train_step returned a loss that has no graph, so there is no gradient. Check for "
+            ".detach() and no_grad, and that it depends on parameters of this phase's optimiser."
+        )
+    loss = loss.reshape(()) if loss.ndim else loss
+    # In 16 bits, the loss could hold neither its weight nor its scale.
+    return loss.float() if loss.element_size() < 4 else loss
+
+
+def weight_of(batch: Any, batch_weight: Callable[[Any], Any]) -> float:
+    given = batch_weight(batch)
+    try:
+        weight = float(given)
+    except (TypeError, ValueError, RuntimeError):
+        weight = math.nan
+    if not 0 <= weight < math.inf:
+        raise ConfigError(f"batch_weight must return one number, 0 or more, not {given!r:.60}.")
+    return weight
+
+
+def add_advice(error: BaseException, advice: str) -> None:
+    """Extend an exception's message, keeping its identity, type and traceback."""
+    if advice not in str(error):
+        error.args = (f"{error}\n{advice}".strip(),)

@@ -1,0 +1,223 @@
+"""Checks that a trainer of your own keeps Treadle's promises."""
+
+import contextlib
+import dataclasses
+import math
+import random
+import signal
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from treadle import seeding
+from treadle.checkpoint import files
+from treadle.data import batches
+from treadle.errors import ConfigError, listing
+from treadle.trainer import Trainer
+
+__all__ = ["Report", "check_trainer"]
+_COMPARED = ("model", "ema", "optimizers", "guards", "extra", "step", "epoch", "samples")
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """True if nothing is known to be wrong. `split_exact` is None where that cannot be told."""
+
+    resume_exact: bool
+    #: The state that differs after a resume, with unsaved attributes first.
+    resume_differences: list[str]
+    split_exact: bool | None
+    split_detail: str
+
+    def __bool__(self) -> bool:
+        return self.resume_exact and self.split_exact is not False
+
+    def __str__(self) -> str:
+        resume = "exact."
+        if not self.resume_exact:
+            resume = (
+                f"differs in {listing(self.resume_differences)}. Keep whatever changes during a "
+                "run in self.state.extra, or in an attribute with state_dict and load_state_dict."
+            )
+        return f"Resume: {resume}\nSplitting the batch: {self.split_detail}"
+
+
+def check_trainer(make_trainer: Callable[[], Trainer], steps: int = 6) -> Report:
+    """Run a few steps of fresh trainers, in one process and in a temporary folder.
+
+    `make_trainer` must build a new model and trainer each time. Their limits are replaced.
+    """
+    if steps < 2:
+        raise ConfigError("check_trainer needs 2 or more steps.")
+    with tempfile.TemporaryDirectory() as scratch, seeding.preserved(torch.device("cpu")):
+        made: list[Trainer] = []
+
+        def make(name: str, callback: Any = None, **options: Any) -> Trainer:
+            torch.manual_seed(0)
+            seeding.seed_host(0)
+            trainer = make_trainer()
+            if any(trainer.model is earlier.model for earlier in made):
+                raise ConfigError("make_trainer must build a new model each time it is called.")
+            made.append(trainer)
+            _shorten(trainer, Path(scratch) / name, **{"max_steps": steps, **options})
+            trainer.callbacks += [callback or _Halt(None)]
+            return trainer
+
+        differences = _check_resume(make, steps)
+        return Report(not differences, differences, *_check_split(make))
+
+
+def _shorten(trainer: Trainer, run_dir: Path, **options: Any) -> None:
+    config = trainer.config
+    quiet: dict[str, Any] = {
+        "loggers": [],
+        "progress": "off",
+        "profile": None,
+        "resume": True,
+        "keep_last": 1,
+    }
+    unlimited = dict.fromkeys(("max_epochs", "max_samples", "max_time", "patience"))
+    vars(config).update(quiet | unlimited | options, run_dir=str(run_dir))
+    for schedule in config.schedules.values():
+        schedule.warmup, schedule.hold = "0 steps", "0 steps"
+
+
+class _Halt:
+    """Ends the run as a signal would, without the closing validation of a finished one."""
+
+    def __init__(self, step: int | None) -> None:
+        self._step = step
+
+    def on_step_end(self, trainer: Trainer) -> None:
+        if trainer.state.step == self._step and trainer._session.training:
+            trainer._session.training.decisions.signals.received = signal.SIGTERM
+
+
+def _check_resume(make: Callable[..., Trainer], steps: int) -> list[str]:
+    def outcome(trainer: Trainer) -> dict[str, Any]:
+        path = trainer.fit().last_checkpoint
+        assert path is not None
+        saved = files.read_checkpoint(path)
+        kept = {k: v for k, v in saved.items() if k in _COMPARED or k.startswith("self.")}
+        return dict(_plain_attributes(trainer)) | dict(_flat(kept, ""))
+
+    unbroken = outcome(make("unbroken"))
+    with contextlib.suppress(SystemExit):
+        make("broken", _Halt(steps // 2)).fit()
+    resumed = outcome(make("broken"))
+    return [k for k in unbroken | resumed if not _identical(unbroken.get(k), resumed.get(k))]
+
+
+def _plain_attributes(trainer: Trainer) -> Iterator[tuple[str, Any]]:
+    owners = {"self": trainer} | {type(c).__name__: c for c in trainer.callbacks[:-1]}
+    owners |= {f"model.{name}".rstrip("."): m for name, m in trainer.model.named_modules()}
+    for prefix, owner in owners.items():
+        for name, value in getattr(owner, "__dict__", {}).items():
+            if not name.endswith("_loader") and name not in ("_parameters", "_buffers"):
+                yield from _flat({name: value}, f"{prefix}.")
+
+
+def _flat(tree: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, torch.Generator):
+            value = value.get_state()
+        elif isinstance(value, random.Random):
+            value = repr(value.getstate())
+        elif isinstance(value, np.random.Generator):
+            value = repr(value.bit_generator.state)
+        if isinstance(value, list | tuple):
+            yield f"{prefix}{key}", [leaf for _, leaf in _flat(dict(enumerate(value)), "")]
+        elif isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        elif isinstance(value, Tensor | np.ndarray | np.generic | int | float | str):
+            yield f"{prefix}{key}", value
+
+
+def _identical(a: Any, b: Any) -> bool:
+    if isinstance(a, list) and isinstance(b, list):
+        return len(a) == len(b) and all(map(_identical, a, b))
+    if isinstance(a, str | None) or isinstance(b, str | None):
+        return bool(a == b)
+    try:
+        torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True)
+    except (AssertionError, TypeError):
+        return False
+    return True
+
+
+class _FirstGradients:
+    def __init__(self) -> None:
+        self.gradients: list[Tensor] = []
+
+    def before_update(self, trainer: Trainer) -> None:
+        found = [p.grad for p in trainer.model.parameters() if p.grad is not None]
+        self.gradients += [grad.to_dense().flatten().cpu().clone() for grad in found]
+        trainer.stop()
+
+
+def _check_split(make: Callable[..., Trainer]) -> tuple[bool | None, str]:
+    sizes: list[int | None] = []
+    noisy: list[bool] = []
+
+    def gradient(name: str, micro_batch: int | None) -> tuple[Tensor, Trainer]:
+        trainer = make(name, probe := _FirstGradients(), micro_batch=micro_batch, precision="fp32")
+        step = trainer.train_step
+
+        def watched(batch: Any) -> Any:
+            sizes.append(batches.sliceable_size(batch))
+            before = _random_state(trainer.device)
+            with _without_dropout(trainer.model):
+                output = step(batch)
+            noisy.append(_random_state(trainer.device) != before)
+            return output
+
+        trainer.train_step = watched  # type: ignore[method-assign]
+        trainer.fit()
+        return torch.cat([torch.zeros(1), *probe.gradients]), trainer
+
+    whole, trainer = gradient("whole", None)
+    if sizes[0] is None or sizes[0] < 2:
+        return None, "not checked, since the batch cannot be sliced."
+    if any(noisy):
+        return None, "not checked, since the step draws random numbers, which differ by slice."
+    # Unequal slices, so that a wrong weight shows.
+    split, _ = gradient("split", min(sizes[0] // 2 + 1, sizes[0] - 1))
+    error = float((split - whole).norm() / whole.norm()) if split.shape == whole.shape else math.inf
+    if not error > 1e-4:
+        return True, "the update is the same."
+    mixing = [
+        name
+        for name, module in trainer.model.named_modules()
+        if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training
+    ]
+    cause = (
+        f"BatchNorm ({listing(mixing)}) mixes samples"
+        if mixing
+        else ("train_step must return a mean over what batch_weight counts")
+    )
+    return False, f"the gradient changes by {error:.2%}: {cause}."
+
+
+def _random_state(device: torch.device) -> tuple[Any, ...]:
+    states = [torch.get_rng_state()]
+    if device.type in ("cuda", "mps"):
+        states.append(getattr(torch, device.type).get_rng_state(device))
+    return random.getstate(), repr(np.random.get_state()), [s.tolist() for s in states]
+
+
+@contextlib.contextmanager
+def _without_dropout(model: nn.Module) -> Iterator[None]:
+    kinds = (nn.modules.dropout._DropoutNd, nn.MultiheadAttention)
+    active = [module for module in model.modules() if isinstance(module, kinds) and module.training]
+    for module in active:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in active:
+            module.training = True

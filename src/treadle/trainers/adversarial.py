@@ -1,0 +1,74 @@
+"""The losses and penalties of GANs."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from treadle.distributed.world import World
+
+
+class Objective(NamedTuple):
+    """Each is a function of the discriminator's scores."""
+
+    real: Callable[[Tensor], Tensor]
+    fake: Callable[[Tensor], Tensor]
+    generator: Callable[[Tensor], Tensor]
+
+
+OBJECTIVES = {
+    "non_saturating": Objective(lambda s: F.softplus(-s), F.softplus, lambda s: F.softplus(-s)),
+    "hinge": Objective(lambda s: F.relu(1 - s), lambda s: F.relu(1 + s), torch.neg),
+    "least_squares": Objective(
+        lambda s: (s - 1).square(), torch.square, lambda s: (s - 1).square()
+    ),
+    "wasserstein": Objective(torch.neg, torch.positive, torch.neg),
+}
+
+
+def at_least_fp32(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.element_size() < 4 else tensor
+
+
+def input_gradient(outputs: Tensor, inputs: Tensor) -> Tensor:
+    """One row for each sample. It is taken apart from the loss, so no loss scale touches it."""
+    (gradient,) = torch.autograd.grad(outputs.sum(), inputs, create_graph=True)
+    return at_least_fp32(gradient).reshape(len(gradient), -1)
+
+
+def gradient_penalty(score: Callable[[Tensor], Tensor], real: Tensor, fake: Tensor) -> Tensor:
+    share = torch.rand(len(real), *[1] * (real.ndim - 1), device=real.device, dtype=real.dtype)
+    between = torch.lerp(fake.to(real.dtype), real, share).detach().requires_grad_()
+    slopes: Tensor = input_gradient(score(between), between).norm(dim=1)
+    return (slopes - 1).square().mean()
+
+
+class PathLength:
+    """Pulls the generator's sensitivity to its latents towards a running mean."""
+
+    def __init__(self, decay: float) -> None:
+        self._decay = decay
+        self.mean = 0.0
+        self._lengths: list[Tensor] = []
+
+    def penalty(self, fake: Tensor, latents: Tensor) -> Tensor:
+        direction = torch.randn_like(fake) / math.sqrt(math.prod(fake.shape[2:]))
+        lengths: Tensor = input_gradient(fake * direction, latents).norm(dim=1)
+        self._lengths.append(lengths.detach())
+        return (lengths - self.mean).square().mean()
+
+    def update_mean(self, world: World) -> None:
+        """Once a step and over all ranks, so that it does not depend on how the batch was split."""
+        lengths, self._lengths = self._lengths, []
+        total, count = world.sum([sum(float(x.sum()) for x in lengths), sum(map(len, lengths))])
+        if count and math.isfinite(total):
+            self.mean += self._decay * (total / count - self.mean)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"mean": self.mean}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.mean, self._lengths = state["mean"], []

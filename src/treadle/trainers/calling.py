@@ -1,0 +1,66 @@
+"""Choosing which of a batch's entries a model or a loss is given."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from torch import nn
+
+from treadle.errors import ConfigError, listing
+
+
+class Signature:
+    """The parameters of a function, or of a module's forward."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        target = function.forward if isinstance(function, nn.Module) else function
+        try:
+            found = list(inspect.signature(target).parameters.values())
+        except ValueError:  # Some built-ins do not tell.
+            found = []
+        named = [p for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self.names = [p.name for p in named]
+        self.required = [p.name for p in named if p.default is p.empty]
+        self.open_ended = any(p.kind is p.VAR_KEYWORD for p in found)
+
+    def call(self, function: Callable[..., Any], inputs: Mapping[str, Any]) -> Any:
+        """By name where the names fit, and otherwise in order."""
+        fits = self.open_ended or set(inputs) <= set(self.names)
+        if fits and set(self.required) <= set(inputs):
+            return function(**inputs)
+        if self.names and not len(self.required) <= len(inputs) <= len(self.names):
+            raise ConfigError(
+                f"the model takes {listing(self.names)}, but the batch offers {listing(inputs)}. "
+                "Rename the batch's keys, or set input_keys."
+            )
+        return function(*inputs.values())
+
+
+def pick(batch: Mapping[str, Any], keys: Iterable[str], option: str) -> dict[str, Any]:
+    if missing := [key for key in keys if key not in batch]:
+        raise ConfigError(
+            f"the batch has no key '{missing[0]}'. It has: {listing(batch, 20)}. Set {option}."
+        )
+    return {key: batch[key] for key in keys}
+
+
+def named_functions(given: Any, what: str) -> dict[str, Any]:
+    """From a dict, a list or a single one."""
+    if given is None:
+        return {}
+    if isinstance(given, Mapping | nn.ModuleDict) and not hasattr(given, "compute"):
+        found = {str(name): function for name, function in given.items()}
+    elif hasattr(given, "compute") and hasattr(given, "keys"):
+        found = {"": given}  # A collection names its own results.
+    else:
+        functions = given if isinstance(given, list | tuple) else [given]
+        found = {getattr(f, "__name__", type(f).__name__).lower(): f for f in functions}
+        if len(found) < len(functions):
+            raise ConfigError(f"two of the {what} have the same name. Pass them as a dict.")
+    for name, function in found.items():
+        if isinstance(function, type | str) or name == "loss":
+            raise ConfigError(
+                f"{what} must be functions or instances with names other than 'loss', but "
+                f"'{name}' is {function!r}."
+            )
+    return found

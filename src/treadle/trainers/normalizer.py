@@ -1,0 +1,87 @@
+"""Per-channel Gaussian statistics of a batch's fields."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from treadle.distributed.world import World
+from treadle.errors import ConfigError
+
+
+class Normalizer(nn.Module):
+    """Channels are on axis 1. Its buffers are empty until it is fitted or loaded."""
+
+    def __init__(self, keys: Sequence[str]) -> None:
+        super().__init__()
+        self.keys = list(keys)
+        for key in keys:
+            for name in self._names(key):
+                self.register_buffer(name, torch.empty(0))
+
+    @staticmethod
+    def _names(key: str) -> tuple[str, str]:
+        return f"{key.replace('.', '_')}_mean", f"{key.replace('.', '_')}_std"
+
+    @property
+    def fitted(self) -> bool:
+        return all(buffer.numel() for buffer in self.buffers())
+
+    def fit(self, numbered: Iterable[tuple[int, Mapping[str, Tensor]]], world: World) -> None:
+        """Batches are merged in their own order, so the number of ranks changes no bit."""
+        own = [(n, {key: _moments(fields[key]) for key in self.keys}) for n, fields in numbered]
+        found = sorted(
+            (entry for theirs in world.gather(own) for entry in theirs), key=lambda e: e[0]
+        )
+        if not found:
+            raise ConfigError("train_loader is empty, so there is nothing to normalize by.")
+        for key in self.keys:
+            counts, means, variances, dtypes = zip(
+                *(moments[key] for _, moments in found), strict=True
+            )
+            share = torch.tensor(counts, dtype=torch.float64)[:, None] / sum(counts)
+            mean = (share * torch.stack(means)).sum(0)
+            spread = torch.stack(variances) + (torch.stack(means) - mean).abs().square()
+            std = (share * spread).sum(0).sqrt()
+            if not std.isfinite().all():
+                raise ConfigError(
+                    f"cannot normalize '{key}': the training data has NaN or inf in it."
+                )
+            std = torch.where(
+                std > 1e-12 * mean.abs(), std, 1
+            )  # A constant channel is only centred.
+            dtype = torch.promote_types(dtypes[0], torch.float32)
+            for name, value in zip(
+                self._names(key), (mean.to(dtype), std.to(dtype.to_real())), strict=True
+            ):
+                setattr(self, name, value.to(self.get_buffer(name).device))
+
+    def _statistics(self, key: str, field: Tensor) -> tuple[Tensor, Tensor]:
+        mean, std = (self.get_buffer(name) for name in self._names(key))
+        if field.ndim < 2 or field.shape[1] != len(mean):
+            raise ConfigError(
+                f"'{key}' was normalized with {len(mean)} channel(s) on axis 1, but now has shape "
+                f"{tuple(field.shape)}."
+            )
+        shape = (-1,) + (1,) * (field.ndim - 2)
+        return mean.view(shape), std.view(shape)
+
+    def encode(self, key: str, field: Tensor) -> Tensor:
+        if key not in self.keys:
+            return field
+        mean, std = self._statistics(key, field)
+        return (field.to(torch.promote_types(field.dtype, mean.dtype)) - mean) / std
+
+    def decode(self, key: str, field: Tensor) -> Tensor:
+        if key not in self.keys:
+            return field
+        mean, std = self._statistics(key, field)
+        return field * std + mean
+
+
+def _moments(field: Tensor) -> tuple[int, Tensor, Tensor, torch.dtype]:
+    if field.ndim < 2:
+        raise ConfigError(f"normalize needs (batch, channel, ...), but got {tuple(field.shape)}.")
+    wide = field.cpu().to(torch.promote_types(field.dtype, torch.float64))
+    variance, mean = torch.var_mean(wide.transpose(0, 1).flatten(1), 1, correction=0)
+    return field.numel() // field.shape[1], mean, variance, field.dtype

@@ -1,0 +1,172 @@
+"""Inputs, targets, losses and metrics."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from treadle.config import TrainConfig
+from treadle.config.loading import Source
+from treadle.data import batches
+from treadle.errors import ConfigError, listing, suggest
+from treadle.metrics import Gathered
+from treadle.optim import factory
+from treadle.trainer import Loader, Trainer, ValidLoaders
+from treadle.trainers.calling import Signature, named_functions, pick
+
+_TARGET_KEYS = ("y", "target", "targets", "label", "labels")
+
+
+@dataclass
+class SupervisedConfig(TrainConfig):
+    input_keys: list[str] = field(default_factory=list)
+    target_key: str | None = None
+    loss_weights: dict[str, float] = field(default_factory=dict)
+
+
+class SupervisedTrainer(Trainer):
+    """Trains on `(x, y)` or dict batches.
+
+    `loss(output, target)` is one function, or a dict of them or of `(function, weight)`. Without
+    one, the model must return its own loss. `metrics` are functions that give a batch's mean, or
+    objects with `update`, `compute` and `reset`.
+    """
+
+    config_class = SupervisedConfig
+    config: SupervisedConfig
+
+    def __init__(
+        self,
+        model: nn.Module,
+        train_loader: Loader | None = None,
+        valid_loader: ValidLoaders | None = None,
+        config: Source = None,
+        *,
+        optimizer: Optimizer | None = None,
+        scheduler: Any = None,
+        callbacks: Iterable[Any] = (),
+        loss: Any = None,
+        metrics: Any = None,
+    ) -> None:
+        super().__init__(
+            model,
+            train_loader,
+            valid_loader,
+            config,
+            optimizer=optimizer,
+            scheduler=scheduler,
+            callbacks=callbacks,
+        )
+        self._signature = Signature(model)
+        self.losses: dict[str, Any] = {}
+        self._weights: dict[str, float] = {}
+        given = loss if isinstance(loss, Mapping) else {} if loss is None else {"loss": loss}
+        for name, entry in given.items():
+            self.losses[name], self._weights[name] = (
+                entry if isinstance(entry, tuple) else (entry, 1)
+            )
+            if isinstance(self.losses[name], type) or not callable(self.losses[name]):
+                raise ConfigError(f"a loss must be a function or an instance, not {entry!r}.")
+        for name in set(self.config.loss_weights) - set(self.losses):
+            raise ConfigError(f"'loss_weights.{name}' names no loss. {suggest(name, self.losses)}")
+        self._metrics = named_functions(metrics, "metrics")
+        self._aggregates = {
+            name: metric if self.world.size == 1 or _joins_ranks(metric) else _replayed(metric)
+            for name, metric in self._metrics.items()
+            if hasattr(metric, "update") and hasattr(metric, "compute")
+        }
+
+    def train_step(self, batch: Any) -> Any:
+        return self._losses(*self._forward(batch))
+
+    def valid_step(self, batch: Any) -> Any:
+        output, target = self._forward(batch)
+        values = self._losses(output, target)
+        for name, metric in self._metrics.items():
+            if name in self._aggregates:
+                self._aggregates[name].update(_prediction(output), target)
+            else:
+                values[name] = metric(_prediction(output), target)
+        return values
+
+    def predict_step(self, batch: Any) -> Any:
+        return _prediction(self._forward(batch, needs_target=False)[0])
+
+    def valid_metrics(self) -> Mapping[str, Any]:
+        return self._aggregates
+
+    def build_optimizer(self) -> Optimizer:
+        """Over the model, and any parameters that a loss has of its own."""
+        learned = {f"losses.{n}": f for n, f in self.losses.items() if isinstance(f, nn.Module)}
+        return self._given_optimizer or factory.build_optimizer(
+            self.config.optimizer, self.model, besides=learned
+        )
+
+    def _forward(self, batch: Any, needs_target: bool = True) -> tuple[Any, Any]:
+        if isinstance(batch, Mapping):
+            return self._forward_mapping(batch, needs_target and bool(self.losses or self._metrics))
+        parts = list(batch) if isinstance(batch, list | tuple) else [batch]
+        if len(parts) == 1 and self.losses and needs_target:
+            raise ConfigError(f"expected (x, y) or a dict, but got {batches.describe(batch)}.")
+        target = parts[-1] if len(parts) > 1 else None
+        own_loss = not self.losses and len(self._signature.required) >= len(parts)
+        return self.model(*(parts if own_loss or len(parts) == 1 else parts[:-1])), target
+
+    def _forward_mapping(self, batch: Mapping[str, Any], needs_target: bool) -> tuple[Any, Any]:
+        key = self.config.target_key or next((k for k in _TARGET_KEYS if k in batch), "y")
+        target = pick(batch, [key], "target_key")[key] if needs_target else None
+        keys = self.config.input_keys
+        if not keys:
+            keys = [name for name in batch if name != key or not self.losses]
+            taken = [name for name in keys if name in self._signature.names]
+            keys = taken if taken and not self._signature.open_ended else keys
+        return self._signature.call(self.model, pick(batch, keys, "input_keys")), target
+
+    def _losses(self, output: Any, target: Any) -> dict[str, Any]:
+        if not self.losses:
+            return {"loss": _own_loss(output)}
+        values = {name: loss(_prediction(output), target) for name, loss in self.losses.items()}
+        weights = self._weights | self.config.loss_weights
+        terms = [v if weights[name] == 1 else weights[name] * v for name, v in values.items()]
+        return values | {"loss": sum(terms[1:], terms[0])}
+
+
+def _field(output: Any, name: str) -> Any:
+    return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
+
+
+def _prediction(output: Any) -> Any:
+    logits = None if isinstance(output, Tensor) else _field(output, "logits")
+    return output if logits is None else logits
+
+
+def _own_loss(output: Any) -> Any:
+    if (loss := _field(output, "loss")) is not None:
+        return loss
+    first = output[0] if isinstance(output, list | tuple) and output else output
+    if isinstance(first, Tensor) and first.ndim == 0:
+        return first
+    found = f"keys {listing(output)}" if isinstance(output, Mapping) else batches.describe(output)
+    raise ConfigError(
+        f"no loss was passed, and the model returned none of its own: it gave {found}. Pass "
+        "loss=, such as torch.nn.functional.cross_entropy."
+    )
+
+
+def _joins_ranks(metric: Any) -> bool:
+    packages = {cls.__module__.partition(".")[0] for cls in type(metric).__mro__}
+    return bool(packages & {"torchmetrics", "treadle"})
+
+
+def _replayed(metric: Any) -> Gathered:
+    """For an object that knows nothing of ranks: show it the whole set at the end."""
+
+    def compute(*columns: Tensor) -> Any:
+        device = next((t.device for t in vars(metric).values() if isinstance(t, Tensor)), "cpu")
+        metric.reset()
+        metric.update(*(column.to(device) for column in columns))
+        return metric.compute()
+
+    return Gathered(compute)

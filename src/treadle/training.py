@@ -1,0 +1,267 @@
+"""Everything that one step needs, from taking its window to advancing the schedules."""
+
+import functools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from treadle import seeding
+from treadle.data import batches
+from treadle.data.feed import Feed, Window
+from treadle.data.sources import Source
+from treadle.decisions import Decisions
+from treadle.errors import ConfigError
+from treadle.hooks import Hooks
+from treadle.length import Cadence, RunLength, limits
+from treadle.optim.ema import Ema
+from treadle.optim.factory import has_sparse_gradients
+from treadle.optim.gradients import Gradients
+from treadle.optim.optimizers import Scheduled
+from treadle.optim.phase import Phase
+from treadle.optim.schedules import Schedules
+from treadle.optim.update import Updater
+from treadle.reporting.averages import Averages, Notes
+from treadle.reporting.speed import Speed
+from treadle.runtime import Runtime
+from treadle.state import State
+
+
+@dataclass
+class Recipe:
+    """What the user's trainer supplies."""
+
+    model: nn.Module
+    averaged: nn.Module
+    phases: Sequence[Phase]
+    train_step: Callable[[Any], Any]
+    batch_weight: Callable[[Any], Any]
+    hooks: Hooks
+    scheduled: dict[str, float]
+
+
+def measure_run(runtime: Runtime, source: Source) -> RunLength:
+    config, world = runtime.config, runtime.world
+    count = source.batch_count()
+    unknown, most = world.max([count is None, count or 0])
+    pass_steps = None if unknown or not most else -(-int(most) // config.accumulate)
+    step_samples = source.batch_size and source.batch_size * config.accumulate * world.size
+    return RunLength(config, pass_steps, source.sample_count(), world.broadcast(step_samples))
+
+
+class Training:
+    """A step is `begin_step`, then `update` for each phase that is due, then `end_step`."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        state: State,
+        seed: int,
+        source: Source,
+        length: RunLength,
+        recipe: Recipe,
+    ) -> None:
+        config = self._config = runtime.config
+        self.runtime, self._world, self.state = runtime, runtime.world, state
+        self.seed, self.length, self._batch_weight = seed, length, recipe.batch_weight
+        self._noise = seeding.derive(seed, "step")
+        self.feed = Feed(source, runtime.world)
+        self.decisions = Decisions(runtime.world, state)
+        self.averages = Averages()
+        self.notes = Notes(self.averages)
+        self.gradients = Gradients(
+            runtime, recipe.train_step, recipe.batch_weight, self.notes, length.step_samples or 1
+        )
+        self.updaters: list[Updater] = []
+        self.optimizers: dict[str, Scheduled] = {}
+        for phase in recipe.phases:
+            self._add_phase(
+                phase, f"train/{phase.name}/" if len(recipe.phases) > 1 else "train/", recipe
+            )
+        several_passes = len(self.updaters) > 1 or self.updaters[0].needs_closure
+        runtime.choose_strategy(several_passes or has_sparse_gradients(recipe.model))
+        runtime.double_backward = any(phase.double_backward for phase in recipe.phases)
+        self._schedules = Schedules(
+            config.schedules, length, list(self.optimizers.values()), recipe.scheduled
+        )
+        self.ema = Ema(config.ema, recipe.model, recipe.averaged) if config.ema else None
+        self.copy_back = Cadence(config.ema.copy_back_every if config.ema else "never", state)
+        averaged = set(map(id, recipe.averaged.parameters()))
+        self._moves_average = [u for u in self.updaters if averaged & _owned(u.phase.optimizer)]
+        #: The latest step's window, and each group's learning rate in it.
+        self.window = Window([], None)
+        self._rates: dict[str, list[Any]] = {}
+        self.start()
+
+    def _add_phase(self, phase: Phase, prefix: str, recipe: Recipe) -> None:
+        for group in phase.optimizer.param_groups:  # It may have been made before sharding.
+            group["params"][:] = map(self.runtime.strategy.current, group["params"])
+        hook = functools.partial(recipe.hooks.call, "before_update")
+        if not any(known.optimizer is phase.optimizer for known in self.optimizers.values()):
+            self.optimizers[phase.name] = Scheduled(
+                phase.optimizer, phase.scheduler, phase.frequency
+            )
+        self.updaters.append(
+            Updater(
+                phase,
+                prefix,
+                self.runtime,
+                self.gradients,
+                self.notes,
+                self.averages,
+                hook if "before_update" in recipe.hooks else None,
+            )
+        )
+
+    def start(self) -> None:
+        """Take up the counters, as they are or as they were restored."""
+        self._schedules.apply(self.state)
+        self.decisions.start_clock()
+        self.speed = Speed(self.state, limits(self._config), self.length.total("steps"))
+
+    def reseed(self, *occasion: int | str) -> None:
+        """For hooks outside a step. The same on every rank, as they may change weights."""
+        seeding.seed_all(seeding.derive(self.seed, *occasion), self.runtime.device)
+
+    def begin_step(self) -> list[Updater] | None:
+        """Load the window and return the phases due. None if the epoch proves to be over."""
+        self._began = time.perf_counter()
+        with self.runtime.section("data"):
+            window = self.feed.take(self._config.accumulate)
+        self._waited = time.perf_counter() - self._began
+        if window is None:
+            if not self._config.steps_per_epoch:
+                self._end_epoch()
+            return None
+        self.window = window
+        samples = length = 0
+        for loaded in window.loaded:
+            length += loaded.length
+            samples += loaded.samples or self._count_samples(loaded.batch)
+        self._tally: list[float] = [samples, length, window.following is not None]
+        self._sums: list[float] | None = None
+        self._updated = self._rejected = self._average_due = False
+        step = self.state.step
+        return [updater for updater in self.updaters if step % updater.phase.every == 0]
+
+    def _count_samples(self, batch: Any) -> int:
+        count = batches.sample_count(batch)
+        return round(float(self._batch_weight(batch))) if count is None else count
+
+    def _ballot(self) -> list[float]:
+        return self._tally + self.decisions.ballot()
+
+    def update(self, updater: Updater) -> None:
+        step, world = self.state.step, self._world
+        turn = (step * len(self.updaters) + self.updaters.index(updater)) * world.size + world.rank
+        self._rates[updater.prefix] = [
+            group["lr"] for group in updater.phase.optimizer.param_groups
+        ]
+        with self.runtime.section(f"phase {updater.phase.name}"):
+            outcome = updater.update(
+                self.window, step, seeding.nth(self._noise, turn), self._ballot
+            )
+        self._sums = outcome.riders
+        self._updated |= outcome.updated
+        self._rejected |= outcome.rejected
+        self._average_due |= outcome.updated and updater in self._moves_average
+
+    def end_step(self) -> None:
+        state = self.state
+        samples, length, more, *votes = self._sums or self._world.sum(self._ballot())
+        self.decisions.accept(votes)
+        self.feed.advance(int(self._tally[1]), int(length), bool(more))
+        state.step += 1
+        state.epoch_step += 1
+        state.samples += int(samples)
+        state.skipped_steps += self._rejected or (self._sums is not None and not self._updated)
+        self.step_schedulers("step")
+        per_epoch = self._config.steps_per_epoch
+        if state.epoch_step >= per_epoch if per_epoch else not more:
+            self._end_epoch()
+        self._schedules.apply(state)
+        if self.ema:
+            if self._average_due:
+                self.ema.update(state.step, int(samples), state.samples)
+            if self.copy_back.due():
+                self.ema.copy_back()
+                self.copy_back.done()
+        self.speed.add(int(samples), time.perf_counter() - self._began, self._waited)
+
+    def _end_epoch(self) -> None:
+        self.state.epoch += 1
+        self.state.epoch_step = 0
+        self.step_schedulers("epoch")
+
+    def step_schedulers(self, frequency: str, metric: float | None = None) -> None:
+        for scheduled in self.optimizers.values():
+            if scheduled.frequency == frequency:
+                scheduled.step(metric)
+
+    def settings(self) -> Mapping[str, float]:
+        """The learning rates of the latest updates, and the loss scales."""
+        figures = {}
+        for updater in self.updaters:
+            prefix, groups = updater.prefix, updater.phase.optimizer.param_groups
+            rates = self._rates.get(prefix) or [group["lr"] for group in groups]
+            for index, (group, rate) in enumerate(zip(groups, rates, strict=False)):
+                suffix = f"/{group.get('name', index)}" if len(groups) > 1 else ""
+                if rate is not None:
+                    figures[f"{prefix}lr{suffix}"] = float(rate)
+            if updater.guard.scale:
+                figures[f"{prefix}loss_scale"] = updater.guard.scale.value
+        return figures
+
+    @property
+    def troubled(self) -> bool:
+        return any(updater.guard.bad_in_a_row for updater in self.updaters)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What all ranks share, apart from the weights."""
+        return {
+            "optimizers": {name: one.state_dict() for name, one in self.optimizers.items()},
+            "guards": {u.phase.name: u.guard.state_dict() for u in self.updaters},
+            "ema_state": self.ema and self.ema.state_dict(),
+            "copy_back": self.copy_back.state_dict(),
+            "micro_batch": [self._config.micro_batch, self.gradients.micro_batch],
+            "rates": {k: [r if r is None else float(r) for r in v] for k, v in self._rates.items()},
+        }
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> list[str]:
+        """Returns the optimisers' changed settings, in words."""
+        if list(saved["optimizers"]) != list(self.optimizers):
+            raise ConfigError(
+                f"the phases cannot change from {list(saved['optimizers'])} to "
+                f"{list(self.optimizers)} in a run. Use a new run_dir with init_from."
+            )
+        counts = {"step": self.state.step, "epoch": self.state.epoch}
+        changes = [
+            f"{name} optimiser's {change}"
+            for name, one in self.optimizers.items()
+            for change in one.load_state_dict(saved["optimizers"][name], counts)
+        ]
+        for updater in self.updaters:
+            if updater.phase.name in saved["guards"]:
+                updater.guard.load_state_dict(saved["guards"][updater.phase.name])
+        self.copy_back.load_state_dict(saved["copy_back"])
+        configured, found = saved["micro_batch"]
+        if configured == self._config.micro_batch and self._config.on_oom == "split":
+            self.gradients.micro_batch = found
+        self._rates = saved["rates"]
+        if self.ema and saved["ema"]:
+            self.ema.load(saved["ema"], saved["ema_state"])
+        elif self.ema:
+            self.ema.restart()
+        return changes
+
+    def close(self) -> None:
+        self.feed.close()
+        self.state.phase = None
+        for scheduled in self.optimizers.values():
+            scheduled.release()
+
+
+def _owned(optimizer: Any) -> set[int]:
+    return {id(param) for group in optimizer.param_groups for param in group["params"]}

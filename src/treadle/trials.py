@@ -1,0 +1,169 @@
+"""Short runs that leave no trace: the benchmark and the learning-rate range test."""
+
+import contextlib
+import copy
+import dataclasses
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from treadle import devices
+from treadle.checkpoint import attributes
+from treadle.distributed.collectives import local
+from treadle.errors import ConfigError, DivergedError
+from treadle.modules import Modules
+from treadle.reporting.plots import new_figure
+from treadle.training import Training
+
+log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def undone(members: dict[str, Any], callbacks: list[Any], modules: Modules) -> Iterator[None]:
+    """Put back a trainer's attributes, their state, and its modules' tensors and flags."""
+    before, flags = dict(members), modules.flags()
+    params = list(modules.parameters.values())
+    weights = [local(param.detach()).to("cpu", copy=True) for param in params]
+    grads = [param.grad for param in params]
+    buffers = [
+        (m, copy.deepcopy(m._buffers), dict(m._buffers)) for m in modules.submodules.values()
+    ]
+    others = attributes.find_stateful(members, callbacks, modules.submodules.values())
+    states = {name: copy.deepcopy(value.state_dict()) for name, value in others.items()}
+    try:
+        yield
+    finally:
+        members.clear()
+        members.update(before)
+        modules.set_flags(flags)
+        with torch.no_grad():
+            for param, weight, grad in zip(params, weights, grads, strict=True):
+                local(param).copy_(weight)
+                param.grad = grad
+            for module, values, originals in buffers:
+                _restore_buffers(module, values, originals)
+        attributes.restore(others, states, "the trial")
+
+
+def _restore_buffers(module: nn.Module, values: dict[str, Any], originals: dict[str, Any]) -> None:
+    for name, original in originals.items():
+        if original is not None:
+            original.resize_as_(values[name]).copy_(values[name])
+        module._buffers[name] = original
+
+
+def benchmark(
+    step: Callable[[], bool],
+    training: Training,
+    steps: int,
+    warmup: int,
+) -> dict[str, float]:
+    if steps < 1 or warmup < 0:
+        raise ConfigError("benchmark needs 1 or more steps, and a warmup of 0 or more.")
+    runtime, state = training.runtime, training.state
+    device, spent = runtime.device, Counter[str]()
+
+    def clock() -> float:
+        devices.synchronize(device)
+        return time.perf_counter()
+
+    @contextlib.contextmanager
+    def section(name: str) -> Iterator[None]:
+        began = clock()
+        yield
+        spent[name] += clock() - began  # type: ignore[assignment]
+
+    def timed(count: int) -> float:
+        began = clock()
+        for _ in range(count):
+            step()
+        return clock() - began
+
+    timed(warmup)
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    samples = state.samples
+    seconds = timed(steps)
+    figures = {"steps_per_second": steps / seconds}
+    figures["samples_per_second"] = (state.samples - samples) / seconds
+    # In steps of their own, since waiting for the device at each part slows the whole.
+    runtime.section = section
+    whole = timed(steps)
+    figures |= {
+        f"{part}_share": spent[part] / whole for part in ("data", "forward", "backward", "update")
+    }
+    memory = devices.memory_figures(device)
+    figures["peak_memory_mb"] = memory.get("device_memory_mb", devices.peak_process_memory_mb())
+    if total := training.length.total("steps"):
+        figures["projected_seconds"] = total * seconds / steps
+    if runtime.world.is_main:
+        log.info("%s", "  ".join(f"{name} {value:.4g}" for name, value in figures.items()))
+    return runtime.world.broadcast(figures)
+
+
+@dataclasses.dataclass(frozen=True)
+class RangeTest:
+    """Smoothed `losses` at rising `rates`. `suggestion` is a tenth of the best rate."""
+
+    suggestion: float
+    rates: list[float] = dataclasses.field(repr=False)
+    losses: list[float] = dataclasses.field(repr=False)
+
+    def plot(self, path: str | Path) -> None:
+        figure = new_figure(6, 4)
+        axes = figure.add_subplot(xscale="log", xlabel="learning rate", ylabel="smoothed loss")
+        axes.plot(self.rates, self.losses)
+        axes.axvline(self.suggestion, color="C1", label=f"suggestion: {self.suggestion:.2g}")
+        axes.legend()
+        figure.savefig(path)
+
+
+def find_lr(
+    step: Callable[[], bool], training: Training, start: float, end: float, steps: int
+) -> RangeTest:
+    if not 0 < start < end or steps < 10:
+        raise ConfigError("find_lr needs 0 < start < end, and 10 or more steps.")
+    if len(training.updaters) > 1:
+        raise ConfigError(
+            "find_lr needs one loss to judge by, but this trainer has several phases."
+        )
+    world = training.runtime.world
+    (scheduled,) = training.optimizers.values()
+    scheduled.frequency = "never"
+    groups = scheduled.optimizer.param_groups
+    own = [
+        float(group["initial_lr" if "initial_lr" in group else "lr"]) for group in scheduled.initial
+    ]
+    ratios = [rate / max(own) if max(own) else 1.0 for rate in own]
+    rates: list[float] = []
+    losses: list[float] = []
+    running = 0.0
+    for index in range(steps):
+        rate = start * (end / start) ** (index / (steps - 1))
+        for group, ratio in zip(groups, ratios, strict=True):
+            group["lr"] = rate * ratio
+        training.averages.clear()
+        try:
+            step()
+        except DivergedError:
+            break
+        if (loss := training.averages.compute(world).get("train/loss")) is None:
+            continue
+        running = 0.8 * running + 0.2 * loss
+        rates.append(rate)
+        losses.append(running / (1 - 0.8 ** len(rates)))
+        if not math.isfinite(loss) or losses[-1] > losses[0] + 3 * abs(losses[0]):
+            break
+    if not losses:
+        raise DivergedError(f"no step gave a finite loss, even at a learning rate of {start}.")
+    suggestion = rates[losses.index(min(losses))] / 10
+    if world.is_main:
+        log.info("Suggested learning rate: %.2g", suggestion)
+    return RangeTest(suggestion, rates, losses)

@@ -1,0 +1,137 @@
+import math
+
+import pytest
+import torch
+
+from tests.support import (
+    Regression,
+    assert_identical,
+    checkpoints,
+    distance,
+    loader,
+    make,
+    mlp,
+    newest,
+    stop_at,
+)
+from treadle import ConfigError, DivergedError, TreadleError
+
+
+def poisoned(steps, how):
+    class Poisoned(Regression):
+        def train_step(self, batch):
+            x, y = batch
+            if self.state.step not in steps:
+                return super().train_step(batch)
+            if how == "input":
+                return super().train_step((x * math.nan, y))
+            loss = super().train_step(batch)
+            if how == "gradient":
+                return loss + (loss * 0).sqrt()
+            return loss + math.inf if how == "loss" else loss * 1e4
+
+    return Poisoned
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("how", ["input", "gradient", "loss"])
+def test_bad_step_leaves_weights_buffers_optimiser_and_average_untouched(precision, how):
+    trainer = make(
+        poisoned({2}, how),
+        mlp(dtype=torch.float32, noisy=True),
+        loader(dtype=torch.float32),
+        precision=precision,
+        grad_scaler={"init_scale": 64},
+        ema={"decay": 0.5},
+        save_every="1 step",
+        max_steps=2,
+        run_dir="run",
+    )
+    trainer.fit()
+    before = newest("run")
+    trainer.config.max_steps = 3
+    result = trainer.fit()
+    for key in ("model", "ema", "optimizers", "averages"):
+        assert_identical(before[key], newest("run")[key])
+    assert result.skipped_steps == result.metrics["train/skipped_steps"] == 1
+
+
+def test_bad_steps_in_a_row_diverge_and_keep_the_last_good_checkpoint():
+    trainer = make(
+        poisoned(range(4, 99), "input"), max_bad_steps=3, save_every="1 step", run_dir="run"
+    )
+    with pytest.raises(DivergedError, match="3 updates in a row"):
+        trainer.fit()
+    assert checkpoints("run") == [4]
+
+
+def test_a_good_step_ends_the_run_of_bad_ones():
+    assert make(poisoned({1, 2, 4, 5}, "input"), max_bad_steps=3).fit().skipped_steps == 4
+
+
+def test_collapsed_loss_scale_diverges():
+    model, train = mlp(dtype=torch.float32), loader(dtype=torch.float32)
+    trainer = make(poisoned(range(99), "gradient"), model, train, precision="fp16", max_steps=99)
+    with pytest.raises(DivergedError, match="loss scale collapsed"):
+        trainer.fit()
+
+
+def test_spike_guard_skips_spikes_and_its_history_resumes():
+    options = {"spike_guard": {"factor": 20}, "max_steps": 15, "run_dir": "run"}
+    make(poisoned({12}, "spike"), callbacks=[stop_at(11)], **options).fit()
+    assert make(poisoned({12}, "spike"), **options).fit().skipped_steps == 1
+    assert make(poisoned({12}, "spike"), max_steps=15).fit().skipped_steps == 0
+
+
+def exhaust():
+    torch.empty(2**60, dtype=torch.uint8)
+
+
+def hungry(most, where="forward", from_step=0):
+    class Hungry(Regression):
+        def train_step(self, batch):
+            hidden = self.model[:-1](batch[0])
+            if len(hidden) > most and self.state.step >= from_step:
+                self.state.extra["failures"] = self.state.extra.get("failures", 0) + 1
+                if where == "forward" or not hidden.requires_grad:
+                    exhaust()
+                hidden.register_hook(lambda grad: exhaust())
+            return (self.model[-1](hidden) - batch[1]).square().mean()
+
+    return Hungry
+
+
+@pytest.mark.parametrize("where", ["forward", "backward"])
+def test_split_redoes_the_step_exactly_and_remembers_the_size(where):
+    options = {"train": loader(24, 8), "valid": loader(16, 8), "seed": 0}
+    splitting = {"on_oom": "split", "run_dir": "run", **options}
+    make(hungry(2, where), mlp(noisy=True), max_steps=1, **splitting).fit()
+    trainer = make(hungry(2, where), mlp(noisy=True), **splitting)
+    result = trainer.fit()
+    sliced = make(model=mlp(noisy=True), micro_batch=2, **options)
+    assert result.metrics["valid/loss"] == pytest.approx(
+        sliced.fit().metrics["valid/loss"], abs=1e-12
+    )
+    assert distance(trainer.model, sliced.model) == 0
+    assert newest("run")["micro_batch"] == [None, 2]
+
+
+def test_skip_drops_the_step():
+    result = make(hungry(3, from_step=2), train=loader(11), on_oom="skip", max_steps=5).fit()
+    assert (result.steps, result.skipped_steps) == (5, 2)
+
+
+def test_raise_mentions_the_options():
+    with pytest.raises(RuntimeError, match=r"(?s)allocate.*on_oom: split"):
+        make(hungry(1)).fit()
+
+
+def test_one_sample_that_does_not_fit_is_an_error():
+    with pytest.raises(TreadleError, match="cannot split any further"):
+        make(hungry(0), on_oom="split").fit()
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_strategies_that_cannot_recover_say_so(strategy):
+    with pytest.raises(ConfigError, match=f"{strategy} cannot recover"):
+        make(strategy=strategy, on_oom="split").fit()
