@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from treadle.checkpoint import files
@@ -123,7 +124,8 @@ def load_into(module: nn.Module, weights: dict[str, Any], origin: str, strict: b
     has, given = _shapes(current), _shapes(weights)
     for key, buffer in module.named_buffers():
         if key in given and key in has and not buffer.numel():  # It was waiting for its size.
-            has[key] = tuple(buffer.resize_(given[key]).shape)
+            buffer.data = torch.empty_like(weights[key], device=buffer.device)
+            has[key] = given[key]
     odd = [k for k in has if k in given and has[k] != given[k] and "_extra_state" not in k]
     problems = {
         "missing": [key for key in has if key not in given],

@@ -47,10 +47,9 @@ def load_config(
     try:
         return build(config_class, _interpolate(values, origin or "the config"))
     except OptionError as error:
-        remedy = error.remedy
         if error.problem == "unknown option" and (owner := _owner(error.path, config_class)):
-            remedy = f"It is an option of {owner}: use its trainer, or config_class={owner}."
-        raise OptionError(error.path, error.problem, remedy, origin) from None
+            error.remedy = f"It is an option of {owner}: use its trainer, or config_class={owner}."
+        raise ConfigError(error.wording(origin)) from None
 
 
 def make_config(source: Source, config_class: type[C]) -> C:

@@ -25,12 +25,15 @@ _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 class OptionError(ConfigError):
     """A fault at a dotted path. Enclosing sections and the file add themselves on the way up."""
 
-    def __init__(self, path: str, problem: str, remedy: str, origin: str = "") -> None:
-        super().__init__(path, problem, remedy, origin)
-        self.path, self.problem, self.remedy, self.origin = path, problem, remedy, origin
+    def __init__(self, path: str, problem: str, remedy: str) -> None:
+        super().__init__(path, problem, remedy)
+        self.path, self.problem, self.remedy = path, problem, remedy
 
     def __str__(self) -> str:
-        where = f" in {self.origin}" if self.origin else ""
+        return self.wording("")
+
+    def wording(self, origin: str) -> str:
+        where = f" in {origin}" if origin else ""
         return f"{self.problem} '{self.path}'{where}. {self.remedy}"
 
 
@@ -107,7 +110,7 @@ def _convert(hint: Any, value: Any) -> Any:
     if dataclasses.is_dataclass(hint) and isinstance(hint, type):
         if isinstance(value, hint):
             value = {name: getattr(value, name) for name in _hints(hint)}
-        return build(hint, {} if value is None or value is True else _mapping(value))
+        return build(hint, {} if value is None or _switch(value) else _mapping(value))
     if isinstance(hint, type) and issubclass(hint, enum.Enum) and not isinstance(value, hint):
         members = {str(member.value): member for member in hint} | dict(hint.__members__)
         return _choose(members, value)
@@ -118,7 +121,9 @@ def _convert_union(choices: tuple[Any, ...], value: Any) -> Any:
     others = [choice for choice in choices if choice is not type(None)]
     if len(others) < len(choices):
         word = isinstance(value, str) and value.lower() in ("none", "null") and str not in others
-        switched_off = dataclasses.is_dataclass(others[0]) and (value is False or value == {})
+        switched_off = dataclasses.is_dataclass(others[0]) and (
+            _switch(value) is False or value == {}
+        )
         if value is None or word or switched_off:
             return None
     if len(others) > 1 and type(value) in others:
@@ -144,10 +149,14 @@ def _mapping(value: Any) -> Mapping[Any, Any]:
     return value
 
 
+def _switch(value: object) -> bool | None:
+    return _BOOLEANS.get(str(value).strip().lower())
+
+
 def parse_bool(value: object) -> bool:
-    if (word := str(value).strip().lower()) not in _BOOLEANS:
+    if (switch := _switch(value)) is None:
         raise ValueError("expected true or false")
-    return _BOOLEANS[word]
+    return switch
 
 
 def parse_path(value: object) -> str:

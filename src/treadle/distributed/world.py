@@ -4,6 +4,8 @@ import atexit
 import datetime
 import os
 import sys
+import time
+import uuid
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -11,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from treadle.distributed import slurm
-from treadle.errors import ConfigError, TreadleError
+from treadle.errors import ConfigError, TreadleError, listing
 
 T = TypeVar("T")
 
@@ -121,16 +123,38 @@ def _start_group(device: torch.device, timeout: datetime.timedelta) -> None:
     if device.type not in ("cpu", "cuda"):
         raise ConfigError(f"several ranks cannot train on {device.type}. Set device: cpu or cuda.")
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-    # torchrun's store outlives a restart, and still holds the addresses of the dead ranks.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
-        store=dist.PrefixStore(f"treadle/{attempt}", store),
+        store=dist.PrefixStore(_fresh_prefix(store, rank, size, timeout), store),
         rank=rank,
         world_size=size,
         timeout=timeout,
     )
     atexit.register(leave_group)
+
+
+def _fresh_prefix(store: Any, rank: int, size: int, timeout: datetime.timedelta) -> str:
+    """A name for this attempt's keys, which all ranks learn from rank 0.
+
+    torchrun's store outlives a restart, and still holds the addresses of the dead ranks. Its
+    count of restarts will not do as the name, since nodes can disagree on that.
+    """
+    token = uuid.uuid4().hex
+    if rank:
+        store.set(f"treadle/hello/{rank}", token)
+        prefix: str = store.get(f"treadle/reply/{token}").decode()
+        store.set(f"{prefix}/ready/{rank}", "")
+        return prefix
+    waiting, deadline = set(range(1, size)), time.monotonic() + timeout.total_seconds()
+    while waiting := {other for other in waiting if not store.check([f"{token}/ready/{other}"])}:
+        if time.monotonic() > deadline:
+            raise TreadleError(
+                f"rank(s) {listing(sorted(waiting))} did not start within {timeout}."
+            )
+        for other in waiting:  # A greeting may be a dead rank's, and is then replaced later.
+            store.set(f"treadle/reply/{store.get(f'treadle/hello/{other}').decode()}", token)
+        time.sleep(0.01)
+    return token
 
 
 def leave_group() -> None:

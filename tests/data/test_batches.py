@@ -1,0 +1,78 @@
+import collections
+import dataclasses
+import types
+
+import pytest
+import torch
+from torch.nn.utils.rnn import pack_sequence
+
+from treadle import ConfigError
+from treadle.data import batches
+from treadle.data.transfer import Transfer
+
+Pair = collections.namedtuple("Pair", "x y")
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    x: torch.Tensor
+    names: list
+
+
+class MovesInPlace:
+    def __init__(self):
+        self.store = {"x": torch.ones(2)}
+
+    def to(self, device):
+        self.store["x"] = self.store["x"].to(device)
+        return self
+
+
+def test_batches_move_with_their_types_and_are_not_mutated():
+    x = torch.ones(2)
+    batch = collections.defaultdict(
+        list, pair=Pair(x, [x]), frozen=Frozen(x, ["a", "b"]), own=MovesInPlace(), text="t"
+    )
+    batch.update(
+        view=types.MappingProxyType({"x": x}),
+        user=collections.UserDict(x=x),
+        packed=pack_sequence([x]),
+    )
+    moved = Transfer(torch.device("meta"), False)(batch)
+    assert [type(v) for v in moved.values()] == [type(v) for v in batch.values()] and type(
+        moved
+    ) is type(batch)
+
+    def tensors(b):
+        return [
+            b["pair"].x,
+            b["pair"].y[0],
+            b["frozen"].x,
+            b["own"].store["x"],
+            b["view"]["x"],
+            b["user"]["x"],
+            b["packed"].data,
+        ]
+
+    assert all(t.is_meta for t in tensors(moved)) and all(t.is_cpu for t in tensors(batch))
+    assert moved["frozen"].names == ["a", "b"] and moved["text"] == "t"
+
+
+def test_slices_take_rows_and_share_the_rest():
+    batch = {"rows": Frozen(torch.arange(5), list("abcde")), "grid": torch.ones(1, 7), "step": 3}
+    first, second = batches.split(batch, 3)
+    assert second["rows"].x.tolist() == [3, 4] and second["rows"].names == ["d", "e"]
+    assert first["grid"] is batch["grid"] and first["step"] == 3
+
+
+def test_tensors_that_disagree_are_neither_counted_nor_sliced():
+    graph = {"nodes": torch.ones(9, 3), "edges": torch.ones(2, 20)}
+    assert batches.sample_count(graph) is None
+    with pytest.raises(ConfigError, match=r"micro_batch cannot slice.*\(9, 3\)"):
+        batches.split(graph, 2)
+
+
+def test_outputs_join_by_structure_and_ragged_ones_become_lists():
+    parts = [{"a": Pair(torch.zeros(2, n), ["p", "q"])} for n in (1, 2)]
+    joined = batches.join(parts, [3, 2, 1, 0])["a"]
+    assert [row.shape for row in joined.x] == [(2,), (2,), (1,), (1,)] and joined.y == list("qpqp")

@@ -1,0 +1,53 @@
+import pytest
+import torch
+
+from tests.support import Regression, loader, make, mlp
+from tests.trainers.test_gan import gan
+from treadle import ConfigError
+from treadle.testing import check_trainer
+
+
+def test_sound_trainer_passes_even_with_dropout():
+    def build():
+        model = torch.nn.Sequential(torch.nn.Dropout(), mlp())
+        return make(model=model, valid=loader(), schedules={"lr": {"warmup": "8 steps"}})
+
+    report = check_trainer(build)
+    assert report and report.resume_exact and report.split_exact
+
+
+def test_counter_in_a_plain_attribute_is_named():
+    class Counting(Regression):
+        calls = 0
+
+        def train_step(self, batch):
+            self.calls += 1
+            return super().train_step(batch) * self.calls
+
+    report = check_trainer(lambda: make(Counting))
+    assert (
+        not report and report.resume_differences[0] == "self.calls" and "self.calls" in str(report)
+    )
+
+
+def test_sum_in_place_of_a_mean_and_batchnorm_are_told_apart():
+    class Summing(Regression):
+        def train_step(self, batch):
+            return super().train_step(batch) * len(batch[0])
+
+    assert "must return a mean" in check_trainer(lambda: make(Summing)).split_detail
+    report = check_trainer(lambda: make(model=mlp(noisy=True), train=loader(24, 8)))
+    assert (
+        report.resume_exact and report.split_exact is False and "BatchNorm" in report.split_detail
+    )
+
+
+def test_step_that_draws_noise_is_not_blamed():
+    report = check_trainer(gan)
+    assert report and report.split_exact is None
+
+
+def test_shared_model_is_refused():
+    model = mlp()
+    with pytest.raises(ConfigError, match="new model"):
+        check_trainer(lambda: make(model=model))
