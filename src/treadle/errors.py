@@ -25,7 +25,7 @@ class DivergedError(TreadleError):
 def suggest(name: object, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest of `choices`, or lists them."""
     by_lower = {choice.lower(): choice for choice in choices}
-    if nearest := difflib.get_close_matches(str(name).lower(), by_lower, n=1):
+    if nearest := difflib.get_close_matches(str(name).lower(), by_lower, n=1, cutoff=0.65):
         return f"Did you mean '{by_lower[nearest[0]]}'?"
     return f"Choose from: {listing(by_lower.values(), 50)}."
 

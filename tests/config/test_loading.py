@@ -41,7 +41,8 @@ def load(content, *overrides, name="train.yaml"):
         .replace("max_s", "Max_S"),
         CLEAN
         + "ema:\nscheduler: {}\nvalidation:\ndistributed:\npatience: ~\nspike_guard: no\nmode:\n",
-        json.dumps(yaml.safe_load(CLEAN), indent="\t"),
+        CLEAN.replace("  ", "\xa0\xa0").replace(": ", ":\xa0"),
+        "// a note\n" + json.dumps(yaml.safe_load(CLEAN), indent="\t"),
     ],
 )
 def test_spellings_give_the_clean_config(typed):

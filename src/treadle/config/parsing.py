@@ -35,9 +35,10 @@ def read_file(path: Path) -> dict[Any, Any]:
         raise ConfigError(f"cannot read the config file {path}: {error.strerror}.") from None
     if len(raw) > MOST_BYTES:
         raise ConfigError(f"{path} is too large for a config: the limit is {MOST_BYTES} bytes.")
-    text = _decode(raw, path)
-    if _is_json(text):
-        text = text.replace("\t", " ")  # JSON may be indented with tabs; YAML may not.
+    # Text pasted from a web page may be indented with no-break spaces.
+    text = re.sub(r"(?m)(^[ \xa0]+|(?<=:)\xa0)", lambda m: " " * len(m[0]), _decode(raw, path))
+    if _is_json(uncommented := re.sub(r"(?m)^[ \t]*//.*", "", text)):
+        text = uncommented.replace("\t", " ")  # JSON may be indented with tabs; YAML may not.
     values = parse_text(text, str(path))
     if not isinstance(values, dict | None):
         raise ConfigError(f"{path} must hold 'option: value' lines, but holds {values!r:.60}.")

@@ -22,7 +22,7 @@ _LENGTHS = {lr_scheduler.OneCycleLR: "total_steps", lr_scheduler.CosineAnnealing
 def _find_class(name: Any, home: ModuleType, path: str) -> Any:
     if callable(name):
         return name
-    module, _, short = str(name).rpartition(".")
+    module, _, short = str(name).strip().rpartition(".")
     try:
         home = importlib.import_module(module) if module else home
     except (ImportError, TypeError, ValueError) as error:

@@ -62,7 +62,7 @@ def error_curves(errors: Mapping[str, Sequence[float]]) -> Tensor:
     axes = figure.add_subplot(xlabel="rollout step", ylabel="error")
     for name, values in errors.items():
         axes.plot(range(1, len(values) + 1), values, ".-", label=name)
-    axes.set_ylim(bottom=0)
+    axes.axhline(0, color="grey", linewidth=0.5)
     axes.legend()
     canvas = import_extra("matplotlib.backends.backend_agg", "plot").FigureCanvasAgg(figure)
     canvas.draw()

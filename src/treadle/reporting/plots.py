@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.errors import ConfigError, import_extra, listing
+from treadle.reporting.progress import is_detail
 
 Rows = Sequence[Mapping[str, Any]]
 _HOUSEKEEPING = (
@@ -24,7 +25,9 @@ def plot_runs(runs: Mapping[str, Rows], path: Path, metrics: Sequence[str] = ())
     logged = [name for rows in runs.values() for row in rows for name in row if name != "step"]
     logged = list(dict.fromkeys(logged))
     dull = {f"train/{name}" for name in _HOUSEKEEPING.split()}
-    names = list(metrics) or [name for name in logged if name not in dull][:24]
+    names = (
+        list(metrics) or [name for name in logged if name not in dull and not is_detail(name)][:24]
+    )
     if not names or (absent := set(names) - set(logged)):
         wanted = listing(absent) if names else "metrics"
         raise ConfigError(f"there is no {wanted} to plot. The runs logged: {listing(logged, 30)}.")

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import logging
+import re
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
@@ -40,6 +41,11 @@ def messages(verbose: bool) -> Iterator[None]:
         yield
 
 
+def is_detail(name: str) -> bool:
+    """One of a numbered series, such as a class's IoU or a rollout's step: too many to show."""
+    return re.fullmatch(r"(?!train/).+/.+/(step)?\d+", name) is not None
+
+
 def _in_notebook() -> bool:
     ipython = sys.modules.get("IPython")
     return hasattr(ipython and ipython.get_ipython(), "kernel")
@@ -66,7 +72,9 @@ class Progress:
 
     def show(self, step: int, epoch: int, row: Mapping[str, float]) -> None:
         trained = {k: v for k, v in row.items() if k.startswith("train/") and k.endswith("/loss")}
-        validated = {k: v for k, v in row.items() if not k.startswith("train/")}
+        validated = {
+            k: v for k, v in row.items() if not k.startswith("train/") and not is_detail(k)
+        }
         if self._bar is not None and trained:
             self._bar.set_description_str(f"epoch {epoch}", refresh=False)
             self._bar.set_postfix_str(_figures(trained).replace("train/", ""), refresh=False)
