@@ -371,3 +371,54 @@ def test_lost_and_new_attributes_are_reported(caplog):
     with caplog.at_level(logging.WARNING):
         trainer.fit()
     assert "no state for fresh," in caplog.text and "callbacks.Tally.0 is no longer" in caplog.text
+
+
+@pytest.mark.parametrize("optimizer", ["AdamW", {"class": "SGD", "lr": 0.1, "momentum": 0.9}])
+def test_channels_last_resumes_exactly(optimizer):
+    def run(run_dir, steps):
+        torch.manual_seed(0)
+        batches = [(torch.rand(2, 3, 5, 5), torch.rand(2, 2, 3, 3))]
+        options = {"channels_last": True, "optimizer": optimizer, "ema": True, "max_steps": steps}
+        make(model=nn.Conv2d(3, 2, 3), train=batches, run_dir=run_dir, **options).fit()
+        return final_state(run_dir)
+
+    run("run", 2)
+    assert_identical(run("run", 4), run("whole", 4))
+
+
+class Curriculum(Regression):
+    def on_epoch_start(self):
+        self.train_loader = DataLoader(points(20, self.state.epoch), 4 + self.state.epoch, True)
+        self.gain = 1 + self.state.step + random.random()
+        self.state.extra["epochs"] = self.state.extra.get("epochs", 0) + 1
+        self.optimizer.param_groups[0]["lr"] *= 0.5
+        self.model[0].bias.data.mul_(0.5)
+        self.log("gain", self.gain)
+
+    def train_step(self, batch):
+        return super().train_step(batch) * self.gain
+
+
+@pytest.mark.parametrize("per_epoch", [None, 3])
+@pytest.mark.parametrize("step", [2, 3, 5, 7])
+def test_what_the_epoch_hook_sets_up_is_redone_but_never_counted_twice(step, per_epoch):
+    def run(run_dir, steps):
+        make(Curriculum, run_dir=run_dir, max_steps=steps, steps_per_epoch=per_epoch, seed=0).fit()
+        return final_state(run_dir)
+
+    run("run", step)
+    assert_identical(run("run", 11), run("whole", 11))
+
+
+def test_setting_returns_to_its_own_value_when_its_schedule_is_dropped():
+    make(run_dir="run", schedules={"lr": {}}).fit()
+    assert make(run_dir="run", max_epochs=3).fit().metrics["train/lr"] == 1e-3
+
+
+def test_fits_in_one_process_and_then_in_another_lose_nothing():
+    trainer = busy("run", stop_at(3), stop_at(6))
+    assert [trainer.fit().steps for _ in range(2)] == [3, 6]
+    busy("run").fit()
+    busy("whole").fit()
+    for key in ("model", "self.late"):
+        assert_identical(newest("run")[key], newest("whole")[key])

@@ -15,6 +15,7 @@ from tests.support import (
     child_environment,
     final_state,
     hook,
+    loader,
     make,
     python,
     rows,
@@ -123,3 +124,10 @@ def test_second_ctrl_c_aborts_at_once():
     with pytest.raises(KeyboardInterrupt):
         make(run_dir="run", callbacks=[signal_at(3, signal.SIGINT) for _ in range(2)]).fit()
     assert checkpoints("run") == []
+
+
+def test_signal_is_not_lost_to_a_hook_that_predicts():
+    predicting = hook(on_step_end=lambda trainer: trainer.predict(loader()))
+    with pytest.raises(SystemExit):
+        make(run_dir="run", callbacks=[signal_at(3), predicting]).fit()
+    assert checkpoints("run") == [3]

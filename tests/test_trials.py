@@ -13,7 +13,7 @@ def build(run_dir):
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     given = {
         "optimizer": optimizer,
-        "scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9),
+        "scheduler": torch.optim.lr_scheduler.LinearLR(optimizer, 0.1),
     }
     train = DataLoader(Augmented(), 4, sampler=Remembering())
     options = {

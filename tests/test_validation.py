@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.support import Regression, checkpoints, distance, hook, loader, make, mlp, points
+from tests.support import Regression, checkpoints, distance, hook, loader, make, mlp, newest, points
 from treadle import load_weights
 
 
@@ -88,3 +88,16 @@ def test_validate_may_be_called_from_a_hook_without_changing_the_run():
 
     peeking, plain = run(hook(on_step_end=lambda trainer: trainer.validate(loader()))), run()
     assert peeking[0] == pytest.approx(plain[0], abs=0) and distance(peeking[1], plain[1]) == 0
+
+
+def test_each_metric_has_its_own_mode():
+    own = {"a": {"monitor": "score", "mode": "max"}, "b": {"top_k": 1}}
+    options = {"valid": {"a": loader(), "b": loader()}, "scheduler": "ReduceLROnPlateau"}
+    for chosen in (
+        {"validation": own},
+        {"validation": {"b": own["b"]}, "monitor": "a/score", "mode": "max"},
+    ):
+        trainer = make(PerSet, **options, **chosen)
+        best = newest(trainer.fit().run_dir)["ledger"]["best"]
+        assert (best["a/score"][0]["step"], best["b/loss"][0]["step"]) == (5, 10)
+        assert trainer.scheduler.mode == "max"

@@ -25,20 +25,13 @@ class Interrupted(Exception):
 
 
 class Evaluator:
-    def __init__(
-        self,
-        runtime: Runtime,
-        notes: Notes,
-        seed: int,
-        ema: Ema | None,
-        signalled: Callable[[], int],
-    ) -> None:
+    def __init__(self, runtime: Runtime, notes: Notes, seed: int, ema: Ema | None) -> None:
         self._runtime, self._world, self._notes = runtime, runtime.world, notes
         self._seed = seeding.derive(seed, "evaluation")
         # Apart from training's, or validating more often could change the weights.
         self._micro_batch = runtime.config.micro_batch
         self._checked: set[str] = set()
-        self._ema, self._signalled = ema, signalled
+        self._ema = ema
         #: Of the last pass, the batches whose numbers were asked for.
         self._kept: dict[int, Any] = {}
 
@@ -77,11 +70,11 @@ class Evaluator:
             self._checked.add(source.name)
             warn_if_duplicated(source, first, self._world)
 
-    def _in_step(self, work: Iterator[Any]) -> Iterator[Any]:
+    def _in_step(self, work: Iterator[Any], signal: Callable[[], int] = int) -> Iterator[Any]:
         """`work`, while the ranks keep pace: so all see a signal, and shards are always at hand."""
         while True:
             item = next(work, None)
-            anyone, signalled = self._world.max([item is not None, self._signalled()])
+            anyone, signalled = self._world.max([item is not None, signal()])
             if signalled:
                 raise Interrupted
             if not anyone:
@@ -123,6 +116,7 @@ class Evaluator:
         batch_weight: Step,
         limit: int | None,
         keep: Collection[int],
+        signal: Callable[[], int],
     ) -> dict[str, float]:
         averages, notes = Averages(), self._notes
         self._kept = {}
@@ -144,7 +138,7 @@ class Evaluator:
                 averages.add(*entry)
 
         try:
-            for whole, weight in self._in_step(weighed()):  # noqa: B007 (run reads the weight)
+            for whole, weight in self._in_step(weighed(), signal):  # noqa: B007 (run reads the weight)
                 self._run(run, whole)
         finally:
             notes.close()

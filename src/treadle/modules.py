@@ -1,13 +1,15 @@
 """All of a trainer's modules as one: their parameters, buffers, modes and frozen flags."""
 
 import contextlib
+import copy
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from treadle.distributed.collectives import checksum, equalize, is_sharded
+from treadle.distributed.collectives import checksum, equalize, is_sharded, local
 from treadle.distributed.world import World
 from treadle.errors import TreadleError, listing
 
@@ -26,6 +28,7 @@ class Modules:
             for name in module._buffers
             if name not in module._non_persistent_buffers_set
         ]
+        self.synced_norms = [m for m in self.submodules.values() if isinstance(m, nn.SyncBatchNorm)]
         self._remembered: list[tuple[dict[str, Any], str]] = []
         self._copies: list[Tensor] = []
 
@@ -73,6 +76,36 @@ class Modules:
             for module, training in modes:
                 if module.training != training:
                     module.train(training)
+
+    @contextlib.contextmanager
+    def unsynced(self) -> Iterator[None]:
+        """Let SyncBatchNorm layers use this rank's statistics alone."""
+        for norm in self.synced_norms:
+            vars(norm)["forward"] = functools.partial(nn.modules.batchnorm._BatchNorm.forward, norm)
+        try:
+            yield
+        finally:
+            for norm in self.synced_norms:
+                del vars(norm)["forward"]
+
+    @contextlib.contextmanager
+    def kept(self) -> Iterator[None]:
+        """Put back the parameters, their gradients, the buffers and the flags afterwards."""
+        flags, params = self.flags(), self.parameters.values()
+        saved = [(local(p.detach()).to("cpu", copy=True), p.grad) for p in params]
+        buffers: list[Any] = [
+            (home, name, home[name], copy.deepcopy(home[name])) for home, name in self._buffer_slots
+        ]
+        try:
+            yield
+        finally:
+            self.set_flags(flags)
+            with torch.no_grad():
+                for param, (weight, grad) in zip(params, saved, strict=True):
+                    local(param).copy_(weight)
+                    param.grad = grad
+                for home, name, buffer, value in buffers:
+                    home[name] = None if buffer is None else buffer.resize_as_(value).copy_(value)
 
     def flags(self) -> dict[str, bool]:
         """What hooks switch during a run, though no state dict holds it."""

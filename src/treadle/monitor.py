@@ -36,15 +36,18 @@ class Monitor:
         }
         if not sets and (needy := [name for name, value in needs.items() if value]):
             raise ConfigError(f"{needy[0]} needs validation figures. Pass a valid_loader.")
-        self._watches: dict[str, Watch] = {}
         self.main = main_metric(config, sets)
+        self.mode = main_mode(config, sets)
+        self._watches: dict[str, Watch] = {}
         if self.main:
-            self._watches[self.main] = Watch(config.mode, config.top_k, any(needs.values()))
+            self._watches[self.main] = Watch(self.mode, config.top_k, any(needs.values()))
         for name, own in config.validation.items():
             if own.monitor or own.mode or own.top_k is not None:
+                # The run's mode is that of its own metric, and says nothing of another.
+                same = (self.main or "").removeprefix(f"{self.owner(self.main or '')}/")
+                usual = self.mode if _metric(name, own) == f"{name}/{same}" else "min"
                 top_k = config.top_k if own.top_k is None else own.top_k
-                self._watches[_metric(name, own)] = Watch(own.mode or config.mode, top_k, True)
-        self.mode = self._watches[self.main].mode if self.main else config.mode
+                self._watches[_metric(name, own)] = Watch(own.mode or usual, top_k, True)
         self.ledger = Ledger(config.keep_last, self.main)
         #: The best value of all, and the best that patience has accepted.
         self.best: float | None = None
@@ -124,6 +127,12 @@ def main_metric(config: TrainConfig, sets: Sequence[str]) -> str | None:
     if config.monitor or not sets:
         return config.monitor
     return _metric(sets[0], config.validation.get(sets[0], SetConfig()))
+
+
+def main_mode(config: TrainConfig, sets: Sequence[str]) -> str:
+    main = main_metric(config, sets)
+    own = (c.mode for name, c in config.validation.items() if c.mode and _metric(name, c) == main)
+    return next(own, config.mode)
 
 
 def _metric(name: str, config: SetConfig) -> str:

@@ -1,7 +1,9 @@
 """What a checkpoint holds, and how a run is rebuilt from it. docs/checkpoints.md has the format."""
 
+import contextlib
+import copy
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +34,9 @@ class Persistence:
         self._runtime, self._world, self._state = runtime, runtime.world, training.state
         self._model, self._training, self._parts, self._members = model, training, parts, members
         self._initial_flags = runtime.modules.flags()
-        self._unclaimed: dict[str, Any] = {}
-        self._saved_names: list[str] | None = None
+        self._switched: set[str] = set()
+        self._saved_attributes: dict[str, Any] | None = None
+        self._restored: dict[str, Any] = {}
         self.config = to_plain(runtime.config) | {"seed": training.seed}
         self.facts = {
             "device": runtime.device.type,
@@ -74,7 +77,11 @@ class Persistence:
             "facts": self.facts,
             **training.state_dict(),
             **{name: part.state_dict() for name, part in self._parts.items()},
-            "flags": {k: v for k, v in modules.flags().items() if v != self._initial_flags[k]},
+            "flags": {
+                k: v
+                for k, v in modules.flags().items()
+                if v != self._initial_flags[k] or k in self._switched
+            },
             **self._attached(modules=True),
             **own,
             "ranks": ranks.differences(own, self._world),
@@ -105,13 +112,11 @@ class Persistence:
         if same_ranks or self._world.is_main:
             training.averages.load_state_dict(saved["averages"], self._runtime.device)
         self._runtime.modules.set_flags(saved["flags"])
-        self._unclaimed = {
-            key.removeprefix(_ATTRIBUTE): value
-            for key, value in saved.items()
-            if key.startswith(_ATTRIBUTE)
-        }
-        self._saved_names = list(self._unclaimed)
-        attributes.restore(self._stateful(), self._unclaimed, str(path))
+        self._switched = set(saved["flags"])
+        attached = {k: v for k, v in saved.items() if k.startswith(_ATTRIBUTE)}
+        self._saved_attributes = {k.removeprefix(_ATTRIBUTE): v for k, v in attached.items()}
+        self._restored = self._stateful()
+        attributes.restore(self._restored, copy.deepcopy(self._saved_attributes), str(path))
         training.start()
         if self._world.is_main:
             log.info("Continuing from %s, at step %d.", path, state.step)
@@ -121,11 +126,32 @@ class Persistence:
     def settle(self) -> None:
         """After `on_fit_start`: restore what it created, and check that all can be saved."""
         stateful = self._stateful()
-        if self._saved_names is not None:
-            attributes.restore(stateful, self._unclaimed, "the checkpoint")
-            self._unclaimed = {}
+        if (saved := self._saved_attributes) is not None:
             if self._world.is_main:
-                attributes.report_mismatch(stateful, self._saved_names)
+                attributes.report_mismatch(stateful, saved)
+            made = {n: value for n, value in stateful.items() if self._restored.get(n) is not value}
+            attributes.restore(made, saved, "the checkpoint")
+            self._saved_attributes, self._restored = None, {}
+        elif self._training.ema:
+            self._training.ema.restart()  # The hook may have set the initial weights.
         users = {"model": module_state(self._model), "extra": self._state.extra}
         users |= self._attached(modules=True) | self._attached(modules=False)
         self._world.jointly(lambda: Snapshot().take(users, copy=False))
+
+    @contextlib.contextmanager
+    def at_epoch_start(self) -> Iterator[None]:
+        """Go back to the epoch's first step for a hook. Whatever a checkpoint holds is kept."""
+        state, training = self._state, self._training
+        now = dict(vars(state))
+        optimizers = [one.optimizer for one in training.optimizers.values()]
+        before = [([dict(g) for g in o.param_groups], dict(o.state)) for o in optimizers]
+        others = {f"scheduler {name}": one.scheduler for name, one in training.optimizers.items()}
+        others = attributes.find_stateful(others, (), ()) | self._stateful()
+        vars(state).update(step=state.step - state.epoch_step, epoch_step=0)
+        state.extra = copy.deepcopy(state.extra)
+        with attributes.kept(others, self._runtime.modules):
+            yield
+        vars(state).update(now)
+        for optimizer, (groups, moments) in zip(optimizers, before, strict=True):
+            optimizer.param_groups[:] = groups
+            optimizer.state.update(moments)

@@ -16,7 +16,7 @@ from treadle.config.options import SetConfig
 from treadle.data.sources import Source
 from treadle.distributed import slurm
 from treadle.distributed.world import World
-from treadle.errors import ConfigError
+from treadle.errors import ConfigError, listing
 from treadle.length import Cadence, limits
 from treadle.monitor import Monitor
 from treadle.persistence import Persistence
@@ -104,7 +104,7 @@ class Run:
             **{f"cadence.set.{name}": cadence for name, cadence in self._validating.items()},
         }
         self._cadences = [part for part in parts.values() if isinstance(part, Cadence)]
-        self._persistence = Persistence(model, training, parts, members)
+        self.persistence = Persistence(model, training, parts, members)
         self._profiler = None
         if config.profile and runtime.world.is_main:
             self._profiler = Profiler(config.profile, runtime, run_dir)
@@ -129,7 +129,7 @@ class Run:
         config, state = self._config, self._state
         loggers = self._world.jointly(lambda: make_loggers(config) if self._world.is_main else [])
         if start.checkpoint is not None:
-            self._persistence.restore(start.checkpoint, start.saved)
+            self.persistence.restore(start.checkpoint, start.saved)
             start.saved.clear()
             if start.checkpoint.parent.resolve() != self._store.folder.resolve():
                 self._saving.last_step = -1  # It is another folder that holds this step.
@@ -137,13 +137,13 @@ class Run:
         def describe() -> None:
             if start.checkpoint and not isinstance(config.resume, bool):
                 folder.set_aside_later(self.run_dir, state.step)
-            folder.describe(self.run_dir, self._persistence.config, self._persistence.facts)
+            folder.describe(self.run_dir, self.persistence.config, self.persistence.facts)
 
         self._world.on_main(describe)
         self._store.adopt()
         if self._world.is_main:
             first_new = state.step + (start.checkpoint is not None)
-            self.reporter.loggers.start(loggers, self.run_dir, self._persistence.config, first_new)
+            self.reporter.loggers.start(loggers, self.run_dir, self.persistence.config, first_new)
             self._announce()
             total = self.training.length.total("steps")
             self.reporter.progress = Progress(config.progress, state.step, total)
@@ -153,6 +153,13 @@ class Run:
             g for one in self.training.optimizers.values() for g in one.optimizer.param_groups
         ]
         trainable = {id(p): p.numel() for g in groups for p in g["params"] if p.requires_grad}
+        everyones = self._runtime.modules.parameters.items()
+        idle = [n for n, p in everyones if p.requires_grad and id(p) not in trainable]
+        if idle := [name for name in idle if not name.startswith(("model.", "_"))]:
+            log.warning(
+                "No optimiser trains %s. Make them part of the model, or freeze them.",
+                listing(idle, 3),
+            )
         world = self._world
         log.info(
             "Training %s of %s parameters on %s%s in %s. The run is in %s",
@@ -166,7 +173,7 @@ class Run:
 
     def begin(self) -> None:
         """Call it after `on_fit_start`."""
-        self._persistence.settle()
+        self.persistence.settle()
         self.decisions.agree()
 
     def is_quiet(self) -> bool:
@@ -254,7 +261,7 @@ class Run:
         self._saving.done()
         self._unsaved = self._among_best = False
         ending = {"stop_reason": None if self.decisions.signal else self.stop_reason()}
-        self._store.save(self._state.step, lambda: self._persistence.collect() | ending)
+        self._store.save(self._state.step, lambda: self.persistence.collect() | ending)
 
     def leave_if_signalled(self) -> None:
         if not (number := self.decisions.signal):
@@ -281,7 +288,7 @@ class Run:
             steps=self._state.step,
             skipped_steps=self._state.skipped_steps,
             stop_reason=stop_reason,
-            best_metric=self._monitor.best,
+            best_metric=best[0]["score"] if best else self._monitor.best,
             best_checkpoint=kept / best[0]["name"] if best else None,
             last_checkpoint=kept / ledger.newest[0] if ledger.newest else None,
             run_dir=self.run_dir,

@@ -34,6 +34,13 @@ def seed_host(seed: int) -> None:
     random.seed(seed)
 
 
+def seed_loading(seed: int) -> None:
+    """A loader in the main process may augment on the GPU."""
+    seed_host(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.default_generators[torch.cuda.current_device()].manual_seed(seed)
+
+
 def seed_all(seed: int, device: torch.device) -> None:
     seed_host(seed)
     if device.type == "cuda":

@@ -51,6 +51,14 @@ class Session:
                 preflight.check_not_empty(source.name, loader, self.world.size)
             yield sources
 
+    @contextlib.contextmanager
+    def muted(self) -> Iterator[None]:
+        notes, loggers, self.notes, self.loggers = self.notes, self.loggers, Notes(), Loggers()
+        try:
+            yield
+        finally:
+            self.notes, self.loggers = notes, loggers
+
     def end_call(self) -> None:
         training, self.training, self.validator, self.notes = self.training, None, None, Notes()
         if training is not None:

@@ -22,6 +22,7 @@ from treadle.data.transfer import Transfer
 from treadle.distributed import world
 from treadle.errors import ConfigError
 from treadle.evaluation import Evaluator, Interrupted
+from treadle.monitor import main_mode
 from treadle.optim import factory
 from treadle.optim.optimizers import attach_schedulers
 from treadle.optim.phase import Phase
@@ -176,6 +177,7 @@ class Trainer:
             run.training.reseed("fit")
             self._hooks.call("on_fit_start")
             run.begin()
+            self._recall_epoch_start(run)
             while (stop_reason := self._between_steps(run)) is None:
                 if self.state.epoch_step == 0:
                     self._start_epoch(run.training)
@@ -190,11 +192,18 @@ class Trainer:
             run.leave_if_signalled()
             return result
 
-    def _start_epoch(self, training: Training) -> None:
+    def _start_epoch(self, training: Training, again: bool = False) -> None:
         training.reseed("epoch start", self.state.epoch)
         self._hooks.call("on_epoch_start")
         if self.train_loader is not training.feed.source.loader:
-            training.feed.switch(self._session.open_training(self.train_loader))
+            source = self._session.open_training(self.train_loader)
+            training.feed.switch(source, keep_position=again)
+
+    def _recall_epoch_start(self, run: Run) -> None:
+        """On resuming within an epoch, redo what the hook did to things that are not saved."""
+        if self.state.epoch_step and "on_epoch_start" in self._hooks and not run.stop_reason():
+            with run.persistence.at_epoch_start(), self._session.muted():
+                self._start_epoch(run.training, again=True)
 
     def _step(self, training: Training) -> bool:
         if (due := training.begin_step()) is None:
@@ -231,7 +240,12 @@ class Trainer:
     def _validate_due(self, run: Run, closing: bool) -> None:
         if sources := run.sets_due(closing):
             with contextlib.suppress(Interrupted):  # The sets stay due, for the resumed run.
-                metrics = self._validator.run(sources, run.reporter.latest, list(run.sets))
+                metrics = self._validator.run(
+                    sources,
+                    run.reporter.latest,
+                    list(run.sets),
+                    lambda: run.decisions.signals.received,
+                )
                 run.record_validation(list(sources), metrics)
             run.decisions.agree()
 
@@ -389,8 +403,9 @@ class Trainer:
 
     def _make_validator(self, runtime: Runtime) -> None:
         session, training = self._session, self._session.training
-        signalled = (lambda: training.decisions.signals.received) if training else int
-        evaluator = Evaluator(runtime, session.notes, session.seed, session.ema, signalled)
+        if session.ema and not training and self.world.max([session.ema.outdated()])[0]:
+            session.ema = None  # Other weights were loaded since, and those are the ones meant.
+        evaluator = Evaluator(runtime, session.notes, session.seed, session.ema)
         draws = training is not None and not self._inherits("log_pictures", Trainer)
         checks = Checks(
             self.valid_step,
@@ -429,7 +444,8 @@ class Trainer:
     def _scheduler_from(self, option: str, optimizer: Optimizer) -> Any:
         lengths = {"step": self.total_steps, "epoch": self._length.total("epochs")}
         section = getattr(self.config, option)
-        return factory.build_scheduler(section, optimizer, lengths, self.config.mode, option)
+        mode = main_mode(self.config, list(preflight.named_sets(self.valid_loader)))
+        return factory.build_scheduler(section, optimizer, lengths, mode, option)
 
     def _survey(self) -> Iterator[tuple[int, Any]]:
         """This rank's numbered batches of one training epoch, leaving the loader where it stood."""

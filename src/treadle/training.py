@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from treadle import seeding
@@ -89,7 +90,7 @@ class Training:
         self.ema = Ema(config.ema, recipe.model, recipe.averaged) if config.ema else None
         self.copy_back = Cadence(config.ema.copy_back_every if config.ema else "never", state)
         averaged = set(map(id, recipe.averaged.parameters()))
-        self._moves_average = [u for u in self.updaters if averaged & _owned(u.phase.optimizer)]
+        self._moves_average = [u for u in self.updaters if averaged & u.owned]
         #: The latest step's window, and each group's learning rate in it.
         self.window = Window([], None)
         self._rates: dict[str, list[Any]] = {}
@@ -98,6 +99,10 @@ class Training:
     def _add_phase(self, phase: Phase, prefix: str, recipe: Recipe) -> None:
         for group in phase.optimizer.param_groups:  # It may have been made before sharding.
             group["params"][:] = map(self.runtime.strategy.current, group["params"])
+        if self._world.size > 1 and isinstance(phase.optimizer, torch.optim.SparseAdam):
+            raise ConfigError(
+                "SparseAdam cannot train on several ranks, which make gradients dense."
+            )
         hook = functools.partial(recipe.hooks.call, "before_update")
         if not any(known.optimizer is phase.optimizer for known in self.optimizers.values()):
             self.optimizers[phase.name] = Scheduled(
@@ -237,10 +242,14 @@ class Training:
                 f"{list(self.optimizers)} in a run. Use a new run_dir with init_from."
             )
         counts = {"step": self.state.step, "epoch": self.state.epoch}
+        dropped = {*map(str.lower, saved["config"]["schedules"])} - {
+            *map(str.lower, self._config.schedules)
+        }
+        unscheduled = ["betas" if name == "beta1" else name for name in dropped]
         changes = [
             f"{name} optimiser's {change}"
             for name, one in self.optimizers.items()
-            for change in one.load_state_dict(saved["optimizers"][name], counts)
+            for change in one.load_state_dict(saved["optimizers"][name], counts, unscheduled)
         ]
         for updater in self.updaters:
             if updater.phase.name in saved["guards"]:
@@ -258,10 +267,9 @@ class Training:
 
     def close(self) -> None:
         self.feed.close()
+        self.runtime.strategy.close()
         self.state.phase = None
+        if self.ema:
+            self.ema.seal()
         for scheduled in self.optimizers.values():
             scheduled.release()
-
-
-def _owned(optimizer: Any) -> set[int]:
-    return {id(param) for group in optimizer.param_groups for param in group["params"]}

@@ -1,7 +1,6 @@
 """Short runs that leave no trace: the benchmark and the learning-rate range test."""
 
 import contextlib
-import copy
 import dataclasses
 import logging
 import math
@@ -12,13 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from treadle import devices
 from treadle.checkpoint import attributes
-from treadle.distributed.collectives import local
 from treadle.errors import ConfigError, DivergedError
 from treadle.modules import Modules
+from treadle.optim.optimizers import unrecorded
 from treadle.reporting.plots import new_figure
 from treadle.training import Training
 
@@ -28,35 +26,16 @@ log = logging.getLogger(__name__)
 @contextlib.contextmanager
 def undone(members: dict[str, Any], callbacks: list[Any], modules: Modules) -> Iterator[None]:
     """Put back a trainer's attributes, their state, and its modules' tensors and flags."""
-    before, flags = dict(members), modules.flags()
-    params = list(modules.parameters.values())
-    weights = [local(param.detach()).to("cpu", copy=True) for param in params]
-    grads = [param.grad for param in params]
-    buffers = [
-        (m, copy.deepcopy(m._buffers), dict(m._buffers)) for m in modules.submodules.values()
-    ]
-    others = attributes.find_stateful(members, callbacks, modules.submodules.values())
-    states = {name: copy.deepcopy(value.state_dict()) for name, value in others.items()}
+    before = dict(members)
     try:
-        yield
+        with (
+            attributes.kept(attributes.find_stateful(members, callbacks, ()), modules),
+            unrecorded(),
+        ):
+            yield
     finally:
         members.clear()
         members.update(before)
-        modules.set_flags(flags)
-        with torch.no_grad():
-            for param, weight, grad in zip(params, weights, grads, strict=True):
-                local(param).copy_(weight)
-                param.grad = grad
-            for module, values, originals in buffers:
-                _restore_buffers(module, values, originals)
-        attributes.restore(others, states, "the trial")
-
-
-def _restore_buffers(module: nn.Module, values: dict[str, Any], originals: dict[str, Any]) -> None:
-    for name, original in originals.items():
-        if original is not None:
-            original.resize_as_(values[name]).copy_(values[name])
-        module._buffers[name] = original
 
 
 def benchmark(

@@ -1,8 +1,11 @@
 """A round of validation: its hooks, each set's figures, and their pictures."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from torch import Tensor, nn
 
 from treadle.data.feed import Window
 from treadle.data.sources import Source
@@ -34,9 +37,16 @@ class Validator:
         self.evaluator, self._state, self._hooks, self._checks = evaluator, state, hooks, checks
 
     def run(
-        self, sources: Mapping[str, Source], latest: Mapping[str, float], own_sets: Sequence[str]
+        self,
+        sources: Mapping[str, Source],
+        latest: Mapping[str, float],
+        own_sets: Sequence[str],
+        signal: Callable[[], int] = int,
     ) -> dict[str, float]:
-        """`own_sets` names the trainer's sets, if `sources` are among them."""
+        """`own_sets` names the trainer's sets, if `sources` are among them.
+
+        Raises Interrupted once `signal` gives a number on any rank.
+        """
         metrics: dict[str, float] = {}
         with self.evaluator.session():
             self._hooks.call("on_valid_start")
@@ -44,7 +54,7 @@ class Validator:
                 for name, source in sources.items():
                     self._state.valid_set = name
                     own = self._config.validation.get(name) if own_sets else None
-                    figures = self._measure(name, source, own.max_batches if own else None)
+                    figures = self._measure(name, source, own.max_batches if own else None, signal)
                     metrics |= {f"{name}/{key}": value for key, value in figures.items()}
             finally:
                 self._state.valid_set = None
@@ -53,14 +63,18 @@ class Validator:
         # Rank 0's figures decide, even if a hook has added some of its own rank's.
         return self._world.broadcast(flatten("", metrics))
 
-    def _measure(self, name: str, source: Source, limit: int | None) -> dict[str, float]:
+    def _measure(
+        self, name: str, source: Source, limit: int | None, signal: Callable[[], int]
+    ) -> dict[str, float]:
         checks, evaluator = self._checks, self.evaluator
         for metric in (aggregates := checks.valid_metrics()).values():
             metric.reset()
         drawn = self._config.pictures.batches if checks.log_pictures else []
-        figures = evaluator.means(source, checks.valid_step, checks.batch_weight, limit, drawn)
+        figures = evaluator.means(
+            source, checks.valid_step, checks.batch_weight, limit, drawn, signal
+        )
         for key, metric in aggregates.items():
-            figures |= flatten(key, metric.compute())
+            figures |= flatten(key, self._compute(metric))
         if checks.whole_set:
             figures |= evaluator.over_share(source, limit, checks.whole_set)
         for number, batch in evaluator.kept_batches() if drawn else ():
@@ -68,6 +82,21 @@ class Validator:
         if drawn:
             checks.after_set(name, figures)
         return figures
+
+    def _compute(self, metric: Any) -> Any:
+        """torchmetrics' own gather aborts on the empty state of a rank that had no batch."""
+
+        def gather(state: Tensor, group: Any = None) -> list[Tensor]:
+            found = self._world.gather(state.cpu())
+            return [theirs.to(state.device) for theirs in found if theirs.numel()] or [state]
+
+        parts = metric.modules() if isinstance(metric, nn.Module) and self._world.size > 1 else ()
+        with contextlib.ExitStack() as undo:
+            for part in parts:
+                if getattr(part, "dist_sync_fn", gather) is None:
+                    vars(part)["dist_sync_fn"] = gather
+                    undo.callback(setattr, part, "dist_sync_fn", None)
+            return metric.compute()
 
     def _set_means(
         self, known: Mapping[str, float], validated: Iterable[str], sets: Sequence[str]

@@ -139,6 +139,7 @@ def aggregate(batch_size):
     data = torch.utils.data.TensorDataset(x, x.argmax(1))
     metrics = {
         "f1": torchmetrics.F1Score("multiclass", num_classes=4, average="macro"),
+        "auroc": torchmetrics.AUROC("multiclass", num_classes=4),
         "confusion": ConfusionMatrix(4),
         "median": Gathered(lambda output, target: output.median()),
         "largest": Largest(),
@@ -261,7 +262,8 @@ def test_aggregates_count_each_sample_once(outcomes):
 
 @pytest.mark.parametrize("case", ["reductions", "ddp reductions"])
 def test_one_reduction_for_each_update(outcomes, case):
-    assert set(outcomes[1][case]) == {3}
+    warm_up = case == "ddp reductions"
+    assert set(outcomes[1][case]) == {3 + warm_up}
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from torch.utils.data import DataLoader
 
 from tests.distributed.ranks import run_cases, strategy_options, whole
@@ -26,6 +27,8 @@ class Faulty(Regression):
         fault = self.config.extra["fault"] if struck else None
         if fault == "none":
             return None
+        if fault == "detached":
+            return torch.zeros((), requires_grad=True)
         if fault == "forward":
             exhaust()
         hidden = self.model[:-1](x * math.nan if fault == "nan" else x)
@@ -123,6 +126,24 @@ def sync_batchnorm():
     make(distributed={"sync_batchnorm": True}).fit()
 
 
+def synced_norm_with_one_batch():
+    model = torch.nn.Sequential(torch.nn.SyncBatchNorm(4), torch.nn.Linear(4, 1)).double()
+    return make(model=model, train=loader(4), strategy="allreduce").fit().steps
+
+
+def recomputed(strategy):
+    class Recomputing(Regression):
+        def train_step(self, batch):
+            hidden = torch.utils.checkpoint.checkpoint(
+                self.model[1:], self.model[0](batch[0]), use_reentrant=strategy != "fsdp"
+            )
+            return (hidden - batch[1]).square().mean()
+
+    trainer = make(Recomputing, **strategy_options(strategy) if strategy else {"accumulate": 2})
+    trainer.fit()
+    return whole(trainer.model)
+
+
 def wrapped():
     make(model=torch.nn.parallel.DistributedDataParallel(mlp()))
 
@@ -137,6 +158,7 @@ def thaw(strategy):
 
 
 FAULTS = [(f, s) for f in ("nan", "loss", "none", "late none", "stop") for s in STRATEGIES]
+FAULTS += [("detached", strategy) for strategy in STRATEGIES]
 MEMORY = [(where, action) for where in ("forward", "backward") for action in ("skip", "split")]
 
 
@@ -149,10 +171,10 @@ def folder(tmp_path_factory):
 def found(folder):
     cases = {key: (with_fault, *key) for key in FAULTS}
     cases |= {key: (with_fault, key[0], "auto", 1, key[1]) for key in MEMORY}
-    for case in (short_data, signal_to_one_rank, failed_write, thaw):
+    for case in (short_data, signal_to_one_rank, failed_write, thaw, recomputed):
         cases |= {(case, strategy): (case, strategy) for strategy in STRATEGIES}
     singles = [odd_keys, stop_on_one_rank, signal_in_validation, time_limit, diverged_replica]
-    singles += [unsaveable_on_one_rank, sync_batchnorm, wrapped]
+    singles += [unsaveable_on_one_rank, sync_batchnorm, wrapped, synced_norm_with_one_batch]
     return run_cases(2, cases | {case: (case,) for case in singles}, folder)
 
 
@@ -184,6 +206,15 @@ def test_rank_with_short_data_takes_part_with_weight_zero(found, strategy):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_parameters_may_be_thawed_during_a_run(found, strategy):
     assert distance(found[thaw, strategy][1], thaw(None)) < 1e-9
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_activation_checkpointing(found, strategy):
+    assert distance(found[recomputed, strategy][1], recomputed(None)) < 1e-9
+
+
+def test_synced_norm_does_not_wait_for_a_rank_without_data(found):
+    assert found[synced_norm_with_one_batch] == [2, 2]
 
 
 def test_metrics_are_matched_by_name(found):

@@ -67,3 +67,15 @@ def test_average_is_copied_back_at_its_interval(steps, same):
 def test_asking_for_an_average_that_was_not_kept():
     with pytest.raises(CheckpointError, match="no averaged weights"):
         load_weights(mlp(), make().fit().run_dir, ema=True)
+
+
+def test_weights_loaded_after_a_fit_are_the_ones_validated():
+    trainer = make(valid=loader(), ema=True)
+    trainer.fit()
+    trainer.model.load_state_dict(mlp(seed=5).state_dict())
+    assert trainer.validate() == make(model=mlp(seed=5)).validate(loader())
+
+
+def test_average_starts_from_what_on_fit_start_leaves():
+    fill = hook(on_fit_start=lambda trainer: trainer.model[0].bias.requires_grad_(False).fill_(1))
+    assert newest(make(ema=True, callbacks=[fill]).fit().run_dir)["ema"]["0.bias"].eq(1).all()

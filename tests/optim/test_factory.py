@@ -3,7 +3,7 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler
 
-from tests.support import Regression, loader, make, mlp
+from tests.support import Regression, distance, hook, loader, make, mlp
 from treadle import ConfigError
 
 
@@ -105,3 +105,29 @@ def test_groups_by_pattern_combine():
 def test_bad_settings_are_named(config, message):
     with pytest.raises(ConfigError, match=message):
         make(**config).fit()
+
+
+def test_fused_sgd_takes_a_parameter_that_is_thawed_later():
+    def run(**options):
+        model = mlp()
+        model[0].requires_grad_(False)
+        thaw = hook(on_epoch_end=lambda trainer: model.requires_grad_(True))
+        make(
+            model=model, callbacks=[thaw], optimizer={"class": "SGD", "momentum": 0.9, **options}
+        ).fit()
+        return model
+
+    assert distance(run(), run(fused=False)) < 1e-12
+
+
+def test_adding_parameters_during_a_run_is_refused():
+    add = hook(on_epoch_end=lambda t: t.optimizer.add_param_group({"params": nn.Linear(1, 1).bias}))
+    with pytest.raises(ConfigError, match="from the start"):
+        make(callbacks=[add]).fit()
+
+
+def test_module_that_no_optimiser_trains_is_warned_about(caplog):
+    trainer = make()
+    trainer.head = nn.Linear(1, 1)
+    trainer.fit()
+    assert "No optimiser trains head.weight" in caplog.text

@@ -118,3 +118,12 @@ def test_metrics_are_over_each_whole_set():
 def test_bad_input(options, message):
     with pytest.raises(ConfigError, match=message):
         trained(**options)
+
+
+def test_an_optional_argument_never_takes_the_inputs_place(reference):
+    class Masked(nn.Sequential):
+        def forward(self, x, mask=None):
+            return super().forward(x)
+
+    train = as_dicts("image", "y", mask=torch.ones(4, 4).double())
+    assert distance(trained(train, Masked(*mlp()), loss=F.mse_loss), reference) == 0

@@ -1,5 +1,7 @@
 """The state that users attach to a trainer: its attributes and callbacks."""
 
+import contextlib
+import copy
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -8,6 +10,7 @@ from torch import nn
 
 from treadle.checkpoint.weights import load_into, module_state
 from treadle.errors import listing
+from treadle.modules import Modules
 
 log = logging.getLogger(__name__)
 
@@ -56,12 +59,11 @@ def state_of(value: Any) -> Any:
 
 
 def restore(stateful: Mapping[str, Any], saved: dict[str, Any], origin: str) -> None:
-    """Load what `saved` has for these objects, and take it out of `saved`."""
     for name, value in stateful.items():
         if name in saved and isinstance(value, nn.Module):
-            load_into(value, saved.pop(name), f"'{name}' in {origin}")
+            load_into(value, saved[name], f"'{name}' in {origin}")
         elif name in saved:
-            value.load_state_dict(saved.pop(name))
+            value.load_state_dict(saved[name])
 
 
 def report_mismatch(present: Iterable[str], were_saved: Iterable[str]) -> None:
@@ -69,3 +71,15 @@ def report_mismatch(present: Iterable[str], were_saved: Iterable[str]) -> None:
         log.warning("The checkpoint has no state for %s, which starts anew.", listing(sorted(new)))
     if gone := set(were_saved) - set(present):
         log.warning("The checkpoint's state for %s is no longer used.", listing(sorted(gone)))
+
+
+@contextlib.contextmanager
+def kept(stateful: Mapping[str, Any], modules: Modules) -> Iterator[None]:
+    """Put back these objects' state afterwards, and the modules' tensors and flags."""
+    known = set(map(id, modules.submodules.values()))
+    states = {n: copy.deepcopy(state_of(v)) for n, v in stateful.items() if id(v) not in known}
+    with modules.kept():
+        try:
+            yield
+        finally:
+            restore(stateful, states, "memory")

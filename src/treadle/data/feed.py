@@ -82,10 +82,12 @@ class Feed:
             "batch."
         )
 
-    def switch(self, source: Source) -> None:
-        """Continue with another loader, from the start of a pass."""
-        if self._batches is not None:
-            self.advance(0, 0, more=False)
+    def switch(self, source: Source, keep_position: bool) -> None:
+        """Continue with another loader: from the start of a pass, unless it is being restored."""
+        if not keep_position:
+            self._loader_state = None
+            if self._world.max([self._position])[0]:
+                self.advance(0, 0, more=False)
         self.close()
         self.source = source
 

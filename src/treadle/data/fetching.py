@@ -47,7 +47,7 @@ class Fetcher(Dataset[Any]):
             rows = torch.tensor(indices, device="cpu")
             rows = rows if lookup is None else lookup[rows]
             return [tensor[rows] for tensor in tensors]
-        seeding.seed_host(seed)
+        seeding.seed_loading(seed)
         dataset = self.dataset
         if not self._collated:
             return self._collate(dataset[indices[0]])

@@ -104,7 +104,7 @@ class Order:
         """Samplers draw lazily, and some never end: so each chunk is drawn under its own seed."""
         stream = seeding.derive(self._seed, "order", number)
         announce_pass(nested_samplers(self._sampler), number, stream)
-        seeding.seed_host(stream)
+        seeding.seed_loading(stream)
         items, size = iter(self._sampler), 4096
         if self.batch_size is None:
             items, size = map(list, items), 64  # A copy, as some reuse their list.
@@ -112,7 +112,7 @@ class Order:
             yield (chunk := list(itertools.islice(items, size)))
             if len(chunk) < size:
                 return
-            seeding.seed_host(seeding.nth(stream, index))
+            seeding.seed_loading(seeding.nth(stream, index))
 
 
 def length_of(sized: Any) -> int | None:

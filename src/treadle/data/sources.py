@@ -189,6 +189,10 @@ class OpaqueSource(Source):
         if restored and not position:
             self._restore_finished(saved)
         self._begin(number, saved if restored and position else None)
+        if restored and position and getattr(self.loader, "num_workers", 0) and self._world.is_main:
+            log.warning(
+                "%s resumes its workers' random numbers only if its state has them.", self.name
+            )
         first = position if restored else 0
         if self._latest is not None and number == 0 and not restored:
             # An earlier fit has drawn from this one-shot iterator, and read one batch ahead.
@@ -202,7 +206,7 @@ class OpaqueSource(Source):
             )
         try:
             for index in itertools.count(first):
-                seeding.seed_host(seeding.nth(stream, index))
+                seeding.seed_loading(seeding.nth(stream, index))
                 try:
                     batch = next(self._iterator)
                 except StopIteration:
@@ -226,7 +230,7 @@ class OpaqueSource(Source):
         announce_pass(owners, number, seed)
         if saved is not None:
             loader.load_state_dict(saved)
-        seeding.seed_host(seed)
+        seeding.seed_loading(seed)
         self._iterate()
 
     def _iterate(self) -> None:

@@ -54,6 +54,9 @@ class Strategy:
         """
         return []
 
+    def close(self) -> None:
+        """Take any hooks off the parameters."""
+
     def sum(self, votes: Tensor) -> None:
         """Add up a device tensor over the ranks, without waiting for it on the host."""
         dist.all_reduce(votes)
@@ -102,7 +105,7 @@ def _gather_gradients(params: Sequence[Tensor]) -> Tensor:
 
 
 class _Gate(nn.Module):
-    """What DDP wraps: it shares the parameters, and passes the last loss through.
+    """What DDP wraps. It shares the parameters, and a call arms the reduction for one backward.
 
     The step itself runs outside, so it may call any method of any module.
     """
@@ -111,10 +114,8 @@ class _Gate(nn.Module):
         super().__init__()
         self.params = nn.ParameterList(params)
 
-    def forward(self, loss: Tensor | None) -> Tensor:
-        # DDP starts reducing only when some parameter's hook fires.
-        touch: Any = _Touch.apply
-        return loss if loss is not None else touch(self.params[0])
+    def forward(self) -> None:
+        return None
 
 
 class _Touch(torch.autograd.Function):
@@ -129,6 +130,31 @@ class _Touch(torch.autograd.Function):
         return None
 
 
+def _touch(params: Sequence[Tensor]) -> None:
+    apply: Any = _Touch.apply
+    torch.autograd.backward([apply(param) for param in params])
+
+
+class _Reducer:
+    """A DDP wrapper that is told of unused parameters, so it need not search the graph for them."""
+
+    def __init__(self, params: list[Tensor]) -> None:
+        self.params = params
+        self.arm = nn.parallel.DistributedDataParallel(_Gate(params), gradient_as_bucket_view=True)
+        # DDP lays its buckets out by its first backward. Were that a real step, a resumed run
+        # would add in another order.
+        self.arm()
+        _touch(params)
+        self.reached: set[int] = set()
+        note = self.reached.add
+        self.hooks = [p.register_post_accumulate_grad_hook(lambda p: note(id(p))) for p in params]
+
+    def close(self) -> None:
+        for hook in self.hooks:
+            hook.remove()
+        del self.arm
+
+
 class DDP(Strategy):
     """DistributedDataParallel, which reduces while the last backward is still running."""
 
@@ -137,28 +163,40 @@ class DDP(Strategy):
     def __init__(self, world: World) -> None:
         super().__init__(world)
         self.divisor = world.size
-        self._wrappers: dict[str, tuple[list[int], nn.Module]] = {}
-        self._current: nn.Module | None = None
+        self._reducers: dict[str, _Reducer] = {}
+        self._used: set[int] = set()
 
     def begin(self, phase: str, params: list[Tensor]) -> None:
-        identities = [id(param) for param in params]
-        if phase not in self._wrappers or self._wrappers[phase][0] != identities:
-            self._wrappers.pop(phase, None)
-            self._current = None
-            if any(set(identities) & set(other) for other, _ in self._wrappers.values()):
+        known = self._reducers.get(phase)
+        if known is None or list(map(id, known.params)) != list(map(id, params)):
+            if known is not None:
+                self._reducers.pop(phase).close()
+            taken = {id(param) for other in self._reducers.values() for param in other.params}
+            if taken & set(map(id, params)):
                 raise ConfigError("phases that share parameters need strategy: allreduce.")
-            # This also fixes the buckets. Otherwise DDP rearranges them after its first step,
-            # and a resumed run would add in another order.
-            wrapper = nn.parallel.DistributedDataParallel(
-                _Gate(params), find_unused_parameters=True, gradient_as_bucket_view=False
-            )
-            self._wrappers[phase] = identities, wrapper
-        self._current = self._wrappers[phase][1]
+            self._reducers[phase] = _Reducer(params)
+        self._reducer = self._reducers[phase]
+        self._reducer.reached.clear()
 
     def rounds(self, micro_batches: int) -> int:
         return max(micro_batches, 1)
 
     def backward(self, loss: Tensor | None, coefficient: float, last: bool) -> None:
-        if last and self._current is not None:
-            loss = self._current(loss)
+        if not last:
+            return super().backward(loss, coefficient, last)
+        reducer = self._reducer
+        self._used = set(reducer.reached)
+        reducer.reached.clear()
+        reducer.arm()
         super().backward(loss, coefficient, last)
+        self._used |= reducer.reached
+        if len(reducer.reached) < len(reducer.params):  # DDP waits to hear of every one.
+            _touch([param for param in reducer.params if id(param) not in reducer.reached])
+        reducer.reached.clear()
+
+    def reduce(self, params: list[Tensor]) -> list[bool]:
+        return [id(param) in self._used for param in params]
+
+    def close(self) -> None:
+        while self._reducers:
+            self._reducers.popitem()[1].close()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.config.options import EmaConfig
-from treadle.distributed.collectives import as_real, local
+from treadle.distributed.collectives import as_real, checksum, local
 
 
 class Ema:
@@ -22,6 +22,7 @@ class Ema:
         self._average: dict[str, Tensor] = {}
         self._slots: list[tuple[dict[str, Any], str, str, bool]] = []
         self._aliases: dict[str, str] = {}
+        self._sealed: list[int] = []
         self.restart()
 
     def restart(self) -> None:
@@ -99,6 +100,16 @@ class Ema:
         finally:
             with torch.no_grad():
                 torch._foreach_copy_([tensor for _, tensor, _ in self._pairs()], live)
+
+    def seal(self) -> None:
+        """Note the live weights that this average belongs with, when training ends."""
+        self._sealed = self._checksums()
+
+    def outdated(self) -> bool:
+        return self._sealed != self._checksums()
+
+    def _checksums(self) -> list[int]:
+        return [0 if live.is_meta else int(checksum(live)) for _, live, _ in self._pairs()]
 
     def weights(self) -> dict[str, Tensor]:
         return {name: self._average[first] for name, first in self._aliases.items()}

@@ -91,9 +91,20 @@ def build_optimizer(
     if not chosen and "foreach" in accepted and len(set(map(is_sharded, params.values()))) > 1:
         arguments["foreach"] = False  # One kernel cannot take shards and whole tensors.
     elif not chosen and "fused" in accepted and _can_fuse(cls, model, list(params.values())):
-        arguments["fused"] = True
+        dampened = any(settings.get("dampening") for settings in (arguments, *groups))
+        arguments["fused"] = not dampened
     optimizer: Optimizer = _construct(cls, groups, arguments, path)
+    if cls is torch.optim.SGD and arguments.get("fused") and not chosen:
+        optimizer.register_step_pre_hook(_start_momentum)
     return optimizer
+
+
+def _start_momentum(optimizer: Optimizer, *_: Any) -> None:
+    """Fused SGD fails on a parameter whose first gradient comes late. Undampened, zero is exact."""
+    for group in optimizer.param_groups:
+        for param in group["params"] if group["momentum"] else ():
+            if param.grad is not None and "momentum_buffer" not in optimizer.state[param]:
+                optimizer.state[param]["momentum_buffer"] = torch.zeros_like(param)
 
 
 def _can_fuse(cls: Any, model: nn.Module, params: list[nn.Parameter]) -> bool:

@@ -1,5 +1,6 @@
 """The gradient of one window, as if all ranks' micro-batches were one batch."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -63,7 +64,8 @@ class Gradients:
             param.grad = None
         pieces = self._pieces(window)
         reference = self._reference_weight(pieces)
-        losses, weights = self._accumulate(pieces, window, scale * strategy.divisor / reference)
+        with self._normalising(len(pieces)):
+            losses, weights = self._accumulate(pieces, window, scale * strategy.divisor / reference)
         if self._recovers:
             self.failed_size = int(self._world.max([self.failed_size])[0])
             if self.failed_size:
@@ -93,6 +95,12 @@ class Gradients:
                 if weight := steps.weight_of(piece, self._batch_weight):
                     pieces.append((piece, weight))
         return pieces
+
+    def _normalising(self, count: int) -> contextlib.AbstractContextManager[None]:
+        """SyncBatchNorm would wait for ever for a rank that has fewer batches in this step."""
+        modules = self._runtime.modules
+        uneven = modules.synced_norms and sum(self._world.max([count, -count]))
+        return modules.unsynced() if uneven else contextlib.nullcontext()
 
     def _reference_weight(self, pieces: list[tuple[Any, float]]) -> float:
         """What weights are divided by before backward. Any number that all ranks share is exact.

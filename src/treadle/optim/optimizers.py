@@ -1,12 +1,14 @@
 """An optimiser with its scheduler: stepping the scheduler, saving both, and changed settings."""
 
+import contextlib
 import copy
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.optim import Optimizer, lr_scheduler
 
@@ -43,6 +45,26 @@ def _rewind(optimizer: Optimizer) -> None:
             if not _same(group["lr"], last["lr"]) and "initial_lr" in group:
                 group["initial_lr"] = group["lr"]
             group.update({k: v for k, v in first.items() if _same(group.get(k), last.get(k))})
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """For a trial run, which must not count as an earlier fit."""
+    before = dict(_history)
+    try:
+        yield
+    finally:
+        _history.clear()
+        _history.update(before)
+
+
+def _match_layouts(optimizer: Optimizer) -> None:
+    """Fused kernels pair elements by memory, and a checkpoint's tensors are all contiguous."""
+    for param, state in optimizer.state.items():
+        for key, value in state.items():
+            alike = isinstance(value, Tensor) and value.shape == param.shape and not value.is_sparse
+            if alike and value.stride() != param.stride():
+                state[key] = torch.empty_like(param, dtype=value.dtype).copy_(value)
 
 
 def attach_schedulers(
@@ -124,10 +146,13 @@ class Scheduled:
             "scheduler_steps": self._steps,
         }
 
-    def load_state_dict(self, state: Mapping[str, Any], counts: Mapping[str, int]) -> list[str]:
+    def load_state_dict(
+        self, state: Mapping[str, Any], counts: Mapping[str, int], unscheduled: Collection[str]
+    ) -> list[str]:
         """Continue from `state`, but with the settings that this run was given.
 
-        A setting has changed if its initial value has. Returns the changes, in words.
+        A setting has changed if its initial value has. Those that are `unscheduled` now go back
+        to that value. Returns the changes, in words.
         """
         self._check_fit(state)
         changes, saved_groups = [], state["optimizer"]["param_groups"]
@@ -146,8 +171,10 @@ class Scheduled:
                 else:
                     rescheduled = True
             mechanics = {key: now[key] for key in _MECHANICS[2:] if key in now}
-            groups.append(saved | changed | mechanics)
+            reset = {key: new[key] for key in unscheduled if key in new}
+            groups.append(saved | changed | reset | mechanics)
         self.optimizer.load_state_dict({**state["optimizer"], "param_groups": groups})
+        _match_layouts(self.optimizer)
         self._steps = state["scheduler_steps"]
         if not rescheduled:
             if self._initial_schedule is not None:

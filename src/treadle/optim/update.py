@@ -57,8 +57,9 @@ class Updater:
         self._notes, self._averages = notes, averages
         self._clip = phase.grad_clip or runtime.config.grad_clip
         self.needs_closure = needs_closure(phase.optimizer)
-        self._owned_count = -1
-        self._others: list[Tensor] = []
+        self.owned = {id(p) for group in phase.optimizer.param_groups for p in group["params"]}
+        self._owned_count = sum(len(group["params"]) for group in phase.optimizer.param_groups)
+        self._others = [p for p in runtime.modules.parameters.values() if id(p) not in self.owned]
 
     def update(self, window: Window, step: int, seed: int, riders: Riders) -> Outcome:
         runtime = self._runtime
@@ -92,9 +93,10 @@ class Updater:
     def _trainable(self) -> list[Tensor]:
         owned = [param for group in self.phase.optimizer.param_groups for param in group["params"]]
         if len(owned) != self._owned_count:
-            self._owned_count, mine = len(owned), set(map(id, owned))
-            everyones = self._runtime.modules.parameters.values()
-            self._others = [param for param in everyones if id(param) not in mine]
+            raise ConfigError(
+                "the optimiser's parameters changed during the run, which could then not resume. "
+                "Give it all of them from the start, and thaw some later with requires_grad_."
+            )
         if not (params := [param for param in owned if param.requires_grad]):
             raise ConfigError(f"every parameter of phase '{self.phase.name}' is frozen.")
         return params

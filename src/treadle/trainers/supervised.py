@@ -121,7 +121,12 @@ class SupervisedTrainer(Trainer):
         if not keys:
             keys = [name for name in batch if name != key or not self.losses]
             taken = [name for name in keys if name in self._signature.names]
-            keys = taken if taken and not self._signature.open_ended else keys
+            if (
+                taken
+                and set(self._signature.required) <= set(taken)
+                and not self._signature.open_ended
+            ):
+                keys = taken
         return self._signature.call(self.model, pick(batch, keys, "input_keys")), target
 
     def _losses(self, output: Any, target: Any) -> dict[str, Any]:
