@@ -7,6 +7,8 @@ from treadle.distributed.world import World
 from treadle.signals import WATCHED, Signals
 from treadle.state import State
 
+_NO_SIGNALS = [False] * len(WATCHED)
+
 
 class Decisions:
     """Each rank casts a ballot, and acts only on the sum of all."""
@@ -26,12 +28,8 @@ class Decisions:
     def ballot(self) -> list[float]:
         seconds = time.monotonic() - self._origin if self._world.is_main else 0.0
         received = self.signals.received
-        return [
-            seconds,
-            self.wants_to_stop,
-            self.has_failed_save(),
-            *[received == n for n in WATCHED],
-        ]
+        signalled = [received == number for number in WATCHED] if received else _NO_SIGNALS
+        return [seconds, self.wants_to_stop, self.has_failed_save(), *signalled]
 
     def accept(self, sums: Sequence[float]) -> None:
         self._state.seconds, stop, failed_save, *signalled = sums

@@ -6,7 +6,7 @@ from typing import Any
 
 from treadle.config import Interval, TrainConfig
 from treadle.errors import ConfigError
-from treadle.state import State
+from treadle.state import COUNTER_OF_UNIT, State
 
 
 def limits(config: TrainConfig) -> list[tuple[str, str, float]]:
@@ -78,15 +78,20 @@ class Cadence:
 
     def _aim(self) -> None:
         amount, unit = self._interval.amount, self._interval.unit
-        self._unit, self._next = "steps", math.inf
+        self._counter, self._next = "step", math.inf
         if unit != "never":
-            done = State(**self._counters).count(unit)  # type: ignore[arg-type]
-            self._unit, self._next = unit, (done // amount + 1) * amount
+            self._counter = COUNTER_OF_UNIT[unit]
+            self._next = (self._counters[self._counter] // amount + 1) * amount
+
+    def threshold(self) -> tuple[str, float]:
+        """The counter of the state that makes it due, and at what value."""
+        return self._counter, self._next
+
+    def _reached(self) -> bool:
+        return bool(getattr(self._state, self._counter) >= self._next)
 
     def due(self) -> bool:
-        if self._state.count(self._unit) >= self._next:
-            return True
-        return self._at_start and self._state.step == 0 and self.last_step < 0
+        return self._reached() or (self._at_start and self._state.step == 0 and self.last_step < 0)
 
     def outstanding(self, closing: bool) -> bool:
         """Whether it is due, or owed because the run ends at a step that has not had it."""
@@ -94,7 +99,7 @@ class Cadence:
 
     def done(self) -> None:
         self.last_step = self._state.step
-        if self._state.count(self._unit) >= self._next:
+        if self._reached():
             self._counters = self._state.counters()
             self._aim()
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ from treadle.reporting.loggers import make_loggers
 from treadle.reporting.profiling import Profiler
 from treadle.reporting.progress import Progress
 from treadle.reporting.reporter import Reporter
-from treadle.state import Result
+from treadle.state import COUNTER_OF_UNIT, Result
 from treadle.training import Training
 
 log = logging.getLogger(__name__)
@@ -107,10 +108,11 @@ class Run:
         self.persistence = Persistence(model, training, parts, members)
         self._profiler = None
         if config.profile and runtime.world.is_main:
-            self._profiler = Profiler(config.profile, runtime, run_dir)
+            self._profiler = Profiler(config.profile, runtime, state, run_dir)
         #: Whether something has happened at this step that its checkpoint does not hold.
         self._unsaved = False
         self._among_best = False
+        self._quiet_until = [0.0] * 4
 
     def __enter__(self) -> "Run":
         self._undo = contextlib.ExitStack()
@@ -178,10 +180,28 @@ class Run:
 
     def is_quiet(self) -> bool:
         """Whether nothing at all is due, as after most steps."""
-        decisions = self.decisions
-        if decisions.signal or decisions.failed_save or self._config.profile or self.stop_reason():
-            return False
-        return not any(map(Cadence.due, self._cadences))
+        decisions, state = self.decisions, self._state
+        steps, epochs, samples, seconds = self._quiet_until
+        return (
+            state.step < steps
+            and state.epoch < epochs
+            and state.samples < samples
+            and state.seconds < seconds
+            and not (decisions.signal or decisions.stop or decisions.failed_save)
+        )
+
+    def look_ahead(self) -> None:
+        """Note when something will next be due, and start or end the profiler."""
+        thresholds = [cadence.threshold() for cadence in self._cadences]
+        thresholds += [(COUNTER_OF_UNIT[unit], amount) for _, unit, amount in self._limits]
+        if self._profiler:
+            self._profiler.before_step(self._state.step)
+        if (profile := self._config.profile) and self._state.step < profile.stop:
+            thresholds.append(("step", 0))
+        self._quiet_until = [
+            min((amount for counter, amount in thresholds if counter == wanted), default=math.inf)
+            for wanted in ("step", "epoch", "samples", "seconds")
+        ]
 
     def stop_reason(self) -> str | None:
         for name, unit, amount in self._limits:
@@ -199,10 +219,6 @@ class Run:
         if due := self._draws and self._drawing.outstanding(closing):
             self._drawing.done()
         return due
-
-    def profile(self) -> None:
-        if self._profiler:
-            self._profiler.before_step(self._state.step)
 
     def record_validation(self, names: Sequence[str], metrics: dict[str, float]) -> None:
         monitor = self._monitor

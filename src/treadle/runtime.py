@@ -1,6 +1,7 @@
 """How one batch is run: on which device, in which precision, under which strategy."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -52,8 +53,8 @@ class Runtime:
         self._autocast_dtype = None if device.type == "meta" else _DTYPES.get(config.precision)
         #: Whether some phase differentiates twice. Validation may then do the same.
         self.double_backward = False
-        #: Opens a named part of a step. The profiler and the benchmark put theirs here.
-        self.section: Callable[[str], AbstractContextManager[Any]] = no_section
+        #: Told which part of a step begins, or "" at its end. The profiler and benchmark listen.
+        self.mark: Callable[[str], object] = len
         if config.strategy == "fsdp":
             self._shard(roots)
 
@@ -94,11 +95,15 @@ class Runtime:
     def forward(self, step: Callable[[Any], Any] | None, batch: Any, following: Any = None) -> Any:
         if step is not None:
             batch = self.transfer(batch, following)
+        if self.strategy.mesh is not None:
+            step = functools.partial(self.strategy.forward, step)
+        if step is None:
+            return None
         if self._autocast_dtype is None:
-            return self.strategy.forward(step, batch)
+            return step(batch)
         # The cache would hand casts made under no_grad to a later forward, without their graph.
         with torch.autocast(self.device.type, self._autocast_dtype, cache_enabled=False):
-            return self.strategy.forward(step, batch)
+            return step(batch)
 
     @contextlib.contextmanager
     def compiled(self, model: nn.Module) -> Iterator[None]:
@@ -119,7 +124,3 @@ class Runtime:
         """Compiled code cannot be differentiated twice."""
         stance: Any = torch.compiler.set_stance
         return stance("force_eager") if wanted and self.config.compile else _NOTHING
-
-
-def no_section(name: str) -> AbstractContextManager[Any]:
-    return _NOTHING

@@ -21,7 +21,7 @@ class State:
 
     def count(self, unit: str) -> float:
         """The counter behind an interval's unit."""
-        value: float = getattr(self, _COUNTER_OF_UNIT[unit])
+        value: float = getattr(self, COUNTER_OF_UNIT[unit])
         return value
 
     def reset(self) -> None:
@@ -32,8 +32,8 @@ class State:
         return {name: getattr(self, name) for name in _SAVED_COUNTERS}
 
 
-_COUNTER_OF_UNIT = {"steps": "step", "epochs": "epoch", "samples": "samples", "seconds": "seconds"}
-_SAVED_COUNTERS = (*_COUNTER_OF_UNIT.values(), "epoch_step", "skipped_steps")
+COUNTER_OF_UNIT = {"steps": "step", "epochs": "epoch", "samples": "samples", "seconds": "seconds"}
+_SAVED_COUNTERS = (*COUNTER_OF_UNIT.values(), "epoch_step", "skipped_steps")
 
 
 @dataclass(frozen=True)

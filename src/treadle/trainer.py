@@ -210,7 +210,9 @@ class Trainer:
             return False
         for updater in due:
             self.state.phase = updater.phase.name
-            training.update(updater)
+            seed = training.seed_for(updater)
+            outcome = updater.update(training.window, self.state.step, seed, training.ballot)
+            training.record(updater, outcome)
         self.state.phase = None
         training.end_step()
         self._after_step()
@@ -234,7 +236,7 @@ class Trainer:
         run.log(closing)
         run.save(closing)
         run.leave_if_signalled()
-        run.profile()
+        run.look_ahead()
         return stop_reason
 
     def _validate_due(self, run: Run, closing: bool) -> None:

@@ -23,7 +23,7 @@ from treadle.optim.gradients import Gradients
 from treadle.optim.optimizers import Scheduled
 from treadle.optim.phase import Phase
 from treadle.optim.schedules import Schedules
-from treadle.optim.update import Updater
+from treadle.optim.update import Outcome, Updater
 from treadle.reporting.averages import Averages, Notes
 from treadle.reporting.speed import Speed
 from treadle.runtime import Runtime
@@ -53,7 +53,7 @@ def measure_run(runtime: Runtime, source: Source) -> RunLength:
 
 
 class Training:
-    """A step is `begin_step`, then `update` for each phase that is due, then `end_step`."""
+    """A step is `begin_step`, then an update for each phase that is due, then `end_step`."""
 
     def __init__(
         self,
@@ -84,6 +84,7 @@ class Training:
         several_passes = len(self.updaters) > 1 or self.updaters[0].needs_closure
         runtime.choose_strategy(several_passes or has_sparse_gradients(recipe.model))
         runtime.double_backward = any(phase.double_backward for phase in recipe.phases)
+        self._stepwise = [one for one in self.optimizers.values() if one.frequency == "step"]
         self._schedules = Schedules(
             config.schedules, length, list(self.optimizers.values()), recipe.scheduled
         )
@@ -133,8 +134,8 @@ class Training:
     def begin_step(self) -> list[Updater] | None:
         """Load the window and return the phases due. None if the epoch proves to be over."""
         self._began = time.perf_counter()
-        with self.runtime.section("data"):
-            window = self.feed.take(self._config.accumulate)
+        self.runtime.mark("data")
+        window = self.feed.take(self._config.accumulate)
         self._waited = time.perf_counter() - self._began
         if window is None:
             if not self._config.steps_per_epoch:
@@ -155,38 +156,39 @@ class Training:
         count = batches.sample_count(batch)
         return round(float(self._batch_weight(batch))) if count is None else count
 
-    def _ballot(self) -> list[float]:
+    def ballot(self) -> list[float]:
+        """What this rank has to tell the others. It travels with an update's own totals."""
         return self._tally + self.decisions.ballot()
 
-    def update(self, updater: Updater) -> None:
-        step, world = self.state.step, self._world
-        turn = (step * len(self.updaters) + self.updaters.index(updater)) * world.size + world.rank
-        self._rates[updater.prefix] = [
-            group["lr"] for group in updater.phase.optimizer.param_groups
-        ]
-        with self.runtime.section(f"phase {updater.phase.name}"):
-            outcome = updater.update(
-                self.window, step, seeding.nth(self._noise, turn), self._ballot
-            )
-        self._sums = outcome.riders
-        self._updated |= outcome.updated
-        self._rejected |= outcome.rejected
-        self._average_due |= outcome.updated and updater in self._moves_average
+    def seed_for(self, updater: Updater) -> int:
+        turn = self.state.step * len(self.updaters) + self.updaters.index(updater)
+        return seeding.nth(self._noise, turn * self._world.size + self._world.rank)
+
+    def record(self, updater: Updater, outcome: Outcome) -> None:
+        self._rates[updater.prefix] = [g["lr"] for g in updater.phase.optimizer.param_groups]
+        updated, rejected, self._sums = outcome
+        self._rejected |= rejected
+        if updated:
+            self._updated = True
+            self._average_due |= updater in self._moves_average
 
     def end_step(self) -> None:
         state = self.state
-        samples, length, more, *votes = self._sums or self._world.sum(self._ballot())
+        self.runtime.mark("")
+        samples, length, more, *votes = self._sums or self._world.sum(self.ballot())
         self.decisions.accept(votes)
         self.feed.advance(int(self._tally[1]), int(length), bool(more))
         state.step += 1
         state.epoch_step += 1
         state.samples += int(samples)
         state.skipped_steps += self._rejected or (self._sums is not None and not self._updated)
-        self.step_schedulers("step")
+        for scheduled in self._stepwise:
+            scheduled.step()
         per_epoch = self._config.steps_per_epoch
         if state.epoch_step >= per_epoch if per_epoch else not more:
             self._end_epoch()
-        self._schedules.apply(state)
+        if self._config.schedules:
+            self._schedules.apply(state)
         if self.ema:
             if self._average_due:
                 self.ema.update(state.step, int(samples), state.samples)

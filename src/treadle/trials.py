@@ -2,10 +2,10 @@
 
 import contextlib
 import dataclasses
+import itertools
 import logging
 import math
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -47,17 +47,13 @@ def benchmark(
     if steps < 1 or warmup < 0:
         raise ConfigError("benchmark needs 1 or more steps, and a warmup of 0 or more.")
     runtime, state = training.runtime, training.state
-    device, spent = runtime.device, Counter[str]()
+    device = runtime.device
 
     def clock() -> float:
         devices.synchronize(device)
         return time.perf_counter()
 
-    @contextlib.contextmanager
-    def section(name: str) -> Iterator[None]:
-        began = clock()
-        yield
-        spent[name] += clock() - began  # type: ignore[assignment]
+    marks: list[tuple[str, float]] = []
 
     def timed(count: int) -> float:
         began = clock()
@@ -73,11 +69,12 @@ def benchmark(
     figures = {"steps_per_second": steps / seconds}
     figures["samples_per_second"] = (state.samples - samples) / seconds
     # In steps of their own, since waiting for the device at each part slows the whole.
-    runtime.section = section
+    runtime.mark = lambda part: marks.append((part, clock()))
     whole = timed(steps)
-    figures |= {
-        f"{part}_share": spent[part] / whole for part in ("data", "forward", "backward", "update")
-    }
+    spent = dict.fromkeys(("data", "forward", "backward", "update", ""), 0.0)
+    for (part, began), (_, ended) in itertools.pairwise(marks):
+        spent[part] += ended - began
+    figures |= {f"{part}_share": spent[part] / whole for part in spent if part}
     memory = devices.memory_figures(device)
     figures["peak_memory_mb"] = memory.get("device_memory_mb", devices.peak_process_memory_mb())
     if total := training.length.total("steps"):
@@ -115,7 +112,7 @@ def find_lr(
         )
     world = training.runtime.world
     (scheduled,) = training.optimizers.values()
-    scheduled.frequency = "never"
+    scheduled.step = lambda metric=None: None  # type: ignore[method-assign]
     groups = scheduled.optimizer.param_groups
     own = [
         float(group["initial_lr" if "initial_lr" in group else "lr"]) for group in scheduled.initial

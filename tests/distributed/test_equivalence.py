@@ -153,22 +153,20 @@ def aggregate(batch_size):
 
 
 def count_reductions(accumulate):
+    """Of those that are as large as the model, with its 49 parameters."""
     real, sizes = dist.all_reduce, []
     dist.all_reduce = lambda tensor, *a, **k: sizes.append(tensor.numel()) or real(tensor, *a, **k)
     try:
         make(train=loader(96, 2), accumulate=accumulate, max_steps=3, strategy="allreduce").fit()
     finally:
         dist.all_reduce = real
-    return sizes.count(sum(p.numel() for p in mlp().parameters()))
+    return sum(size >= 49 for size in sizes)
 
 
 def count_ddp_reductions(accumulate):
     with torch.profiler.profile(record_shapes=True) as profile:
         make(train=loader(96, 2), accumulate=accumulate, max_steps=3, strategy="ddp").fit()
-    whole_model = [[sum(p.numel() for p in mlp().parameters())]]
-    return sum(
-        e.name == "gloo:all_reduce" and e.input_shapes == whole_model for e in profile.events()
-    )
+    return sum(e.name == "gloo:all_reduce" and e.input_shapes[0][0] >= 49 for e in profile.events())
 
 
 def narrow(strategy, scale, **config):

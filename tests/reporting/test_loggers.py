@@ -128,9 +128,9 @@ def test_profile_labels_the_phases():
     names = [
         event["name"] for event in json.loads(Path("run/trace-2-4.json").read_text())["traceEvents"]
     ]
-    assert [names.count(label) for label in ("phase train", "data", "forward", "backward")] == [
-        2
-    ] * 4
+    assert [
+        names.count(label) for label in ("data", "train/forward", "train/backward", "train/update")
+    ] == [2] * 4
 
 
 def test_wandb_gets_everything_and_continues_one_run(caplog, monkeypatch, tmp_path):

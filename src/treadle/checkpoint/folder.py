@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 import torch
-import yaml
 
 import treadle
 from treadle.checkpoint import files
 from treadle.checkpoint.files import CHECKPOINTS
 from treadle.checkpoint.lock import locked
 from treadle.checkpoint.store import newest_good
+from treadle.config.schema import to_yaml
 from treadle.errors import CheckpointError, ConfigError
 
 log = logging.getLogger(__name__)
@@ -126,7 +126,7 @@ def describe(run_dir: Path, config: Mapping[str, Any], facts: Mapping[str, Any])
         try:
             if path.exists() and not path.read_bytes().startswith(_HEADER.encode()):
                 path = run_dir / f"{name}.treadle.yaml"  # That one is the user's.
-            text = yaml.safe_dump(dict(content), sort_keys=False, allow_unicode=True)
+            text = to_yaml(content)
             files.write_text(path, _HEADER + text)
         except OSError as error:
             raise CheckpointError(f"cannot write {path}: {error.strerror}.") from None

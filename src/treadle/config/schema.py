@@ -14,6 +14,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
+import yaml
+
 from treadle.config.numbers import parse_count, parse_number
 from treadle.errors import ConfigError, suggest
 
@@ -199,3 +201,8 @@ def to_plain(value: Any) -> Any:
     # A name, since a repr may hold an address and would then differ on every resume.
     named = value if hasattr(value, "__qualname__") else type(value)
     return f"{named.__module__}.{named.__qualname__}"
+
+
+def to_yaml(values: Mapping[str, Any]) -> str:
+    dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+    return yaml.dump(dict(values), Dumper=dumper, sort_keys=False, allow_unicode=True)

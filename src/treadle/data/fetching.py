@@ -4,11 +4,15 @@ import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 
 from treadle import seeding, signals
+
+Rows = NDArray[np.int64]
 
 
 class Request(NamedTuple):
@@ -25,7 +29,7 @@ class Fetcher(Dataset[Any]):
         self._collate = loader.collate_fn
         self._collated = loader.batch_sampler is not None
         self._pass_number: int | None = None
-        self._gather: tuple[tuple[Tensor, ...], Tensor | None] | None = None
+        self._gather: tuple[tuple[Tensor, ...], Rows | None] | None = None
 
     def begin_pass(self, number: int) -> None:
         self._pass_number = number
@@ -44,9 +48,9 @@ class Fetcher(Dataset[Any]):
             self.begin_pass(number)
         if self._gather is not None:
             tensors, lookup = self._gather
-            rows = torch.tensor(indices, device="cpu")
+            rows = np.array(indices, dtype=np.int64)
             rows = rows if lookup is None else lookup[rows]
-            return [tensor[rows] for tensor in tensors]
+            return _rows_of(tensors, torch.from_numpy(rows))
         seeding.seed_loading(seed)
         dataset = self.dataset
         if not self._collated:
@@ -54,6 +58,13 @@ class Fetcher(Dataset[Any]):
         if _fetches_many(type(dataset)):
             return self._collate(dataset.__getitems__(indices))
         return self._collate([dataset[index] for index in indices])
+
+
+def _rows_of(tensors: tuple[Tensor, ...], rows: Tensor) -> list[Tensor]:
+    try:
+        return [tensor.index_select(0, rows) for tensor in tensors]
+    except (IndexError, RuntimeError):  # Slower, but takes negative rows and other devices.
+        return [tensor[rows] for tensor in tensors]
 
 
 def _fetches_many(kind: type) -> bool:
@@ -66,7 +77,7 @@ def _fetches_many(kind: type) -> bool:
     return False
 
 
-def _underlying_tensors(dataset: Any) -> tuple[tuple[Tensor, ...], Tensor | None] | None:
+def _underlying_tensors(dataset: Any) -> tuple[tuple[Tensor, ...], Rows | None] | None:
     """The tensors behind a TensorDataset or Subsets of one, and the rows that those select."""
 
     def behaves_as(base: type) -> bool:
@@ -75,9 +86,9 @@ def _underlying_tensors(dataset: Any) -> tuple[tuple[Tensor, ...], Tensor | None
             for name in ("__getitem__", "__getitems__")
         )
 
-    lookup: Tensor | None = None
+    lookup: Rows | None = None
     while behaves_as(Subset):
-        rows = torch.as_tensor(dataset.indices, dtype=torch.long, device="cpu")
+        rows = torch.as_tensor(dataset.indices, dtype=torch.long, device="cpu").numpy()
         lookup = rows if lookup is None else rows[lookup]
         dataset = dataset.dataset
     if behaves_as(TensorDataset) and all(t.layout == torch.strided for t in dataset.tensors):

@@ -13,11 +13,14 @@ class Transfer:
         self._device = device
         self._channels_last = channels_last
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._on_host = device.type == "cpu" and not channels_last
         self._staged: tuple[Any, Any] | None = None
 
     def __call__(self, batch: Any, following: Any = None) -> Any:
         """`batch` on the device. `following` starts its journey, if that can overlap."""
         if self._stream is None:
+            if self._on_host and type(batch) is list and _all_on_host(batch):
+                return batch.copy()
             return map_leaves(self._place, batch, moves_itself)
         staged, self._staged = self._staged, None
         copied = staged[1] if staged and staged[0] is batch else self._start(batch)
@@ -50,3 +53,7 @@ class Transfer:
         if self._channels_last and leaf.ndim == 4 and leaf.is_floating_point():
             return leaf.to(self._device, memory_format=torch.channels_last)
         return leaf if leaf.device == self._device else leaf.to(self._device)
+
+
+def _all_on_host(items: list[Any]) -> bool:
+    return all([type(item) is Tensor and item.is_cpu for item in items])

@@ -231,12 +231,14 @@ class Sharded(AllReduce):
         if loss is None:
             self._used = used
 
-    def reduce(self, params: list[Tensor]) -> list[bool]:
-        whole = [param for param in params if not is_sharded(param)]
-        used = dict(zip(map(id, whole), super().reduce(whole), strict=True))
-        if whole:
-            torch._foreach_div_([p.grad for p in whole if p.grad is not None], self.divisor)
-        return [used[id(p)] if id(p) in used else self._names[id(p)] in self._used for p in params]
+    def used(self, params: list[Tensor]) -> list[bool]:
+        return [
+            self._names[id(p)] in self._used if is_sharded(p) else p.grad is not None
+            for p in params
+        ]
+
+    def reduce(self, params: list[Tensor], votes: Tensor) -> Tensor:
+        return super().reduce([param for param in params if not is_sharded(param)], votes)
 
 
 def _fill_gradients(params: list[Tensor]) -> None:

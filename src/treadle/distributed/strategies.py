@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from treadle.distributed.collectives import as_real, buckets
+from treadle.distributed.votes import blank
 from treadle.distributed.world import World
 from treadle.errors import ConfigError
 
@@ -17,7 +18,7 @@ class Strategy:
 
     begin(params)
     for each of rounds(micro-batches):   backward(forward(step, batch), coefficient, last)
-    reduce(params)
+    reduce(params, votes)
     """
 
     name = "single"
@@ -41,25 +42,23 @@ class Strategy:
         return micro_batches
 
     def forward(self, step: Callable[[Any], Any] | None, batch: Any) -> Any:
-        return None if step is None else step(batch)
+        """Only a strategy with a mesh has a part in the forward pass."""
+        raise NotImplementedError
 
     def backward(self, loss: Tensor | None, coefficient: float, last: bool) -> None:
         if loss is not None:
             loss.backward(None if coefficient == 1 else torch.full_like(loss, coefficient))
 
-    def reduce(self, params: list[Tensor]) -> list[bool]:
-        """Finish the reduction.
+    def used(self, params: list[Tensor]) -> list[bool]:
+        """Which parameters got a gradient from this rank."""
+        return [param.grad is not None for param in params]
 
-        If that gives gradients to unused parameters, return which ones this rank really used.
-        """
-        return []
+    def reduce(self, params: list[Tensor], votes: Tensor) -> Tensor:
+        """Finish the reduction, which gives every parameter a gradient. Returns `votes` reduced."""
+        raise NotImplementedError
 
     def close(self) -> None:
         """Take any hooks off the parameters."""
-
-    def sum(self, votes: Tensor) -> None:
-        """Add up a device tensor over the ranks, without waiting for it on the host."""
-        dist.all_reduce(votes)
 
 
 class AllReduce(Strategy):
@@ -71,18 +70,23 @@ class AllReduce(Strategy):
         super().__init__(world)
         self._wire_dtype = wire_dtype
 
-    def reduce(self, params: list[Tensor]) -> list[bool]:
-        used = [param.grad is not None for param in params]
+    def reduce(self, params: list[Tensor], votes: Tensor) -> Tensor:
+        rider = torch.empty_like(votes)
+        rider.grad = votes
         waiting = []
-        for bucket in buckets(params):
+        # Votes cannot be narrowed, so they then travel alone.
+        narrow = self._wire_dtype
+        for bucket in [*buckets(params), [rider]] if narrow else buckets([*params, rider]):
             flat = as_real(_gather_gradients(bucket))
-            wire = flat if self._wire_dtype is None else flat.to(self._wire_dtype)
+            wire = flat.to(narrow) if narrow and bucket[0] is not rider else flat
             waiting.append((flat, wire, dist.all_reduce(wire, async_op=True)))
         for flat, wire, work in waiting:
             work.wait()
             if wire is not flat:
                 flat.copy_(wire)
-        return used
+            if self.divisor != 1:
+                flat /= self.divisor
+        return rider.grad
 
 
 @torch.no_grad()
@@ -138,13 +142,14 @@ def _touch(params: Sequence[Tensor]) -> None:
 class _Reducer:
     """A DDP wrapper that is told of unused parameters, so it need not search the graph for them."""
 
-    def __init__(self, params: list[Tensor]) -> None:
-        self.params = params
-        self.arm = nn.parallel.DistributedDataParallel(_Gate(params), gradient_as_bucket_view=True)
+    def __init__(self, params: list[Tensor], world: World) -> None:
+        self.params, self.rider = params, nn.Parameter(blank(params, world))
+        carried: list[Tensor] = [self.rider, *params]  # First, and so in the last bucket.
+        self.arm = nn.parallel.DistributedDataParallel(_Gate(carried), gradient_as_bucket_view=True)
         # DDP lays its buckets out by its first backward. Were that a real step, a resumed run
         # would add in another order.
         self.arm()
-        _touch(params)
+        _touch(carried)
         self.reached: set[int] = set()
         note = self.reached.add
         self.hooks = [p.register_post_accumulate_grad_hook(lambda p: note(id(p))) for p in params]
@@ -174,7 +179,7 @@ class DDP(Strategy):
             taken = {id(param) for other in self._reducers.values() for param in other.params}
             if taken & set(map(id, params)):
                 raise ConfigError("phases that share parameters need strategy: allreduce.")
-            self._reducers[phase] = _Reducer(params)
+            self._reducers[phase] = _Reducer(params, self.world)
         self._reducer = self._reducers[phase]
         self._reducer.reached.clear()
 
@@ -194,8 +199,15 @@ class DDP(Strategy):
             _touch([param for param in reducer.params if id(param) not in reducer.reached])
         reducer.reached.clear()
 
-    def reduce(self, params: list[Tensor]) -> list[bool]:
+    def used(self, params: list[Tensor]) -> list[bool]:
         return [id(param) in self._used for param in params]
+
+    def reduce(self, params: list[Tensor], votes: Tensor) -> Tensor:
+        rider = self._reducer.rider
+        rider.grad = None
+        rider.backward(votes)  # The last that DDP was waiting for.
+        assert rider.grad is not None
+        return rider.grad
 
     def close(self) -> None:
         while self._reducers:

@@ -1,7 +1,7 @@
 """The gradient of one window, as if all ranks' micro-batches were one batch."""
 
-import contextlib
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +12,7 @@ from torch import Tensor
 from treadle import devices, steps
 from treadle.data import batches
 from treadle.data.feed import Window
+from treadle.distributed import votes
 from treadle.distributed.collectives import is_sharded, local
 from treadle.reporting.averages import Notes
 from treadle.runtime import Runtime
@@ -19,11 +20,10 @@ from treadle.runtime import Runtime
 _TWICE_ADVICE = "Treadle: declare Phase(..., double_backward=True), and that phase runs eagerly."
 
 
-@dataclass
+@dataclass(slots=True)
 class Measured:
     """A reduced gradient. It is the mean gradient once multiplied by `factor`."""
 
-    grads: list[Tensor]
     factor: float
     norm: float
     loss: float
@@ -62,54 +62,56 @@ class Gradients:
         runtime, strategy = self._runtime, self._runtime.strategy
         for param in params:
             param.grad = None
-        pieces = self._pieces(window)
-        reference = self._reference_weight(pieces)
-        with self._normalising(len(pieces)):
-            losses, weights = self._accumulate(pieces, window, scale * strategy.divisor / reference)
+        pieces, total = self._pieces(window)
+        reference = total or 1.0 if self._world.size == 1 else self._shared_reference(total)
+        per_weight = scale * strategy.divisor / reference
+        if runtime.modules.synced_norms and sum(self._world.max([len(pieces), -len(pieces)])):
+            # SyncBatchNorm would wait for ever for a rank that has fewer batches in this step.
+            with runtime.modules.unsynced():
+                losses, weights = self._accumulate(pieces, window, per_weight)
+        else:
+            losses, weights = self._accumulate(pieces, window, per_weight)
         if self._recovers:
             self.failed_size = int(self._world.max([self.failed_size])[0])
             if self.failed_size:
                 return None
-        with runtime.section("update"):
-            used = strategy.reduce(params)
-            tally = [sum(weights), *used, *riders()]
-            norm, loss_sum, tally = self._read(params, losses, weights, tally)
-            for param, count in zip(params, tally[1 : 1 + len(used)], strict=False):
-                if not count:
-                    param.grad = None  # Or weight decay and momentum would move it.
-        weight = tally[0]
-        factor = reference / (weight * scale) if weight else 0.0
-        loss = loss_sum / weight if weight else 0.0
-        grads = [local(grad) for param in params if (grad := param.grad) is not None]
-        return Measured(grads, factor, norm * factor, loss, weight, tally[1 + len(used) :])
+        runtime.mark("update")
+        if self._world.size == 1:
+            norm, loss_sum = _read_alone(params, losses, weights)
+            weight, sums = sum(weights), riders()
+        else:
+            norm, loss_sum, (weight, *sums) = self._reduce(params, losses, weights, riders())
+        if not weight:
+            return Measured(0.0, 0.0, 0.0, 0.0, sums)
+        factor = reference / (weight * scale)
+        return Measured(factor, norm * factor, loss_sum / weight, weight, sums)
 
     def norm(self, params: list[Tensor]) -> float:
-        return self._read(params, [], [], [])[0]
+        sharded = [local(p.grad) for p in params if p.grad is not None and is_sharded(p)]
+        whole, _ = _read_alone([param for param in params if not is_sharded(param)], [], [])
+        if self._runtime.strategy.mesh is None:
+            return whole
+        return math.sqrt(
+            whole**2 + self._world.sum([sum(float(n) ** 2 for n in _norms(sharded))])[0]
+        )
 
-    def _pieces(self, window: Window) -> list[tuple[Any, float]]:
-        pieces = []
+    def _pieces(self, window: Window) -> tuple[list[tuple[Any, float]], float]:
+        """The micro-batches with their weights, and the sum of those."""
+        pieces, total, most = [], 0.0, self.micro_batch
         for loaded in window.loaded:
-            most = self.micro_batch
             for piece in batches.split(loaded.batch, most) if most else (loaded.batch,):
                 # A mean over nothing is NaN, so a piece without weight is never run.
                 if weight := steps.weight_of(piece, self._batch_weight):
                     pieces.append((piece, weight))
-        return pieces
+                    total += weight
+        return pieces, total
 
-    def _normalising(self, count: int) -> contextlib.AbstractContextManager[None]:
-        """SyncBatchNorm would wait for ever for a rank that has fewer batches in this step."""
-        modules = self._runtime.modules
-        uneven = modules.synced_norms and sum(self._world.max([count, -count]))
-        return modules.unsynced() if uneven else contextlib.nullcontext()
-
-    def _reference_weight(self, pieces: list[tuple[Any, float]]) -> float:
+    def _shared_reference(self, total: float) -> float:
         """What weights are divided by before backward. Any number that all ranks share is exact.
 
-        The true total keeps fp16 gradients in range, but among ranks it costs a round trip.
+        The true total keeps fp16 gradients in range, but costs a round trip.
         """
-        if self._world.size > 1 and not self._narrow:
-            return self._usual_weight
-        return self._world.sum([sum(weight for _, weight in pieces)])[0] or 1.0
+        return (self._world.sum([total])[0] or 1.0) if self._narrow else self._usual_weight
 
     def _accumulate(
         self, pieces: list[tuple[Any, float]], window: Window, per_weight: float
@@ -124,11 +126,11 @@ class Gradients:
             following = pieces[index + 1][0] if index + 1 < len(pieces) else upcoming
             notes.weight = weight
             try:
-                with runtime.section("forward"):
-                    output = runtime.forward(self._train_step if weight else None, piece, following)
+                runtime.mark("forward")
+                output = runtime.forward(self._train_step if weight else None, piece, following)
                 loss = None if output is None else self._unpack(output)
-                with runtime.section("backward"):
-                    runtime.strategy.backward(loss, weight * per_weight, index == rounds - 1)
+                runtime.mark("backward")
+                runtime.strategy.backward(loss, weight * per_weight, index == rounds - 1)
             except (RuntimeError, MemoryError) as error:
                 if not devices.is_out_of_memory(error):
                     if "double backward" in str(error) and runtime.config.compile:
@@ -140,12 +142,12 @@ class Gradients:
                 self.failed_size = batches.sliceable_size(piece) or 1
                 break
             if loss is not None:
-                losses.append(loss.detach())
+                losses.append(loss.data)
                 weights.append(weight)
         return losses, weights
 
     def _unpack(self, output: Any) -> Tensor:
-        values = steps.named(output)
+        values = {"loss": output} if type(output) is Tensor else steps.named(output)
         loss = steps.training_loss(values)
         if len(values) > 1:
             for name, value in values.items():
@@ -153,28 +155,41 @@ class Gradients:
                     self._notes.add(name, value)
         return loss
 
-    def _read(
-        self, params: list[Tensor], losses: list[Tensor], weights: list[float], tally: list[float]
+    def _reduce(
+        self, params: list[Tensor], losses: list[Tensor], weights: list[float], riders: list[float]
     ) -> tuple[float, float, list[float]]:
-        """The gradient norm, the weighted loss and the summed tally, in one read of the device."""
-        grads = [grad for param in params if (grad := param.grad) is not None]
-        if self._world.size == 1:
-            norms = _norms(grads)
-            values = devices.read(torch.stack([*norms, *losses])) if norms or losses else []
-            loss_sum = sum(a * b for a, b in zip(values[len(norms) :], weights, strict=True))
-            return math.hypot(*values[: len(norms)]), loss_sum, tally
-        device = self._runtime.device
-        votes = torch.tensor([0, 0, *tally], dtype=torch.float64, device="cpu")
-        votes = votes.to(device, non_blocking=True)
+        """The gradient norm, the weighted loss, and the weight and riders, all over the ranks.
+
+        It takes one reduction and one read of the device.
+        """
+        strategy, world = self._runtime.strategy, self._world
+        own = torch.zeros(2, dtype=torch.float64, device=self._runtime.device)
         for loss, weight in zip(losses, weights, strict=True):
-            votes[0].add_(loss, alpha=weight)
-        if shards := [local(grad) for grad in grads if is_sharded(grad)]:
-            votes[1] = torch.stack(_norms(shards)).double().square().sum()
-        self._runtime.strategy.sum(votes)
-        if norms := _norms([grad for grad in grads if not is_sharded(grad)]):
-            votes[1] += torch.stack(norms).double().square().sum()
-        loss_sum, squared_norm, *tally = devices.read(votes)
-        return math.sqrt(squared_norm), loss_sum, tally
+            own[0].add_(loss, alpha=weight)
+        if shards := [local(p.grad) for p in params if is_sharded(p) and p.grad is not None]:
+            own[1] = torch.stack(_norms(shards)).double().square().sum()
+        tally = [sum(weights), *riders]
+        summed = strategy.reduce(
+            params, votes.pack(params, world, own, tally, strategy.used(params))
+        )
+        norms = _norms([p.grad for p in params if p.grad is not None and not is_sharded(p)])
+        values = devices.read(torch.cat([summed, torch.stack(norms)]) if norms else summed)
+        (loss_sum, squared, *sums), used = votes.unpack(
+            values[: len(summed)], world, strategy.divisor
+        )
+        for param, is_used in zip(params, used, strict=True):
+            if not is_used:
+                param.grad = None  # Or weight decay and momentum would move it.
+        return math.hypot(math.sqrt(squared), *values[len(summed) :]), loss_sum, sums[: len(tally)]
+
+
+def _read_alone(
+    params: list[Tensor], losses: list[Tensor], weights: list[float]
+) -> tuple[float, float]:
+    """The gradient norm and the weighted loss, in one read of the device."""
+    found = losses + _norms([grad for param in params if (grad := param.grad) is not None])
+    values = devices.read(torch.stack(found)) if found else []
+    return math.hypot(*values[len(losses) :]), sum(map(operator.mul, values, weights))
 
 
 def _norms(grads: Sequence[Tensor]) -> list[Tensor]:

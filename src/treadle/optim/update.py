@@ -1,10 +1,9 @@
 """One phase's update: measure the gradient, judge it, clip it, and step."""
 
 import contextlib
-import inspect
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -13,16 +12,19 @@ from torch import Tensor
 from treadle import devices, seeding
 from treadle.data.batches import map_tensors
 from treadle.data.feed import Window
-from treadle.distributed.collectives import equalize
+from treadle.distributed.collectives import equalize, local
 from treadle.errors import ConfigError
 from treadle.modules import frozen
 from treadle.optim.gradients import Gradients, Measured
 from treadle.optim.guards import OVERFLOW, Guard
 from treadle.optim.phase import Phase
+from treadle.optim.stepping import needs_closure, take_step
 from treadle.reporting.averages import Averages, Notes
 from treadle.runtime import Runtime
 
 log = logging.getLogger(__name__)
+_NOTHING = contextlib.nullcontext()
+_NO_DATA = "every batch was left out"
 Riders = Callable[[], list[float]]
 
 
@@ -66,29 +68,42 @@ class Updater:
         params = self._trainable()
         runtime.strategy.begin(self.phase.name, params)
         runtime.modules.remember_buffers()
-        with frozen(self._others), runtime.eager(self.phase.double_backward):
+        contained = self._others or self.phase.double_backward
+        with self._contained() if contained else _NOTHING:
             measured = self._measure(params, window, seed, riders)
-            if measured is not None and not measured.weight:
-                self._conclude(params, updated=False)
-                return Outcome(False, False, measured.riders)
-            objection = self._prepare(params, measured, self.guard.objection)
-            if measured is not None and objection is None:
-                if self.needs_closure:
-                    objection = self._search(params, window, seed, measured)
-                else:
-                    with runtime.section("update"):
-                        self.phase.optimizer.step()
+            objection = self._apply(params, window, seed, measured)
         if measured is not None and objection is None:
             self._keep_figures(measured)
-        elif runtime.world.is_main:
+        self._conclude(params, updated=objection is None)
+        sums = measured.riders if measured else None
+        if objection is _NO_DATA:
+            return Outcome(False, False, sums)
+        if objection and runtime.world.is_main:
             level = logging.INFO if objection == OVERFLOW else logging.WARNING
             log.log(
                 level, "Skipped the %s update of step %d: %s.", self.phase.name, step, objection
             )
-        self._conclude(params, updated=objection is None)
         self.guard.record(objection, step)
-        sums = measured.riders if measured else None
         return Outcome(objection is None, objection is not None, sums)
+
+    @contextlib.contextmanager
+    def _contained(self) -> Iterator[None]:
+        with frozen(self._others), self._runtime.eager(self.phase.double_backward):
+            yield
+
+    def _apply(
+        self, params: list[Tensor], window: Window, seed: int, measured: Measured | None
+    ) -> str | None:
+        """Update the weights, or say why not."""
+        if measured is not None and not measured.weight:
+            return _NO_DATA
+        objection = self._prepare(params, measured, self.guard.objection)
+        if measured is None or objection:
+            return objection
+        if self.needs_closure:
+            return self._search(params, window, seed, measured)
+        take_step(self.phase.optimizer)
+        return None
 
     def _trainable(self) -> list[Tensor]:
         owned = [param for group in self.phase.optimizer.param_groups for param in group["params"]]
@@ -133,16 +148,15 @@ class Updater:
             return "it ran out of memory"
         factor = measured.factor
         if self._before_update and math.isfinite(measured.norm + measured.loss):
-            _multiply(measured.grads, factor)
+            _multiply(params, factor)
             self._notes.weight = measured.weight
             self._before_update()
             factor, measured.norm = 1.0, self._gradients.norm(params)
-            measured.grads = [param.grad for param in params if param.grad is not None]
         if objection := judge(measured.loss, measured.norm):
             return objection
         if self._clip is not None:
             factor *= min(1.0, self._clip / (measured.norm + 1e-6))
-        _multiply(measured.grads, factor)
+        _multiply(params, factor)
         return None
 
     def _search(
@@ -198,13 +212,6 @@ def _finite_only(loss: float, norm: float) -> str | None:
     return None if math.isfinite(loss + norm) else "its line search met a non-finite value"
 
 
-def _multiply(grads: list[Tensor], factor: float) -> None:
-    if factor != 1 and grads:
+def _multiply(params: list[Tensor], factor: float) -> None:
+    if factor != 1 and (grads := [local(p.grad) for p in params if p.grad is not None]):
         torch._foreach_mul_(grads, factor)
-
-
-def needs_closure(optimizer: Any) -> bool:
-    with contextlib.suppress(KeyError):
-        closure = inspect.signature(type(optimizer).step).parameters["closure"]
-        return closure.default is closure.empty
-    return False

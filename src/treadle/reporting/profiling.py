@@ -1,5 +1,6 @@
 """A torch.profiler trace over a range of steps."""
 
+import contextlib
 import logging
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 import torch
 
 from treadle.config.options import ProfileConfig
-from treadle.runtime import Runtime, no_section
+from treadle.runtime import Runtime
+from treadle.state import State
 
 log = logging.getLogger(__name__)
 
@@ -15,8 +17,11 @@ log = logging.getLogger(__name__)
 class Profiler:
     """Records steps `start` up to, but without, `stop`."""
 
-    def __init__(self, config: ProfileConfig, runtime: Runtime, run_dir: Path) -> None:
+    def __init__(
+        self, config: ProfileConfig, runtime: Runtime, state: State, run_dir: Path
+    ) -> None:
         self._config, self._runtime, self._run_dir = config, runtime, run_dir
+        self._state, self._label = state, contextlib.ExitStack()
         self._profile: Any = None
 
     def before_step(self, step: int) -> None:
@@ -25,12 +30,19 @@ class Profiler:
         elif self._profile is None:
             self._profile = torch.profiler.profile()
             self._profile.start()
-            self._runtime.section = torch.profiler.record_function
+            self._runtime.mark = self._mark
+
+    def _mark(self, part: str) -> None:
+        self._label.close()
+        if part:
+            name = f"{self._state.phase}/{part}" if self._state.phase else part
+            self._label.enter_context(torch.profiler.record_function(name))
 
     def close(self) -> None:
         if self._profile is not None:
             profile, self._profile = self._profile, None
-            self._runtime.section = no_section
+            self._mark("")
+            self._runtime.mark = len
             profile.stop()
             path = self._run_dir / f"trace-{self._config.start}-{self._config.stop}.json"
             profile.export_chrome_trace(str(path))

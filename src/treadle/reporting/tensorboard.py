@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary
 
+from treadle.config.schema import to_yaml
 from treadle.reporting.images import Pixels, png
 
 
@@ -27,7 +27,7 @@ class TensorBoardLogger:
         self._write(0, file_version="brain.Event:2")
         # Readers take the first START as the run's own. A later one discards from its step on.
         self._write(step, session_log=SessionLog(status=SessionLog.START))
-        text = yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True)
+        text = to_yaml(config)
         self.log_text(step, "config", f"```yaml\n{text}```")
 
     def _write(self, step: int, **content: Any) -> None:
