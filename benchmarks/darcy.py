@@ -1,0 +1,90 @@
+"""neuraloperator's Darcy recipe, with its Trainer and with ours.
+
+python -m benchmarks.darcy FOLDER, where the folder has its darcy_*.pt files.
+"""
+
+import argparse
+import contextlib
+import io
+import statistics
+import warnings
+from pathlib import Path
+
+import neuralop
+import torch
+from neuralop.data.transforms.data_processors import DefaultDataProcessor
+from neuralop.data.transforms.normalizers import UnitGaussianNormalizer
+from torch.utils.data import DataLoader, StackDataset
+
+from benchmarks.harness import report, timed
+from treadle import OperatorTrainer
+
+EPOCHS = 11
+
+
+def load(path, shuffle=False):
+    data = torch.load(path, weights_only=True)
+    return DataLoader(StackDataset(x=data["x"].float()[:, None], y=data["y"][:, None]), 64, shuffle)
+
+
+def theirs(model, train, sets, device, folder):
+    normalizer = UnitGaussianNormalizer(dim=[0, 2, 3])
+    normalizer.fit(train.dataset.datasets["y"])
+    optimizer = neuralop.training.AdamW(model.to(device).parameters(), lr=1e-2, weight_decay=1e-4)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=30)
+    processor = DefaultDataProcessor(None, normalizer).to(device)
+    trainer = neuralop.Trainer(
+        model=model, n_epochs=EPOCHS, device=device, data_processor=processor
+    )
+    losses = {"training_loss": neuralop.H1Loss(2), "eval_losses": {"l2": neuralop.LpLoss(2)}}
+    with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        metrics = trainer.train(train, sets, optimizer, scheduler, **losses)
+    return [float(metrics[f"{name}_l2"]) for name in sets]
+
+
+def ours(model, train, sets, device, folder):
+    config = {
+        "max_epochs": EPOCHS,
+        "normalize": ["y"],
+        "optimizer": {"lr": 1e-2, "weight_decay": 1e-4},
+    }
+    config |= {"scheduler": {"class": "CosineAnnealingLR", "T_max": 30, "frequency": "epoch"}}
+    config |= {"run_dir": folder, "device": device, "progress": "off"}
+    losses = {"loss": neuralop.H1Loss(2), "metrics": {"l2": neuralop.LpLoss(2)}}
+    metrics = OperatorTrainer(model, train, sets, config, **losses).fit().metrics
+    return [metrics[f"{name}/l2"] for name in sets]
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--device", default="cpu")
+    options = parser.parse_args()
+    train = load(options.folder / "darcy_train_16.pt", shuffle=True)
+    sets = {size: load(options.folder / f"darcy_test_{size}.pt") for size in (16, 32)}
+    contenders = {"neuraloperator's Trainer": theirs, "Treadle": ours}
+    errors, seconds = ({name: [] for name in contenders} for _ in range(2))
+
+    def measure(name, seed):
+        torch.manual_seed(seed)
+        shape = {"in_channels": 1, "out_channels": 1, "hidden_channels": 24}
+        model = neuralop.models.FNO(n_modes=(8, 8), projection_channel_ratio=2, **shape)
+        arguments = model, train, sets, options.device
+        return timed(lambda f: errors[name].append(contenders[name](*arguments, f)), options.device)
+
+    for name in contenders:  # To warm up.
+        measure(name, 0)
+        errors[name].clear()
+    for seed in range(3):
+        for name in list(contenders)[:: -1 if seed % 2 else 1]:
+            seconds[name].append(measure(name, seed))
+    report("Darcy flow, 11 epochs, seeds 0 to 2", seconds)
+    for name, found in errors.items():
+        for size, column in zip(sets, zip(*found, strict=True), strict=True):
+            each = ", ".join(f"{error:.3f}" for error in column)
+            print(f"  {name}, relative L2 at {size}: {statistics.median(column):.3f} ({each})")
+
+
+if __name__ == "__main__":
+    main()
