@@ -380,6 +380,7 @@ class Trainer:
     def _make_training(self, runtime: Runtime) -> Training:
         session = self._session
         source = session.open_training(self.train_loader)
+        preflight.check_not_empty(source.name, source.loader, self.world.size)
         self._length = measure_run(runtime, source)
         self.total_steps = self._length.total("steps")
         self.state.reset()

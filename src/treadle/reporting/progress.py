@@ -17,11 +17,13 @@ class _Console(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         text = ("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+        # A notebook shows stderr as an alarm, and out of order with stdout.
+        stream = sys.stdout if _in_notebook() else sys.stderr
         with contextlib.suppress(OSError, ValueError):  # A closed pipe must not end the run.
             if self.bar is None:
-                print(text, file=sys.stderr, flush=True)
+                print(text, file=stream, flush=True)
             else:
-                self.bar.write(text, file=sys.stdout if _in_notebook() else sys.stderr)
+                self.bar.write(text, file=stream)
 
 
 _console = _Console()

@@ -3,7 +3,7 @@
 import importlib.util
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -20,11 +20,10 @@ from treadle.losses import H1Loss, LpLoss
 from treadle.optim.phase import Phase
 from treadle.reporting import fields
 from treadle.trainer import Loader, Trainer, ValidLoaders
+from treadle.trainers import rollout
 from treadle.trainers.calling import Signature, named_functions, pick
 from treadle.trainers.normalizer import Normalizer
-
-Batch = dict[str, Any]
-_MOST_ROLLOUT_STEPS = 10_000
+from treadle.trainers.rollout import Batch, Frame
 
 
 @dataclass
@@ -43,13 +42,6 @@ class OperatorConfig(TrainConfig):
     unroll: Count | None = None
     unroll_gradients: bool = True
     time_axis: Literal[1, 2] = 1
-
-
-class Frame(NamedTuple):
-    """One application of the model: its output, and the batch that a loss compares it with."""
-
-    output: Any
-    batch: Batch
 
 
 class OperatorTrainer(Trainer):
@@ -155,8 +147,8 @@ class OperatorTrainer(Trainer):
             self.log_images(f"{name}/fields", images, columns=4)
 
     def _valid_frames(self, batch: Any) -> Iterable[Frame]:
-        if rollout := self.config.rollout.get(self.state.valid_set or ""):
-            return self._rollout(batch, rollout.horizon)
+        if rolled := self.config.rollout.get(self.state.valid_set or ""):
+            return self._rollout(batch, rolled.horizon)
         return [self._apply(self._as_dict(batch))]
 
     def _after_set(self, name: str, figures: Mapping[str, float]) -> None:
@@ -243,56 +235,17 @@ class OperatorTrainer(Trainer):
         value: Tensor = function(output, target, **pick(frame.batch, keys, "the loss's arguments"))
         return value / len(output) if getattr(function, "reduction", None) == "sum" else value
 
-    # Rollouts
-
     def _rollout(self, batch: Any, horizon: int | None) -> Iterator[Frame]:
-        follow = self._follow_processor if self._processor_steps else self._feed_back
-        return follow(self._as_dict(batch), horizon)
+        config, entries = self.config, self._as_dict(batch)
+        if self._processor_steps:
+            steps = self._preprocess, self._run_model
+            return rollout.follow_processor(*steps, entries, horizon, config.unroll_gradients)
+        return rollout.feed_back(
+            self._apply, self._layout(), entries, horizon, config.unroll_gradients
+        )
 
-    def _feed_back(self, batch: Batch, horizon: int | None) -> Iterator[Frame]:
-        """The input is a window of frames along its channels, which each prediction moves on."""
-        fed, key = self._fed_key(), self.config.target_key
-        window, _ = pick(batch, [fed, key], "input_keys and target_key").values()
-        truths = self._frames_of(batch)
-        if horizon is not None and horizon > len(truths):
-            raise ConfigError(
-                f"a horizon of {horizon} is longer than the trajectory: '{key}' has shape "
-                f"{tuple(batch[key].shape)}, which is {len(truths)} frame(s)."
-            )
-        for truth in truths[:horizon]:
-            yield (frame := self._apply(batch | {fed: window, key: truth}))
-            output = frame.output if self.config.unroll_gradients else frame.output.detach()
-            if window.shape[1] % output.shape[1] or window.shape[2:] != output.shape[2:]:
-                raise ConfigError(
-                    f"a prediction of shape {tuple(output.shape)} cannot be fed back into '{fed}' "
-                    f"of shape {tuple(window.shape)}. Use a processor that takes 'step'."
-                )
-            window = torch.cat([window[:, output.shape[1] :], output.to(window.dtype)], 1)
-
-    def _frames_of(self, batch: Batch) -> tuple[Tensor, ...]:
-        trajectory: Tensor = batch[self.config.target_key]
-        if trajectory.ndim == batch[self._fed_key()].ndim:  # One channel, with time in its place.
-            return tuple(trajectory.split(1, 1))
-        return trajectory.unbind(self.config.time_axis)
-
-    def _follow_processor(self, batch: Batch, horizon: int | None) -> Iterator[Frame]:
-        for step in range(horizon or _MOST_ROLLOUT_STEPS):
-            if (prepared := self._preprocess(batch, step=step)) is None:
-                if step and horizon is None:
-                    return
-                raise ConfigError(
-                    f"a horizon of {horizon or 1} is longer than the trajectory: the processor "
-                    f"ended it after {step} step(s)."
-                )
-            yield (frame := self._run_model(prepared, step=step))
-            batch = dict(frame.batch)
-            if not self.config.unroll_gradients:
-                batch = batches.map_tensors(Tensor.detach, batch)
-        if horizon is None:
-            raise ConfigError(
-                f"the rollout has not ended after {_MOST_ROLLOUT_STEPS} steps. Set its horizon, or "
-                "have the processor's preprocess return None at the end."
-            )
+    def _layout(self) -> rollout.Layout:
+        return rollout.Layout(self._fed_key(), self.config.target_key, self.config.time_axis)
 
     # Statistics
 
@@ -316,7 +269,7 @@ class OperatorTrainer(Trainer):
         step = {"step": 0} if self._processor_steps and self.config.unroll else {}
         found = self._preprocess(self._as_dict(batch), **step)
         if self.config.unroll and not self._processor_steps:
-            found[self.config.target_key] = torch.cat(self._frames_of(found))
+            found[self.config.target_key] = torch.cat(self._layout().frames(found))
         return pick(found, self.normalizer.keys, "normalize")
 
 
