@@ -73,6 +73,8 @@ class Runtime:
                     param.data = param.data.to(memory_format=torch.channels_last)
 
     def _shard(self, roots: Mapping[str, nn.Module]) -> None:
+        if torch.__version__ < "2.13":
+            raise ConfigError(f"strategy: fsdp needs torch 2.13 or later, not {torch.__version__}.")
         from treadle.distributed import fsdp  # Slow to import.
 
         options = self.config.distributed

@@ -5,9 +5,14 @@ import pickle
 import traceback
 from pathlib import Path
 
+import pytest
 import torch
 
 import treadle
+
+FSDP = ("fsdp",) if torch.__version__ >= "2.13" else ()
+STRATEGIES = ("ddp", "allreduce", *FSDP)
+needs_fsdp = pytest.mark.skipif(not FSDP, reason="needs a later torch")
 
 
 def _run_cases(cases, folder):

@@ -11,7 +11,7 @@ import torchmetrics
 from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler
 
-from tests.distributed.ranks import run_cases, strategy_options, whole
+from tests.distributed.ranks import STRATEGIES, needs_fsdp, run_cases, strategy_options, whole
 from tests.support import (
     Augmented,
     Tokens,
@@ -28,8 +28,6 @@ from tests.support import (
 from treadle import SupervisedTrainer, load_weights
 from treadle.metrics import ConfusionMatrix, FrechetDistance, Gathered
 from treadle.samplers import BudgetBatchSampler, MixtureSampler
-
-STRATEGIES = ("ddp", "allreduce", "fsdp")
 
 
 class Branching(nn.Module):
@@ -230,7 +228,7 @@ def narrow_wire():
     return narrow("allreduce", 1, distributed={"gradient_dtype": "bf16"})
 
 
-@pytest.mark.parametrize("case", [*STRATEGIES, "each batch"])
+@pytest.mark.parametrize("case", [*STRATEGIES, pytest.param("each batch", marks=needs_fsdp)])
 def test_each_strategy_equals_one_process(outcomes, case):
     size, found = outcomes
     alone = train(None, size)

@@ -11,11 +11,9 @@ import torch
 import torch.utils.checkpoint
 from torch.utils.data import DataLoader
 
-from tests.distributed.ranks import run_cases, strategy_options, whole
+from tests.distributed.ranks import STRATEGIES, run_cases, strategy_options, whole
 from tests.optim.test_guards import exhaust
 from tests.support import Regression, checkpoints, distance, hook, loader, make, mlp, points
-
-STRATEGIES = ("ddp", "allreduce", "fsdp")
 
 
 class Faulty(Regression):

@@ -1,4 +1,5 @@
 import collections
+import itertools
 import pickle
 import shutil
 from pathlib import Path
@@ -7,7 +8,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from tests.distributed.ranks import run_cases, strategy_options, whole
+from tests.distributed.ranks import FSDP, STRATEGIES, needs_fsdp, run_cases, strategy_options, whole
 from tests.support import (
     Augmented,
     Regression,
@@ -21,8 +22,6 @@ from tests.support import (
     stop_at,
 )
 from treadle import CheckpointError, load_weights
-
-STRATEGIES = ("ddp", "allreduce", "fsdp")
 
 
 class OwnState(Regression):
@@ -97,9 +96,9 @@ def several_checkpoints():
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("resume")
     on_two = {name: (stop_and_continue, name) for name in STRATEGIES}
-    on_two |= {f"begin {name}": (begin, name, name) for name in ("ddp", "fsdp")}
+    on_two |= {f"begin {name}": (begin, name, name) for name in ("ddp", *FSDP)}
     two = run_cases(2, on_two | {"several": (several_checkpoints,)}, folder)
-    moves = [("ddp", "ddp"), ("fsdp", "fsdp"), ("ddp", "fsdp"), ("fsdp", "ddp")]
+    moves = list(itertools.product(("ddp", *FSDP), repeat=2))
     for before, after in moves:
         shutil.copytree(folder / before, folder / f"{before}-to-{after}")
     on_three = {name: (stop_and_continue, name) for name in STRATEGIES}
@@ -116,8 +115,8 @@ def test_resume_is_bit_exact_on_two_and_three_ranks(runs, strategy):
         assert_identical(broken, unbroken)
 
 
-@pytest.mark.parametrize("before", ["ddp", "fsdp"])
-@pytest.mark.parametrize("after", [None, "ddp", "fsdp"])
+@pytest.mark.parametrize("before", ["ddp", *FSDP])
+@pytest.mark.parametrize("after", [None, "ddp", *FSDP])
 def test_two_ranks_continue_on_one_and_three(runs, before, after, caplog):
     folder, two, three = runs
     if after is None:
@@ -138,6 +137,7 @@ def test_changed_global_batch_is_reported(runs, caplog):
     assert "global_batch: 6 -> 3" in caplog.text
 
 
+@needs_fsdp
 def test_sharded_checkpoints_are_pruned_and_damage_is_passed_over(runs, caplog):
     shutil.copytree(runs[0] / "several", "run")
     shards = sorted(Path("run/checkpoints").glob("*.shards"))
@@ -151,6 +151,7 @@ def test_sharded_checkpoints_are_pruned_and_damage_is_passed_over(runs, caplog):
     assert distance(model, alone.model) < 1e-9
 
 
+@needs_fsdp
 def test_shards_index_may_not_hold_other_objects(runs):
     import zlib
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from tests.distributed.ranks import run_cases, strategy_options, whole
+from tests.distributed.ranks import FSDP, run_cases, strategy_options, whole
 from tests.support import (
     QUIET,
     assert_identical,
@@ -158,13 +158,13 @@ def on_ranks(strategy, gamma):
 
 
 def test_two_ranks(tmp_path):
-    recipes = [("auto", 3), ("ddp", 3), ("fsdp", 0)]
+    recipes = [("auto", 3), ("ddp", 3), *[(name, 0) for name in FSDP]]
     cases = {recipe: (on_ranks, *recipe) for recipe in [*recipes, ("fsdp", 3)]}
     cases |= {kind: (with_norm, kind) for kind in ("batch", "spectral")}
     found = run_cases(2, cases | {"frechet": (frechet_on_ranks,)}, tmp_path)
     for recipe in recipes:
         assert distance(found[recipe][1], by_hand(gamma=recipe[1])) < 1e-9
-    assert "cannot do the double backward" in found["fsdp", 3][0][1]
+    assert ("cannot do the double backward" if FSDP else "needs torch") in found["fsdp", 3][0][1]
     for kind in ("batch", "spectral"):
         assert_identical(*found[kind])
     assert found["frechet"] == pytest.approx(

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, StackDataset
 
-from tests.distributed.ranks import run_cases, strategy_options, whole
+from tests.distributed.ranks import STRATEGIES, run_cases, strategy_options, whole
 from tests.support import assert_identical, distance, final_state, make, weights
 from treadle import ConfigError, OperatorTrainer
 from treadle.losses import H1Loss, LpLoss
@@ -106,9 +106,7 @@ def on_ranks(strategy, batch_size=4):
 
 
 def test_complex_model_and_statistics_on_two_ranks(tmp_path):
-    found = run_cases(
-        2, {name: (on_ranks, name) for name in ("ddp", "allreduce", "fsdp")}, tmp_path
-    )
+    found = run_cases(2, {name: (on_ranks, name) for name in STRATEGIES}, tmp_path)
     error, model, statistics = on_ranks(None)
     for _, (their_error, their_model, their_statistics) in found.values():
         assert abs(their_error - error) < 1e-9 and distance(their_model, model) < 1e-9
