@@ -96,8 +96,10 @@ def test_format_1_run_opens_and_continues(caplog):
     treadle.load_weights(fixture_run("unused", 1).model, "old", ema=True)
     treadle.load_config("old/config.yaml")
     continued, unbroken = fixture_run("old", 12), fixture_run("new", 12)
+    started = []
+    continued.callbacks.append(hook(on_fit_start=lambda t: started.append(t.state.step)))
     ours, theirs = continued.fit(), unbroken.fit()
-    assert "Continuing from" in caplog.text and "at step 7" in caplog.text
+    assert started == [7]
     assert "scheduler" not in caplog.text and continued.state.extra == {"count": 12}
     for key in ("model", "ema"):
         assert distance(newest("old")[key], newest("new")[key]) < 1e-9

@@ -51,7 +51,7 @@ def test_export(result):
         (["show", "nowhere"], "not a run folder"),
         (["plot", "run", "-m", "valid/acc"], "valid/loss"),
         (["export", "run", "run/checkpoints/step-00000010.pt"], "would overwrite"),
-        (["export", "run", "absent/out.pt"], "No such file"),
+        (["export", "run", "absent/out.pt"], "no folder absent"),
     ],
 )
 def test_errors_are_one_line(result, arguments, message, capsys):

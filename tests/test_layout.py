@@ -10,7 +10,7 @@ SOURCE = ROOT / "src/treadle"
 # A module may import from its own package and from earlier lines.
 LAYERS = """
 errors state seeding signals
-config devices steps
+config devices steps calling
 distributed
 length decisions hooks modules data losses metrics samplers
 runtime checkpoint

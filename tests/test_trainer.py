@@ -395,3 +395,49 @@ def test_loader_may_be_replaced_at_an_epochs_start():
         trainer.train_loader = loader(20, 10 if trainer.state.epoch else 4)
 
     assert make(callbacks=[hook(on_epoch_start=grow)]).fit().steps == 5 + 2
+
+
+def test_lone_parameter_is_saved_and_restored():
+    class Tempered(Regression):
+        def train_step(self, batch):
+            return super().train_step(batch) * self.scale
+
+        def build_optimizer(self):
+            return torch.optim.SGD([*self.model.parameters(), self.scale], 0.01)
+
+    trainers = [make(Tempered, run_dir="run") for _ in range(2)]
+    for trainer in trainers:
+        trainer.scale = nn.Parameter(torch.ones(()))
+        trainer.fit()
+    assert trainers[0].scale == trainers[1].scale != 1
+
+
+def own_optimizer(*more):
+    return {"build_optimizer": lambda self: torch.optim.SGD([*self.model.parameters(), *more], 0.1)}
+
+
+@pytest.mark.parametrize(
+    ("methods", "words"),
+    [
+        ({"validation_step": print}, "Name it valid_step"),
+        ({"train_step": lambda self, batch: None}, "Does train_step return one"),
+        (own_optimizer(), "optimizer.lr is 0.5"),
+        (own_optimizer(torch.ones(1, requires_grad=True)), "are not saved"),
+    ],
+)
+def test_oversights_are_warned_about(methods, words, caplog):
+    make(type("Careless", (Regression,), methods), optimizer={"lr": 0.5}, max_bad_steps=3).fit()
+    assert words in caplog.text
+
+
+def test_calling_backward_gets_the_right_advice():
+    def train_step(self, batch):
+        (loss := Regression.train_step(self, batch)).backward()
+        return loss
+
+    with pytest.raises(RuntimeError, match="without calling backward"):
+        make(type("Eager", (Trainer,), {"train_step": train_step})).fit()
+
+
+def test_predict_passes_a_dict_batchs_inputs_alone():
+    assert make().predict([{"input": x, "y": y} for x, y in loader()]).shape == (20, 1)

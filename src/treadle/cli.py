@@ -107,6 +107,8 @@ def _export(options: argparse.Namespace) -> None:
         raise ConfigError(
             f"{out} is a checkpoint, which exporting would overwrite. Choose another name."
         )
+    if not out.parent.is_dir():
+        raise ConfigError(f"there is no folder {out.parent} to write to.")
     weights = read_weights(options.run, options.which, options.ema)
     if out.suffix == ".safetensors":
         if others := [key for key, value in weights.items() if not isinstance(value, torch.Tensor)]:

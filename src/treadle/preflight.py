@@ -1,6 +1,8 @@
 """Checks on what a trainer is given, made as early as each can be."""
 
 import inspect
+import itertools
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,8 +14,21 @@ from treadle.config.options import DEFAULT_OPTIMIZER
 from treadle.data.order import length_of
 from treadle.errors import ConfigError, listing
 from treadle.length import limits
+from treadle.modules import Modules
 from treadle.optim import factory
 from treadle.optim.phase import Phase
+
+log = logging.getLogger(__name__)
+_FOREIGN = {
+    "training_step": "train_step",
+    "validation_step": "valid_step",
+    "configure_optimizers": "build_optimizer",
+    "on_train_start": "on_fit_start",
+    "on_train_epoch_start": "on_epoch_start",
+    "on_train_batch_end": "on_step_end",
+    "on_train_epoch_end": "on_epoch_end",
+    "on_validation_epoch_end": "on_valid_end",
+}
 
 
 def check_model(model: Any) -> None:
@@ -40,6 +55,32 @@ def check_step(step: Callable[..., Any]) -> None:
             f"{step.__name__}{inspect.signature(step)} must take the batch alone. In place of a "
             "batch_idx, read self.state.step; in place of an optimiser's index, self.state.phase."
         ) from None
+
+
+def warn_of_foreign_methods(owners: Sequence[Any]) -> None:
+    for owner, (theirs, ours) in itertools.product(owners, _FOREIGN.items()):
+        if hasattr(owner, theirs):
+            log.warning("%s.%s is never called. Name it %s.", type(owner).__name__, theirs, ours)
+
+
+def warn_of_oversights(phases: Sequence[Phase], config: TrainConfig, modules: Modules) -> None:
+    owned = {id(p) for phase in phases for g in phase.optimizer.param_groups for p in g["params"]}
+    idle = [n for n, p in modules.parameters.items() if p.requires_grad and id(p) not in owned]
+    if idle := [name for name in idle if not name.startswith(("model.", "_"))]:
+        log.warning(
+            "No optimiser trains %s. Add that to the model, or freeze it.", listing(idle, 3)
+        )
+    if strays := owned - set(map(id, modules.parameters.values())):
+        log.warning(
+            "%d optimised parameter(s) are in no module or attribute of the trainer, and so are "
+            "not saved. Make them one.",
+            len(strays),
+        )
+    asked, used = config.optimizer.get("lr"), phases[0].optimizer.defaults.get("lr")
+    if len(phases) == 1 and asked not in (None, DEFAULT_OPTIMIZER["lr"], used):
+        log.warning(
+            "optimizer.lr is %s, but the trainer built its own optimiser with %s.", asked, used
+        )
 
 
 def check_callbacks(callbacks: Sequence[Any]) -> None:

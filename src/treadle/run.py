@@ -17,7 +17,7 @@ from treadle.config.options import SetConfig
 from treadle.data.sources import Source
 from treadle.distributed import slurm
 from treadle.distributed.world import World
-from treadle.errors import ConfigError, listing
+from treadle.errors import ConfigError
 from treadle.length import Cadence, limits
 from treadle.monitor import Monitor
 from treadle.persistence import Persistence
@@ -155,13 +155,6 @@ class Run:
             g for one in self.training.optimizers.values() for g in one.optimizer.param_groups
         ]
         trainable = {id(p): p.numel() for g in groups for p in g["params"] if p.requires_grad}
-        everyones = self._runtime.modules.parameters.items()
-        idle = [n for n, p in everyones if p.requires_grad and id(p) not in trainable]
-        if idle := [name for name in idle if not name.startswith(("model.", "_"))]:
-            log.warning(
-                "No optimiser trains %s. Make them part of the model, or freeze them.",
-                listing(idle, 3),
-            )
         world = self._world
         log.info(
             "Training %s of %s parameters on %s%s in %s. The run is in %s",
@@ -284,7 +277,7 @@ class Run:
             return
         self._store.wait()
         if self._world.is_main:
-            log.warning(
+            log.info(
                 "Stopped by signal %d at step %d, in %s", number, self._state.step, self.run_dir
             )
         if self._config.distributed.requeue and number == signals.WARNING:

@@ -89,7 +89,11 @@ class Runtime:
         if self.world.size == 1 or config.strategy == "fsdp":
             return
         simple = not needs_allreduce and config.on_oom == "raise" and self._wire_dtype is None
-        if config.strategy == "ddp" or (config.strategy == "auto" and simple):
+        # An older DDP fails on complex gradients, and all-reduce gives the same result.
+        able = torch.__version__ >= "2.13" or not any(
+            map(torch.is_complex, self.modules.parameters.values())
+        )
+        if able and (config.strategy == "ddp" or (config.strategy == "auto" and simple)):
             self.strategy = DDP(self.world)
         else:
             self.strategy = AllReduce(self.world, self._wire_dtype)

@@ -41,9 +41,10 @@ def training_loss(values: Mapping[str, Any]) -> Tensor:
         raise ConfigError(f"train_step returned a dict without 'loss'. It has: {listing(values)}.")
     loss = values["loss"]
     if not isinstance(loss, Tensor):
+        advice = "a dict with 'loss' and other scalars"
+        advice = "the loss tensor, without .item()" if isinstance(loss, float) else advice
         raise ConfigError(
-            f"train_step returned a {type(loss).__name__} as its loss. Return the loss tensor "
-            "itself, without .item(), or a dict with 'loss' and other scalars."
+            f"train_step returned a {type(loss).__name__} as its loss. Return {advice}."
         )
     if loss.numel() != 1 or loss.is_complex():
         scalar(loss, "loss")

@@ -52,8 +52,10 @@ def check_trainer(make_trainer: Callable[[], Trainer], steps: int = 6) -> Report
 
     `make_trainer` must build a new model and trainer each time. Their limits are replaced.
     """
-    if steps < 2:
-        raise ConfigError("check_trainer needs 2 or more steps.")
+    if not callable(make_trainer) or steps < 2:
+        raise ConfigError(
+            "check_trainer needs a function that builds a trainer, and 2 or more steps."
+        )
     with tempfile.TemporaryDirectory() as scratch, seeding.preserved(torch.device("cpu")):
         made: list[Trainer] = []
 

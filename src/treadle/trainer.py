@@ -13,6 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from treadle import devices, hooks, preflight, seeding, trials
+from treadle.calling import call_with_its_keys
 from treadle.checkpoint import attributes
 from treadle.checkpoint.weights import load_weights
 from treadle.config import Interval, TrainConfig, make_config
@@ -26,6 +27,7 @@ from treadle.monitor import main_mode
 from treadle.optim import factory
 from treadle.optim.optimizers import attach_schedulers
 from treadle.optim.phase import Phase
+from treadle.optim.schedules import ScheduledValues, final_values
 from treadle.reporting import progress
 from treadle.run import Run, find_start
 from treadle.runtime import Runtime
@@ -82,7 +84,7 @@ class Trainer:
         #: The run's length, once `fit` has started and if it can be known.
         self.total_steps: int | None = None
         #: The current value of each of the config's `schedules`.
-        self.scheduled: dict[str, float] = {}
+        self.scheduled = ScheduledValues()
         seed = self.world.broadcast(int(torch.randint(2**31, (), device="cpu")))
         self._session = Session(self.world, seed)
 
@@ -99,7 +101,7 @@ class Trainer:
     def predict_step(self, batch: Any) -> Any:
         """Return one batch's output. By default, the model's for the batch's first element."""
         if isinstance(batch, Mapping):
-            return self.model(**batch)
+            return call_with_its_keys(self.model, batch)
         return self.model(batch[0] if isinstance(batch, list | tuple) else batch)
 
     def batch_weight(self, batch: Any) -> Any:
@@ -314,6 +316,7 @@ class Trainer:
             if self._session.validator is None:
                 self._enter(stack)
                 self._make_validator(self._make_runtime(stack))
+                self.scheduled.update(final_values(self.config.schedules) | self.scheduled)
                 self._prepare_from_data()
             yield
 
@@ -325,7 +328,7 @@ class Trainer:
             runtime = self._make_runtime(stack)
             stack.enter_context(trials.undone(vars(self), self.callbacks, runtime.modules))
             self._session, self.state = copy.copy(self._session), copy.deepcopy(self.state)
-            self.scheduled = {}
+            self.scheduled = ScheduledValues()
             stack.callback(self._session.end_call)
             training = self._make_training(runtime)
             stack.enter_context(training.feed.source.untouched())
@@ -400,6 +403,9 @@ class Trainer:
             self.scheduled,
         )
         training = Training(runtime, self.state, session.seed, source, self._length, recipe)
+        if self.world.is_main:
+            preflight.warn_of_foreign_methods([self, *self.callbacks])
+            preflight.warn_of_oversights(phases, self.config, runtime.modules)
         session.training, session.ema, session.notes = training, training.ema, training.notes
         self._make_validator(runtime)
         return training

@@ -1,6 +1,7 @@
 """Everything that one step needs, from taking its window to advancing the schedules."""
 
 import functools
+import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -28,6 +29,8 @@ from treadle.reporting.averages import Averages, Notes
 from treadle.reporting.speed import Speed
 from treadle.runtime import Runtime
 from treadle.state import State
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -95,6 +98,7 @@ class Training:
         #: The latest step's window, and each group's learning rate in it.
         self.window = Window([], None)
         self._rates: dict[str, list[Any]] = {}
+        self._idle_steps = 0
         self.start()
 
     def _add_phase(self, phase: Phase, prefix: str, recipe: Recipe) -> None:
@@ -182,6 +186,11 @@ class Training:
         state.epoch_step += 1
         state.samples += int(samples)
         state.skipped_steps += self._rejected or (self._sums is not None and not self._updated)
+        self._idle_steps = 0 if self._updated or self._rejected else self._idle_steps + 1
+        if self._idle_steps == self._config.max_bad_steps and self._world.is_main:
+            log.warning(
+                "%d steps in a row had no loss. Does train_step return one?", self._idle_steps
+            )
         for scheduled in self._stepwise:
             scheduled.step()
         per_epoch = self._config.steps_per_epoch
@@ -208,8 +217,9 @@ class Training:
                 scheduled.step(metric)
 
     def settings(self) -> Mapping[str, float]:
-        """The learning rates of the latest updates, and the loss scales."""
-        figures = {}
+        """The learning rates of the latest updates, the loss scales and the scheduled scalars."""
+        named = self._schedules.named_values()
+        figures = {f"train/scheduled/{name}": value for name, value in named.items()}
         for updater in self.updaters:
             prefix, groups = updater.prefix, updater.phase.optimizer.param_groups
             rates = self._rates.get(prefix) or [group["lr"] for group in groups]

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from tests.optim.test_factory import GROUPS
-from tests.support import hook, loader, make
+from tests.support import Regression, hook, loader, make
 from treadle import ConfigError
 
 
@@ -87,3 +87,16 @@ def test_run_of_unknown_batches_is_counted_in_samples():
 def test_impossible_schedules_are_refused(config, message):
     with pytest.raises(ConfigError, match=message):
         make(**config).fit()
+
+
+def test_named_scalar_is_logged_and_is_there_without_training():
+    class Weighted(Regression):
+        def valid_step(self, batch):
+            return self.scheduled["kl"]
+
+    schedules = {"kl": {"peak": 2, "warmup": "20 steps", "decay": "constant"}}
+    trainer = make(Weighted, schedules=schedules, max_steps=20, log_every="5 steps")
+    assert trainer.validate(loader()) == {"valid/loss": 2}
+    assert trainer.fit().history[0]["train/scheduled/kl"] == 0.5
+    with pytest.raises(KeyError, match="has: kl"):
+        trainer.scheduled["beta"]

@@ -102,11 +102,13 @@ def test_redirected_output_is_plain_lines():
 
 
 def test_terminal_gets_a_bar():
+    import fcntl
     import pty
+    import struct
     import termios
 
     screen, terminal = pty.openpty()
-    termios.tcsetwinsize(terminal, (24, 100)) if hasattr(termios, "tcsetwinsize") else None
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
     succeed("-c", SCRIPT, capture_output=False, stderr=terminal)
     assert re.search(r"100%.*10/10.*loss", os.read(screen, 9999).decode())
 

@@ -23,8 +23,8 @@ def _members(attributes: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         if type(value) in (list, tuple, dict):
             items = value.items() if isinstance(value, dict) else enumerate(value)
             yield from ((f"{name}.{key}", item) for key, item in items)
-        else:
-            yield name, value
+        else:  # In a module, a lone parameter is moved, shared and saved like any other.
+            yield name, nn.ParameterList([value]) if isinstance(value, nn.Parameter) else value
 
 
 def find_modules(attributes: Mapping[str, Any], callbacks: Iterable[Any]) -> dict[str, nn.Module]:

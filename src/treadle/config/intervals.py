@@ -82,6 +82,8 @@ def duration(value: object) -> str:
 
 def stretch(value: object) -> str:
     """The standard spelling of a part of a schedule."""
+    if isinstance(value, int | float) and value:
+        raise ValueError("it needs a unit, as in '100 steps', '2 epochs', '200k samples' or '5%'")
     interval = Interval.parse("0 steps" if value in (0, "0", "never") else str(value))
     if interval.unit == "seconds":
         raise ValueError("a time cannot be repeated exactly. Use steps, epochs, samples or '5%'")

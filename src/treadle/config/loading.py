@@ -15,6 +15,11 @@ from treadle.errors import ConfigError
 
 C = TypeVar("C", bound=TrainConfig)
 Source = TrainConfig | Mapping[Any, Any] | str | os.PathLike[str] | None
+_MISPLACED = {
+    "lr": "optimizer.lr",
+    "learning_rate": "optimizer.lr",
+    "weight_decay": "optimizer.weight_decay",
+}
 
 
 @overload
@@ -49,6 +54,8 @@ def load_config(
     except OptionError as error:
         if error.problem == "unknown option" and (owner := _owner(error.path, config_class)):
             error.remedy = f"It is an option of {owner}: use its trainer, or config_class={owner}."
+        elif error.problem == "unknown option" and error.path in _MISPLACED:
+            error.remedy = f"Did you mean '{_MISPLACED[error.path]}'?"
         raise ConfigError(error.wording(origin)) from None
 
 

@@ -17,6 +17,7 @@ from treadle.distributed.collectives import is_sharded, local
 from treadle.reporting.averages import Notes
 from treadle.runtime import Runtime
 
+_BACKWARD_ADVICE = "Treadle: return the loss without calling backward, and detach what you keep."
 _TWICE_ADVICE = "Treadle: declare Phase(..., double_backward=True), and that phase runs eagerly."
 
 
@@ -135,6 +136,8 @@ class Gradients:
                 if not devices.is_out_of_memory(error):
                     if "double backward" in str(error) and runtime.config.compile:
                         steps.add_advice(error, _TWICE_ADVICE)
+                    elif "backward through the graph a second time" in str(error):
+                        steps.add_advice(error, _BACKWARD_ADVICE)
                     raise
                 if not self._recovers:
                     steps.add_advice(error, steps.OOM_ADVICE)

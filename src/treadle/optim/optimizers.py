@@ -156,9 +156,8 @@ class Scheduled:
         """
         self._check_fit(state)
         changes, saved_groups = [], state["optimizer"]["param_groups"]
-        rescheduled = self._kind() != state["scheduler_class"] or (
-            repr(self._initial_schedule) != repr(state["initial_scheduler"])
-        )
+        edited = self._edited_schedule(state)
+        rescheduled = self._kind() != state["scheduler_class"] or bool(edited)
         groups = []
         for now, new, old, saved in zip(
             self.optimizer.param_groups, self.initial, state["initial"], saved_groups, strict=True
@@ -183,11 +182,14 @@ class Scheduled:
         self._reschedule(state, counts)
         return [*dict.fromkeys(changes), f"scheduler: now {self._kind()}, at the saved position"]
 
+    def _edited_schedule(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """The scheduler's changed settings. Versions of torch differ in which keys there are."""
+        before, now = state["initial_scheduler"] or {}, self._initial_schedule or {}
+        return {k: v for k, v in now.items() if k in before and repr(v) != repr(before[k])}
+
     def _reschedule(self, state: Mapping[str, Any], counts: Mapping[str, int]) -> None:
         if self.on_plateau and self._kind() == state["scheduler_class"]:
-            before, now = state["initial_scheduler"], self._initial_schedule
-            edited = {key: value for key, value in now.items() if value != before.get(key)}
-            self.scheduler.load_state_dict(state["scheduler"] | edited)
+            self.scheduler.load_state_dict(state["scheduler"] | self._edited_schedule(state))
             return
         # Run the new schedule from its start, so that it stands where it would have stood.
         for group, initial in zip(self.optimizer.param_groups, self.initial, strict=True):

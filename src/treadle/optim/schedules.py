@@ -6,12 +6,27 @@ from typing import Any
 
 from treadle.config import Interval
 from treadle.config.options import ScheduleConfig
-from treadle.errors import ConfigError
+from treadle.errors import ConfigError, listing
 from treadle.length import RunLength
 from treadle.optim.optimizers import Scheduled
 from treadle.state import State
 
 OPTIMIZER_SETTINGS = ("lr", "weight_decay", "momentum", "beta1")
+
+
+class ScheduledValues(dict[str, float]):
+    def __missing__(self, name: str) -> float:
+        raise KeyError(
+            f"there is no schedule '{name}'. The config's schedules has: {listing(self)}"
+        )
+
+
+def final_values(configs: Mapping[str, ScheduleConfig]) -> dict[str, float]:
+    """Where the schedules end, for a trainer that evaluates without having trained."""
+    peaked = ((name, config, config.peak) for name, config in configs.items())
+    return {
+        n: peak if c.decay == "constant" else c.end for n, c, peak in peaked if peak is not None
+    }
 
 
 class Curve:
@@ -76,6 +91,9 @@ class Schedules:
                 usual, ratios = _ratios(name, owner)
                 peak = usual if config.peak is None else config.peak
                 self._settings.append((name, curve, peak, owner.optimizer, ratios))
+
+    def named_values(self) -> dict[str, float]:
+        return {name: self._values[name] for name, _, _ in self._named}
 
     def apply(self, state: State) -> None:
         for name, curve, peak in self._named:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from treadle import preflight
+from treadle.calling import Signature, named_functions, pick
 from treadle.checkpoint.weights import load_into, read_source
 from treadle.config import TrainConfig
 from treadle.config.loading import Source
@@ -21,7 +22,6 @@ from treadle.optim.phase import Phase
 from treadle.reporting import fields
 from treadle.trainer import Loader, Trainer, ValidLoaders
 from treadle.trainers import rollout
-from treadle.trainers.calling import Signature, named_functions, pick
 from treadle.trainers.normalizer import Normalizer
 from treadle.trainers.rollout import Batch, Frame
 

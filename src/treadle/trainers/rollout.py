@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from treadle.calling import pick
 from treadle.data import batches
 from treadle.errors import ConfigError
-from treadle.trainers.calling import pick
 
 Batch = dict[str, Any]
 _MOST_STEPS = 10_000

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from treadle.calling import Signature, call_with_its_keys, named_functions, pick
 from treadle.config import TrainConfig
 from treadle.config.loading import Source
 from treadle.data import batches
@@ -14,7 +15,6 @@ from treadle.errors import ConfigError, listing, suggest
 from treadle.metrics import Gathered
 from treadle.optim import factory
 from treadle.trainer import Loader, Trainer, ValidLoaders
-from treadle.trainers.calling import Signature, named_functions, pick
 
 _TARGET_KEYS = ("y", "target", "targets", "label", "labels")
 
@@ -117,17 +117,10 @@ class SupervisedTrainer(Trainer):
     def _forward_mapping(self, batch: Mapping[str, Any], needs_target: bool) -> tuple[Any, Any]:
         key = self.config.target_key or next((k for k in _TARGET_KEYS if k in batch), "y")
         target = pick(batch, [key], "target_key")[key] if needs_target else None
-        keys = self.config.input_keys
-        if not keys:
-            keys = [name for name in batch if name != key or not self.losses]
-            taken = [name for name in keys if name in self._signature.names]
-            if (
-                taken
-                and set(self._signature.required) <= set(taken)
-                and not self._signature.open_ended
-            ):
-                keys = taken
-        return self._signature.call(self.model, pick(batch, keys, "input_keys")), target
+        if keys := self.config.input_keys:
+            return self._signature.call(self.model, pick(batch, keys, "input_keys")), target
+        inputs = {name: value for name, value in batch.items() if name != key or not self.losses}
+        return call_with_its_keys(self.model, inputs, self._signature), target
 
     def _losses(self, output: Any, target: Any) -> dict[str, Any]:
         if not self.losses:

@@ -36,6 +36,16 @@ class Signature:
         return function(*inputs.values())
 
 
+def call_with_its_keys(
+    model: nn.Module, inputs: Mapping[str, Any], signature: Signature | None = None
+) -> Any:
+    """Leave out the entries that the model has no use for, if the rest are enough."""
+    signature = signature or Signature(model)
+    taken = {key: value for key, value in inputs.items() if key in signature.names}
+    enough = taken and set(signature.required) <= set(taken) and not signature.open_ended
+    return signature.call(model, taken if enough else inputs)
+
+
 def pick(batch: Mapping[str, Any], keys: Iterable[str], option: str) -> dict[str, Any]:
     if missing := [key for key in keys if key not in batch]:
         raise ConfigError(
