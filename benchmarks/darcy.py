@@ -47,7 +47,7 @@ def ours(model, train, sets, device, folder):
     config = {
         "max_epochs": EPOCHS,
         "normalize": ["y"],
-        "optimizer": {"lr": 1e-2, "weight_decay": 1e-4},
+        "optimizer": {"class": neuralop.training.AdamW, "lr": 1e-2, "weight_decay": 1e-4},
     }
     config |= {"scheduler": {"class": "CosineAnnealingLR", "T_max": 30, "frequency": "epoch"}}
     config |= {"run_dir": folder, "device": device, "progress": "off"}

@@ -40,7 +40,10 @@ def train(run_dir, steps, started):
     config = {"run_dir": run_dir, "max_steps": steps, "accumulate": 2, "ema": True, "top_k": 2}
     config |= {"save_every": "7 steps", "log_every": "10 steps", "validate_every": "25 steps"}
     config |= {"schedules": {"lr": {"warmup": "5%"}}, "progress": "off", "device": "cpu"}
-    loaders = DataLoader(Noisy(), 16, shuffle=True, num_workers=1), DataLoader(Noisy(), 250)
+    loaders = (
+        DataLoader(Noisy(), 16, shuffle=True, num_workers=1, multiprocessing_context="fork"),
+        DataLoader(Noisy(), 250),
+    )
     trainer = SupervisedTrainer(model, *loaders, config, loss=F.cross_entropy)
     started.send(True)
     trainer.fit()

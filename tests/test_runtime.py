@@ -147,8 +147,8 @@ def test_compile_is_in_place_equal_to_eager_and_never_recompiles():
         "save_every": "3 steps",
     }
     before = counters["stats"]["unique_graphs"]
-    compiled = make(model=Net(), callbacks=[note], compile=True, **options).fit()
-    eager = make(model=Net(), **options).fit()
+    compiled = make(model=mlp(), callbacks=[note], compile=True, **options).fit()
+    eager = make(model=mlp(), **options).fit()
     assert before < graphs[1] and graphs[6] == graphs[20] <= before + 2
     for key in ("model", "ema"):
         assert distance(newest(compiled.run_dir)[key], newest(eager.run_dir)[key]) < 1e-9

@@ -119,7 +119,7 @@ class Runtime:
         )
         parts = [part for part in parts if self.config.compile and not part._compiled_call_impl]
         for part in parts:
-            part.compile()
+            part._compiled_call_impl = _compile(part)
         try:
             yield
         finally:
@@ -130,3 +130,12 @@ class Runtime:
         """Compiled code cannot be differentiated twice."""
         stance: Any = torch.compiler.set_stance
         return stance("force_eager") if wanted and self.config.compile else _NOTHING
+
+
+def _compile(module: nn.Module) -> Callable[..., Any]:
+    """`module.compile()` silently skips torch's own classes, such as Sequential. This does not."""
+
+    def call(*arguments: Any, **options: Any) -> Any:
+        return module._call_impl(*arguments, **options)
+
+    return torch.compile(call)

@@ -10,11 +10,12 @@ from torch import Tensor
 from treadle.errors import import_extra
 from treadle.reporting.plots import new_figure
 
+MOST_SAMPLES = 4
 _SIDE = 128
 _BLUE_WHITE_RED = torch.tensor([[0.1, 0.25, 0.7], [1.0, 1.0, 1.0], [0.75, 0.1, 0.1]], device="cpu")
 
 
-def panels(given: Tensor | None, truth: Tensor, prediction: Tensor, most: int = 4) -> Tensor | None:
+def panels(given: Tensor | None, truth: Tensor, prediction: Tensor) -> Tensor | None:
     """For each sample, four images of channel 0: input, truth, prediction and error.
 
     Truth and prediction share a scale, and the error has the same span around zero. None if the
@@ -25,7 +26,7 @@ def panels(given: Tensor | None, truth: Tensor, prediction: Tensor, most: int = 
     if given is None or given.ndim not in (3, 4):
         given = torch.zeros_like(truth)
     images = []
-    for sample in zip(given[:most], truth, prediction, strict=False):
+    for sample in zip(given[:MOST_SAMPLES], truth, prediction, strict=False):
         x, y, guess = (
             (f[0].abs() if f.is_complex() else f[0]).detach().float().cpu() for f in sample
         )

@@ -134,6 +134,8 @@ class OperatorTrainer(Trainer):
         return len(target) if isinstance(target, Tensor) else super().batch_weight(batch)
 
     def log_pictures(self, batch: Any, name: str) -> None:
+        if batches.sliceable_size(batch):
+            batch = batches.split(batch, fields.MOST_SAMPLES)[0]
         if self.state.valid_set is None and self.config.unroll:
             *_, frame = self._rollout(batch, self.config.unroll)
         else:
