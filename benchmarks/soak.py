@@ -92,7 +92,7 @@ def main():
         began = time.perf_counter()
         attempt(context, unbroken, steps)
         # Lives that add up to most of the run, so that the kills fall all over it.
-        longest = 1.6 * (time.perf_counter() - began) / kills
+        longest = 1.3 * (time.perf_counter() - began) / kills
         done = 0
         while done < kills and attempt(context, killed, steps, chooser.uniform(0, longest)):
             done += 1
