@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from benchmarks import tasks
 from benchmarks.harness import report, take_turns, timed
-from treadle import devices
+from treadle.system import devices
 
 
 def _resident():
@@ -69,7 +69,9 @@ def pause(options):
 
 def importing(options):
     print("\nImporting, after torch")
-    compileall.compile_dir(Path(devices.__file__).parent, quiet=1)  # As pip does when installing.
+    compileall.compile_dir(
+        Path(devices.__file__).parents[1], quiet=1
+    )  # As pip does when installing.
     for statement in ("import treadle", "from treadle import Trainer", "import lightning"):
         script = f"import time, torch; t = time.perf_counter(); {statement}; "
         script += "print(time.perf_counter() - t); assert not torch.cuda.is_initialized()"

@@ -1,51 +1,67 @@
 """Imports point down only."""
 
 import ast
-
-import pytest
+import graphlib
 
 from tests.support import ROOT, succeed
 
 SOURCE = ROOT / "src/treadle"
 # A module may import from its own package and from earlier lines.
 LAYERS = """
-errors state seeding signals
-config devices steps calling
+errors state
+config system
 distributed
-length decisions hooks modules data losses metrics samplers
-runtime checkpoint
-reporting monitor
+data losses metrics samplers
+compute
+checkpoint reporting
 optim
-training evaluation preflight
-validation persistence trials
-run session
+loop
 trainer
 trainers callbacks testing cli
 __init__ __main__
 """
 HEIGHT = {name: n for n, line in enumerate(LAYERS.strip().splitlines()) for name in line.split()}
+MODULES = {".".join(p.relative_to(SOURCE).with_suffix("").parts): p for p in SOURCE.rglob("*.py")}
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+def imports(module):
+    for node in ast.walk(ast.parse(MODULES[module].read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize(
-    "part", sorted({p.relative_to(SOURCE).parts[0] for p in SOURCE.rglob("*.py")})
-)
-def test_imports_point_down(part):
-    name = part.removesuffix(".py")
-    for path in [SOURCE / part] if part.endswith(".py") else (SOURCE / part).glob("*.py"):
-        for imported in imports(path):
-            package, _, rest = imported.partition(".")
-            target = rest.partition(".")[0]
-            if package == "treadle" and target not in (name, "", "__version__", "cli"):
-                assert HEIGHT[target] < HEIGHT[name], f"{path.name} imports {imported}"
-            assert name == "distributed" or not imported.startswith("torch.distributed"), path
+def own_imports(module):
+    for imported in imports(module):
+        if imported.startswith("treadle.") and imported != "treadle.__version__":
+            name = imported.removeprefix("treadle.")
+            yield name if name in MODULES else name.rpartition(".")[0]
+
+
+def package(module):
+    return module.partition(".")[0]
+
+
+def test_imports_point_down():
+    upward = [
+        (module, imported)
+        for module in MODULES
+        for imported in own_imports(module)
+        if package(imported) != package(module)
+        and HEIGHT[package(imported)] >= HEIGHT[package(module)]
+    ]
+    assert upward == []
+
+
+def test_no_package_has_an_import_cycle():
+    order = graphlib.TopologicalSorter({name: set(own_imports(name)) for name in MODULES})
+    assert set(order.static_order()) >= set(MODULES)
+
+
+def test_one_package_imports_torch_distributed():
+    users = [m for m in MODULES if any(i.startswith("torch.distributed") for i in imports(m))]
+    assert set(map(package, users)) == {"distributed"}
 
 
 def test_import_loads_no_slow_or_optional_package_and_leaves_cuda_alone():

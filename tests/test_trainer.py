@@ -29,7 +29,8 @@ from tests.support import (
     stop_at,
     succeed,
 )
-from treadle import CheckpointError, ConfigError, Phase, Trainer, hooks
+from treadle import CheckpointError, ConfigError, Phase, Trainer
+from treadle.loop import hooks
 
 
 def by_hand(lr, epochs=2, clip=None):

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from treadle.errors import import_extra
-from treadle.monitor import main_metric
-from treadle.preflight import named_sets
+from treadle.loop.monitor import main_metric
+from treadle.loop.preflight import named_sets
 from treadle.trainer import Trainer
 
 __all__ = ["OptunaPruning"]

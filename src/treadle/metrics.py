@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle import devices
 from treadle.distributed import world
 from treadle.errors import ConfigError, import_extra
+from treadle.system import devices
 
 __all__ = ["ConfusionMatrix", "FrechetDistance", "Gathered"]
 

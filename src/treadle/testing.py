@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from treadle import seeding
 from treadle.checkpoint import files
 from treadle.data import batches
 from treadle.errors import ConfigError, listing
+from treadle.system import seeding
 from treadle.trainer import Trainer
 
 __all__ = ["Report", "check_trainer"]

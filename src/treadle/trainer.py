@@ -12,29 +12,30 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from treadle import devices, hooks, preflight, seeding, trials
-from treadle.calling import call_with_its_keys
 from treadle.checkpoint import attributes
 from treadle.checkpoint.weights import load_weights
+from treadle.compute.calling import call_with_its_keys
+from treadle.compute.runtime import Runtime
 from treadle.config import Interval, TrainConfig, make_config
 from treadle.config.loading import Source as ConfigSource
 from treadle.data import batches
 from treadle.data.transfer import Transfer
 from treadle.distributed import world
 from treadle.errors import ConfigError
-from treadle.evaluation import Evaluator, Interrupted
-from treadle.monitor import main_mode
+from treadle.loop import hooks, preflight, trials
+from treadle.loop.evaluation import Evaluator, Interrupted
+from treadle.loop.monitor import main_mode
+from treadle.loop.run import Run, find_start
+from treadle.loop.session import Session
+from treadle.loop.training import Recipe, Training, measure_run
+from treadle.loop.validation import Checks, Validator
 from treadle.optim import factory
 from treadle.optim.optimizers import attach_schedulers
 from treadle.optim.phase import Phase
 from treadle.optim.schedules import ScheduledValues, final_values
 from treadle.reporting import progress
-from treadle.run import Run, find_start
-from treadle.runtime import Runtime
-from treadle.session import Session
 from treadle.state import Result, State
-from treadle.training import Recipe, Training, measure_run
-from treadle.validation import Checks, Validator
+from treadle.system import devices, seeding
 
 Loader = Iterable[Any]
 ValidLoaders = Loader | Mapping[Any, Loader]

@@ -5,9 +5,9 @@ import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate, get_worker_info
 
 from tests.support import Augmented, assert_identical, distance, loader, make, newest, points
-from treadle import seeding
 from treadle.data.sources import open_source
 from treadle.distributed.world import World
+from treadle.system import seeding
 
 
 def read(data_loader, number=0, position=0, world=None):

@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 
 from treadle.checkpoint.weights import load_into, module_state
+from treadle.compute.modules import Modules
 from treadle.errors import listing
-from treadle.modules import Modules
 
 log = logging.getLogger(__name__)
 

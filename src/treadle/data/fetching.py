@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 
-from treadle import seeding, signals
+from treadle.system import seeding, signals
 
 Rows = NDArray[np.int64]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
-from treadle import seeding
+from treadle.system import seeding
 
 
 def announce_pass(owners: list[Any], number: int, seed: int) -> None:

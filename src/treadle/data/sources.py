@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from treadle import seeding
 from treadle.data.fetching import Fetcher, Request, start_workers, stop_workers
 from treadle.data.order import Order, announce_pass, length_of, nested_samplers
 from treadle.distributed.world import World
 from treadle.errors import ConfigError
+from treadle.system import seeding
 
 log = logging.getLogger(__name__)
 

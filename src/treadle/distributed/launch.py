@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from treadle.distributed.world import leave_group
 from treadle.errors import ConfigError, TreadleError
-from treadle.signals import Signals
+from treadle.system.signals import Signals
 
 T = TypeVar("T")
 _GRACE_SECONDS = 2

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle import devices, steps
+from treadle.compute import steps
+from treadle.compute.runtime import Runtime
 from treadle.data import batches
 from treadle.data.feed import Window
 from treadle.distributed import votes
 from treadle.distributed.collectives import is_sharded, local
 from treadle.reporting.averages import Notes
-from treadle.runtime import Runtime
+from treadle.system import devices
 
 _BACKWARD_ADVICE = "Treadle: return the loss without calling backward, and detach what you keep."
 _TWICE_ADVICE = "Treadle: declare Phase(..., double_backward=True), and that phase runs eagerly."

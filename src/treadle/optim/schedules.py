@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from treadle.config import Interval
+from treadle.config.length import RunLength
 from treadle.config.options import ScheduleConfig
 from treadle.errors import ConfigError, listing
-from treadle.length import RunLength
 from treadle.optim.optimizers import Scheduled
 from treadle.state import State
 

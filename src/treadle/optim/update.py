@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from treadle import devices, seeding
+from treadle.compute.modules import frozen
+from treadle.compute.runtime import Runtime
 from treadle.data.batches import map_tensors
 from treadle.data.feed import Window
 from treadle.distributed.collectives import equalize, local
 from treadle.errors import ConfigError
-from treadle.modules import frozen
 from treadle.optim.gradients import Gradients, Measured
 from treadle.optim.guards import OVERFLOW, Guard
 from treadle.optim.phase import Phase
 from treadle.optim.stepping import needs_closure, take_step
 from treadle.reporting.averages import Averages, Notes
-from treadle.runtime import Runtime
+from treadle.system import devices, seeding
 
 log = logging.getLogger(__name__)
 _NOTHING = contextlib.nullcontext()

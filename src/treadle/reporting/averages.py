@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle import devices, steps
+from treadle.compute import steps
 from treadle.distributed.world import World
+from treadle.system import devices
 
 _MOST_PENDING = 256
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from treadle.compute.runtime import Runtime
 from treadle.config.options import ProfileConfig
-from treadle.runtime import Runtime
 from treadle.state import State
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,6 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from treadle import preflight
 from treadle.config import TrainConfig
 from treadle.config.loading import Source
 from treadle.config.values import (
@@ -21,6 +20,7 @@ from treadle.config.values import (
 )
 from treadle.data import batches
 from treadle.errors import ConfigError, listing
+from treadle.loop import preflight
 from treadle.optim import factory
 from treadle.optim.phase import Phase
 from treadle.trainer import Loader, Trainer, ValidLoaders

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from treadle import preflight
-from treadle.calling import Signature, named_functions, pick
 from treadle.checkpoint.weights import load_into, read_source
+from treadle.compute.calling import Signature, named_functions, pick
 from treadle.config import TrainConfig
 from treadle.config.loading import Source
 from treadle.config.values import Count
 from treadle.data import batches
 from treadle.errors import ConfigError, listing, suggest
+from treadle.loop import preflight
 from treadle.losses import H1Loss, LpLoss
 from treadle.optim.phase import Phase
 from treadle.reporting import fields

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from treadle.calling import pick
+from treadle.compute.calling import pick
 from treadle.data import batches
 from treadle.errors import ConfigError
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from treadle.calling import Signature, call_with_its_keys, named_functions, pick
+from treadle.compute.calling import Signature, call_with_its_keys, named_functions, pick
 from treadle.config import TrainConfig
 from treadle.config.loading import Source
 from treadle.data import batches

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from treadle import seeding
+from treadle.compute.runtime import Runtime
+from treadle.config.length import Cadence, RunLength, limits
 from treadle.data import batches
 from treadle.data.feed import Feed, Window
 from treadle.data.sources import Source
-from treadle.decisions import Decisions
 from treadle.errors import ConfigError
-from treadle.hooks import Hooks
-from treadle.length import Cadence, RunLength, limits
+from treadle.loop.decisions import Decisions
+from treadle.loop.hooks import Hooks
 from treadle.optim.ema import Ema
 from treadle.optim.factory import has_sparse_gradients
 from treadle.optim.gradients import Gradients
@@ -27,8 +27,8 @@ from treadle.optim.schedules import Schedules
 from treadle.optim.update import Outcome, Updater
 from treadle.reporting.averages import Averages, Notes
 from treadle.reporting.speed import Speed
-from treadle.runtime import Runtime
 from treadle.state import State
+from treadle.system import seeding
 
 log = logging.getLogger(__name__)
 

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle import devices, seeding, steps
+from treadle.compute import steps
+from treadle.compute.runtime import Runtime
 from treadle.data import batches
 from treadle.data.feed import warn_if_duplicated
 from treadle.data.sources import Loaded, Source
 from treadle.errors import ConfigError
 from treadle.optim.ema import Ema
 from treadle.reporting.averages import Averages, Notes
-from treadle.runtime import Runtime
+from treadle.system import devices, seeding
 
 Step = Callable[[Any], Any]
 

@@ -6,14 +6,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from treadle import preflight, seeding
 from treadle.data.sources import Source, open_source
 from treadle.distributed.world import World
+from treadle.loop import preflight
+from treadle.loop.training import Training
+from treadle.loop.validation import Validator
 from treadle.optim.ema import Ema
 from treadle.reporting.averages import Notes
 from treadle.reporting.loggers import Loggers
-from treadle.training import Training
-from treadle.validation import Validator
+from treadle.system import seeding
 
 
 @dataclass

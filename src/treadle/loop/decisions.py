@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable, Sequence
 
 from treadle.distributed.world import World
-from treadle.signals import WATCHED, Signals
 from treadle.state import State
+from treadle.system.signals import WATCHED, Signals
 
 _NO_SIGNALS = [False] * len(WATCHED)
 

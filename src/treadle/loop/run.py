@@ -9,24 +9,24 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from treadle import devices, signals
 from treadle.checkpoint import files, folder
 from treadle.checkpoint.store import Store
 from treadle.config import TrainConfig
+from treadle.config.length import Cadence, limits
 from treadle.config.options import SetConfig
 from treadle.data.sources import Source
 from treadle.distributed import slurm
 from treadle.distributed.world import World
 from treadle.errors import ConfigError
-from treadle.length import Cadence, limits
-from treadle.monitor import Monitor
-from treadle.persistence import Persistence
+from treadle.loop.monitor import Monitor
+from treadle.loop.persistence import Persistence
+from treadle.loop.training import Training
 from treadle.reporting.loggers import make_loggers
 from treadle.reporting.profiling import Profiler
 from treadle.reporting.progress import Progress
 from treadle.reporting.reporter import Reporter
 from treadle.state import COUNTER_OF_UNIT, Result
-from treadle.training import Training
+from treadle.system import devices, signals
 
 log = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from tests.loop.test_resume import Busy, Remembering, Tally
 from tests.support import Augmented, assert_identical, final_state, loader, make, mlp
-from tests.test_resume import Busy, Remembering, Tally
 
 
 def build(run_dir):

@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
-from treadle import devices
 from treadle.checkpoint import attributes
+from treadle.compute.modules import Modules
 from treadle.errors import ConfigError, DivergedError
-from treadle.modules import Modules
+from treadle.loop.training import Training
 from treadle.optim.optimizers import unrecorded
 from treadle.reporting.plots import new_figure
-from treadle.training import Training
+from treadle.system import devices
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from treadle.checkpoint.changes import describe_changes
 from treadle.checkpoint.snapshot import Snapshot
 from treadle.checkpoint.weights import load_into, module_state
 from treadle.config import to_plain
-from treadle.training import Training
+from treadle.loop.training import Training
 
 log = logging.getLogger(__name__)
 _ATTRIBUTE = "self."

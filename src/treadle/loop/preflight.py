@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import nn
 
-from treadle import hooks
+from treadle.compute.modules import Modules
 from treadle.config import TrainConfig
+from treadle.config.length import limits
 from treadle.config.options import DEFAULT_OPTIMIZER
 from treadle.data.order import length_of
 from treadle.errors import ConfigError, listing
-from treadle.length import limits
-from treadle.modules import Modules
+from treadle.loop import hooks
 from treadle.optim import factory
 from treadle.optim.phase import Phase
 

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from treadle.compute.modules import Modules
 from treadle.config import TrainConfig
 from treadle.data.transfer import Transfer
 from treadle.distributed.strategies import DDP, AllReduce, Strategy
 from treadle.distributed.world import World
 from treadle.errors import ConfigError
-from treadle.modules import Modules
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _NOTHING = contextlib.nullcontext()

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from treadle.compute.runtime import Runtime
 from treadle.data.feed import Window
 from treadle.data.sources import Source
 from treadle.errors import ConfigError
-from treadle.evaluation import Evaluator, flatten
-from treadle.hooks import Hooks
-from treadle.runtime import Runtime
+from treadle.loop.evaluation import Evaluator, flatten
+from treadle.loop.hooks import Hooks
 from treadle.state import State
 
 

@@ -1,0 +1,1 @@
+"""Running the user's code on one batch."""

@@ -1,0 +1,1 @@
+"""The process's surroundings: devices, random generators and signals."""
