@@ -375,7 +375,7 @@ def test_user_exception_arrives_unchanged_with_logs_flushed_and_workers_stopped(
     with pytest.raises(KeyError) as caught:
         trainer.fit()
     assert caught.value is error and error.args == ("mine",)
-    assert len(traceback.extract_tb(error.__traceback__)) <= 9
+    assert len(traceback.extract_tb(error.__traceback__)) <= 1 + 6  # This test's, then from fit on.
     assert not multiprocessing.active_children()
     assert len(rows("runs/version_0")) == 3
     trainer.broken = False

@@ -13,9 +13,10 @@ if TYPE_CHECKING:
     from treadle.optim.phase import Phase
     from treadle.state import Result
     from treadle.trainer import Trainer
-    from treadle.trainers.gan import GANConfig, GANTrainer
-    from treadle.trainers.operator import OperatorConfig, OperatorTrainer
-    from treadle.trainers.supervised import SupervisedConfig, SupervisedTrainer
+    from treadle.trainers.gan import GANTrainer
+    from treadle.trainers.operator import OperatorTrainer
+    from treadle.trainers.options import GANConfig, OperatorConfig, SupervisedConfig
+    from treadle.trainers.supervised import SupervisedTrainer
 
 __all__ = [
     "CheckpointError",
@@ -46,9 +47,10 @@ _HOMES = {
     "optim.phase": ("Phase",),
     "state": ("Result",),
     "trainer": ("Trainer",),
-    "trainers.gan": ("GANConfig", "GANTrainer"),
-    "trainers.operator": ("OperatorConfig", "OperatorTrainer"),
-    "trainers.supervised": ("SupervisedConfig", "SupervisedTrainer"),
+    "trainers.gan": ("GANTrainer",),
+    "trainers.operator": ("OperatorTrainer",),
+    "trainers.options": ("GANConfig", "OperatorConfig", "SupervisedConfig"),
+    "trainers.supervised": ("SupervisedTrainer",),
 }
 _PUBLIC_MODULES = ("callbacks", "losses", "metrics", "samplers", "testing")
 

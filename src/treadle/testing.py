@@ -96,8 +96,8 @@ class _Halt:
         self._step = step
 
     def on_step_end(self, trainer: Trainer) -> None:
-        if trainer.state.step == self._step and trainer._session.training:
-            trainer._session.training.decisions.signals.received = signal.SIGTERM
+        if trainer.state.step == self._step and trainer._treadle.training:
+            trainer._treadle.training.decisions.signals.received = signal.SIGTERM
 
 
 def _check_resume(make: Callable[..., Trainer], steps: int) -> list[str]:

@@ -1,4 +1,5 @@
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -125,5 +126,5 @@ def test_warning_signal_saves_and_then_requeues(monkeypatch, tmp_path):
         make(callbacks=[signal_at(2)], **options).fit()
     assert not Path("asked").exists()
     with pytest.raises(SystemExit):
-        make(callbacks=[signal_at(3, treadle.signals.WARNING)], **options).fit()
+        make(callbacks=[signal_at(3, signal.SIGUSR1)], **options).fit()
     assert Path("asked").read_text().split() == ["requeue", "42", "index.json", "step-00000003.pt"]

@@ -63,7 +63,7 @@ def restore(stateful: Mapping[str, Any], saved: dict[str, Any], origin: str) -> 
         if name in saved and isinstance(value, nn.Module):
             load_into(value, saved[name], f"'{name}' in {origin}")
         elif name in saved:
-            value.load_state_dict(saved[name])
+            value.load_state_dict(copy.deepcopy(saved[name]))  # It may keep what it is given.
 
 
 def report_mismatch(present: Iterable[str], were_saved: Iterable[str]) -> None:

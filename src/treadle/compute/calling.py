@@ -35,15 +35,34 @@ class Signature:
             )
         return function(*inputs.values())
 
+    def select(self, keys: Iterable[str]) -> list[str]:
+        """The keys that it names, if those are enough for a call. Otherwise none."""
+        named = [key for key in keys if key in self.names]
+        return named if set(self.required) <= set(named) else []
 
-def call_with_its_keys(
-    model: nn.Module, inputs: Mapping[str, Any], signature: Signature | None = None
-) -> Any:
-    """Leave out the entries that the model has no use for, if the rest are enough."""
-    signature = signature or Signature(model)
-    taken = {key: value for key, value in inputs.items() if key in signature.names}
-    enough = taken and set(signature.required) <= set(taken) and not signature.open_ended
-    return signature.call(model, taken if enough else inputs)
+    def call_with_its_keys(self, function: Callable[..., Any], inputs: Mapping[str, Any]) -> Any:
+        """Leave out the entries that it has no use for, if the rest are enough."""
+        keys = [] if self.open_ended else self.select(inputs)
+        return self.call(function, {key: inputs[key] for key in keys or inputs})
+
+
+class Signatures:
+    """Remembers them, since reading one takes as long as a small model's forward pass."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, tuple[Any, Signature]] = {}
+
+    def of(self, role: str, function: Callable[..., Any]) -> Signature:
+        """Of whatever plays this role now."""
+        if role not in self._known or self._known[role][0] != function:
+            self._known[role] = function, Signature(function)
+        return self._known[role][1]
+
+
+def inherits(method: Any, base: type) -> bool:
+    """Whether a bound method is that of `base`, and no override."""
+    function = getattr(method, "__func__", None)
+    return function is not None and function is vars(base).get(function.__name__)
 
 
 def pick(batch: Mapping[str, Any], keys: Iterable[str], option: str) -> dict[str, Any]:

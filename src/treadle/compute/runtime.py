@@ -1,7 +1,6 @@
 """How one batch is run: on which device, in which precision, under which strategy."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -18,6 +17,10 @@ from treadle.errors import ConfigError
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _NOTHING = contextlib.nullcontext()
+
+
+def unmarked(part: str) -> None:
+    """`Runtime.mark` while nobody listens."""
 
 
 class Runtime:
@@ -54,7 +57,7 @@ class Runtime:
         #: Whether some phase differentiates twice. Validation may then do the same.
         self.double_backward = False
         #: Told which part of a step begins, or "" at its end. The profiler and benchmark listen.
-        self.mark: Callable[[str], object] = len
+        self.mark: Callable[[str], object] = unmarked
         if config.strategy == "fsdp":
             self._shard(roots)
 
@@ -98,18 +101,21 @@ class Runtime:
         else:
             self.strategy = AllReduce(self.world, self._wire_dtype)
 
-    def forward(self, step: Callable[[Any], Any] | None, batch: Any, following: Any = None) -> Any:
-        if step is not None:
-            batch = self.transfer(batch, following)
-        if self.strategy.mesh is not None:
-            step = functools.partial(self.strategy.forward, step)
-        if step is None:
-            return None
+    def wrap(self, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """`step` under the strategy and the precision. In the plain case that is `step` itself."""
+        step = self.strategy.wrap(step)
         if self._autocast_dtype is None:
-            return step(batch)
-        # The cache would hand casts made under no_grad to a later forward, without their graph.
-        with torch.autocast(self.device.type, self._autocast_dtype, cache_enabled=False):
-            return step(batch)
+            return step
+
+        def under_autocast(batch: Any) -> Any:
+            # The cache would hand casts made under no_grad to a later forward, with no graph.
+            with torch.autocast(self.device.type, self._autocast_dtype, cache_enabled=False):
+                return step(batch)
+
+        return under_autocast
+
+    def run(self, step: Callable[[Any], Any], batch: Any) -> Any:
+        return self.wrap(step)(self.transfer(batch))
 
     @contextlib.contextmanager
     def compiled(self, model: nn.Module) -> Iterator[None]:

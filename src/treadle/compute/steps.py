@@ -8,9 +8,12 @@ from typing import Any
 from torch import Tensor
 
 from treadle.errors import ConfigError, listing
+from treadle.system import devices
 
 Scalar = Tensor | float
-OOM_ADVICE = (
+_BACKWARD_ADVICE = "Treadle: return the loss without calling backward, and detach what you keep."
+_TWICE_ADVICE = "Treadle: declare Phase(..., double_backward=True), and that phase runs eagerly."
+_OOM_ADVICE = (
     "Treadle: set micro_batch to run each batch in slices, on_oom: split to find that size "
     "automatically, or on_oom: skip to drop such steps."
 )
@@ -69,7 +72,15 @@ def weight_of(batch: Any, batch_weight: Callable[[Any], Any]) -> float:
     return weight
 
 
-def add_advice(error: BaseException, advice: str) -> None:
-    """Extend an exception's message, keeping its identity, type and traceback."""
+def advise(error: BaseException, compiled: bool) -> None:
+    """Add any known remedy to a step's exception, which keeps its identity, type and traceback."""
+    if devices.is_out_of_memory(error):
+        advice = _OOM_ADVICE
+    elif compiled and "double backward" in str(error):
+        advice = _TWICE_ADVICE
+    elif "backward through the graph a second time" in str(error):
+        advice = _BACKWARD_ADVICE
+    else:
+        return
     if advice not in str(error):
         error.args = (f"{error}\n{advice}".strip(),)

@@ -1,12 +1,11 @@
-"""How long a run is, and when things recur in it."""
+"""How long a run is."""
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
-from treadle.config import Interval, TrainConfig
+from treadle.config.intervals import Interval
+from treadle.config.options import TrainConfig
 from treadle.errors import ConfigError
-from treadle.state import COUNTER_OF_UNIT, State
 
 
 def limits(config: TrainConfig) -> list[tuple[str, str, float]]:
@@ -63,49 +62,3 @@ class RunLength:
             passes, rest = divmod(round(amount), self.pass_samples)
             return passes * self.pass_steps + math.ceil(rest / self.step_samples)
         return None
-
-
-class Cadence:
-    """Something that recurs. It is due until it is done, so an interruption cannot lose it."""
-
-    def __init__(self, every: str, state: State, at_start: bool = False) -> None:
-        self._interval, self._state = Interval.parse(every), state
-        self._at_start = at_start
-        self._counters = State().counters()
-        #: The last step at which it was done, on schedule or not.
-        self.last_step = -1
-        self._aim()
-
-    def _aim(self) -> None:
-        amount, unit = self._interval.amount, self._interval.unit
-        self._counter, self._next = "step", math.inf
-        if unit != "never":
-            self._counter = COUNTER_OF_UNIT[unit]
-            self._next = (self._counters[self._counter] // amount + 1) * amount
-
-    def threshold(self) -> tuple[str, float]:
-        """The counter of the state that makes it due, and at what value."""
-        return self._counter, self._next
-
-    def _reached(self) -> bool:
-        return bool(getattr(self._state, self._counter) >= self._next)
-
-    def due(self) -> bool:
-        return self._reached() or (self._at_start and self._state.step == 0 and self.last_step < 0)
-
-    def outstanding(self, closing: bool) -> bool:
-        """Whether it is due, or owed because the run ends at a step that has not had it."""
-        return self.due() or (closing and self.last_step != self._state.step)
-
-    def done(self) -> None:
-        self.last_step = self._state.step
-        if self._reached():
-            self._counters = self._state.counters()
-            self._aim()
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"counters": self._counters, "last_step": self.last_step}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._counters, self.last_step = state["counters"], state["last_step"]
-        self._aim()

@@ -142,14 +142,20 @@ class Sharded(AllReduce):
     def rounds(self, micro_batches: int) -> int:
         return int(self.world.max([micro_batches])[0])
 
-    def forward(self, step: Callable[[Any], Any] | None, batch: Any) -> Any:
+    def wrap(self, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        return functools.partial(self._forward, step)
+
+    def idle(self) -> None:
+        self._forward(lambda batch: None, None)
+
+    def _forward(self, step: Callable[[Any], Any], batch: Any) -> Any:
         output = None
 
         def run() -> Tensor:
             nonlocal output
             self._dummies, self._outputs, self._announcing = [], [], True
             try:
-                output = None if step is None else step(batch)
+                output = step(batch)
                 self._wait_for(len(self._blocks), False)
             finally:
                 self._announcing = False

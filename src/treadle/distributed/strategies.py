@@ -17,7 +17,7 @@ class Strategy:
     """One process: nothing to share. For each update the calls are:
 
     begin(params)
-    for each of rounds(micro-batches):   backward(forward(step, batch), coefficient, last)
+    for each of rounds(micro-batches):   backward(wrap(step)(batch) or idle(), coefficient, last)
     reduce(params, votes)
     """
 
@@ -38,12 +38,15 @@ class Strategy:
         """Announce which parameters this update is for."""
 
     def rounds(self, micro_batches: int) -> int:
-        """How many passes this rank must make. Passes beyond its data have no step."""
+        """How many passes this rank must make. Those beyond its data are idle."""
         return micro_batches
 
-    def forward(self, step: Callable[[Any], Any] | None, batch: Any) -> Any:
-        """Only a strategy with a mesh has a part in the forward pass."""
-        raise NotImplementedError
+    def wrap(self, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """`step`, with whatever must surround a forward pass."""
+        return step
+
+    def idle(self) -> None:
+        """Take this rank's part in a forward pass for which it has no batch."""
 
     def backward(self, loss: Tensor | None, coefficient: float, last: bool) -> None:
         if loss is not None:
@@ -55,7 +58,7 @@ class Strategy:
 
     def reduce(self, params: list[Tensor], votes: Tensor) -> Tensor:
         """Finish the reduction, which gives every parameter a gradient. Returns `votes` reduced."""
-        raise NotImplementedError
+        return votes
 
     def close(self) -> None:
         """Take any hooks off the parameters."""

@@ -1,8 +1,9 @@
 """What the ranks must see alike between steps: the clock, a stop, a signal, a failed save."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+from treadle.checkpoint.store import Store
 from treadle.distributed.world import World
 from treadle.state import State
 from treadle.system.signals import WATCHED, Signals
@@ -17,7 +18,7 @@ class Decisions:
         self._world, self._state = world, state
         self.signals = Signals(launched=world.size > 1)
         self.wants_to_stop = False
-        self.has_failed_save: Callable[[], bool] = bool
+        self.store: Store | None = None
         self.stop = self.failed_save = False
         self.signal = 0
         self.start_clock()
@@ -29,7 +30,8 @@ class Decisions:
         seconds = time.monotonic() - self._origin if self._world.is_main else 0.0
         received = self.signals.received
         signalled = [received == number for number in WATCHED] if received else _NO_SIGNALS
-        return [seconds, self.wants_to_stop, self.has_failed_save(), *signalled]
+        failed_save = self.store is not None and self.store.failed
+        return [seconds, self.wants_to_stop, failed_save, *signalled]
 
     def accept(self, sums: Sequence[float]) -> None:
         self._state.seconds, stop, failed_save, *signalled = sums

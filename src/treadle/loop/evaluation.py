@@ -14,11 +14,11 @@ from treadle.data import batches
 from treadle.data.feed import warn_if_duplicated
 from treadle.data.sources import Loaded, Source
 from treadle.errors import ConfigError
+from treadle.loop.recipe import Step
 from treadle.optim.ema import Ema
 from treadle.reporting.averages import Averages, Notes
 from treadle.system import devices, seeding
-
-Step = Callable[[Any], Any]
+from treadle.system.signals import Signals
 
 
 class Interrupted(Exception):
@@ -63,25 +63,26 @@ class Evaluator:
 
     def _check(self, source: Source, first: Loaded | None) -> None:
         if not self._world.max([first is not None])[0]:
-            again = " It was not before: is it a one-shot iterator?" * (
-                source.name in self._checked
-            )
+            was_read = source.name in self._checked
+            again = " It was not before: is it a one-shot iterator?" if was_read else ""
             raise ConfigError(f"{source.name} is empty.{again} Pass a loader that gives batches.")
         if source.name not in self._checked:
             self._checked.add(source.name)
             warn_if_duplicated(source, first, self._world)
 
-    def _in_step(self, work: Iterator[Any], signal: Callable[[], int] = int) -> Iterator[Any]:
+    def _in_step(self, work: Iterator[Any], signals: Signals | None = None) -> Iterator[Any]:
         """`work`, while the ranks keep pace: so all see a signal, and shards are always at hand."""
         while True:
             item = next(work, None)
-            anyone, signalled = self._world.max([item is not None, signal()])
+            anyone, signalled = self._world.max(
+                [item is not None, signals.received if signals else 0]
+            )
             if signalled:
                 raise Interrupted
             if not anyone:
                 return
             if item is None:
-                self._runtime.forward(None, None)
+                self._runtime.strategy.idle()
             else:
                 yield item
 
@@ -98,10 +99,8 @@ class Evaluator:
         try:
             return run(piece)
         except (RuntimeError, MemoryError) as error:
-            if not devices.is_out_of_memory(error):
-                raise
-            if self._runtime.config.on_oom == "raise":
-                steps.add_advice(error, steps.OOM_ADVICE)
+            if self._runtime.config.on_oom == "raise" or not devices.is_out_of_memory(error):
+                steps.advise(error, self._runtime.config.compile)
                 raise
         devices.release_memory(self._runtime.device)
         if (size := batches.sliceable_size(piece) or 1) == 1:
@@ -117,30 +116,27 @@ class Evaluator:
         batch_weight: Step,
         limit: int | None,
         keep: Collection[int],
-        signal: Callable[[], int],
+        signals: Signals | None,
     ) -> dict[str, float]:
         averages, notes = Averages(), self._notes
         self._kept = {}
 
-        def weighed() -> Iterator[Any]:
-            for loaded, piece in self._pieces(source, limit):
-                if loaded.number in keep:
-                    self._kept[loaded.number] = loaded.batch
-                if weight := steps.weight_of(piece, batch_weight):
-                    yield piece, weight
-
         def run(piece: Any) -> None:
             notes.open("")
-            notes.weight = weight if piece is whole else steps.weight_of(piece, batch_weight)
+            notes.weight = steps.weight_of(piece, batch_weight)
             if notes.weight:
-                for name, value in steps.named(self._runtime.forward(step, piece)).items():
+                for name, value in steps.named(self._runtime.run(step, piece)).items():
                     notes.add(name, value)
+            else:
+                self._runtime.strategy.idle()
             for entry in notes.entries:
                 averages.add(*entry)
 
         try:
-            for whole, weight in self._in_step(weighed(), signal):  # noqa: B007 (run reads the weight)
-                self._run(run, whole)
+            for loaded, piece in self._in_step(self._pieces(source, limit), signals):
+                if loaded.number in keep:
+                    self._kept[loaded.number] = loaded.batch
+                self._run(run, piece)
         finally:
             notes.close()
         return averages.compute(self._world)
@@ -154,7 +150,7 @@ class Evaluator:
     def call(self, function: Step, batch: Any) -> Any:
         """Run `function` as a step, on every rank."""
         self._reseed(-2)
-        return self._runtime.forward(function, batch)
+        return self._runtime.run(function, batch)
 
     def over_share(self, source: Source, limit: int | None, function: Step) -> dict[str, float]:
         """Give `function` this rank's batches. Its results are averaged by the ranks' samples."""
@@ -173,7 +169,7 @@ class Evaluator:
         indices: dict[int, list[Any]] = {}
 
         def run(piece: Any) -> None:
-            output = self._runtime.forward(step, piece)
+            output = self._runtime.run(step, piece)
             found.append((loaded.number, batches.map_tensors(lambda t: t.detach().cpu(), output)))
 
         for loaded, piece in self._in_step(self._pieces(source, None)):

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from treadle.checkpoint.changes import describe_changes
 from treadle.checkpoint.snapshot import Snapshot
 from treadle.checkpoint.weights import load_into, module_state
 from treadle.config import to_plain
+from treadle.loop.recipe import Recipe
 from treadle.loop.training import Training
 
 log = logging.getLogger(__name__)
@@ -23,16 +24,11 @@ _ATTRIBUTE = "self."
 class Persistence:
     """`parts` are the run's own stateful collaborators, restored in their order."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        training: Training,
-        parts: Mapping[str, Any],
-        members: Callable[[list[Any]], dict[str, Any]],
-    ) -> None:
+    def __init__(self, recipe: Recipe, training: Training, parts: Mapping[str, Any]) -> None:
         runtime = training.runtime
         self._runtime, self._world, self._state = runtime, runtime.world, training.state
-        self._model, self._training, self._parts, self._members = model, training, parts, members
+        self._recipe, self._model, self._training = recipe, recipe.model, training
+        self._parts = parts
         self._initial_flags = runtime.modules.flags()
         self._switched: set[str] = set()
         self._saved_attributes: dict[str, Any] | None = None
@@ -50,7 +46,8 @@ class Persistence:
     def _stateful(self) -> dict[str, Any]:
         optimizers = self._training.optimizers.values()
         elsewhere = [x for one in optimizers for x in (one.optimizer, one.scheduler)]
-        return self._members([*elsewhere, *self._model.modules()])
+        elsewhere += self._model.modules()
+        return attributes.find_stateful(self._recipe.attributes, self._recipe.callbacks, elsewhere)
 
     def _attached(self, modules: bool) -> dict[str, Any]:
         return {
@@ -90,7 +87,7 @@ class Persistence:
     def restore(self, path: Path, saved: dict[str, Any]) -> None:
         state, training = self._state, self._training
         if saved.get("shards"):
-            from treadle.distributed import shards
+            from treadle.distributed import shards  # Slow to import.
 
             saved = shards.load(saved, path, saved, self._runtime.strategy.mesh)
         same_ranks = len(saved["ranks"]) == self._world.size
@@ -116,7 +113,7 @@ class Persistence:
         attached = {k: v for k, v in saved.items() if k.startswith(_ATTRIBUTE)}
         self._saved_attributes = {k.removeprefix(_ATTRIBUTE): v for k, v in attached.items()}
         self._restored = self._stateful()
-        attributes.restore(self._restored, copy.deepcopy(self._saved_attributes), str(path))
+        attributes.restore(self._restored, self._saved_attributes, str(path))
         training.start()
         if self._world.is_main:
             log.info("Continuing from %s, at step %d.", path, state.step)

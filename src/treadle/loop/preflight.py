@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from treadle.compute.modules import Modules
@@ -13,10 +14,14 @@ from treadle.config import TrainConfig
 from treadle.config.length import limits
 from treadle.config.options import DEFAULT_OPTIMIZER
 from treadle.data.order import length_of
+from treadle.distributed.world import World
 from treadle.errors import ConfigError, listing
 from treadle.loop import hooks
+from treadle.loop.recipe import Recipe
 from treadle.optim import factory
 from treadle.optim.phase import Phase
+from treadle.optim.schedules import ScheduledValues
+from treadle.state import State
 
 log = logging.getLogger(__name__)
 _FOREIGN = {
@@ -29,6 +34,34 @@ _FOREIGN = {
     "on_train_epoch_end": "on_epoch_end",
     "on_validation_epoch_end": "on_valid_end",
 }
+_OWN_ATTRIBUTES = {
+    "config": TrainConfig,
+    "device": torch.device,
+    "state": State,
+    "world": World,
+    "scheduled": ScheduledValues,
+    "callbacks": list,
+}
+
+
+def check_attributes(attributes: Mapping[str, Any]) -> None:
+    for name, kind in _OWN_ATTRIBUTES.items():
+        if name in attributes and not isinstance(attributes[name], kind):
+            raise ConfigError(
+                f"self.{name} is the trainer's own {kind.__name__}, but was replaced by a "
+                f"{type(attributes[name]).__name__}. Keep yours under another name."
+            )
+
+
+def check_recipe(recipe: Recipe) -> None:
+    check_model(recipe.model)
+    for step in (recipe.train_step, recipe.valid_step, recipe.predict_step):
+        _check_step(step)
+    _check_callbacks(recipe.callbacks)
+    _check_sections(recipe.config)
+    named_sets(recipe.valid_loader)
+    if recipe.train_loader is not None:
+        check_training(recipe.config, recipe.train_loader)
 
 
 def check_model(model: Any) -> None:
@@ -47,7 +80,7 @@ def check_model(model: Any) -> None:
         )
 
 
-def check_step(step: Callable[..., Any]) -> None:
+def _check_step(step: Callable[..., Any]) -> None:
     try:
         inspect.signature(step).bind("batch")
     except TypeError:
@@ -83,7 +116,7 @@ def warn_of_oversights(phases: Sequence[Phase], config: TrainConfig, modules: Mo
         )
 
 
-def check_callbacks(callbacks: Sequence[Any]) -> None:
+def _check_callbacks(callbacks: Sequence[Any]) -> None:
     for callback in callbacks:
         if isinstance(callback, type) or not (
             any(hasattr(callback, name) for name in (*hooks.NAMES, "state_dict"))
@@ -94,14 +127,10 @@ def check_callbacks(callbacks: Sequence[Any]) -> None:
             )
 
 
-def check_optimizer(config: TrainConfig, optimizer: Any, scheduler: Any) -> None:
-    if optimizer is not None and config.optimizer != DEFAULT_OPTIMIZER:
-        raise ConfigError("there is an optimiser in the config and another passed. Keep one.")
+def _check_sections(config: TrainConfig) -> None:
     if "class" in config.optimizer:
         factory.read_optimizer(config.optimizer, "optimizer")
     if config.scheduler and "class" in config.scheduler:
-        if scheduler is not None:
-            raise ConfigError("there is a scheduler in the config and another passed. Keep one.")
         factory.read_scheduler(config.scheduler, "scheduler")
 
 

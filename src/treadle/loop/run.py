@@ -1,118 +1,68 @@
-"""A run in its folder: what is due between steps, and the logging, ranking and saving of it."""
+"""A run in its folder: the validating, ranking, logging and saving between its steps."""
 
 import contextlib
 import logging
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
-
-from torch import nn
 
 from treadle.checkpoint import files, folder
 from treadle.checkpoint.store import Store
-from treadle.config import TrainConfig
-from treadle.config.length import Cadence, limits
-from treadle.config.options import SetConfig
 from treadle.data.sources import Source
 from treadle.distributed import slurm
-from treadle.distributed.world import World
 from treadle.errors import ConfigError
+from treadle.loop.agenda import Agenda, Cadence
+from treadle.loop.evaluation import Interrupted
 from treadle.loop.monitor import Monitor
 from treadle.loop.persistence import Persistence
+from treadle.loop.recipe import Recipe
+from treadle.loop.start import Start
 from treadle.loop.training import Training
+from treadle.loop.validation import Validator
 from treadle.reporting.loggers import make_loggers
 from treadle.reporting.profiling import Profiler
 from treadle.reporting.progress import Progress
 from treadle.reporting.reporter import Reporter
-from treadle.state import COUNTER_OF_UNIT, Result
+from treadle.state import Result
 from treadle.system import devices, signals
 
 log = logging.getLogger(__name__)
 
 
-class Start(NamedTuple):
-    run_dir: Path
-    seed: int
-    checkpoint: Path | None
-    saved: dict[str, Any]
-
-
-def find_start(
-    config: TrainConfig, own_dir: Path | None, seed: int, world: World, stack: contextlib.ExitStack
-) -> Start:
-    """Claim the folder and read its checkpoint. `own_dir` is that of this trainer's last fit."""
-    again = own_dir is not None and config.run_dir is None and config.resume is not False
-    read: dict[str, Any] = {}
-
-    def on_main() -> tuple[Path, Path | None, int]:
-        run_dir = stack.enter_context(folder.claim(own_dir if again else config.run_dir))
-        path, saved = folder.find_start(run_dir, config.resume) or (None, {})
-        read.update(saved)
-        kept = saved["config"]["seed"] if saved else config.seed
-        if config.seed not in (None, kept):
-            raise ConfigError(
-                f"'seed' cannot change from {kept} to {config.seed} in a run. Use a new run_dir."
-            )
-        return run_dir, path, seed if kept is None else kept
-
-    run_dir, path, seed = world.on_main(on_main)
-    if path is not None and world.max([not path.exists()])[0]:
-        read = world.broadcast(read)  # The nodes share no file system.
-    elif path is not None and not world.is_main:
-        read = files.read_checkpoint(path, verify=False)
-    return Start(run_dir, seed, path, read)
-
-
 class Run:
+    """`validate`, `draw`, `log` and `save` act only if that is due, or owed at the run's close."""
+
     def __init__(
         self,
         run_dir: Path,
-        model: nn.Module,
+        recipe: Recipe,
         training: Training,
+        validator: Validator,
         sets: Mapping[str, Source],
-        members: Callable[[list[Any]], dict[str, Any]],
     ) -> None:
-        runtime, state, self.sets = training.runtime, training.state, sets
-        config = self._config = runtime.config
-        self._runtime, self._world, self._state = runtime, runtime.world, state
-        self.run_dir, self.training, self.decisions = run_dir, training, training.decisions
-        self._limits = limits(config)
+        config, state, runtime = recipe.config, recipe.state, training.runtime
+        self._config, self._state, self._runtime = config, state, runtime
+        self._world, self._validator, self._sets = runtime.world, validator, sets
+        self.run_dir, self.model, self.training = run_dir, recipe.model, training
+        self.hooks, self.decisions = training.hooks, training.decisions
+        self._agenda = Agenda(config, state, sets)
         plateau = any(one.on_plateau for one in training.optimizers.values())
         self._monitor = Monitor(config, list(sets), plateau)
         self.reporter = Reporter()
         self._store = Store(run_dir / files.CHECKPOINTS, self._monitor.ledger, runtime.world)
-        self.decisions.has_failed_save = lambda: self._store.failed
-        self._logging = Cadence(config.log_every, state)
-        self._saving = Cadence(config.save_every, state)
-        self.epoch_end = Cadence("1 epoch", state)
-        drawn = config.pictures.train_every or ("never" if sets else config.validate_every)
-        self._drawing, self._draws = Cadence(drawn, state), drawn != "never"
-        self._validating = {}
-        for name in sets:
-            own = config.validation.get(name, SetConfig())
-            self._validating[name] = Cadence(
-                own.every or config.validate_every, state, own.at_start
-            )
+        self.decisions.store = self._store
         parts = {
             "ledger": self._monitor.ledger,
             "monitor": self._monitor,
             "reporter": self.reporter,
-            "cadence.log": self._logging,
-            "cadence.save": self._saving,
-            "cadence.epoch": self.epoch_end,
-            "cadence.pictures": self._drawing,
-            **{f"cadence.set.{name}": cadence for name, cadence in self._validating.items()},
+            **self._agenda.cadences,
         }
-        self._cadences = [part for part in parts.values() if isinstance(part, Cadence)]
-        self.persistence = Persistence(model, training, parts, members)
+        self.persistence = Persistence(recipe, training, parts)
         self._profiler = None
         if config.profile and runtime.world.is_main:
             self._profiler = Profiler(config.profile, runtime, state, run_dir)
         #: Whether something has happened at this step that its checkpoint does not hold.
         self._unsaved = False
         self._among_best = False
-        self._quiet_until = [0.0] * 4
 
     def __enter__(self) -> "Run":
         self._undo = contextlib.ExitStack()
@@ -134,7 +84,7 @@ class Run:
             self.persistence.restore(start.checkpoint, start.saved)
             start.saved.clear()
             if start.checkpoint.parent.resolve() != self._store.folder.resolve():
-                self._saving.last_step = -1  # It is another folder that holds this step.
+                self._agenda.saving.last_step = -1  # It is another folder that holds this step.
 
         def describe() -> None:
             if start.checkpoint and not isinstance(config.resume, bool):
@@ -173,47 +123,44 @@ class Run:
 
     def is_quiet(self) -> bool:
         """Whether nothing at all is due, as after most steps."""
-        decisions, state = self.decisions, self._state
-        steps, epochs, samples, seconds = self._quiet_until
-        return (
-            state.step < steps
-            and state.epoch < epochs
-            and state.samples < samples
-            and state.seconds < seconds
-            and not (decisions.signal or decisions.stop or decisions.failed_save)
+        decisions = self.decisions
+        return self._agenda.is_quiet() and not (
+            decisions.signal or decisions.stop or decisions.failed_save
         )
 
     def look_ahead(self) -> None:
         """Note when something will next be due, and start or end the profiler."""
-        thresholds = [cadence.threshold() for cadence in self._cadences]
-        thresholds += [(COUNTER_OF_UNIT[unit], amount) for _, unit, amount in self._limits]
+        self._agenda.look_ahead()
         if self._profiler:
             self._profiler.before_step(self._state.step)
-        if (profile := self._config.profile) and self._state.step < profile.stop:
-            thresholds.append(("step", 0))
-        self._quiet_until = [
-            min((amount for counter, amount in thresholds if counter == wanted), default=math.inf)
-            for wanted in ("step", "epoch", "samples", "seconds")
-        ]
 
     def stop_reason(self) -> str | None:
-        for name, unit, amount in self._limits:
-            if self._state.count(unit) >= amount:
-                return name
+        if limit := self._agenda.limit_reached():
+            return limit
         if self._monitor.exhausted:
             return "patience"
         return "requested" if self.decisions.stop else None
 
-    def sets_due(self, closing: bool) -> dict[str, Source]:
-        due = [name for name, cadence in self._validating.items() if cadence.outstanding(closing)]
-        return {} if self.decisions.signal else {name: self.sets[name] for name in due}
+    def epoch_has_ended(self) -> bool:
+        return self._agenda.epoch_end.due() and not self.decisions.signal
 
-    def pictures_due(self, closing: bool) -> bool:
-        if due := self._draws and self._drawing.outstanding(closing):
-            self._drawing.done()
-        return due
+    def close_epoch(self) -> None:
+        """Call it after `on_epoch_end`."""
+        self._mark_done(self._agenda.epoch_end)
+        self.decisions.agree()
 
-    def record_validation(self, names: Sequence[str], metrics: dict[str, float]) -> None:
+    def validate(self, closing: bool) -> None:
+        cadences = self._agenda.validating
+        due = {name: self._sets[name] for name in cadences if cadences[name].outstanding(closing)}
+        if not due or self.decisions.signal:
+            return
+        with contextlib.suppress(Interrupted):  # The sets stay due, for the resumed run.
+            watched = self.decisions.signals
+            metrics = self._validator.run(due, self.reporter.latest, list(self._sets), watched)
+            self._record(list(due), metrics)
+        self.decisions.agree()
+
+    def _record(self, names: Sequence[str], metrics: dict[str, float]) -> None:
         monitor = self._monitor
         try:
             monitor.check(metrics, names)
@@ -222,52 +169,56 @@ class Run:
             self._store.wait()
             raise
         # A closing validation is left out of these, so a stopped run continues as if unbroken.
-        on_schedule = [name for name in names if self._validating[name].due()]
-        if (
-            monitor.main in metrics
-            and monitor.owner(monitor.main) in (*on_schedule, None)
-            and on_schedule
-        ):
+        on_schedule = [name for name in names if self._agenda.validating[name].due()]
+        counts = on_schedule and monitor.owner(monitor.main or "") in (*on_schedule, None)
+        if counts and monitor.main in metrics:
             monitor.count(metrics[monitor.main])
             if self._state.step:
                 self.training.step_schedulers("validation", metrics[monitor.main])
         self._among_best |= monitor.rank(metrics, self._state.step)
         self.reporter.add(metrics)
         for name in names:
-            self.mark_done(self._validating[name])
+            self._mark_done(self._agenda.validating[name])
 
-    def mark_done(self, cadence: Cadence) -> None:
+    def _mark_done(self, cadence: Cadence) -> None:
         cadence.done()
         self._unsaved = True
 
+    def draw(self, closing: bool) -> None:
+        if self._agenda.draws and self._agenda.drawing.outstanding(closing):
+            self._agenda.drawing.done()
+            self._validator.draw_training(self.training.window)
+
     def log(self, closing: bool) -> None:
         state, training = self._state, self.training
-        if self._logging.outstanding(closing) and not self.decisions.signal:
+        if self._agenda.logging.outstanding(closing) and not self.decisions.signal:
             figures = {"epoch": state.epoch, "samples": state.samples}
             figures |= {"skipped_steps": state.skipped_steps}
             timing = training.speed.figures() | devices.memory_figures(self._runtime.device)
             self.reporter.add(training.averages.compute(self._world))
             self.reporter.add(training.settings())
             self.reporter.add({f"train/{k}": v for k, v in (figures | timing).items()})
-            if self._logging.due():  # A closing row leaves the averages to a later continuation.
+            if (
+                self._agenda.logging.due()
+            ):  # A closing row leaves the averages to a later continuation.
                 training.averages.clear()
-            self.mark_done(self._logging)
+            self._mark_done(self._agenda.logging)
         self.reporter.flush(state.step, state.epoch)
 
     def save(self, closing: bool) -> None:
         if self.decisions.failed_save:
             self._store.wait()
-        if self._saving.last_step == self._state.step:
+        if self._agenda.saving.last_step == self._state.step:
             wanted = self._unsaved
         else:
             # While updates are being skipped, the last checkpoint may be the last good one.
-            routine = self._saving.due() and not self.training.troubled
+            routine = self._agenda.saving.due() and not self.training.troubled
             wanted = routine or closing or self._among_best or bool(self.decisions.signal)
         if wanted:
             self._save()
 
     def _save(self) -> None:
-        self._saving.done()
+        self._agenda.saving.done()
         self._unsaved = self._among_best = False
         ending = {"stop_reason": None if self.decisions.signal else self.stop_reason()}
         self._store.save(self._state.step, lambda: self.persistence.collect() | ending)

@@ -3,21 +3,21 @@
 import functools
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
 
 from treadle.compute.runtime import Runtime
-from treadle.config.length import Cadence, RunLength, limits
+from treadle.config.length import RunLength, limits
 from treadle.data import batches
 from treadle.data.feed import Feed, Window
 from treadle.data.sources import Source
 from treadle.errors import ConfigError
+from treadle.loop.agenda import Cadence
 from treadle.loop.decisions import Decisions
 from treadle.loop.hooks import Hooks
+from treadle.loop.recipe import Recipe
 from treadle.optim.ema import Ema
 from treadle.optim.factory import has_sparse_gradients
 from treadle.optim.gradients import Gradients
@@ -27,23 +27,9 @@ from treadle.optim.schedules import Schedules
 from treadle.optim.update import Outcome, Updater
 from treadle.reporting.averages import Averages, Notes
 from treadle.reporting.speed import Speed
-from treadle.state import State
 from treadle.system import seeding
 
 log = logging.getLogger(__name__)
-
-
-@dataclass
-class Recipe:
-    """What the user's trainer supplies."""
-
-    model: nn.Module
-    averaged: nn.Module
-    phases: Sequence[Phase]
-    train_step: Callable[[Any], Any]
-    batch_weight: Callable[[Any], Any]
-    hooks: Hooks
-    scheduled: dict[str, float]
 
 
 def measure_run(runtime: Runtime, source: Source) -> RunLength:
@@ -60,15 +46,16 @@ class Training:
 
     def __init__(
         self,
+        recipe: Recipe,
+        phases: Sequence[Phase],
         runtime: Runtime,
-        state: State,
         seed: int,
         source: Source,
         length: RunLength,
-        recipe: Recipe,
     ) -> None:
-        config = self._config = runtime.config
-        self.runtime, self._world, self.state = runtime, runtime.world, state
+        config, state = self._config, self.state = recipe.config, recipe.state
+        self.runtime, self._world = runtime, runtime.world
+        self.hooks, self._after_step = Hooks(recipe.hooks, runtime.world), recipe.after_step
         self.seed, self.length, self._batch_weight = seed, length, recipe.batch_weight
         self._noise = seeding.derive(seed, "step")
         self.feed = Feed(source, runtime.world)
@@ -80,20 +67,18 @@ class Training:
         )
         self.updaters: list[Updater] = []
         self.optimizers: dict[str, Scheduled] = {}
-        for phase in recipe.phases:
-            self._add_phase(
-                phase, f"train/{phase.name}/" if len(recipe.phases) > 1 else "train/", recipe
-            )
+        for phase in phases:
+            self._add_phase(phase, f"train/{phase.name}/" if len(phases) > 1 else "train/")
         several_passes = len(self.updaters) > 1 or self.updaters[0].needs_closure
         runtime.choose_strategy(several_passes or has_sparse_gradients(recipe.model))
-        runtime.double_backward = any(phase.double_backward for phase in recipe.phases)
-        self._stepwise = [one for one in self.optimizers.values() if one.frequency == "step"]
+        runtime.double_backward = any(phase.double_backward for phase in phases)
         self._schedules = Schedules(
             config.schedules, length, list(self.optimizers.values()), recipe.scheduled
         )
-        self.ema = Ema(config.ema, recipe.model, recipe.averaged) if config.ema else None
+        part = recipe.model if recipe.averaged is None else recipe.averaged
+        self.ema = Ema(config.ema, recipe.model, part) if config.ema else None
         self.copy_back = Cadence(config.ema.copy_back_every if config.ema else "never", state)
-        averaged = set(map(id, recipe.averaged.parameters()))
+        averaged = set(map(id, part.parameters()))
         self._moves_average = [u for u in self.updaters if averaged & u.owned]
         #: The latest step's window, and each group's learning rate in it.
         self.window = Window([], None)
@@ -101,14 +86,14 @@ class Training:
         self._idle_steps = 0
         self.start()
 
-    def _add_phase(self, phase: Phase, prefix: str, recipe: Recipe) -> None:
+    def _add_phase(self, phase: Phase, prefix: str) -> None:
         for group in phase.optimizer.param_groups:  # It may have been made before sharding.
             group["params"][:] = map(self.runtime.strategy.current, group["params"])
         if self._world.size > 1 and isinstance(phase.optimizer, torch.optim.SparseAdam):
             raise ConfigError(
                 "SparseAdam cannot train on several ranks, which make gradients dense."
             )
-        hook = functools.partial(recipe.hooks.call, "before_update")
+        hook = functools.partial(self.hooks.call, "before_update")
         if not any(known.optimizer is phase.optimizer for known in self.optimizers.values()):
             self.optimizers[phase.name] = Scheduled(
                 phase.optimizer, phase.scheduler, phase.frequency
@@ -121,7 +106,7 @@ class Training:
                 self.gradients,
                 self.notes,
                 self.averages,
-                hook if "before_update" in recipe.hooks else None,
+                hook if "before_update" in self.hooks else None,
             )
         )
 
@@ -191,20 +176,24 @@ class Training:
             log.warning(
                 "%d steps in a row had no loss. Does train_step return one?", self._idle_steps
             )
-        for scheduled in self._stepwise:
-            scheduled.step()
+        self.step_schedulers("step")
         per_epoch = self._config.steps_per_epoch
         if state.epoch_step >= per_epoch if per_epoch else not more:
             self._end_epoch()
         if self._config.schedules:
             self._schedules.apply(state)
         if self.ema:
-            if self._average_due:
-                self.ema.update(state.step, int(samples), state.samples)
-            if self.copy_back.due():
-                self.ema.copy_back()
-                self.copy_back.done()
+            self._average(self.ema, int(samples))
+        if self._after_step:
+            self._after_step()
         self.speed.add(int(samples), time.perf_counter() - self._began, self._waited)
+
+    def _average(self, ema: Ema, samples: int) -> None:
+        if self._average_due:
+            ema.update(self.state.step, samples, self.state.samples)
+        if self.copy_back.due():
+            ema.copy_back()
+            self.copy_back.done()
 
     def _end_epoch(self) -> None:
         self.state.epoch += 1

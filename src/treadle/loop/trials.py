@@ -1,6 +1,7 @@
 """Short runs that leave no trace: the benchmark and the learning-rate range test."""
 
 import contextlib
+import copy
 import dataclasses
 import itertools
 import logging
@@ -8,13 +9,13 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from treadle.checkpoint import attributes
 from treadle.compute.modules import Modules
 from treadle.errors import ConfigError, DivergedError
+from treadle.loop.recipe import Recipe
 from treadle.loop.training import Training
 from treadle.optim.optimizers import unrecorded
 from treadle.reporting.plots import new_figure
@@ -24,18 +25,19 @@ log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def undone(members: dict[str, Any], callbacks: list[Any], modules: Modules) -> Iterator[None]:
+def undone(recipe: Recipe, modules: Modules) -> Iterator[None]:
     """Put back a trainer's attributes, their state, and its modules' tensors and flags."""
-    before = dict(members)
+    state = recipe.state
+    stateful = attributes.find_stateful(recipe.attributes, recipe.callbacks, ())
+    kept = [(now, dict(now)) for now in (recipe.attributes, vars(state), recipe.scheduled)]
+    state.extra = copy.deepcopy(state.extra)
     try:
-        with (
-            attributes.kept(attributes.find_stateful(members, callbacks, ()), modules),
-            unrecorded(),
-        ):
+        with attributes.kept(stateful, modules), unrecorded():
             yield
     finally:
-        members.clear()
-        members.update(before)
+        for now, before in kept:
+            now.clear()
+            now.update(before)
 
 
 def benchmark(
@@ -112,7 +114,7 @@ def find_lr(
         )
     world = training.runtime.world
     (scheduled,) = training.optimizers.values()
-    scheduled.step = lambda metric=None: None  # type: ignore[method-assign]
+    scheduled.frequency = "never"
     groups = scheduled.optimizer.param_groups
     own = [
         float(group["initial_lr" if "initial_lr" in group else "lr"]) for group in scheduled.initial

@@ -1,60 +1,50 @@
 """A round of validation: its hooks, each set's figures, and their pictures."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from treadle.compute.runtime import Runtime
 from treadle.data.feed import Window
 from treadle.data.sources import Source
+from treadle.distributed.world import World
 from treadle.errors import ConfigError
 from treadle.loop.evaluation import Evaluator, flatten
 from treadle.loop.hooks import Hooks
-from treadle.state import State
-
-
-@dataclass
-class Checks:
-    """What the user's trainer supplies."""
-
-    valid_step: Callable[[Any], Any]
-    batch_weight: Callable[[Any], Any]
-    valid_metrics: Callable[[], Mapping[str, Any]]
-    #: None if the trainer draws nothing.
-    log_pictures: Callable[[Any, str], None] | None
-    whole_set: Callable[[Iterable[Any]], Any] | None
-    after_set: Callable[[str, Mapping[str, float]], None]
+from treadle.loop.recipe import Recipe
+from treadle.system.signals import Signals
 
 
 class Validator:
+    """Pictures are drawn only if it `draws`, since outside a fit they have nowhere to go."""
+
     def __init__(
-        self, runtime: Runtime, evaluator: Evaluator, state: State, hooks: Hooks, checks: Checks
+        self, recipe: Recipe, world: World, evaluator: Evaluator, hooks: Hooks, draws: bool
     ) -> None:
-        self._config, self._world = runtime.config, runtime.world
-        self.evaluator, self._state, self._hooks, self._checks = evaluator, state, hooks, checks
+        self._recipe, self._config, self._state = recipe, recipe.config, recipe.state
+        self._world, self._evaluator, self._hooks = world, evaluator, hooks
+        self._log_pictures = recipe.log_pictures if draws else None
 
     def run(
         self,
         sources: Mapping[str, Source],
         latest: Mapping[str, float],
         own_sets: Sequence[str],
-        signal: Callable[[], int] = int,
+        signals: Signals | None = None,
     ) -> dict[str, float]:
         """`own_sets` names the trainer's sets, if `sources` are among them.
 
-        Raises Interrupted once `signal` gives a number on any rank.
+        Raises Interrupted once any rank's `signals` has received one.
         """
         metrics: dict[str, float] = {}
-        with self.evaluator.session():
+        with self._evaluator.session():
             self._hooks.call("on_valid_start")
             try:
                 for name, source in sources.items():
                     self._state.valid_set = name
                     own = self._config.validation.get(name) if own_sets else None
-                    figures = self._measure(name, source, own.max_batches if own else None, signal)
+                    figures = self._measure(name, source, own.max_batches if own else None, signals)
                     metrics |= {f"{name}/{key}": value for key, value in figures.items()}
             finally:
                 self._state.valid_set = None
@@ -64,23 +54,23 @@ class Validator:
         return self._world.broadcast(flatten("", metrics))
 
     def _measure(
-        self, name: str, source: Source, limit: int | None, signal: Callable[[], int]
+        self, name: str, source: Source, limit: int | None, signals: Signals | None
     ) -> dict[str, float]:
-        checks, evaluator = self._checks, self.evaluator
-        for metric in (aggregates := checks.valid_metrics()).values():
+        recipe, evaluator = self._recipe, self._evaluator
+        for metric in (aggregates := recipe.valid_metrics()).values():
             metric.reset()
-        drawn = self._config.pictures.batches if checks.log_pictures else []
+        drawn = self._config.pictures.batches if self._log_pictures else []
         figures = evaluator.means(
-            source, checks.valid_step, checks.batch_weight, limit, drawn, signal
+            source, recipe.valid_step, recipe.batch_weight, limit, drawn, signals
         )
         for key, metric in aggregates.items():
             figures |= flatten(key, self._compute(metric))
-        if checks.whole_set:
-            figures |= evaluator.over_share(source, limit, checks.whole_set)
+        if recipe.whole_set:
+            figures |= evaluator.over_share(source, limit, recipe.whole_set)
         for number, batch in evaluator.kept_batches() if drawn else ():
             self._draw(batch, f"{name}/batch{number}")
-        if drawn:
-            checks.after_set(name, figures)
+        if drawn and recipe.draw_figures:
+            recipe.draw_figures(name, figures)
         return figures
 
     def _compute(self, metric: Any) -> Any:
@@ -112,12 +102,16 @@ class Validator:
                 means[f"mean/{key}"] = sum(known[f"{name}/{key}"] for name in sets) / len(sets)
         return means
 
+    def predict(self, source: Source) -> Any:
+        with self._evaluator.session():
+            return self._evaluator.outputs(source, self._recipe.predict_step)
+
     def draw_training(self, window: Window) -> None:
-        if self._checks.log_pictures and (first := self._world.broadcast(window.loaded[:1])):
-            with self.evaluator.session():
+        if self._log_pictures and (first := self._world.broadcast(window.loaded[:1])):
+            with self._evaluator.session():
                 self._draw(first[0].batch, "train")
 
     def _draw(self, batch: Any, name: str) -> None:
-        draw = self._checks.log_pictures
+        draw = self._log_pictures
         assert draw is not None
-        self.evaluator.call(lambda placed: draw(placed, name), batch)
+        self._evaluator.call(lambda placed: draw(placed, name), batch)

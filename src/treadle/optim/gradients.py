@@ -1,10 +1,13 @@
 """The gradient of one window, as if all ranks' micro-batches were one batch."""
 
+import contextlib
+import logging
 import math
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,10 +19,22 @@ from treadle.data.feed import Window
 from treadle.distributed import votes
 from treadle.distributed.collectives import is_sharded, local
 from treadle.reporting.averages import Notes
-from treadle.system import devices
+from treadle.system import devices, seeding
 
-_BACKWARD_ADVICE = "Treadle: return the loss without calling backward, and detach what you keep."
-_TWICE_ADVICE = "Treadle: declare Phase(..., double_backward=True), and that phase runs eagerly."
+log = logging.getLogger(__name__)
+Riders = Callable[[], list[float]]
+_NOTHING = contextlib.nullcontext()
+
+
+class Task(NamedTuple):
+    """A gradient to measure. Measuring it again draws the same random numbers."""
+
+    params: list[Tensor]
+    window: Window
+    seed: int
+    loss_scale: float
+    #: For the names of what the step logs.
+    prefix: str
 
 
 @dataclass(slots=True)
@@ -43,7 +58,7 @@ class Gradients:
         usual_weight: float,
     ) -> None:
         self._runtime, self._world, self._notes = runtime, runtime.world, notes
-        self._train_step, self._batch_weight = train_step, batch_weight
+        self._train_step, self._batch_weight = runtime.wrap(train_step), batch_weight
         self._usual_weight = usual_weight
         config = runtime.config
         self._recovers = config.on_oom != "raise"
@@ -51,31 +66,26 @@ class Gradients:
             param.dtype == torch.float16 for param in runtime.modules.parameters.values()
         )
         self.micro_batch = config.micro_batch
-        #: After `measure` gave None: the samples of the largest slice that did not fit.
-        self.failed_size = 0
 
-    def measure(
-        self, params: list[Tensor], window: Window, scale: float, riders: Callable[[], list[float]]
-    ) -> Measured | None:
-        """Accumulate and reduce. None if some rank ran out of memory.
+    def measure(self, task: Task, riders: Riders) -> Measured | None:
+        """Accumulate and reduce, in smaller slices if need be. None if the step is dropped instead.
 
         `riders` are summed over the ranks along with the totals, which saves a round trip.
         """
-        runtime, strategy = self._runtime, self._runtime.strategy
-        for param in params:
-            param.grad = None
-        pieces, total = self._pieces(window)
-        reference = total or 1.0 if self._world.size == 1 else self._shared_reference(total)
-        per_weight = scale * strategy.divisor / reference
-        if runtime.modules.synced_norms and sum(self._world.max([len(pieces), -len(pieces)])):
-            # SyncBatchNorm would wait for ever for a rank that has fewer batches in this step.
-            with runtime.modules.unsynced():
-                losses, weights = self._accumulate(pieces, window, per_weight)
-        else:
-            losses, weights = self._accumulate(pieces, window, per_weight)
-        if self._recovers:
-            self.failed_size = int(self._world.max([self.failed_size])[0])
-            if self.failed_size:
+        runtime, (params, window, seed, scale, prefix) = self._runtime, task
+        while True:
+            seeding.seed_all(seed, runtime.device)
+            self._notes.open(prefix)
+            for param in params:
+                param.grad = None
+            pieces, total = self._pieces(window)
+            reference = total or 1.0 if self._world.size == 1 else self._shared_reference(total)
+            per_weight = scale * runtime.strategy.divisor / reference
+            with self._norms_for(len(pieces)) if runtime.modules.synced_norms else _NOTHING:
+                losses, weights, too_large = self._accumulate(pieces, window, per_weight)
+            if not (self._recovers and (too_large := int(self._world.max([too_large])[0]))):
+                break
+            if not self._make_room(params, too_large):
                 return None
         runtime.mark("update")
         if self._world.size == 1:
@@ -87,6 +97,27 @@ class Gradients:
             return Measured(0.0, 0.0, 0.0, 0.0, sums)
         factor = reference / (weight * scale)
         return Measured(factor, norm * factor, loss_sum / weight, weight, sums)
+
+    def _norms_for(self, piece_count: int) -> AbstractContextManager[None]:
+        """SyncBatchNorm would wait for ever for a rank that has fewer batches in this step."""
+        uneven = sum(self._world.max([piece_count, -piece_count]))
+        return self._runtime.modules.unsynced() if uneven else _NOTHING
+
+    def _make_room(self, params: list[Tensor], too_large: int) -> bool:
+        """After some rank ran out of memory on so many samples: whether to try again."""
+        runtime = self._runtime
+        for param in params:
+            param.grad = None
+        runtime.modules.restore_buffers()
+        devices.release_memory(runtime.device)
+        if runtime.config.on_oom == "skip":
+            return False
+        if too_large == 1:
+            raise devices.UnrecoverableMemoryError
+        self.micro_batch = (too_large + 1) // 2
+        if self._world.is_main:
+            log.warning("Out of memory: continuing with micro_batch %d.", self.micro_batch)
+        return True
 
     def norm(self, params: list[Tensor]) -> float:
         sharded = [local(p.grad) for p in params if p.grad is not None and is_sharded(p)]
@@ -117,38 +148,34 @@ class Gradients:
 
     def _accumulate(
         self, pieces: list[tuple[Any, float]], window: Window, per_weight: float
-    ) -> tuple[list[Tensor], list[float]]:
-        runtime, notes = self._runtime, self._notes
-        losses, weights = [], []
+    ) -> tuple[list[Tensor], list[float], int]:
+        """The losses, their weights, and the samples of a piece that did not fit, or 0."""
+        runtime, strategy = self._runtime, self._runtime.strategy
+        losses: list[Tensor] = []
+        weights: list[float] = []
         upcoming = window.following.batch if window.following and not self.micro_batch else None
-        rounds = runtime.strategy.rounds(len(pieces))
-        self.failed_size = 0
+        rounds = strategy.rounds(len(pieces))
         for index in range(rounds):
             piece, weight = pieces[index] if index < len(pieces) else (None, 0.0)
             following = pieces[index + 1][0] if index + 1 < len(pieces) else upcoming
-            notes.weight = weight
+            self._notes.weight, loss = weight, None
             try:
                 runtime.mark("forward")
-                output = runtime.forward(self._train_step if weight else None, piece, following)
-                loss = None if output is None else self._unpack(output)
+                if not weight:
+                    strategy.idle()
+                elif (output := self._train_step(runtime.transfer(piece, following))) is not None:
+                    loss = self._unpack(output)
                 runtime.mark("backward")
-                runtime.strategy.backward(loss, weight * per_weight, index == rounds - 1)
+                strategy.backward(loss, weight * per_weight, index == rounds - 1)
             except (RuntimeError, MemoryError) as error:
-                if not devices.is_out_of_memory(error):
-                    if "double backward" in str(error) and runtime.config.compile:
-                        steps.add_advice(error, _TWICE_ADVICE)
-                    elif "backward through the graph a second time" in str(error):
-                        steps.add_advice(error, _BACKWARD_ADVICE)
-                    raise
-                if not self._recovers:
-                    steps.add_advice(error, steps.OOM_ADVICE)
-                    raise
-                self.failed_size = batches.sliceable_size(piece) or 1
-                break
+                if self._recovers and devices.is_out_of_memory(error):
+                    return losses, weights, batches.sliceable_size(piece) or 1
+                steps.advise(error, runtime.config.compile)
+                raise
             if loss is not None:
                 losses.append(loss.data)
                 weights.append(weight)
-        return losses, weights
+        return losses, weights, 0
 
     def _unpack(self, output: Any) -> Tensor:
         values = {"loss": output} if type(output) is Tensor else steps.named(output)

@@ -12,6 +12,8 @@ from treadle.config.options import ScalerConfig
 from treadle.errors import DivergedError
 
 SMALLEST_SCALE = 2.0**-10
+#: The scaler's normal search for its scale, which is no sign of trouble.
+OVERFLOW = "the scaled gradient overflowed"
 
 
 class LossScale:
@@ -53,6 +55,10 @@ class Guard:
         self.scale = LossScale(config.grad_scaler) if config.precision == "fp16" else None
         self._norms: deque[float] = deque(maxlen=self._spikes.window if self._spikes else 0)
         self.bad_in_a_row = 0
+
+    @property
+    def loss_scale(self) -> float:
+        return self.scale.value if self.scale else 1.0
 
     def objection(self, loss: float, norm: float) -> str | None:
         """Why this gradient must not be used, if there is a reason."""
@@ -100,7 +106,3 @@ class Guard:
             self.scale.load_state_dict(state["scaler"])
         self._norms.extend(state["norms"])
         self.bad_in_a_row = state["bad_in_a_row"]
-
-
-#: The scaler's normal search for its scale, which is no sign of trouble.
-OVERFLOW = "the scaled gradient overflowed"

@@ -15,17 +15,15 @@ from treadle.data.batches import map_tensors
 from treadle.data.feed import Window
 from treadle.distributed.collectives import equalize, local
 from treadle.errors import ConfigError
-from treadle.optim.gradients import Gradients, Measured
+from treadle.optim.gradients import Gradients, Measured, Riders, Task
 from treadle.optim.guards import OVERFLOW, Guard
 from treadle.optim.phase import Phase
 from treadle.optim.stepping import needs_closure, take_step
 from treadle.reporting.averages import Averages, Notes
-from treadle.system import devices, seeding
 
 log = logging.getLogger(__name__)
 _NOTHING = contextlib.nullcontext()
 _NO_DATA = "every batch was left out"
-Riders = Callable[[], list[float]]
 
 
 class Outcome(NamedTuple):
@@ -68,10 +66,11 @@ class Updater:
         params = self._trainable()
         runtime.strategy.begin(self.phase.name, params)
         runtime.modules.remember_buffers()
+        task = Task(params, window, seed, self.guard.loss_scale, self.prefix)
         contained = self._others or self.phase.double_backward
         with self._contained() if contained else _NOTHING:
-            measured = self._measure(params, window, seed, riders)
-            objection = self._apply(params, window, seed, measured)
+            measured = self._gradients.measure(task, riders)
+            objection = self._apply(task, measured)
         if measured is not None and objection is None:
             self._keep_figures(measured)
         self._conclude(params, updated=objection is None)
@@ -91,17 +90,15 @@ class Updater:
         with frozen(self._others), self._runtime.eager(self.phase.double_backward):
             yield
 
-    def _apply(
-        self, params: list[Tensor], window: Window, seed: int, measured: Measured | None
-    ) -> str | None:
+    def _apply(self, task: Task, measured: Measured | None) -> str | None:
         """Update the weights, or say why not."""
         if measured is not None and not measured.weight:
             return _NO_DATA
-        objection = self._prepare(params, measured, self.guard.objection)
+        objection = self._prepare(task.params, measured, self.guard.objection)
         if measured is None or objection:
             return objection
         if self.needs_closure:
-            return self._search(params, window, seed, measured)
+            return self._search(task, measured)
         take_step(self.phase.optimizer)
         return None
 
@@ -115,27 +112,6 @@ class Updater:
         if not (params := [param for param in owned if param.requires_grad]):
             raise ConfigError(f"every parameter of phase '{self.phase.name}' is frozen.")
         return params
-
-    def _measure(
-        self, params: list[Tensor], window: Window, seed: int, riders: Riders
-    ) -> Measured | None:
-        """The gradient, in smaller slices if need be. None if the step is dropped instead."""
-        runtime, gradients = self._runtime, self._gradients
-        scale = self.guard.scale.value if self.guard.scale else 1.0
-        while True:
-            seeding.seed_all(seed, runtime.device)
-            self._notes.open(self.prefix)
-            if (measured := gradients.measure(params, window, scale, riders)) is not None:
-                return measured
-            self._conclude(params, updated=False)
-            devices.release_memory(runtime.device)
-            if runtime.config.on_oom == "skip":
-                return None
-            if gradients.failed_size == 1:
-                raise devices.UnrecoverableMemoryError
-            gradients.micro_batch = (gradients.failed_size + 1) // 2
-            if runtime.world.is_main:
-                log.warning("Out of memory: continuing with micro_batch %d.", gradients.micro_batch)
 
     def _prepare(
         self,
@@ -159,11 +135,9 @@ class Updater:
         _multiply(params, factor)
         return None
 
-    def _search(
-        self, params: list[Tensor], window: Window, seed: int, first: Measured
-    ) -> str | None:
+    def _search(self, task: Task, first: Measured) -> str | None:
         """Step an optimiser that evaluates the window again and again, as LBFGS does."""
-        optimizer = self.phase.optimizer
+        optimizer, params = self.phase.optimizer, task.params
         weights = [param.detach().clone() for param in params]
         state = {param: map_tensors(Tensor.clone, s) for param, s in optimizer.state.items()}
         noted, pending = self._notes.entries, [first]
@@ -172,7 +146,7 @@ class Updater:
             measured: Measured | None = pending.pop() if pending else None
             if measured is None:
                 self._runtime.modules.restore_buffers()
-                measured = self._measure(params, window, seed, list)
+                measured = self._gradients.measure(task, riders=lambda: [])
                 if objection := self._prepare(params, measured, _finite_only):
                     raise _Abandon(objection)
             assert measured is not None

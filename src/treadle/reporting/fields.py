@@ -1,6 +1,7 @@
 """Pictures of 1-D and 2-D fields, and of a rollout's error."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,15 +16,15 @@ _SIDE = 128
 _BLUE_WHITE_RED = torch.tensor([[0.1, 0.25, 0.7], [1.0, 1.0, 1.0], [0.75, 0.1, 0.1]], device="cpu")
 
 
-def panels(given: Tensor | None, truth: Tensor, prediction: Tensor) -> Tensor | None:
+def panels(given: Any, truth: Any, prediction: Any) -> Tensor | None:
     """For each sample, four images of channel 0: input, truth, prediction and error.
 
     Truth and prediction share a scale, and the error has the same span around zero. None if the
     fields are not 1-D or 2-D.
     """
-    if truth.ndim not in (3, 4):
+    if not (_is_drawable(truth) and _is_drawable(prediction)):
         return None
-    if given is None or given.ndim not in (3, 4):
+    if not _is_drawable(given):
         given = torch.zeros_like(truth)
     images = []
     for sample in zip(given[:MOST_SAMPLES], truth, prediction, strict=False):
@@ -36,6 +37,10 @@ def panels(given: Tensor | None, truth: Tensor, prediction: Tensor) -> Tensor | 
         scaled += [(y - middle) / half, (guess - middle) / half, (guess - y) / half]
         images += [(_curve if f.ndim == 1 else _map)(f.nan_to_num(0).clamp(-1, 1)) for f in scaled]
     return torch.stack(images)
+
+
+def _is_drawable(field: Any) -> bool:
+    return isinstance(field, Tensor) and field.ndim in (3, 4)
 
 
 def _half_span(field: Tensor) -> float:

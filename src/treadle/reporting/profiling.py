@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from treadle.compute.runtime import Runtime
+from treadle.compute.runtime import Runtime, unmarked
 from treadle.config.options import ProfileConfig
 from treadle.state import State
 
@@ -42,7 +42,7 @@ class Profiler:
         if self._profile is not None:
             profile, self._profile = self._profile, None
             self._mark("")
-            self._runtime.mark = len
+            self._runtime.mark = unmarked
             profile.stop()
             path = self._run_dir / f"trace-{self._config.start}-{self._config.stop}.json"
             profile.export_chrome_trace(str(path))

@@ -2,55 +2,24 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from treadle.config import TrainConfig
+from treadle.compute.calling import inherits
 from treadle.config.loading import Source
-from treadle.config.values import (
-    Component,
-    Count,
-    Fraction,
-    NonNegative,
-    Positive,
-    SchedulerSection,
-)
 from treadle.data import batches
 from treadle.errors import ConfigError, listing
 from treadle.loop import preflight
+from treadle.loop.recipe import Recipe
 from treadle.optim import factory
 from treadle.optim.phase import Phase
 from treadle.trainer import Loader, Trainer, ValidLoaders
 from treadle.trainers import adversarial
+from treadle.trainers.options import GANConfig
 
 _DEFAULT_OPTIMIZER = {"class": "Adam", "lr": 2e-4, "betas": [0.5, 0.999]}
-
-
-@dataclass
-class GANConfig(TrainConfig):
-    latent_dim: Count | None = None
-    loss: Literal["non_saturating", "hinge", "least_squares", "wasserstein"] = "non_saturating"
-    d_steps: Count = 1
-    optimizer: Component = field(default_factory=dict)
-    g_optimizer: Component = field(default_factory=dict)
-    d_optimizer: Component = field(default_factory=dict)
-    g_scheduler: SchedulerSection | None = None
-    d_scheduler: SchedulerSection | None = None
-    g_grad_clip: Positive | None = None
-    d_grad_clip: Positive | None = None
-    gp_weight: NonNegative = 10.0
-    r1_gamma: NonNegative = 0.0
-    r1_every: Count = 16
-    drift: NonNegative = 0.0
-    path_length: NonNegative = 0.0
-    path_length_every: Count = 4
-    path_length_decay: Fraction = 0.01
-    lazy_adam: bool = False
-    sample_count: Count = 64
-    truncation: Positive = 1.0
 
 
 class GANTrainer(Trainer):
@@ -80,13 +49,13 @@ class GANTrainer(Trainer):
         self.generator, self.discriminator = generator, discriminator
         if evaluate is not None and valid_loader is None:
             raise ConfigError("evaluate is called with each validation set. Pass a valid_loader.")
-        if self._inherits("generate", GANTrainer) and self._inherits("latents", GANTrainer):
-            self._latent_dim()
-        self._evaluate = evaluate
+        if inherits(self.generate, GANTrainer) and inherits(self.latents, GANTrainer):
+            self.__latent_dim()
+        self.__evaluate = evaluate
         if self.config.path_length:
             self.path_length = adversarial.PathLength(self.config.path_length_decay)
-        self._latents: Tensor | None = None
-        self._truncation = 1.0
+        self.__latents: Tensor | None = None
+        self.__truncation = 1.0
 
     # Small overrides, for conditional and image-to-image GANs
 
@@ -104,9 +73,9 @@ class GANTrainer(Trainer):
         """Normal latents for a batch. Path length and truncation act on what this returns."""
         real = self.real(batch)
         dtype = next(self.generator.parameters()).dtype
-        drawn = torch.randn(len(real), self._latent_dim(), device=real.device, dtype=dtype)
-        self._latents = drawn if self._truncation == 1 else drawn * self._truncation
-        return self._latents.requires_grad_(self._path_length_due())
+        drawn = torch.randn(len(real), self.__latent_dim(), device=real.device, dtype=dtype)
+        self.__latents = drawn if self.__truncation == 1 else drawn * self.__truncation
+        return self.__latents.requires_grad_(self.__path_length_due())
 
     def generate(self, batch: Any) -> Tensor:
         fake: Tensor = self.generator(self.latents(batch))
@@ -131,11 +100,11 @@ class GANTrainer(Trainer):
         path_every = config.path_length_every if config.path_length else None
         penalised = bool(r1_every or (config.loss == "wasserstein" and config.gp_weight))
         return [
-            self._phase("discriminator", 1, r1_every, penalised),
-            self._phase("generator", config.d_steps, path_every, bool(path_every)),
+            self.__phase("discriminator", 1, r1_every, penalised),
+            self.__phase("generator", config.d_steps, path_every, bool(path_every)),
         ]
 
-    def _phase(self, name: str, every: int, lazy_every: int | None, penalised: bool) -> Phase:
+    def __phase(self, name: str, every: int, lazy_every: int | None, penalised: bool) -> Phase:
         config, side, network = self.config, name[0], getattr(self, name)
         if not network.training:
             network.train()
@@ -145,34 +114,36 @@ class GANTrainer(Trainer):
         optimizer = factory.build_optimizer(section, network, f"{side}_optimizer")
         if config.lazy_adam and lazy_every:
             _correct_for_laziness(optimizer, lazy_every)
-        phase = Phase(name, optimizer, every, getattr(config, f"{side}_grad_clip"))
-        phase.double_backward = penalised
-        if own := getattr(config, f"{side}_scheduler"):
-            phase.scheduler = self._scheduler_from(f"{side}_scheduler", optimizer)
+        clip = getattr(config, f"{side}_grad_clip")
+        phase = Phase(name, optimizer, every, clip, double_backward=penalised)
+        if own := getattr(config, option := f"{side}_scheduler"):
+            phase.scheduler = self._treadle.build_scheduler(
+                config, option, optimizer, self.valid_loader
+            )
             phase.frequency = own.get("frequency")
         return phase
 
     def train_step(self, batch: Any) -> Any:
         if self.state.phase == "discriminator":
-            return self._discriminator_step(batch)
-        self._latents = None
+            return self.__discriminator_step(batch)
+        self.__latents = None
         fake = self.generate(batch)
-        values = {"loss": self.generator_loss(self._scores(fake, batch), fake, batch)}
-        if self._path_length_due():
-            if self._latents is None:
+        values = {"loss": self.generator_loss(self.__scores(fake, batch), fake, batch)}
+        if self.__path_length_due():
+            if self.__latents is None:
                 raise ConfigError("path_length needs generate to draw with self.latents(batch).")
-            penalty = values["path_length"] = self.path_length.penalty(fake, self._latents)
+            penalty = values["path_length"] = self.path_length.penalty(fake, self.__latents)
             weight = self.config.path_length * self.config.path_length_every
             values["loss"] = values["loss"] + weight * penalty
         return values
 
-    def _discriminator_step(self, batch: Any) -> dict[str, Tensor]:
+    def __discriminator_step(self, batch: Any) -> dict[str, Tensor]:
         config, real = self.config, self.real(batch)
         with torch.no_grad():
-            fake = self._checked(self.generate(batch), real)
+            fake = _checked(self.generate(batch), real)
         if r1_due := bool(config.r1_gamma) and self.state.step % config.r1_every == 0:
             real = real.detach().requires_grad_()
-        real_scores, fake_scores = self._scores(real, batch), self._scores(fake, batch)
+        real_scores, fake_scores = self.__scores(real, batch), self.__scores(fake, batch)
         loss = self.discriminator_loss(real_scores, fake_scores)
         values = {
             "real_score": real_scores.detach().mean(),
@@ -182,7 +153,7 @@ class GANTrainer(Trainer):
             values["r1"] = adversarial.input_gradient(real_scores, real).square().sum(1).mean()
             loss = loss + config.r1_gamma * config.r1_every / 2 * values["r1"]
         if config.loss == "wasserstein" and config.gp_weight:
-            penalty = adversarial.gradient_penalty(lambda x: self._scores(x, batch), real, fake)
+            penalty = adversarial.gradient_penalty(lambda x: self.__scores(x, batch), real, fake)
             loss, values["gradient_penalty"] = loss + config.gp_weight * penalty, penalty
         if config.drift:
             values["drift"] = real_scores.square().mean()
@@ -191,8 +162,8 @@ class GANTrainer(Trainer):
 
     def valid_step(self, batch: Any) -> Any:
         real = self.real(batch)
-        fake = self._checked(self.generate(batch), real)
-        real_scores, fake_scores = self._scores(real, batch), self._scores(fake, batch)
+        fake = _checked(self.generate(batch), real)
+        real_scores, fake_scores = self.__scores(real, batch), self.__scores(fake, batch)
         return {
             "discriminator_loss": self.discriminator_loss(real_scores, fake_scores),
             "generator_loss": self.generator_loss(fake_scores, fake, batch),
@@ -216,50 +187,49 @@ class GANTrainer(Trainer):
             def take(tensor: Tensor) -> Tensor:
                 return tensor[chosen % len(real)] if tensor.shape[:1] == real.shape[:1] else tensor
 
-            self._truncation = self.config.truncation
+            self.__truncation = self.config.truncation
             try:
                 return self.generate(batches.map_tensors(take, batch)).float()
             finally:
-                self._truncation = 1.0
+                self.__truncation = 1.0
 
         self.log_images(f"{name}/samples", fake := draw(rows), value_range=span)
         shown = min(len(real), len(fake), 32)
         pairs = torch.stack([real[:shown].float(), fake[:shown]], 1).flatten(0, 1)
         self.log_images(f"{name}/real_and_generated", pairs, columns=8, value_range=span)
-        if not self._inherits("generate", GANTrainer):  # Only then can there be a condition.
+        if not inherits(self.generate, GANTrainer):  # Only then can there be a condition.
             self.log_images(f"{name}/draws", draw(rows // 8), columns=8, value_range=span)
 
-    def _scores(self, samples: Tensor, batch: Any) -> Tensor:
+    def __scores(self, samples: Tensor, batch: Any) -> Tensor:
         return adversarial.at_least_fp32(self.discriminate(samples, batch))
 
-    def _checked(self, fake: Tensor, real: Tensor) -> Tensor:
-        if fake.shape != real.shape:
-            raise ConfigError(
-                f"the generator made samples of shape {tuple(fake.shape)}, but the real ones have "
-                f"shape {tuple(real.shape)}. Change the generator's output, or define real(batch)."
-            )
-        return fake
-
-    def _latent_dim(self) -> int:
+    def __latent_dim(self) -> int:
         if self.config.latent_dim is None:
             raise ConfigError("latent_dim is missing. Set it, or define generate(self, batch).")
         return self.config.latent_dim
 
-    def _path_length_due(self) -> bool:
+    def __path_length_due(self) -> bool:
         if not self.config.path_length or self.state.phase != "generator":
             return False
         return self.state.step // self.config.d_steps % self.config.path_length_every == 0
 
-    def _after_step(self) -> None:
+    def _treadle_recipe(self) -> Recipe:
+        recipe = super()._treadle_recipe()
+        recipe.averaged = self.generator
         if self.config.path_length:
-            self.path_length.update_mean(self.world)
+            recipe.after_step = functools.partial(self.path_length.update_mean, self.world)
+        if self.__evaluate is not None:
+            recipe.whole_set = functools.partial(self.__evaluate, self.generator)
+        return recipe
 
-    def _averaged_module(self) -> nn.Module:
-        return self.generator
 
-    def _whole_set_figures(self) -> Callable[[Iterable[Any]], Any] | None:
-        evaluate = self._evaluate
-        return None if evaluate is None else functools.partial(evaluate, self.generator)
+def _checked(fake: Tensor, real: Tensor) -> Tensor:
+    if fake.shape != real.shape:
+        raise ConfigError(
+            f"the generator made samples of shape {tuple(fake.shape)}, but the real ones have "
+            f"shape {tuple(real.shape)}. Change the generator's output, or define real(batch)."
+        )
+    return fake
 
 
 def _check_networks(generator: nn.Module, discriminator: nn.Module) -> None:

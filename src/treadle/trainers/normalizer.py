@@ -1,6 +1,7 @@
 """Per-channel Gaussian statistics of a batch's fields."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -30,30 +31,15 @@ class Normalizer(nn.Module):
     def fit(self, numbered: Iterable[tuple[int, Mapping[str, Tensor]]], world: World) -> None:
         """Batches are merged in their own order, so the number of ranks changes no bit."""
         own = [(n, {key: _moments(fields[key]) for key in self.keys}) for n, fields in numbered]
-        found = sorted(
-            (entry for theirs in world.gather(own) for entry in theirs), key=lambda e: e[0]
-        )
-        if not found:
+        everyones = [entry for theirs in world.gather(own) for entry in theirs]
+        if not everyones:
             raise ConfigError("train_loader is empty, so there is nothing to normalize by.")
+        everyones.sort(key=lambda entry: entry[0])
         for key in self.keys:
-            counts, means, variances, dtypes = zip(
-                *(moments[key] for _, moments in found), strict=True
-            )
-            share = torch.tensor(counts, dtype=torch.float64)[:, None] / sum(counts)
-            mean = (share * torch.stack(means)).sum(0)
-            spread = torch.stack(variances) + (torch.stack(means) - mean).abs().square()
-            std = (share * spread).sum(0).sqrt()
+            mean, std = _merge([moments[key] for _, moments in everyones])
             if not std.isfinite().all():
-                raise ConfigError(
-                    f"cannot normalize '{key}': the training data has NaN or inf in it."
-                )
-            std = torch.where(
-                std > 1e-12 * mean.abs(), std, 1
-            )  # A constant channel is only centred.
-            dtype = torch.promote_types(dtypes[0], torch.float32)
-            for name, value in zip(
-                self._names(key), (mean.to(dtype), std.to(dtype.to_real())), strict=True
-            ):
+                raise ConfigError(f"cannot normalize '{key}': the training data has NaN or inf.")
+            for name, value in zip(self._names(key), (mean, std), strict=True):
                 setattr(self, name, value.to(self.get_buffer(name).device))
 
     def _statistics(self, key: str, field: Tensor) -> tuple[Tensor, Tensor]:
@@ -79,9 +65,28 @@ class Normalizer(nn.Module):
         return field * std + mean
 
 
-def _moments(field: Tensor) -> tuple[int, Tensor, Tensor, torch.dtype]:
+class _Moments(NamedTuple):
+    values_per_channel: int
+    mean: Tensor
+    variance: Tensor
+    dtype: torch.dtype
+
+
+def _moments(field: Tensor) -> _Moments:
     if field.ndim < 2:
         raise ConfigError(f"normalize needs (batch, channel, ...), but got {tuple(field.shape)}.")
     wide = field.cpu().to(torch.promote_types(field.dtype, torch.float64))
     variance, mean = torch.var_mean(wide.transpose(0, 1).flatten(1), 1, correction=0)
-    return field.numel() // field.shape[1], mean, variance, field.dtype
+    return _Moments(field.numel() // field.shape[1], mean, variance, field.dtype)
+
+
+def _merge(parts: Sequence[_Moments]) -> tuple[Tensor, Tensor]:
+    """The mean and the standard deviation of all parts together."""
+    counts, means, variances, dtypes = zip(*parts, strict=True)
+    share = torch.tensor(counts, dtype=torch.float64)[:, None] / sum(counts)
+    mean = (share * torch.stack(means)).sum(0)
+    spread = torch.stack(variances) + (torch.stack(means) - mean).abs().square()
+    std = (share * spread).sum(0).sqrt()
+    std = torch.where(std <= 1e-12 * mean.abs(), 1, std)  # A constant channel is only centred.
+    dtype = torch.promote_types(dtypes[0], torch.float32)
+    return mean.to(dtype), std.to(dtype.to_real())

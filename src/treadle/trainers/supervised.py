@@ -1,29 +1,20 @@
 """Inputs, targets, losses and metrics."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from treadle.compute.calling import Signature, call_with_its_keys, named_functions, pick
-from treadle.config import TrainConfig
+from treadle.compute.calling import Signatures, named_functions, pick
 from treadle.config.loading import Source
 from treadle.data import batches
 from treadle.errors import ConfigError, listing, suggest
 from treadle.metrics import Gathered
-from treadle.optim import factory
 from treadle.trainer import Loader, Trainer, ValidLoaders
+from treadle.trainers.options import SupervisedConfig
 
 _TARGET_KEYS = ("y", "target", "targets", "label", "labels")
-
-
-@dataclass
-class SupervisedConfig(TrainConfig):
-    input_keys: list[str] = field(default_factory=list)
-    target_key: str | None = None
-    loss_weights: dict[str, float] = field(default_factory=dict)
 
 
 class SupervisedTrainer(Trainer):
@@ -59,74 +50,75 @@ class SupervisedTrainer(Trainer):
             scheduler=scheduler,
             callbacks=callbacks,
         )
-        self._signature = Signature(model)
+        self.__signatures = Signatures()
         self.losses: dict[str, Any] = {}
-        self._weights: dict[str, float] = {}
+        self.__weights: dict[str, float] = {}
         given = loss if isinstance(loss, Mapping) else {} if loss is None else {"loss": loss}
         for name, entry in given.items():
-            self.losses[name], self._weights[name] = (
-                entry if isinstance(entry, tuple) else (entry, 1)
-            )
-            if isinstance(self.losses[name], type) or not callable(self.losses[name]):
+            function, weight = entry if isinstance(entry, tuple) else (entry, 1)
+            if isinstance(function, type) or not callable(function):
                 raise ConfigError(f"a loss must be a function or an instance, not {entry!r}.")
-        for name in set(self.config.loss_weights) - set(self.losses):
+            self.losses[name], self.__weights[name] = function, weight
+        if name := next((n for n in self.config.loss_weights if n not in self.losses), None):
             raise ConfigError(f"'loss_weights.{name}' names no loss. {suggest(name, self.losses)}")
-        self._metrics = named_functions(metrics, "metrics")
-        self._aggregates = {
+        self.__metrics = named_functions(metrics, "metrics")
+        self.__aggregates = {
             name: metric if self.world.size == 1 or _joins_ranks(metric) else _replayed(metric)
-            for name, metric in self._metrics.items()
+            for name, metric in self.__metrics.items()
             if hasattr(metric, "update") and hasattr(metric, "compute")
         }
 
     def train_step(self, batch: Any) -> Any:
-        return self._losses(*self._forward(batch))
+        return self.__losses(*self.__forward(batch))
 
     def valid_step(self, batch: Any) -> Any:
-        output, target = self._forward(batch)
-        values = self._losses(output, target)
-        for name, metric in self._metrics.items():
-            if name in self._aggregates:
-                self._aggregates[name].update(_prediction(output), target)
+        output, target = self.__forward(batch)
+        values = self.__losses(output, target)
+        for name, metric in self.__metrics.items():
+            if name in self.__aggregates:
+                self.__aggregates[name].update(_prediction(output), target)
             else:
                 values[name] = metric(_prediction(output), target)
         return values
 
     def predict_step(self, batch: Any) -> Any:
-        return _prediction(self._forward(batch, needs_target=False)[0])
+        return _prediction(self.__forward(batch, needs_target=False)[0])
 
     def valid_metrics(self) -> Mapping[str, Any]:
-        return self._aggregates
+        return self.__aggregates
 
     def build_optimizer(self) -> Optimizer:
         """Over the model, and any parameters that a loss has of its own."""
         learned = {f"losses.{n}": f for n, f in self.losses.items() if isinstance(f, nn.Module)}
-        return self._given_optimizer or factory.build_optimizer(
-            self.config.optimizer, self.model, besides=learned
-        )
+        return self._treadle.given.optimizer_for(self.config, self.model, besides=learned)
 
-    def _forward(self, batch: Any, needs_target: bool = True) -> tuple[Any, Any]:
+    def __forward(self, batch: Any, needs_target: bool = True) -> tuple[Any, Any]:
         if isinstance(batch, Mapping):
-            return self._forward_mapping(batch, needs_target and bool(self.losses or self._metrics))
+            return self.__forward_mapping(
+                batch, needs_target and bool(self.losses or self.__metrics)
+            )
         parts = list(batch) if isinstance(batch, list | tuple) else [batch]
         if len(parts) == 1 and self.losses and needs_target:
             raise ConfigError(f"expected (x, y) or a dict, but got {batches.describe(batch)}.")
         target = parts[-1] if len(parts) > 1 else None
-        own_loss = not self.losses and len(self._signature.required) >= len(parts)
+        required = self.__signatures.of("model", self.model).required
+        own_loss = not self.losses and len(required) >= len(parts)
         return self.model(*(parts if own_loss or len(parts) == 1 else parts[:-1])), target
 
-    def _forward_mapping(self, batch: Mapping[str, Any], needs_target: bool) -> tuple[Any, Any]:
+    def __forward_mapping(self, batch: Mapping[str, Any], needs_target: bool) -> tuple[Any, Any]:
         key = self.config.target_key or next((k for k in _TARGET_KEYS if k in batch), "y")
         target = pick(batch, [key], "target_key")[key] if needs_target else None
+        signature = self.__signatures.of("model", self.model)
         if keys := self.config.input_keys:
-            return self._signature.call(self.model, pick(batch, keys, "input_keys")), target
+            return signature.call(self.model, pick(batch, keys, "input_keys")), target
         inputs = {name: value for name, value in batch.items() if name != key or not self.losses}
-        return call_with_its_keys(self.model, inputs, self._signature), target
+        return signature.call_with_its_keys(self.model, inputs), target
 
-    def _losses(self, output: Any, target: Any) -> dict[str, Any]:
+    def __losses(self, output: Any, target: Any) -> dict[str, Any]:
         if not self.losses:
             return {"loss": _own_loss(output)}
         values = {name: loss(_prediction(output), target) for name, loss in self.losses.items()}
-        weights = self._weights | self.config.loss_weights
+        weights = self.__weights | self.config.loss_weights
         terms = [v if weights[name] == 1 else weights[name] * v for name, v in values.items()]
         return values | {"loss": sum(terms[1:], terms[0])}
 

@@ -1,0 +1,123 @@
+"""An operator's model with all that surrounds it: its batch keys, processor and normalisation."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from treadle.compute.calling import Signatures, pick
+from treadle.data import batches
+from treadle.errors import ConfigError
+from treadle.trainers import rollout
+from treadle.trainers.normalizer import Normalizer
+from treadle.trainers.options import OperatorConfig
+from treadle.trainers.rollout import Batch, Frame
+
+
+@dataclass
+class Surrogate:
+    """While `learning`, a loss compares normalised fields. All else is in physical units."""
+
+    model: nn.Module
+    processor: Any
+    normalizer: Normalizer
+    config: OperatorConfig
+    signatures: Signatures
+    learning: bool
+
+    @property
+    def layout(self) -> rollout.Layout:
+        config = self.config
+        return rollout.Layout((config.input_keys or ["x"])[0], config.target_key, config.time_axis)
+
+    @property
+    def processor_steps(self) -> bool:
+        """Whether the processor does a rollout's feeding back."""
+        if self.processor is None:
+            return False
+        return "step" in self.signatures.of("processor", self.processor.preprocess).names
+
+    def as_dict(self, batch: Any) -> Batch:
+        """A copy, which a processor is free to change."""
+        if isinstance(batch, Mapping):
+            return dict(batch)
+        parts = batch if isinstance(batch, list | tuple) else [batch]
+        if len(parts) > 2:
+            raise ConfigError(f"expected a dict or (x, y), but got {batches.describe(batch)}.")
+        return dict(zip(self.layout[:2], parts, strict=False))
+
+    def apply(self, batch: Any) -> Frame:
+        return self._run_model(self._preprocess(self.as_dict(batch)))
+
+    def roll_out(self, batch: Any, horizon: int | None) -> Iterator[Frame]:
+        course = self.as_dict(batch), horizon, self.config.unroll_gradients
+        if self.processor_steps:
+            return rollout.follow_processor(self._preprocess, self._run_model, *course)
+        return rollout.feed_back(self.apply, self.layout, *course)
+
+    def training_frames(self, batch: Any) -> Iterable[Frame]:
+        unroll = self.config.unroll
+        return self.roll_out(batch, unroll) if unroll else [self.apply(batch)]
+
+    def valid_frames(self, batch: Any, set_name: str) -> Iterable[Frame]:
+        rolled = self.config.rollout.get(set_name)
+        return self.roll_out(batch, rolled.horizon) if rolled else [self.apply(batch)]
+
+    def score(self, name: str, function: Any, frame: Frame) -> Tensor:
+        """A loss or a metric, as a mean over the samples."""
+        key, output = self.config.target_key, frame.output
+        target = pick(frame.batch, [key], "target_key")[key]
+        tensors = isinstance(output, Tensor) and isinstance(target, Tensor)
+        if tensors and output.shape != target.shape:
+            raise ConfigError(
+                f"the prediction has shape {tuple(output.shape)}, but '{key}' has shape "
+                f"{tuple(target.shape)}. They must be equal. Trajectories need rollout or unroll."
+            )
+        if self.learning and self.config.unroll:
+            output, target = (self.normalizer.encode(key, field) for field in (output, target))
+        signature = self.signatures.of(f"score {name}", function)
+        keys = [n for n in signature.names[2:] if n in frame.batch or n in signature.required]
+        keys += self.config.loss_keys if signature.open_ended else []
+        value: Tensor = function(output, target, **pick(frame.batch, keys, "the loss's arguments"))
+        return value / len(output) if getattr(function, "reduction", None) == "sum" else value
+
+    def fields_to_normalize(self, batch: Any) -> Batch:
+        step = {"step": 0} if self.config.unroll and self.processor_steps else {}
+        found = self._preprocess(self.as_dict(batch), **step)
+        if self.config.unroll and not step:
+            found[self.config.target_key] = torch.cat(self.layout.frames(found))
+        return pick(found, self.normalizer.keys, "normalize")
+
+    def _preprocess(self, batch: Batch, **step: int) -> Any:
+        processor, training = self.processor, self.model.training
+        if processor is None:
+            return batch
+        if hasattr(processor, "train") and getattr(processor, "training", None) != training:
+            (processor.train if training else processor.eval)()
+        return processor.preprocess(batch, **step)
+
+    def _run_model(self, batch: Batch, **step: int) -> Frame:
+        key, normalizer = self.config.target_key, self.normalizer
+        inputs = pick(batch, self.config.input_keys or self._taken_keys(batch), "input_keys")
+        for name, value in inputs.items() if self.config.input_gradients else ():
+            if isinstance(value, Tensor) and value.is_floating_point() and not value.requires_grad:
+                inputs[name] = batch[name] = value.detach().requires_grad_()
+        inputs = {name: normalizer.encode(name, value) for name, value in inputs.items()}
+        output = self.signatures.of("model", self.model).call(self.model, inputs)
+        if not self.learning or self.config.unroll:  # What is fed back must be physical.
+            output = normalizer.decode(key, output)
+        elif key in batch:
+            batch[key] = normalizer.encode(key, batch[key])
+        if self.processor is None:
+            return Frame(output, batch)
+        processed = self.processor.postprocess(output, batch, **step)
+        paired = isinstance(processed, tuple) and isinstance(processed[-1], Mapping)
+        return Frame(*processed) if paired else Frame(processed, batch)
+
+    def _taken_keys(self, batch: Batch) -> list[str]:
+        signature = self.signatures.of("model", self.model)
+        offered = [key for key in batch if key != self.config.target_key]
+        only_x = "x" in batch and len(signature.required) == 1
+        return signature.select(offered) or (["x"] if only_x else offered)
