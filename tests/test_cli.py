@@ -43,12 +43,16 @@ def test_export(result):
     )
     assert distance(torch.load("best.pt", weights_only=True), saved["model"]) == 0
     assert distance(safetensors.torch.load_file("ema.safetensors"), saved["ema"]) == 0
+    assert main(["export", "run", "head.pt", "--ema", "--part", "2"]) == 0
+    assert torch.equal(torch.load("head.pt")["bias"], saved["ema"]["2.bias"])
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["show", "nowhere"], "not a run folder"),
+        (["show", "."], "holds these: run"),
+        (["export", "run", "out.pt", "--part", "head"], "no part 'head'. Choose from: 0, 2"),
         (["plot", "run", "-m", "valid/acc"], "valid/loss"),
         (["export", "run", "run/checkpoints/step-00000010.pt"], "would overwrite"),
         (["export", "run", "absent/out.pt"], "no folder absent"),

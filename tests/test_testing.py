@@ -30,6 +30,18 @@ def test_counter_in_a_plain_attribute_is_named():
     )
 
 
+def test_private_module_that_changes_is_named():
+    class Drifting(Regression):
+        def on_step_end(self):
+            self._teacher.bias.data += 1
+
+    def build():
+        (trainer := make(Drifting))._teacher = torch.nn.Linear(1, 1)
+        return trainer
+
+    assert check_trainer(build).resume_differences == ["self._teacher.bias"]
+
+
 def test_sum_in_place_of_a_mean_and_batchnorm_are_told_apart():
     class Summing(Regression):
         def train_step(self, batch):

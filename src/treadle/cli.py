@@ -9,11 +9,11 @@ from typing import Any
 
 from treadle import __version__
 from treadle.checkpoint import files
-from treadle.errors import CheckpointError, ConfigError, TreadleError, import_extra
+from treadle.errors import CheckpointError, ConfigError, TreadleError, import_extra, listing
 from treadle.reporting import jsonl, plots
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="treadle", description="Look into Treadle's run folders.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="command")
@@ -37,9 +37,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     export.add_argument("out", type=Path, metavar="OUT", help="a .pt or a .safetensors file")
     export.add_argument("--which", default="best", help="best (default), last, a set or a metric")
     export.add_argument("--ema", action="store_true", help="the averaged weights")
+    export.add_argument("--part", help="an attribute of the trainer, or a submodule of the model")
     export.set_defaults(action=_export)
+    return parser
 
-    options = parser.parse_args(arguments)
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = make_parser().parse_args(arguments)
     try:
         options.action(options)
     except (TreadleError, OSError) as error:
@@ -48,10 +52,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _is_run(path: Path) -> bool:
+    return (path / files.CHECKPOINTS).is_dir() or (path / jsonl.NAME).is_file()
+
+
 def _check_run(run: Path) -> Path:
-    if not (run / files.CHECKPOINTS).is_dir() and not (run / jsonl.NAME).is_file():
-        raise CheckpointError(f"{run} is not a run folder: it has no checkpoints or {jsonl.NAME}.")
-    return run
+    if _is_run(run):
+        return run
+    if inside := sorted(filter(_is_run, run.glob("*"))):
+        raise CheckpointError(f"{run} is not a run, but holds these: {listing(inside, 20)}.")
+    raise CheckpointError(f"{run} is not a run folder: it has no checkpoints or {jsonl.NAME}.")
 
 
 def _newest(run: Path) -> dict[str, Any] | None:
@@ -109,7 +119,7 @@ def _export(options: argparse.Namespace) -> None:
         )
     if not out.parent.is_dir():
         raise ConfigError(f"there is no folder {out.parent} to write to.")
-    weights = read_weights(options.run, options.which, options.ema)
+    weights = read_weights(options.run, options.which, options.ema, options.part)
     if out.suffix == ".safetensors":
         if others := [key for key, value in weights.items() if not isinstance(value, torch.Tensor)]:
             raise ConfigError(

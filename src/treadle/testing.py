@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from treadle.checkpoint import files
+from treadle.checkpoint import attributes, files
 from treadle.data import batches
 from treadle.errors import ConfigError, listing
 from treadle.system import seeding
@@ -105,8 +105,8 @@ def _check_resume(make: Callable[..., Trainer], steps: int) -> list[str]:
         path = trainer.fit().last_checkpoint
         assert path is not None
         saved = files.read_checkpoint(path)
-        kept = {k: v for k, v in saved.items() if k in _COMPARED or k.startswith("self.")}
-        return dict(_plain_attributes(trainer)) | dict(_flat(kept, ""))
+        kept = {k: v for k, v in saved.items() if k in _COMPARED or k.startswith(files.ATTRIBUTE)}
+        return dict(_unsaved_attributes(trainer)) | dict(_flat(kept, ""))
 
     unbroken = outcome(make("unbroken"))
     with contextlib.suppress(SystemExit):
@@ -115,13 +115,16 @@ def _check_resume(make: Callable[..., Trainer], steps: int) -> list[str]:
     return [k for k in unbroken | resumed if not _identical(unbroken.get(k), resumed.get(k))]
 
 
-def _plain_attributes(trainer: Trainer) -> Iterator[tuple[str, Any]]:
+def _unsaved_attributes(trainer: Trainer) -> Iterator[tuple[str, Any]]:
     owners = {"self": trainer} | {type(c).__name__: c for c in trainer.callbacks[:-1]}
     owners |= {f"model.{name}".rstrip("."): m for name, m in trainer.model.named_modules()}
     for prefix, owner in owners.items():
         for name, value in getattr(owner, "__dict__", {}).items():
             if not name.endswith("_loader") and name not in ("_parameters", "_buffers"):
                 yield from _flat({name: value}, f"{prefix}.")
+    for name, module in attributes.find_modules(vars(trainer), ()).items():
+        if name.startswith("_"):
+            yield from _flat(module.state_dict(), f"self.{name}.")
 
 
 def _flat(tree: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
@@ -197,11 +200,9 @@ def _check_split(make: Callable[..., Trainer]) -> tuple[bool | None, str]:
         for name, module in trainer.model.named_modules()
         if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training
     ]
-    cause = (
-        f"BatchNorm ({listing(mixing)}) mixes samples"
-        if mixing
-        else ("train_step must return a mean over what batch_weight counts")
-    )
+    cause = "train_step must return a mean over what batch_weight counts"
+    if mixing:
+        cause = f"BatchNorm ({listing(mixing)}) mixes samples"
     return False, f"the gradient changes by {error:.2%}: {cause}."
 
 

@@ -55,6 +55,31 @@ def test_init_from_gives_weights_only_and_yields_to_the_runs_own_checkpoint():
     assert seen == [(0, 0), (10, 0)]
 
 
+def taught(teacher, **config):
+    (trainer := make(ema=True, **config)).teacher = teacher.requires_grad_(False)
+    return trainer
+
+
+def test_part_names_an_attribute_or_a_submodule():
+    run_dir = (trainer := taught(mlp(seed=3))).fit().run_dir
+    load_weights(teacher := mlp(), run_dir, part="teacher")
+    assert distance(teacher, mlp(seed=3)) == 0 < distance(teacher, trainer.model)
+    load_weights(head := mlp()[2], run_dir, part="2")
+    assert distance(head, trainer.model[2]) == 0
+    with pytest.raises(CheckpointError, match="Did you mean 'teacher'"):
+        load_weights(teacher, run_dir, part="techer")
+    with pytest.raises(CheckpointError, match="'teacher' is not averaged"):
+        load_weights(teacher, run_dir, ema=True, part="teacher")
+
+
+@pytest.mark.parametrize(("seed", "warned"), [(3, False), (4, True)])
+def test_init_from_points_out_a_module_that_it_leaves_alone(seed, warned, caplog):
+    source = taught(mlp(seed=3)).fit().last_checkpoint
+    (trainer := taught(mlp(seed), init_from=source)).fit()
+    assert ("part='teacher'" in caplog.text) == warned
+    assert distance(trainer.teacher, mlp(seed)) == 0
+
+
 def test_tied_weights_are_stored_once():
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 1)).double()
     model[1].weight = model[0].weight

@@ -154,6 +154,41 @@ def test_neuraloperators_own_parts_resume_bit_exactly():
     assert_identical(run("run", 7, mean=0.0), run("whole", 7))
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_training_equals_neuraloperators_trainer_on_the_same_batches():
+    import neuralop
+    from neuralop.data.transforms.data_processors import DefaultDataProcessor
+    from neuralop.data.transforms.normalizers import UnitGaussianNormalizer
+
+    data = fields(count=12, shape=(8, 8))
+    y = data.dataset.datasets["y"]
+
+    def parts(eps):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Conv2d(1, 4, 3, padding=1), nn.Tanh(), nn.Conv2d(4, 1, 1)).double()
+        optimizer = neuralop.training.AdamW(model.parameters(), 1e-2, eps=eps, weight_decay=1e-4)
+        return model, optimizer, torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 5)
+
+    def theirs():
+        model, optimizer, scheduler = parts(1e-6)
+        model.forward = lambda x, y: nn.Sequential.forward(model, x)
+        normalizer = UnitGaussianNormalizer(y.mean(), y.std(correction=0), eps=0)
+        processor = DefaultDataProcessor(None, normalizer)
+        trainer = neuralop.Trainer(model=model, n_epochs=3, data_processor=processor)
+        losses = {"training_loss": neuralop.H1Loss(2), "eval_losses": {"l2": neuralop.LpLoss(2)}}
+        return model, trainer.train(data, {"valid": data}, optimizer, scheduler, **losses)
+
+    def ours(frequency):
+        model, optimizer, scheduler = parts(1e-6 / 4)  # Their gradient is a sum over 4 samples.
+        config = {"max_epochs": 3, "normalize": ["y"], "scheduler": {"frequency": frequency}}
+        given = {"optimizer": optimizer, "scheduler": scheduler, "loss": neuralop.H1Loss(2)}
+        return model, operator(model, data, data, config, **given).fit().metrics
+
+    (their_model, their_figures), (model, figures) = theirs(), ours("epoch")
+    assert distance(model, their_model) < 1e-9 < 1e-3 < distance(ours("step")[0], their_model)
+    assert figures["valid/l2"] == pytest.approx(float(their_figures["valid_l2"]), abs=1e-9)
+
+
 def test_regulariser_is_reset_added_and_logged_apart():
     model = Spectral()
 

@@ -15,6 +15,8 @@ from treadle.errors import CheckpointError
 FORMAT = 1
 CHECKPOINTS = "checkpoints"
 INDEX = "index.json"
+#: Begins the key of each of the trainer's saved attributes.
+ATTRIBUTE = "self."
 STAGING_SUFFIX = ".staged"
 SHARDS_SUFFIX = ".shards"
 

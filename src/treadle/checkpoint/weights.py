@@ -13,23 +13,48 @@ from torch import Tensor, nn
 from treadle.checkpoint import files
 from treadle.checkpoint.store import newest_good
 from treadle.distributed.collectives import is_sharded
-from treadle.errors import CheckpointError, ConfigError, listing
+from treadle.errors import CheckpointError, ConfigError, listing, suggest
 
 log = logging.getLogger(__name__)
 Source = str | os.PathLike[str]
 
 
 def load_weights(
-    model: nn.Module, source: Source, which: str = "best", ema: bool = False, strict: bool = True
+    model: nn.Module,
+    source: Source,
+    which: str = "best",
+    ema: bool = False,
+    strict: bool = True,
+    *,
+    part: str | None = None,
 ) -> Any:
     """Load a checkpoint, a plain state dict's file, or a run folder's `best` or `last` weights.
 
     `which` may also name a validation set or a metric that has best checkpoints of its own.
+    `part` names an attribute of the trainer, or a submodule of its model, to read in its place.
     Returns torch's `missing_keys` and `unexpected_keys`; with `strict=False` they are also
     reported, and tensors of another shape count as missing.
     """
-    weights = read_weights(source, which, ema)
+    weights = read_weights(source, which, ema, part)
     return load_into(model, _matching_part(weights, model), str(source), strict)
+
+
+def initialize(roots: Mapping[str, nn.Module], source: Source, strict: bool) -> None:
+    """Load `init_from` into the model, and point out the other modules that it has weights for."""
+    content, model = read_source(source), roots["model"]
+    load_into(model, _matching_part(content["model"], model), str(source), strict)
+    for name, module in roots.items():
+        own, saved = module_state(module), content.get(files.ATTRIBUTE + name)
+        if saved and _shapes(saved) == _shapes(own) and not _equal(saved, own):
+            log.warning(
+                "init_from loads only the model, so self.%s differs from the one in %s. To take "
+                "that too, call load_weights with part=%r.",
+                *(name, source, name),
+            )
+
+
+def _equal(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
+    return all(torch.equal(a[key], b[key].cpu()) for key in a if isinstance(a[key], Tensor))
 
 
 def module_state(module: nn.Module) -> dict[str, Any]:
@@ -63,14 +88,39 @@ def read_source(source: Source, which: str = "best") -> dict[str, Any]:
     return checkpoint
 
 
-def read_weights(source: Source, which: str = "best", ema: bool = False) -> dict[str, Any]:
+def read_weights(source: Source, which: str, ema: bool, part: str | None) -> dict[str, Any]:
     content = read_source(source, which)
-    if ema and not content.get("ema"):
-        raise CheckpointError(f"{source} has no averaged weights: its run had no 'ema' option.")
     weights: dict[str, Any] = content["model"]
+    averaged = content.get("ema") or {}
+    if ema and not averaged:
+        raise CheckpointError(f"{source} has no averaged weights: its run had no 'ema' option.")
+    if part is not None and files.ATTRIBUTE + part in content:
+        weights, averaged = content[files.ATTRIBUTE + part], {}
+    elif part is not None:
+        if not _within(weights, part):
+            advice = suggest(part, _part_names(content))
+            raise CheckpointError(f"{source} has no part '{part}'. {advice}")
+        weights, averaged = _within(weights, part), _within(averaged, part)
+    if ema and not averaged:
+        raise CheckpointError(f"'{part}' is not averaged in {source}. Load it without ema.")
     if ema:
-        weights.update({key: value for key, value in content["ema"].items() if key in weights})
+        weights.update({key: value for key, value in averaged.items() if key in weights})
     return weights
+
+
+def _within(state: Mapping[str, Any], path: str) -> dict[str, Any]:
+    """A submodule's own state dict."""
+    head = f"{path}."
+    return {key.removeprefix(head): value for key, value in state.items() if key.startswith(head)}
+
+
+def _children(state: Mapping[str, Any]) -> list[str]:
+    return list(dict.fromkeys(key.partition(".")[0] for key in state if "." in key))
+
+
+def _part_names(content: Mapping[str, Any]) -> list[str]:
+    attached = [key for key in content if key.startswith(files.ATTRIBUTE)]
+    return [key.removeprefix(files.ATTRIBUTE) for key in attached] + _children(content["model"])
 
 
 def _choose(run_dir: Path, which: str) -> tuple[Path, dict[str, Any]]:
@@ -107,10 +157,7 @@ def _matching_part(weights: dict[str, Any], model: nn.Module) -> dict[str, Any]:
     wanted = _shapes(module_state(model))
     if set(wanted) & set(weights):
         return weights
-    parts = [
-        {key.removeprefix(head): value for key, value in weights.items() if key.startswith(head)}
-        for head in {key.partition(".")[0] + "." for key in weights}
-    ]
+    parts = [_within(weights, child) for child in _children(weights)]
     matching = [part for part in parts if _shapes(part) == wanted]
     return matching[0] if len(matching) == 1 else weights
 

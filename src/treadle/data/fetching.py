@@ -38,10 +38,6 @@ class Fetcher(Dataset[Any]):
         plain = self._collated and self._collate is default_collate
         self._gather = _underlying_tensors(self.dataset) if plain else None
 
-    @property
-    def gathers(self) -> bool:
-        return self._gather is not None
-
     def __getitem__(self, request: Request) -> Any:
         indices, seed, number = request
         if number != self._pass_number:

@@ -18,7 +18,6 @@ from treadle.loop.recipe import Recipe
 from treadle.loop.training import Training
 
 log = logging.getLogger(__name__)
-_ATTRIBUTE = "self."
 
 
 class Persistence:
@@ -51,7 +50,7 @@ class Persistence:
 
     def _attached(self, modules: bool) -> dict[str, Any]:
         return {
-            _ATTRIBUTE + name: attributes.state_of(value)
+            files.ATTRIBUTE + name: attributes.state_of(value)
             for name, value in self._stateful().items()
             if isinstance(value, nn.Module) == modules
         }
@@ -110,8 +109,8 @@ class Persistence:
             training.averages.load_state_dict(saved["averages"], self._runtime.device)
         self._runtime.modules.set_flags(saved["flags"])
         self._switched = set(saved["flags"])
-        attached = {k: v for k, v in saved.items() if k.startswith(_ATTRIBUTE)}
-        self._saved_attributes = {k.removeprefix(_ATTRIBUTE): v for k, v in attached.items()}
+        attached = {k: v for k, v in saved.items() if k.startswith(files.ATTRIBUTE)}
+        self._saved_attributes = {k.removeprefix(files.ATTRIBUTE): v for k, v in attached.items()}
         self._restored = self._stateful()
         attributes.restore(self._restored, self._saved_attributes, str(path))
         training.start()

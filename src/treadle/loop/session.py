@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from treadle.checkpoint import attributes
-from treadle.checkpoint.weights import load_weights
+from treadle.checkpoint import attributes, weights
 from treadle.compute.runtime import Runtime
 from treadle.config import TrainConfig, make_config
 from treadle.config.length import RunLength
@@ -131,12 +130,12 @@ class Session:
     # The parts of a call
 
     def _make_runtime(self, recipe: Recipe, stack: contextlib.ExitStack) -> Runtime:
-        config = recipe.config
+        config, roots = recipe.config, {"model": recipe.model}
+        roots |= attributes.find_modules(recipe.attributes, recipe.callbacks)
         if config.init_from and not self._has_weights:
-            load_weights(recipe.model, config.init_from, strict=config.init_strict)
+            weights.initialize(roots, config.init_from, config.init_strict)
         self._has_weights = True
-        attached = attributes.find_modules(recipe.attributes, recipe.callbacks)
-        runtime = Runtime(config, recipe.device, self._world, {"model": recipe.model} | attached)
+        runtime = Runtime(config, recipe.device, self._world, roots)
         stack.enter_context(runtime.compiled(recipe.model))
         return runtime
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from treadle.checkpoint.files import ATTRIBUTE
 from treadle.checkpoint.weights import load_into, read_source
 from treadle.compute.calling import Signatures, named_functions
 from treadle.config.loading import Source
@@ -140,7 +141,7 @@ class OperatorTrainer(Trainer):
         if self.normalizer.fitted:
             return
         source = self.config.init_from
-        if source and (saved := read_source(source).get("self.normalizer")):
+        if source and (saved := read_source(source).get(f"{ATTRIBUTE}normalizer")):
             # The weights expect these, whatever the new data's own are.
             load_into(self.normalizer, saved, f"the statistics of {source}")
         elif self.train_loader is None:
