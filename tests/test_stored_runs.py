@@ -1,0 +1,117 @@
+"""Stored runs keep opening. Each fixture was made by its builder here, with 7 steps.
+
+Apart from the GAN's noise, nothing in them depends on random draws.
+"""
+
+import copy
+import logging
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import treadle
+from tests.distributed.ranks import needs_fsdp, strategy_options
+from tests.support import QUIET, assert_identical, distance, hook, make, newest, rows
+from treadle.cli import main
+
+FIXTURES = Path(__file__).parent / "fixtures"
+X = torch.arange(80.0, dtype=torch.float64).view(20, 4).sin()
+Y = X.sum(1, keepdim=True).cos()
+
+
+def filled(*layers):
+    model = nn.Sequential(*layers).double()
+    values = torch.arange(sum(p.numel() for p in model.parameters()), dtype=torch.float64).cos()
+    nn.utils.vector_to_parameters(values, model.parameters())
+    return model
+
+
+def plain(**config):
+    data = DataLoader(TensorDataset(X, Y), 4)
+    config |= {"ema": {"decay": 0.5}, "patience": 9, "log_every": "4 steps"}
+    config["scheduler"] = {"class": "StepLR", "step_size": 3}
+    config["optimizer"] = {"class": "SGD", "lr": 0.1, "momentum": 0.9}
+    count = hook(
+        on_step_end=lambda t: t.state.extra.update(count=t.state.extra.get("count", 0) + 1)
+    )
+    model = filled(nn.Linear(4, 2), nn.BatchNorm1d(2), nn.Linear(2, 1))
+    return make(model=model, train=data, valid=data, callbacks=[count], **config)
+
+
+def operator(**config):
+    data = DataLoader(TensorDataset(X[:, None], 2 + X[:, None].roll(1, -1)), 4)
+    config |= QUIET | {"normalize": ["x", "y"], "pictures": {"batches": []}, "top_k": 0}
+    return treadle.OperatorTrainer(filled(nn.Conv1d(1, 1, 3, padding=1)), data, data, config)
+
+
+def gan(**config):
+    config |= QUIET | {"latent_dim": 2, "path_length": 1, "ema": {"decay": 0.5}}
+    return treadle.GANTrainer(
+        filled(nn.Linear(2, 4)), filled(nn.Linear(4, 1)), DataLoader(X, 4), config=config
+    )
+
+
+def sharded(**config):
+    """Stored by two ranks under fsdp. One process takes the same samples in each step."""
+    model = filled(nn.Linear(4, 2), nn.Tanh(), nn.Linear(2, 1))
+    options = strategy_options("fsdp") if config["max_steps"] == 7 else {"accumulate": 2}
+    data = DataLoader(TensorDataset(X, Y), 2)
+    return make(model=model, train=data, ema={"decay": 0.5}, **config | options)
+
+
+def continued(fixture, build):
+    """The trainer after continuing to step 12, and what it held when it began."""
+    shutil.copytree(FIXTURES / fixture, "old")
+    assert newest("old")["format"] == 1 and main(["show", "old"]) == 0
+    trainer, began = build(run_dir="old", max_steps=12, seed=0), {}
+    treadle.load_config("old/config.yaml", config_class=trainer.config_class)
+    treadle.load_weights(build(max_steps=1).model, "old", "last", ema=bool(trainer.config.ema))
+
+    def note(trainer):
+        began.update(step=trainer.state.step, model=copy.deepcopy(trainer.model.state_dict()))
+        if isinstance(trainer, treadle.GANTrainer):
+            began["self.path_length"] = trainer.path_length.state_dict()
+
+    trainer.callbacks.append(hook(on_fit_start=note))
+    assert trainer.fit().steps == 12 and began["step"] == 7
+    return trainer, began
+
+
+@pytest.mark.parametrize(
+    ("fixture", "build"),
+    [
+        ("format-1", plain),
+        ("format-1-operator", operator),
+        pytest.param("format-1-sharded", sharded, marks=needs_fsdp),
+    ],
+)
+def test_stored_run_ends_like_an_unbroken_one(fixture, build, caplog):
+    trainer, began = continued(fixture, build)
+    warned = [record.message for record in caplog.records if record.levelno >= logging.WARNING]
+    assert len(warned) == 1 and "max_steps: 7 -> 12" in warned[0] and "optimiser" not in warned[0]
+    unbroken = build(run_dir="new", max_steps=12, seed=0)
+    unbroken.fit()
+    assert distance(trainer.model, unbroken.model) < 1e-9 < distance(began["model"], trainer.model)
+    if trainer.config.ema:
+        assert distance(newest("old")["ema"], newest("new")["ema"]) < 1e-9
+    assert trainer.state.extra == unbroken.state.extra
+
+
+def test_stored_logs_and_their_half_filled_averages_continue():
+    continued("format-1", plain)
+    plain(run_dir="new", max_steps=12, seed=0).fit()
+    assert [row["step"] for row in rows("old")] == [4, 5, 7, 8, 10, 12]
+    assert rows("old")[3] == pytest.approx(rows("new")[2], abs=1e-9)
+
+
+def test_stored_gan_continues_with_both_optimisers_and_its_path_length():
+    stored = newest(FIXTURES / "format-1-gan")
+    _, began = continued("format-1-gan", gan)
+    assert stored["self.path_length"]["mean"] > 0
+    assert_identical(began, {key: stored[key] for key in began})
+    for saved in newest("old")["optimizers"].values():
+        assert saved["optimizer"]["state"][0]["step"] == 12
