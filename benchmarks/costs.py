@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
+import treadle
 from benchmarks import tasks
 from benchmarks.harness import report, take_turns, timed
 from treadle.system import devices
@@ -69,9 +70,8 @@ def pause(options):
 
 def importing(options):
     print("\nImporting, after torch")
-    compileall.compile_dir(
-        Path(devices.__file__).parents[1], quiet=1
-    )  # As pip does when installing.
+    package = Path(treadle.__file__).parent
+    compileall.compile_dir(package, quiet=1)  # As pip does when installing.
     for statement in ("import treadle", "from treadle import Trainer", "import lightning"):
         script = f"import time, torch; t = time.perf_counter(); {statement}; "
         script += "print(time.perf_counter() - t); assert not torch.cuda.is_initialized()"

@@ -60,6 +60,7 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=Path)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--seeds", type=int, default=15, help="3 or more")
     options = parser.parse_args()
     train = load(options.folder / "darcy_train_16.pt", shuffle=True)
     sets = {size: load(options.folder / f"darcy_test_{size}.pt") for size in (16, 32)}
@@ -76,14 +77,18 @@ def main():
     for name in contenders:  # To warm up.
         measure(name, 0)
         errors[name].clear()
-    for seed in range(3):
+    for seed in range(options.seeds):
         for name in list(contenders)[:: -1 if seed % 2 else 1]:
             seconds[name].append(measure(name, seed))
-    report("Darcy flow, 11 epochs, seeds 0 to 2", seconds)
+    report(f"Darcy flow, {EPOCHS} epochs, seeds 0 to {options.seeds - 1}", seconds)
     for name, found in errors.items():
         for size, column in zip(sets, zip(*found, strict=True), strict=True):
-            each = ", ".join(f"{error:.3f}" for error in column)
-            print(f"  {name}, relative L2 at {size}: {statistics.median(column):.3f} ({each})")
+            threes = [statistics.median(column[n : n + 3]) for n in range(0, len(column) - 2, 3)]
+            print(
+                f"  {name}, relative L2 at {size}: median {statistics.median(column):.4f}, mean "
+                f"{statistics.mean(column):.4f}, deviation {statistics.stdev(column):.4f}; medians "
+                f"of three seeds: {', '.join(f'{error:.3f}' for error in threes)}"
+            )
 
 
 if __name__ == "__main__":
