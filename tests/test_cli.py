@@ -4,7 +4,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from tests.support import distance, loader, make, newest, succeed
+from tests.support import distance, loader, make, mlp, newest, succeed
 from treadle.cli import main
 
 
@@ -45,6 +45,14 @@ def test_export(result):
     assert distance(safetensors.torch.load_file("ema.safetensors"), saved["ema"]) == 0
     assert main(["export", "run", "head.pt", "--ema", "--part", "2"]) == 0
     assert torch.equal(torch.load("head.pt")["bias"], saved["ema"]["2.bias"])
+
+
+def test_export_says_what_it_took_and_what_it_left(capsys):
+    (trainer := make(run_dir="run", ema=True)).teacher = mlp().requires_grad_(False)
+    trainer.fit()
+    assert main(["export", "run", "out.pt"]) == 0
+    said = capsys.readouterr().out
+    assert "of step 10" in said and "--ema" in said and "Left out: teacher" in said
 
 
 @pytest.mark.parametrize(

@@ -75,6 +75,7 @@ class NoiseScheduler:
         ("config", {"lr": 1}, "self.config .* replaced by a dict"),
         ("state", [], "self.state .* another name"),
         ("device", "cpu", "self.device .* replaced by a str"),
+        ("phases", 2, "self.phases hides"),
         ("scheduler", NoiseScheduler(), "NoiseScheduler.*another name"),
         ("optimizer", torch.optim.SGD(mlp().parameters()), "in the config and another given"),
     ],

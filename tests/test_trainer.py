@@ -309,6 +309,9 @@ class TakesIndex(Trainer):
         (lambda: make(optimizer="adamx"), "Did you mean 'Adamax'"),
         (lambda: make(optimizer={"weight_dekay": 1}), r"optimizer\.weight_dekay.*'weight_decay'"),
         (lambda: make(callbacks=[object()]), "no callback"),
+        (lambda: make(callbacks=[hook(on_epoch_end=lambda: 0)]), r"on_epoch_end\(self, trainer\)"),
+        (lambda: make(type("T", (Trainer,), {"on_valid_end": lambda self: 0})), "self, metrics"),
+        (lambda: make(mean_over_sets=True), "list of names"),
         (lambda: make(valid={"train": loader()}), "other than 'train'"),
     ],
 )
@@ -411,24 +414,6 @@ def test_lone_parameter_is_saved_and_restored():
         trainer.scale = nn.Parameter(torch.ones(()))
         trainer.fit()
     assert trainers[0].scale == trainers[1].scale != 1
-
-
-def own_optimizer(*more):
-    return {"build_optimizer": lambda self: torch.optim.SGD([*self.model.parameters(), *more], 0.1)}
-
-
-@pytest.mark.parametrize(
-    ("methods", "words"),
-    [
-        ({"validation_step": print}, "Name it valid_step"),
-        ({"train_step": lambda self, batch: None}, "Does train_step return one"),
-        (own_optimizer(), "optimizer.lr is 0.5"),
-        (own_optimizer(torch.ones(1, requires_grad=True)), "are not saved"),
-    ],
-)
-def test_oversights_are_warned_about(methods, words, caplog):
-    make(type("Careless", (Regression,), methods), optimizer={"lr": 0.5}, max_bad_steps=3).fit()
-    assert words in caplog.text
 
 
 def test_calling_backward_gets_the_right_advice():

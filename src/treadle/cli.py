@@ -46,6 +46,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = make_parser().parse_args(arguments)
     try:
         options.action(options)
+    except BrokenPipeError:  # The reader has seen enough, as `head` does.
+        return 0
     except (TreadleError, OSError) as error:
         print(f"treadle: {error}", file=sys.stderr)
         return 1
@@ -108,7 +110,7 @@ def _plot(options: argparse.Namespace) -> None:
 def _export(options: argparse.Namespace) -> None:
     import torch
 
-    from treadle.checkpoint.weights import read_weights
+    from treadle.checkpoint.weights import read_source, saved_modules, select_weights
 
     out: Path = options.out
     if out.resolve() == options.run.resolve() or (
@@ -119,7 +121,8 @@ def _export(options: argparse.Namespace) -> None:
         )
     if not out.parent.is_dir():
         raise ConfigError(f"there is no folder {out.parent} to write to.")
-    weights = read_weights(options.run, options.which, options.ema, options.part)
+    content = read_source(options.run, options.which)
+    weights = select_weights(content, str(options.run), options.ema, options.part)
     if out.suffix == ".safetensors":
         if others := [key for key, value in weights.items() if not isinstance(value, torch.Tensor)]:
             raise ConfigError(
@@ -134,4 +137,9 @@ def _export(options: argparse.Namespace) -> None:
         files.write_atomically(out, lambda file: file.write(data))
     else:
         files.write_atomically(out, lambda file: torch.save(weights, file))
-    print(f"Wrote {len(weights)} tensors to {out}")
+    step = f" of step {content['step']}" if "step" in content else ""
+    print(f"Wrote {len(weights)} tensors{step} to {out}")
+    if content.get("ema") and not options.ema and options.part is None:
+        print("These are the live weights. The run validated their average, which --ema gives.")
+    if options.part is None and (others := saved_modules(content)):
+        print(f"Left out: {listing(others)}. Export each with --part.")

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from treadle.checkpoint import attributes, files
 from treadle.data import batches
 from treadle.errors import ConfigError, listing
+from treadle.loop import oversights
 from treadle.system import seeding
 from treadle.trainer import Trainer
 
@@ -174,7 +175,9 @@ def _check_split(make: Callable[..., Trainer]) -> tuple[bool | None, str]:
         step = trainer.train_step
 
         def watched(batch: Any) -> Any:
-            sizes.append(batches.sliceable_size(batch))
+            training = trainer._treadle.training
+            packed = training is not None and oversights.packed_rows(training.window)
+            sizes.append(None if packed else batches.sliceable_size(batch))
             before = _random_state(trainer.device)
             with _without_dropout(trainer.model):
                 output = step(batch)

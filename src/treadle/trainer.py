@@ -17,7 +17,7 @@ from treadle.config.loading import Source as ConfigSource
 from treadle.data import batches
 from treadle.distributed import world
 from treadle.errors import ConfigError
-from treadle.loop import hooks, preflight, trials
+from treadle.loop import hooks, oversights, preflight, trials
 from treadle.loop.recipe import Recipe
 from treadle.loop.run import Run
 from treadle.loop.session import Session
@@ -260,13 +260,17 @@ class Trainer:
                 raise ConfigError("there is nothing to validate on. Pass a loader.")
             return validator.run(sources, {}, list(sources) if loader is None else [])
 
-    def predict(self, loader: Loader) -> Any:
-        """`predict_step`'s outputs on the CPU, joined along the samples, in dataset order."""
-        with (
-            self._treadle.evaluating(self._treadle_recipe()) as validator,
-            contextlib.closing(self._treadle.open(loader, "the loader")) as source,
-        ):
-            return validator.predict(source)
+    def predict(self, loader: ValidLoaders) -> Any:
+        """`predict_step`'s outputs on the CPU, joined along the samples, in dataset order.
+
+        A dict of loaders gives a dict, and `state.valid_set` has each one's name meanwhile.
+        """
+        with self._treadle.evaluating(self._treadle_recipe()) as validator:
+            if isinstance(loader, Mapping):
+                with self._treadle.open_sets(loader) as sources:
+                    return {name: validator.predict(sources[str(name)], name) for name in loader}
+            with contextlib.closing(self._treadle.open(loader, "the loader")) as source:
+                return validator.predict(source, None)
 
     def benchmark(self, steps: int = 20, warmup: int = 5) -> dict[str, float]:
         """Time a few steps, and leave the trainer as it was."""
@@ -315,6 +319,7 @@ class Trainer:
             valid_step=self.valid_step,
             predict_step=self.predict_step,
             batch_weight=self.batch_weight,
+            weighs_by_rows=inherits(self.batch_weight, Trainer),
             valid_metrics=self.valid_metrics,
             log_pictures=None if inherits(self.log_pictures, Trainer) else self.log_pictures,
         )
@@ -333,5 +338,5 @@ class Trainer:
             self.optimizer, self.scheduler = phases[0].optimizer, phases[0].scheduler
         self._treadle.given.note(self.optimizer, self.scheduler)
         if self.world.is_main:
-            preflight.warn_of_foreign_methods([self, *self.callbacks])
+            oversights.warn_of_other_spellings([self, *self.callbacks], Trainer)
         return phases

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.utils.checkpoint
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, random_split
 
 from tests.distributed.ranks import STRATEGIES, run_cases, strategy_options, whole
 from tests.optim.test_guards import exhaust
@@ -142,6 +142,11 @@ def recomputed(strategy):
     return whole(trainer.model)
 
 
+def unseeded_split():
+    torch.manual_seed(int(os.environ["RANK"]))
+    make(train=DataLoader(random_split(points(), [16, 4])[0], 4)).fit()
+
+
 def wrapped():
     make(model=torch.nn.parallel.DistributedDataParallel(mlp()))
 
@@ -173,6 +178,7 @@ def found(folder):
         cases |= {(case, strategy): (case, strategy) for strategy in STRATEGIES}
     singles = [odd_keys, stop_on_one_rank, signal_in_validation, time_limit, diverged_replica]
     singles += [unsaveable_on_one_rank, sync_batchnorm, wrapped, synced_norm_with_one_batch]
+    singles += [unseeded_split]
     return run_cases(2, cases | {case: (case,) for case in singles}, folder)
 
 
@@ -248,6 +254,7 @@ def test_signal_to_one_rank_ends_an_endless_validation(found, folder):
         ],
         (diverged_replica, "TreadleError", "diverged from rank 0 in model.2.bias"),
         (unsaveable_on_one_rank, "CheckpointError", "extra.odd"),
+        (unseeded_split, "ConfigError", "different datasets or splits for train_loader"),
         (sync_batchnorm, "ConfigError", "needs CUDA"),
         (wrapped, "ConfigError", "already wrapped in DistributedDataParallel"),
     ],

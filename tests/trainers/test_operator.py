@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, StackDataset
 
 from tests.distributed.ranks import STRATEGIES, run_cases, strategy_options, whole
 from tests.support import assert_identical, distance, final_state, make, weights
-from treadle import ConfigError, OperatorTrainer
+from treadle import ConfigError, OperatorTrainer, load_weights
 from treadle.losses import H1Loss, LpLoss
 
 
@@ -91,6 +91,32 @@ def test_normalize_fits_statistics_and_reports_physical_units():
         Spectral(), config={"normalize": ["x", "y"], "init_from": result.last_checkpoint}
     )
     torch.testing.assert_close(served.predict([x]), expected.detach())
+
+
+@pytest.mark.parametrize("keys", [[], ["x"], ["y", "x"]])
+def test_init_from_brings_its_statistics_and_points_out_other_keys(keys, caplog):
+    trained, result = normalised()
+    config = {"normalize": keys, "init_from": result.last_checkpoint}
+    (tuned := operator(train=fields(count=5), config=config)).fit()
+    assert ("was saved with ['x', 'y']" in caplog.text) == (len(keys) < 2)
+    for name, value in tuned.normalizer.state_dict().items():
+        assert torch.equal(value, trained.normalizer.get_buffer(name))
+
+
+def test_unfitted_processor_is_filled_from_a_checkpoint_and_a_missing_one_is_pointed_out(caplog):
+    from neuralop.data.transforms.data_processors import DefaultDataProcessor
+    from neuralop.data.transforms.normalizers import UnitGaussianNormalizer
+
+    def processor(*statistics):
+        return DefaultDataProcessor(None, UnitGaussianNormalizer(*statistics))
+
+    trained = operator(processor=processor(torch.full((1, 1, 1), 15.0), torch.full((1, 1, 1), 5.0)))
+    config = {"init_from": trained.fit().last_checkpoint}
+    load_weights(blank := processor(), config["init_from"], part="processor")
+    served = operator(config=config, processor=blank).predict(fields())
+    assert torch.equal(served, trained.predict(fields())) and "processor" not in caplog.text
+    operator(config=config).predict(fields())
+    assert "was trained with a processor" in caplog.text
 
 
 def on_ranks(strategy, batch_size=4):
@@ -256,6 +282,14 @@ def test_rollout_feeds_a_window_back_and_reports_each_step():
     assert [found[f"roll/l1/step{n}"] for n in (1, 2, 3, 4)] == [3 - 2, 7 - 3, 17 - 5, 41 - 8]
     assert found["roll/l1"] == 12.5
     assert rolled(Recurrence(2.0), {"horizon": 2})["roll/l1"] == 2.5
+
+
+def test_predict_rolls_a_named_set_out_with_or_without_its_truth():
+    trainer = operator(Recurrence(), config={"rollout": {"roll": None, "forecast": {"horizon": 5}}})
+    (batch,) = series()
+    found = trainer.predict({"roll": [batch], "forecast": [{"x": batch["x"]}], "once": [batch]})
+    assert torch.equal(found["roll"], batch["y"]) and torch.equal(found["once"], batch["y"][:, :1])
+    assert found["forecast"][0, :, 0, 0].tolist() == [2, 3, 5, 8, 13]
 
 
 class Stepping:

@@ -54,8 +54,8 @@ class Snapshot:
             return {PLACEHOLDER: path}
         raise CheckpointError(
             f"cannot save '{path}': it is a {kind.__module__}.{kind.__name__}, which could only be "
-            "loaded by unpickling. Use tensors, Python numbers, strings, lists and dicts; or give "
-            "the attribute a leading underscore to keep it out of checkpoints."
+            "loaded by unpickling. Use tensors, strings, lists, dicts and Python's own numbers, as "
+            "from float(). An attribute with a leading underscore is kept out of checkpoints."
         )
 
     def _tensor(self, tensor: Tensor, path: str) -> Tensor:

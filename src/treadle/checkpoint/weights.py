@@ -2,6 +2,7 @@
 
 import logging
 import os
+import weakref
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,6 +18,7 @@ from treadle.errors import CheckpointError, ConfigError, listing, suggest
 
 log = logging.getLogger(__name__)
 Source = str | os.PathLike[str]
+_loaded: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
 def load_weights(
@@ -35,8 +37,15 @@ def load_weights(
     Returns torch's `missing_keys` and `unexpected_keys`; with `strict=False` they are also
     reported, and tensors of another shape count as missing.
     """
-    weights = read_weights(source, which, ema, part)
-    return load_into(model, _matching_part(weights, model), str(source), strict)
+    weights = select_weights(read_source(source, which), str(source), ema, part)
+    keys = load_into(model, _matching_part(weights, model), str(source), strict)
+    _loaded.add(model)
+    return keys
+
+
+def has_been_loaded(model: nn.Module) -> bool:
+    """Whether `load_weights` was called on it, or on a part of it."""
+    return any(module in _loaded for module in model.modules())
 
 
 def initialize(roots: Mapping[str, nn.Module], source: Source, strict: bool) -> None:
@@ -45,7 +54,7 @@ def initialize(roots: Mapping[str, nn.Module], source: Source, strict: bool) -> 
     load_into(model, _matching_part(content["model"], model), str(source), strict)
     for name, module in roots.items():
         own, saved = module_state(module), content.get(files.ATTRIBUTE + name)
-        if saved and _shapes(saved) == _shapes(own) and not _equal(saved, own):
+        if saved and not _is_waiting(own) and not _equal(saved, own):
             log.warning(
                 "init_from loads only the model, so self.%s differs from the one in %s. To take "
                 "that too, call load_weights with part=%r.",
@@ -53,8 +62,14 @@ def initialize(roots: Mapping[str, nn.Module], source: Source, strict: bool) -> 
             )
 
 
+def _is_waiting(state: Mapping[str, Any]) -> bool:
+    """Whether its tensors are still empty, and so will be filled by its owner."""
+    return bool(state) and all(0 in shape for shape in _shapes(state).values())
+
+
 def _equal(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
-    return all(torch.equal(a[key], b[key].cpu()) for key in a if isinstance(a[key], Tensor))
+    tensors = [key for key in a if isinstance(a[key], Tensor)]
+    return _shapes(a) == _shapes(b) and all(torch.equal(a[key], b[key].cpu()) for key in tensors)
 
 
 def module_state(module: nn.Module) -> dict[str, Any]:
@@ -75,8 +90,7 @@ def read_source(source: Source, which: str = "best") -> dict[str, Any]:
     else:
         content = files.read_file(path, verify=zipfile.is_zipfile(path))
     if not files.is_checkpoint(content):
-        tensors = isinstance(content, dict) and any(isinstance(v, Tensor) for v in content.values())
-        if not tensors:
+        if not _holds_tensors(content):
             raise CheckpointError(f"{path} is neither a Treadle checkpoint nor a state dict.")
         content = {"format": files.FORMAT, "model": content}
     if files.check_format(content, path).get("shards"):
@@ -88,17 +102,18 @@ def read_source(source: Source, which: str = "best") -> dict[str, Any]:
     return checkpoint
 
 
-def read_weights(source: Source, which: str, ema: bool, part: str | None) -> dict[str, Any]:
-    content = read_source(source, which)
+def select_weights(
+    content: Mapping[str, Any], source: str, ema: bool, part: str | None
+) -> dict[str, Any]:
     weights: dict[str, Any] = content["model"]
     averaged = content.get("ema") or {}
     if ema and not averaged:
         raise CheckpointError(f"{source} has no averaged weights: its run had no 'ema' option.")
-    if part is not None and files.ATTRIBUTE + part in content:
+    if part is not None and part in saved_modules(content):
         weights, averaged = content[files.ATTRIBUTE + part], {}
     elif part is not None:
         if not _within(weights, part):
-            advice = suggest(part, _part_names(content))
+            advice = suggest(part, [*saved_modules(content), *_children(content["model"])])
             raise CheckpointError(f"{source} has no part '{part}'. {advice}")
         weights, averaged = _within(weights, part), _within(averaged, part)
     if ema and not averaged:
@@ -118,9 +133,17 @@ def _children(state: Mapping[str, Any]) -> list[str]:
     return list(dict.fromkeys(key.partition(".")[0] for key in state if "." in key))
 
 
-def _part_names(content: Mapping[str, Any]) -> list[str]:
-    attached = [key for key in content if key.startswith(files.ATTRIBUTE)]
-    return [key.removeprefix(files.ATTRIBUTE) for key in attached] + _children(content["model"])
+def saved_modules(content: Mapping[str, Any]) -> list[str]:
+    """The trainer's attributes that a checkpoint has weights for."""
+    return [
+        key.removeprefix(files.ATTRIBUTE)
+        for key, state in content.items()
+        if key.startswith(files.ATTRIBUTE) and _holds_tensors(state)
+    ]
+
+
+def _holds_tensors(state: Any) -> bool:
+    return isinstance(state, dict) and any(isinstance(value, Tensor) for value in state.values())
 
 
 def _choose(run_dir: Path, which: str) -> tuple[Path, dict[str, Any]]:
@@ -166,13 +189,21 @@ def _shapes(state: Mapping[str, Any]) -> dict[str, Any]:
     return {key: tuple(getattr(value, "shape", ())) for key, value in state.items()}
 
 
+def _size_empty_buffers(module: nn.Module, weights: Mapping[str, Any]) -> None:
+    """A buffer that is empty or None is waiting to be fitted, as a normaliser's are."""
+    for path, owner in module.named_modules():
+        for name, buffer in owner._buffers.items():
+            saved = weights.get(f"{path}.{name}" if path else name)
+            if isinstance(saved, Tensor) and buffer is not None and not buffer.numel():
+                buffer.data = torch.empty_like(saved, device=buffer.device)
+            elif isinstance(saved, Tensor) and buffer is None and not owner._parameters:
+                owner._buffers[name] = torch.empty_like(saved)
+
+
 def load_into(module: nn.Module, weights: dict[str, Any], origin: str, strict: bool = True) -> Any:
+    _size_empty_buffers(module, weights)
     current = module_state(module)
     has, given = _shapes(current), _shapes(weights)
-    for key, buffer in module.named_buffers():
-        if key in given and key in has and not buffer.numel():  # It was waiting for its size.
-            buffer.data = torch.empty_like(weights[key], device=buffer.device)
-            has[key] = given[key]
     odd = [k for k in has if k in given and has[k] != given[k] and "_extra_state" not in k]
     problems = {
         "missing": [key for key in has if key not in given],

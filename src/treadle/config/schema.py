@@ -98,6 +98,8 @@ def _convert(hint: Any, value: Any) -> Any:
     if origin is Literal:
         return _choose({str(choice): choice for choice in arguments}, value)
     if origin in (list, tuple, Sequence):
+        if isinstance(value, bool) and arguments[:1] == (str,):
+            raise ValueError("expected a list of names, such as [x, y]")
         items = value if isinstance(value, list | tuple) else [value]
         fixed = origin is tuple and arguments and arguments[-1] is not Ellipsis
         if fixed and len(items) != len(arguments):

@@ -142,6 +142,12 @@ def split(batch: Any, most: int) -> list[Any]:
     return [batch] if size <= most else [part(start) for start in range(0, size, most)]
 
 
+def row_counts(joined: Any) -> set[int]:
+    """The lengths of the tensors, arrays and lists that `join` gave."""
+    found = leaves(joined, lambda node: type(node) is list)
+    return {len(leaf) for leaf in found if isinstance(leaf, Tensor | np.ndarray | list)}
+
+
 def join(parts: Sequence[Any], order: Sequence[int] | None = None) -> Any:
     """Join batches along their samples, and put these in `order` if it has one entry for each.
 

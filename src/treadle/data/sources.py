@@ -4,12 +4,20 @@ import contextlib
 import copy
 import itertools
 import logging
+import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Subset,
+    SubsetRandomSampler,
+)
 
 from treadle.data.fetching import Fetcher, Request, start_workers, stop_workers
 from treadle.data.order import Order, announce_pass, length_of, nested_samplers
@@ -34,7 +42,7 @@ class Loaded(NamedTuple):
 def open_source(loader: Any, world: World, seed: int, name: str) -> "Source":
     if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
         raise ConfigError(f"{name} must be a DataLoader or an iterable of batches, not {loader!r}.")
-    if isinstance(loader, torch.utils.data.Dataset) and not isinstance(loader, IterableDataset):
+    if isinstance(loader, Dataset) and not isinstance(loader, IterableDataset):
         raise ConfigError(f"{name} is a dataset. Wrap it: DataLoader(dataset, batch_size=...).")
     rebuildable = (
         isinstance(loader, DataLoader)
@@ -65,6 +73,10 @@ class Source:
 
     def sample_count(self) -> int | None:
         """Samples in a pass over all ranks, if that is known."""
+        return None
+
+    def selection(self) -> Hashable:
+        """Stands for which samples it draws from, if all ranks must have the same."""
         return None
 
     def loader_state(self) -> Any:
@@ -146,11 +158,30 @@ class IndexedSource(Source):
     def sample_count(self) -> int | None:
         return self.order.index_count() if self.shared and self.order.collated else None
 
+    def selection(self) -> Hashable:
+        if not self.shared:
+            return None
+        samplers = nested_samplers(
+            self.loader.batch_sampler if self.order.collated else self.loader.sampler
+        )
+        return tuple(map(_selection, [self.loader.dataset, *samplers]))
+
     def close(self) -> None:
         stop_workers(self._iterator)
         self._iterator = None
         if self._pool is not None:
             self._pool._iterator = None
+
+
+def _selection(part: Any) -> Hashable:
+    """Of a dataset or a sampler, as far as that shows without loading a sample."""
+    if isinstance(part, ConcatDataset):
+        return tuple(map(_selection, part.datasets))
+    if isinstance(part, Subset | SubsetRandomSampler):
+        keys: Any = part.indices
+        listed = repr(keys.tolist() if hasattr(keys, "tolist") else list(keys))
+        return zlib.crc32(listed.encode()), _selection(getattr(part, "dataset", None))
+    return length_of(part) if isinstance(part, Dataset) else None
 
 
 class _Requests:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -19,6 +20,8 @@ from treadle.optim.ema import Ema
 from treadle.reporting.averages import Averages, Notes
 from treadle.system import devices, seeding
 from treadle.system.signals import Signals
+
+log = logging.getLogger(__name__)
 
 
 class Interrupted(Exception):
@@ -181,7 +184,14 @@ class Evaluator:
         keys = [index for number in sorted(indices) for index in indices[number]]
         numbered = all(hasattr(key, "__index__") for key in keys)
         order = sorted(range(len(keys)), key=keys.__getitem__) if numbered else None
-        return batches.join([output for _, output in found], order)
+        joined = batches.join([output for _, output in found], order)
+        unsorted = order and order != sorted(order) and batches.row_counts(joined) - {len(order)}
+        if unsorted and self._world.is_main:
+            log.warning(
+                "The loader shuffles, and an output without one row for each sample cannot be "
+                "put back in dataset order. Predict from a loader that does not shuffle."
+            )
+        return joined
 
 
 class _Share:

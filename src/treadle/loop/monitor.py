@@ -59,6 +59,9 @@ class Monitor:
     def exhausted(self) -> bool:
         return self._config.patience is not None and self._waited >= self._config.patience
 
+    def modes(self) -> dict[str, str]:
+        return {metric: watch.mode for metric, watch in self._watches.items()}
+
     def owner(self, metric: str) -> str | None:
         return max((s for s in self._sets if metric.startswith(f"{s}/")), key=len, default=None)
 
@@ -100,7 +103,7 @@ class Monitor:
     def state_dict(self) -> dict[str, Any]:
         return {
             "main": self.main,
-            "modes": {metric: watch.mode for metric, watch in self._watches.items()},
+            "modes": self.modes(),
             "best": self.best,
             "to_beat": self._to_beat,
             "waited": self._waited,

@@ -1,19 +1,16 @@
 """Checks on what a trainer is given, made as early as each can be."""
 
 import inspect
-import itertools
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from treadle.compute.modules import Modules
 from treadle.config import TrainConfig
 from treadle.config.length import limits
-from treadle.config.options import DEFAULT_OPTIMIZER
 from treadle.data.order import length_of
+from treadle.data.sources import Source
 from treadle.distributed.world import World
 from treadle.errors import ConfigError, listing
 from treadle.loop import hooks
@@ -23,17 +20,6 @@ from treadle.optim.phase import Phase
 from treadle.optim.schedules import ScheduledValues
 from treadle.state import State
 
-log = logging.getLogger(__name__)
-_FOREIGN = {
-    "training_step": "train_step",
-    "validation_step": "valid_step",
-    "configure_optimizers": "build_optimizer",
-    "on_train_start": "on_fit_start",
-    "on_train_epoch_start": "on_epoch_start",
-    "on_train_batch_end": "on_step_end",
-    "on_train_epoch_end": "on_epoch_end",
-    "on_validation_epoch_end": "on_valid_end",
-}
 _OWN_ATTRIBUTES = {
     "config": TrainConfig,
     "device": torch.device,
@@ -42,6 +28,7 @@ _OWN_ATTRIBUTES = {
     "scheduled": ScheduledValues,
     "callbacks": list,
 }
+_CALLED = ("phases", "batch_weight", "valid_metrics", "log_pictures")
 
 
 def check_attributes(attributes: Mapping[str, Any]) -> None:
@@ -51,6 +38,9 @@ def check_attributes(attributes: Mapping[str, Any]) -> None:
                 f"self.{name} is the trainer's own {kind.__name__}, but was replaced by a "
                 f"{type(attributes[name]).__name__}. Keep yours under another name."
             )
+    for name in _CALLED:
+        if name in attributes and not callable(attributes[name]):
+            raise ConfigError(f"self.{name} hides a method. Keep yours under another name.")
 
 
 def check_recipe(recipe: Recipe) -> None:
@@ -58,6 +48,7 @@ def check_recipe(recipe: Recipe) -> None:
     for step in (recipe.train_step, recipe.valid_step, recipe.predict_step):
         _check_step(step)
     _check_callbacks(recipe.callbacks)
+    _check_hooks(recipe.hooks)
     _check_sections(recipe.config)
     named_sets(recipe.valid_loader)
     if recipe.train_loader is not None:
@@ -90,30 +81,18 @@ def _check_step(step: Callable[..., Any]) -> None:
         ) from None
 
 
-def warn_of_foreign_methods(owners: Sequence[Any]) -> None:
-    for owner, (theirs, ours) in itertools.product(owners, _FOREIGN.items()):
-        if hasattr(owner, theirs):
-            log.warning("%s.%s is never called. Name it %s.", type(owner).__name__, theirs, ours)
-
-
-def warn_of_oversights(phases: Sequence[Phase], config: TrainConfig, modules: Modules) -> None:
-    owned = {id(p) for phase in phases for g in phase.optimizer.param_groups for p in g["params"]}
-    idle = [n for n, p in modules.parameters.items() if p.requires_grad and id(p) not in owned]
-    if idle := [name for name in idle if not name.startswith(("model.", "_"))]:
-        log.warning(
-            "No optimiser trains %s. Add that to the model, or freeze it.", listing(idle, 3)
-        )
-    if strays := owned - set(map(id, modules.parameters.values())):
-        log.warning(
-            "%d optimised parameter(s) are in no module or attribute of the trainer, and so are "
-            "not saved. Make them one.",
-            len(strays),
-        )
-    asked, used = config.optimizer.get("lr"), phases[0].optimizer.defaults.get("lr")
-    if len(phases) == 1 and asked not in (None, DEFAULT_OPTIMIZER["lr"], used):
-        log.warning(
-            "optimizer.lr is %s, but the trainer built its own optimiser with %s.", asked, used
-        )
+def _check_hooks(methods: Mapping[str, list[Callable[..., Any]]]) -> None:
+    for name, found in methods.items():
+        arguments = ["metrics"] if name == "on_valid_end" else []
+        try:
+            for method in found:
+                inspect.signature(method).bind(*arguments)
+        except (TypeError, ValueError):
+            rest = "".join(f", {argument}" for argument in arguments)
+            raise ConfigError(
+                f"{name} has the wrong arguments. It is {name}(self{rest}) on a trainer, and "
+                f"{name}(self, trainer{rest}) on a callback. Counters are in its state."
+            ) from None
 
 
 def _check_callbacks(callbacks: Sequence[Any]) -> None:
@@ -161,6 +140,15 @@ def check_not_empty(name: str, loader: Any, ranks: int) -> None:
     """A length of zero is the one that can be believed, unless it is one rank's share."""
     if ranks == 1 and length_of(loader) == 0 and next(iter(loader), None) is None:
         raise ConfigError(f"{name} is empty. Check the dataset, and drop_last.")
+
+
+def check_same_dataset(source: Source, world: World) -> None:
+    if world.size > 1 and len({*world.gather(source.selection())} - {None}) > 1:
+        raise ConfigError(
+            f"the ranks have different datasets or splits for {source.name}, and each would take "
+            "only a share of its own. Build the same one on every rank: seed random_split, and "
+            "leave the sharing out to Treadle."
+        )
 
 
 def check_phases(phases: Any, config: TrainConfig) -> list[Phase]:

@@ -37,6 +37,8 @@ class Recipe:
     valid_step: Step
     predict_step: Step
     batch_weight: Step
+    #: Whether `batch_weight` is the default one.
+    weighs_by_rows: bool
     valid_metrics: Callable[[], Mapping[str, Any]]
     #: None if the trainer draws nothing.
     log_pictures: Callable[[Any, str], None] | None

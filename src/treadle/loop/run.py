@@ -10,6 +10,7 @@ from treadle.checkpoint.store import Store
 from treadle.data.sources import Source
 from treadle.distributed import slurm
 from treadle.errors import ConfigError
+from treadle.loop import oversights
 from treadle.loop.agenda import Agenda, Cadence
 from treadle.loop.evaluation import Interrupted
 from treadle.loop.monitor import Monitor
@@ -101,20 +102,21 @@ class Run:
             self.reporter.progress = Progress(config.progress, state.step, total)
 
     def _announce(self) -> None:
-        groups = [
-            g for one in self.training.optimizers.values() for g in one.optimizer.param_groups
-        ]
-        trainable = {id(p): p.numel() for g in groups for p in g["params"] if p.requires_grad}
-        world = self._world
+        optimizers, world = self.training.optimizers.values(), self._world
+        params = [p for one in optimizers for g in one.optimizer.param_groups for p in g["params"]]
+        trainable = {id(param): param.numel() for param in params if param.requires_grad}
         log.info(
-            "Training %s of %s parameters on %s%s in %s. The run is in %s",
+            "Training %s of %s parameters with %s, on %s%s in %s. The run is in %s",
             f"{sum(trainable.values()):,}",
             f"{sum(p.numel() for p in self._runtime.modules.parameters.values()):,}",
+            " and ".join(dict.fromkeys(map(str, optimizers))),
             self._runtime.device,
             f" ({world.size} ranks, {self._runtime.strategy.name})" if world.size > 1 else "",
             self._config.precision,
             self.run_dir,
         )
+        for metric, mode in self._monitor.modes().items():
+            oversights.warn_of_mode(metric, mode)
 
     def begin(self) -> None:
         """Call it after `on_fit_start`."""
@@ -242,6 +244,8 @@ class Run:
         if self._world.is_main:
             self.reporter.progress.close()
             log.info("Finished at step %d: %s.", self._state.step, stop_reason)
+            if 0 < self._state.step == self._state.skipped_steps:
+                log.warning("Every step was skipped or had no loss. Does train_step return one?")
         return Result(
             metrics=self._world.broadcast(dict(self.reporter.latest)),
             history=self._world.broadcast(self.reporter.history()),

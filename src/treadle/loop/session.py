@@ -18,7 +18,7 @@ from treadle.data.sources import Source, open_source
 from treadle.data.transfer import Transfer
 from treadle.distributed.world import World
 from treadle.errors import ConfigError
-from treadle.loop import preflight, trials
+from treadle.loop import oversights, preflight, trials
 from treadle.loop.evaluation import Evaluator
 from treadle.loop.hooks import Hooks
 from treadle.loop.monitor import main_mode
@@ -78,6 +78,8 @@ class Session:
             yield self._validator
             return
         with self._call(recipe) as stack:
+            if self._world.is_main and not (self._has_weights or recipe.config.init_from):
+                oversights.warn_of_unloaded_run(recipe)
             runtime = self._make_runtime(recipe, stack)
             if self._ema and self._world.max([self._ema.outdated()])[0]:
                 self._ema = None  # Other weights were loaded since, and those are the ones meant.
@@ -149,7 +151,7 @@ class Session:
         phases = recipe.phases(length)
         training = self.training = Training(recipe, phases, runtime, self._seed, source, length)
         if self._world.is_main:
-            preflight.warn_of_oversights(phases, recipe.config, runtime.modules)
+            oversights.warn_of_setup(recipe, phases, runtime.modules)
         self._ema, self.notes = training.ema, training.notes
         return training
 
@@ -183,7 +185,9 @@ class Session:
     # Loaders and logs
 
     def open(self, loader: Any, name: str) -> Source:
-        return open_source(loader, self._world, seeding.derive(self._seed, name), name)
+        source = open_source(loader, self._world, seeding.derive(self._seed, name), name)
+        preflight.check_same_dataset(source, self._world)
+        return source
 
     def open_training(self, loader: Any) -> Source:
         """A one-shot iterator cannot start again, so its source lasts from one fit to the next."""

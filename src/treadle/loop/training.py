@@ -17,6 +17,7 @@ from treadle.errors import ConfigError
 from treadle.loop.agenda import Cadence
 from treadle.loop.decisions import Decisions
 from treadle.loop.hooks import Hooks
+from treadle.loop.oversights import StepWatch
 from treadle.loop.recipe import Recipe
 from treadle.optim.ema import Ema
 from treadle.optim.factory import has_sparse_gradients
@@ -84,6 +85,7 @@ class Training:
         self.window = Window([], None)
         self._rates: dict[str, list[Any]] = {}
         self._idle_steps = 0
+        self._watch = StepWatch(recipe) if runtime.world.is_main else None
         self.start()
 
     def _add_phase(self, phase: Phase, prefix: str) -> None:
@@ -131,6 +133,8 @@ class Training:
                 self._end_epoch()
             return None
         self.window = window
+        if self._watch:
+            self._watch.look(window)
         samples = length = 0
         for loaded in window.loaded:
             length += loaded.length

@@ -102,9 +102,13 @@ class Validator:
                 means[f"mean/{key}"] = sum(known[f"{name}/{key}"] for name in sets) / len(sets)
         return means
 
-    def predict(self, source: Source) -> Any:
-        with self._evaluator.session():
-            return self._evaluator.outputs(source, self._recipe.predict_step)
+    def predict(self, source: Source, name: Any) -> Any:
+        before, self._state.valid_set = self._state.valid_set, None if name is None else str(name)
+        try:
+            with self._evaluator.session():
+                return self._evaluator.outputs(source, self._recipe.predict_step)
+        finally:
+            self._state.valid_set = before
 
     def draw_training(self, window: Window) -> None:
         if self._log_pictures and (first := self._world.broadcast(window.loaded[:1])):

@@ -110,6 +110,9 @@ class Scheduled:
         self._initial_schedule = self._schedule()
         self._steps = 0
 
+    def __str__(self) -> str:
+        return type(self.optimizer).__name__ + (f" ({self._kind()})" if self.scheduler else "")
+
     def release(self) -> None:
         _history[self.optimizer] = self.initial, _settings(self.optimizer)
         if self._initial_schedule is not None:

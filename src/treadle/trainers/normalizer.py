@@ -28,6 +28,12 @@ class Normalizer(nn.Module):
     def fitted(self) -> bool:
         return all(buffer.numel() for buffer in self.buffers())
 
+    def adopt(self, saved: Mapping[str, Tensor]) -> None:
+        """Take from a state dict those statistics that are still missing."""
+        for name, buffer in dict(self.named_buffers()).items():
+            if name in saved and not buffer.numel():
+                setattr(self, name, saved[name].to(buffer.device))
+
     def fit(self, numbered: Iterable[tuple[int, Mapping[str, Tensor]]], world: World) -> None:
         """Batches are merged in their own order, so the number of ranks changes no bit."""
         own = [(n, {key: _moments(fields[key]) for key in self.keys}) for n, fields in numbered]
@@ -39,8 +45,7 @@ class Normalizer(nn.Module):
             mean, std = _merge([moments[key] for _, moments in everyones])
             if not std.isfinite().all():
                 raise ConfigError(f"cannot normalize '{key}': the training data has NaN or inf.")
-            for name, value in zip(self._names(key), (mean, std), strict=True):
-                setattr(self, name, value.to(self.get_buffer(name).device))
+            self.adopt(dict(zip(self._names(key), (mean, std), strict=True)))
 
     def _statistics(self, key: str, field: Tensor) -> tuple[Tensor, Tensor]:
         mean, std = (self.get_buffer(name) for name in self._names(key))

@@ -1,6 +1,7 @@
 """Neural operators and other surrogates of PDEs."""
 
 import importlib.util
+import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from treadle.checkpoint import weights
 from treadle.checkpoint.files import ATTRIBUTE
-from treadle.checkpoint.weights import load_into, read_source
 from treadle.compute.calling import Signatures, named_functions
 from treadle.config.loading import Source
 from treadle.data import batches
@@ -23,6 +24,8 @@ from treadle.trainer import Loader, Trainer, ValidLoaders
 from treadle.trainers.normalizer import Normalizer
 from treadle.trainers.options import OperatorConfig
 from treadle.trainers.surrogate import Surrogate
+
+log = logging.getLogger(__name__)
 
 
 class OperatorTrainer(Trainer):
@@ -65,7 +68,7 @@ class OperatorTrainer(Trainer):
         self.metrics = default_metrics if metrics is None else named_functions(metrics, "metrics")
         self.processor, self.regularizer = processor, regularizer
         self.normalizer = Normalizer(self.config.normalize)
-        self.__signatures = Signatures()
+        self.__signatures, self.__is_new = Signatures(), True
         if processor is not None:
             _check_has(processor, "processor", "preprocess", "postprocess")
             if hasattr(processor, "to"):  # Module.to on a parent would not call an override of it.
@@ -106,6 +109,8 @@ class OperatorTrainer(Trainer):
         return values
 
     def predict_step(self, batch: Any) -> Any:
+        if rolled := self.config.rollout.get(self.state.valid_set or ""):
+            return self.__surrogate().trajectory(batch, rolled.horizon)
         return self.__surrogate().apply(batch).output
 
     def batch_weight(self, batch: Any) -> Any:
@@ -138,17 +143,28 @@ class OperatorTrainer(Trainer):
     def __find_statistics(self, survey: Survey) -> None:
         if self.normalizer.keys != self.config.normalize:
             raise ConfigError("'normalize' cannot change once the trainer is made.")
+        if self.config.init_from and self.__is_new and self.state.step == 0:
+            self.__inherit_statistics(self.config.init_from)
+        self.__is_new = False
         if self.normalizer.fitted:
             return
-        source = self.config.init_from
-        if source and (saved := read_source(source).get(f"{ATTRIBUTE}normalizer")):
-            # The weights expect these, whatever the new data's own are.
-            load_into(self.normalizer, saved, f"the statistics of {source}")
-        elif self.train_loader is None:
-            raise ConfigError("normalize needs statistics: pass a train_loader, or set init_from.")
-        else:
-            chosen = self.__surrogate().fields_to_normalize
-            self.normalizer.fit(((n, chosen(batch)) for n, batch in survey()), self.world)
+        if self.train_loader is None:
+            raise ConfigError(
+                "normalize needs statistics: pass a train_loader, or set init_from to a run or a "
+                "checkpoint that has them. An exported state dict has none."
+            )
+        chosen = self.__surrogate().fields_to_normalize
+        self.normalizer.fit(((n, chosen(batch)) for n, batch in survey()), self.world)
+
+    def __inherit_statistics(self, source: str) -> None:
+        """The weights expect these, whatever the new data's own are."""
+        content = weights.read_source(source)
+        if "processor" in weights.saved_modules(content) and self.processor is None:
+            log.warning("%s was trained with a processor, but this trainer has none.", source)
+        theirs, ours = content.get("config", {}).get("normalize", []), self.config.normalize
+        if set(theirs) != set(ours):
+            log.warning("normalize is %s, but %s was saved with %s.", ours, source, theirs)
+        self.normalizer.adopt(content.get(f"{ATTRIBUTE}normalizer", {}))
 
     def __draw_rollout_error(self, name: str, figures: Mapping[str, float]) -> None:
         if name in self.config.rollout and importlib.util.find_spec("matplotlib"):

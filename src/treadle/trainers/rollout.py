@@ -28,10 +28,16 @@ class Layout(NamedTuple):
     target: str
     time_axis: int
 
+    def has_time_for_channels(self, batch: Batch) -> bool:
+        """A trajectory of one channel may have time in that axis."""
+        window, target = batch.get(self.window), batch.get(self.target)
+        tensors = isinstance(window, Tensor) and isinstance(target, Tensor)
+        return tensors and batch[self.window].ndim == batch[self.target].ndim
+
     def frames(self, batch: Batch) -> tuple[Tensor, ...]:
         pick(batch, [self.window, self.target], "input_keys and target_key")
         trajectory: Tensor = batch[self.target]
-        if trajectory.ndim == batch[self.window].ndim:  # One channel, with time in its place.
+        if self.has_time_for_channels(batch):
             return tuple(trajectory.split(1, 1))
         return trajectory.unbind(self.time_axis)
 
@@ -44,15 +50,18 @@ def feed_back(
     gradients: bool,
 ) -> Iterator[Frame]:
     """The input is a window of frames along its channels, which each prediction moves on."""
-    truths = layout.frames(batch)
+    if horizon is not None and layout.target not in batch:  # A forecast has no truth.
+        truths: list[Batch] = [{}] * horizon
+    else:
+        truths = [{layout.target: truth} for truth in layout.frames(batch)]
     if horizon is not None and horizon > len(truths):
         raise ConfigError(
             f"a horizon of {horizon} is longer than the trajectory: '{layout.target}' has shape "
             f"{tuple(batch[layout.target].shape)}, which is {len(truths)} frame(s)."
         )
-    window = batch[layout.window]
+    window = pick(batch, [layout.window], "input_keys")[layout.window]
     for truth in truths[:horizon]:
-        yield (frame := apply(batch | {layout.window: window, layout.target: truth}))
+        yield (frame := apply(batch | {layout.window: window} | truth))
         output = frame.output if gradients else frame.output.detach()
         if window.shape[1] % output.shape[1] or window.shape[2:] != output.shape[2:]:
             raise ConfigError(

@@ -57,6 +57,13 @@ class Surrogate:
             return rollout.follow_processor(self._preprocess, self._run_model, *course)
         return rollout.feed_back(self.apply, self.layout, *course)
 
+    def trajectory(self, batch: Any, horizon: int | None) -> Tensor:
+        """A rollout's predictions, with time where the batch's own trajectory has it."""
+        outputs = [frame.output for frame in self.roll_out(batch, horizon)]
+        if self.layout.has_time_for_channels(self.as_dict(batch)):
+            return torch.cat(outputs, 1)
+        return torch.stack(outputs, self.config.time_axis)
+
     def training_frames(self, batch: Any) -> Iterable[Frame]:
         unroll = self.config.unroll
         return self.roll_out(batch, unroll) if unroll else [self.apply(batch)]
@@ -73,7 +80,8 @@ class Surrogate:
         if tensors and output.shape != target.shape:
             raise ConfigError(
                 f"the prediction has shape {tuple(output.shape)}, but '{key}' has shape "
-                f"{tuple(target.shape)}. They must be equal. Trajectories need rollout or unroll."
+                f"{tuple(target.shape)}. They must be equal. Trajectories need unroll in "
+                "training, and their set's name under rollout in validation."
             )
         if self.learning and self.config.unroll:
             output, target = (self.normalizer.encode(key, field) for field in (output, target))
