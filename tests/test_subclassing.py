@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from tests.support import ROOT, Regression, distance, hook, loader, make, mlp
+from tests.trainers.test_gan import gan
 from treadle import ConfigError
 
 SOURCE = ROOT / "src/treadle"
@@ -87,17 +88,68 @@ def test_overwritten_attribute_is_named(name, value, message):
         trainer.fit()
 
 
-def test_edited_device_is_refused_rather_than_ignored():
-    trainer = make()
-    trainer.config.device = "meta"
-    with pytest.raises(ConfigError, match="'device' cannot change"):
+@pytest.mark.parametrize(("option", "value"), [("device", "meta"), ("init_from", "other")])
+def test_option_that_has_had_its_effect_is_refused_rather_than_ignored(option, value):
+    (trainer := make()).validate(loader())
+    setattr(trainer.config, option, value)
+    with pytest.raises(ConfigError, match=f"'{option}' cannot change"):
         trainer.fit()
 
 
+def test_scheduler_assigned_in_build_optimizer_is_stepped():
+    class Both(Regression):
+        def build_optimizer(self):
+            vars(self).update(sgd_with_schedule(self.model))
+            return self.optimizer
+
+    trainer = make(Both, max_steps=4)
+    assert trainer.fit().metrics["train/lr"] == pytest.approx(0.01)
+    trainer.config.max_steps = 7
+    assert trainer.fit().metrics["train/lr"] == pytest.approx(0.001)
+
+
+def test_scheduler_of_an_unused_optimizer_is_refused():
+    trainer = make(model=(model := mlp()), given=sgd_with_schedule(model))
+    trainer.optimizer = torch.optim.Adam(model.parameters())
+    with pytest.raises(ConfigError, match="optimiser that the run does not use"):
+        trainer.fit()
+
+
+def test_edit_to_an_optimizer_that_is_built_again_is_pointed_out(caplog):
+    trainer = make(scheduler="CosineAnnealingLR")
+    trainer.fit(), trainer.fit()
+    assert "anew" not in caplog.text
+    trainer.optimizer.param_groups[0]["lr"] = 0.5
+    trainer.fit()
+    assert "builds self.optimizer anew" in caplog.text
+
+
+def test_module_made_at_the_start_of_fit_is_managed_like_any_other():
+    class Late(Regression):
+        def on_fit_start(self):
+            self.teacher = mlp(noisy=True).requires_grad_(False)
+
+        def valid_step(self, batch):
+            modes.append((self.teacher.training, self.teacher[0].weight.device.type))
+            return 0
+
+    modes = []
+    make(Late, valid=loader(4), device="meta").fit()
+    assert modes == [(False, "meta")] * 2
+
+
+def test_replaced_generator_is_refused():
+    (trainer := gan()).generator = nn.Linear(3, 4)
+    replace = hook(on_step_end=lambda t: setattr(t, "generator", nn.Linear(3, 4).double()))
+    for attempt in (trainer, gan(callbacks=[replace])):
+        with pytest.raises(ConfigError, match=r"self\.generator was replaced"):
+            attempt.fit()
+
+
 @pytest.mark.parametrize("when", ["on_fit_start", "on_epoch_start", "on_step_end"])
-@pytest.mark.parametrize("name", ["model", "optimizer", "scheduler"])
+@pytest.mark.parametrize("name", ["model", "optimizer", "scheduler", "valid_loader"])
 def test_part_replaced_during_the_run_is_refused_rather_than_ignored(name, when):
-    others = {"model": nn.Sequential(mlp()), **sgd_with_schedule(mlp())}
+    others = {"model": nn.Sequential(mlp()), "valid_loader": loader(), **sgd_with_schedule(mlp())}
     replace = hook(**{when: lambda trainer: setattr(trainer, name, others[name])})
     with pytest.raises(ConfigError, match=f"self.{name} was replaced during the run"):
         make(callbacks=[replace]).fit()

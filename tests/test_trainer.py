@@ -105,6 +105,17 @@ def test_stop_ends_the_run_after_that_step():
     assert (result.steps, result.stop_reason) == (3, "requested")
 
 
+def test_stop_before_the_update_ends_the_run_after_it():
+    stop = hook(before_update=lambda trainer: trainer.state.step == 2 and trainer.stop())
+    assert make(callbacks=[stop]).fit().steps == 3
+
+
+class Reusing:
+    def __iter__(self):
+        x, y = torch.zeros(4, 4).double(), torch.zeros(4, 1).double()
+        return ((x.copy_(new_x), y.copy_(new_y)) for new_x, new_y in loader())
+
+
 class Unsized:
     def __iter__(self):
         return iter(list(loader()))
@@ -329,6 +340,7 @@ def test_bad_input_is_refused_at_construction(build, message):
         (lambda: make(valid=iter(loader())), "one-shot"),
         (lambda: make(train=points()), "is a dataset"),
         (lambda: make(train=iter(loader()), max_steps=9), "one-shot"),
+        (lambda: make(train=Reusing()), "overwrites a batch"),
         (lambda: make(train=[object()]), "batch_weight"),
         (lambda: make(Trainer), "must define train_step"),
         (lambda: make(returning(lambda out: out)), r"scalar.*\(4, 1\)"),

@@ -175,16 +175,13 @@ class Trainer:
     def fit(self) -> Result:
         """Train until a limit is reached, continuing from the run's checkpoint if it has one."""
         with self._treadle.fitting(self._treadle_recipe()) as run:
-            run.training.reseed("fit")
-            run.hooks.call("on_fit_start")
-            run.begin()
-            self.__recall_epoch_start(run)
+            self.__start_fit(run)
             while (stop_reason := self.__between_steps(run)) is None:
                 if self.state.epoch_step == 0:
                     self.__start_epoch(run)
                 if self.__step(run.training):
                     run.reporter.progress.step()
-                    if "on_step_end" in run.hooks:
+                    if "on_step_end" in run.hooks or "before_update" in run.hooks:
                         run.hooks.call("on_step_end")
                         run.decisions.agree()
             result = run.finish(stop_reason)
@@ -225,24 +222,34 @@ class Trainer:
         run.look_ahead()
         return stop_reason
 
-    def __start_epoch(self, run: Run, again: bool = False) -> None:
-        run.training.reseed("epoch start", self.state.epoch)
-        run.hooks.call("on_epoch_start")
-        self.__refuse_replaced_parts(run)
-        if self.train_loader is not run.training.feed.source.loader:
-            source = self._treadle.open_training(self.train_loader)
-            run.training.feed.switch(source, keep_position=again)
-
-    def __recall_epoch_start(self, run: Run) -> None:
-        """On resuming within an epoch, redo what the hook did to things that are not saved."""
+    def __start_fit(self, run: Run) -> None:
+        """A resumed run repeats the hooks for what they set up, and keeps what was saved."""
+        if "on_fit_start" in run.hooks:
+            run.training.reseed("fit")
+            with run.persistence.kept():
+                run.hooks.call("on_fit_start")
+            run.training.adopt_new_modules()
+            self.__follow_loader(run, keep_position=True)
+        run.begin()
         if self.state.epoch_step and "on_epoch_start" in run.hooks and not run.stop_reason():
             with run.persistence.at_epoch_start(), self._treadle.muted():
                 self.__start_epoch(run, again=True)
 
+    def __start_epoch(self, run: Run, again: bool = False) -> None:
+        run.training.reseed("epoch start", self.state.epoch)
+        run.hooks.call("on_epoch_start")
+        self.__refuse_replaced_parts(run)
+        self.__follow_loader(run, keep_position=again)
+
+    def __follow_loader(self, run: Run, keep_position: bool) -> None:
+        if self.train_loader is not run.training.feed.source.loader:
+            run.training.feed.switch(self._treadle.open_training(self.train_loader), keep_position)
+
     def __refuse_replaced_parts(self, run: Run) -> None:
         """The loop would go on with the old ones, and say nothing."""
-        name = self._treadle.given.replaced(self.optimizer, self.scheduler)
-        if name := "model" if self.model is not run.model else name:
+        held = ("model", "valid_loader")
+        name = next((n for n in held if getattr(self, n) is not getattr(run.recipe, n)), None)
+        if name := name or self._treadle.given.replaced(self.optimizer, self.scheduler):
             raise ConfigError(
                 f"self.{name} was replaced during the run, which goes on with the one that it "
                 "began with. Set it before fit. For a second stage, make another trainer."
@@ -296,6 +303,7 @@ class Trainer:
         with self._treadle.trying(self._treadle_recipe()) as training:
             training.reseed("fit")
             self.on_fit_start()
+            training.adopt_new_modules()
             self.on_epoch_start()
             yield training
 
@@ -331,12 +339,16 @@ class Trainer:
 
     def __scheduled_phases(self, length: RunLength) -> list[Phase]:
         self.total_steps = length.total("steps")
-        self._treadle.given.adopt(self.optimizer, self.scheduler)
+        given = self._treadle.given
+        given.warn_of_lost_edit(self.optimizer)
+        given.adopt(self.optimizer, self.scheduler)
         phases = preflight.check_phases(self.phases(), self.config)
+        given.adopt(self.optimizer, self.scheduler)  # build_optimizer may have assigned them.
         attach_schedulers(phases, self.build_scheduler, self.config.scheduler)
+        given.check_used(phases)
         if len(phases) == 1:
             self.optimizer, self.scheduler = phases[0].optimizer, phases[0].scheduler
-        self._treadle.given.note(self.optimizer, self.scheduler)
+        given.note(self.optimizer, self.scheduler)
         if self.world.is_main:
             oversights.warn_of_other_spellings([self, *self.callbacks], Trainer)
         return phases

@@ -86,3 +86,14 @@ def test_tied_weights_are_stored_once():
     saved = newest(make(model=model, ema=True).fit().run_dir)
     for key in ("model", "ema"):
         assert saved[key]["0.weight"].data_ptr() == saved[key]["1.weight"].data_ptr()
+
+
+def test_weights_loaded_after_the_trainer_is_made_win_over_init_from():
+    source = make(ema={"decay": 0.9}).fit().last_checkpoint
+    saved = torch.load(source)
+    load_weights(model := mlp(), source, ema=True)
+    trainer = make(model=model, init_from=source)
+    load_weights(model[2], source, ema=True, part="2")
+    trainer.validate(loader())
+    assert torch.equal(model[0].bias, saved["model"]["0.bias"])
+    assert torch.equal(model[2].bias, saved["ema"]["2.bias"])

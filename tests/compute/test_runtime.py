@@ -192,6 +192,15 @@ def test_resume_on_a_gpu_is_exact(precision):
 
 
 @pytest.mark.gpu
+def test_tensor_of_extra_comes_back_on_the_gpu():
+    trainers = [make(device="cuda", run_dir="run") for _ in range(2)]
+    trainers[0].state.extra["centre"] = torch.ones(2, device="cuda")
+    for trainer in trainers:
+        trainer.fit()
+    assert trainers[1].state.extra["centre"].is_cuda
+
+
+@pytest.mark.gpu
 def test_overlapped_copies_give_the_result_of_the_cpu():
     trainers = [make(device=device, accumulate=2) for device in ("cpu", "cuda")]
     for trainer in trainers:

@@ -386,28 +386,45 @@ def test_channels_last_resumes_exactly(optimizer):
     assert_identical(run("run", 4), run("whole", 4))
 
 
-class Curriculum(Regression):
-    def on_epoch_start(self):
-        self.train_loader = DataLoader(points(20, self.state.epoch), 4 + self.state.epoch, True)
-        self.gain = 1 + self.state.step + random.random()
-        self.state.extra["epochs"] = self.state.extra.get("epochs", 0) + 1
-        self.optimizer.param_groups[0]["lr"] *= 0.5
-        self.model[0].bias.data.mul_(0.5)
-        self.log("gain", self.gain)
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.LBFGS])
+def test_moments_follow_their_parameters_into_another_order(kind):
+    def run(run_dir, steps, order):
+        optimizer = kind(list((model := mlp()).parameters())[::order], lr=0.1)
+        make(model=model, given={"optimizer": optimizer}, run_dir=run_dir, max_steps=steps).fit()
+        return model
 
-    def train_step(self, batch):
-        return super().train_step(batch) * self.gain
+    run("run", 3, 1)
+    if kind is torch.optim.LBFGS:
+        with pytest.raises(CheckpointError, match="order of LBFGS"):
+            run("run", 8, -1)
+    else:
+        assert distance(run("run", 8, -1), run("whole", 8, 1)) == 0
 
 
-@pytest.mark.parametrize("per_epoch", [None, 3])
-@pytest.mark.parametrize("step", [2, 3, 5, 7])
-def test_what_the_epoch_hook_sets_up_is_redone_but_never_counted_twice(step, per_epoch):
-    def run(run_dir, steps):
-        make(Curriculum, run_dir=run_dir, max_steps=steps, steps_per_epoch=per_epoch, seed=0).fit()
-        return final_state(run_dir)
+def test_parameters_that_changed_groups_are_refused_by_name():
+    def run(pattern):
+        make(run_dir="run", optimizer={"groups": [{"match": pattern, "lr": 0.1}]}).fit()
 
-    run("run", step)
-    assert_identical(run("run", 11), run("whole", 11))
+    run("0.*")
+    with pytest.raises(CheckpointError, match=r"optimizer\.groups.*model\.0\.bias"):
+        run("2.*")
+
+
+def test_validation_on_the_training_dataset_leaves_its_epoch_alone():
+    class Shifting(Augmented):
+        def set_epoch(self, epoch):
+            self.shift = epoch
+
+        def __getitem__(self, index):
+            x, y = super().__getitem__(index)
+            return x + self.shift, y
+
+    def run(every):
+        data = DataLoader(Shifting(), 4)
+        (trainer := make(train=data, valid=data, validate_every=every, seed=0)).fit()
+        return trainer.model
+
+    assert distance(run("2 steps"), run("never")) == 0
 
 
 def test_setting_returns_to_its_own_value_when_its_schedule_is_dropped():

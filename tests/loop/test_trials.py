@@ -5,7 +5,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from tests.loop.test_resume import Busy, Remembering, Tally
-from tests.support import Augmented, assert_identical, final_state, loader, make, mlp
+from tests.support import Augmented, Regression, assert_identical, final_state, loader, make, mlp
 
 
 def build(run_dir):
@@ -54,3 +54,9 @@ def test_suggested_rate_trains_well_and_is_plotted():
         return make(optimizer={"class": "SGD", "lr": rate}, **options).fit().metrics["train/loss"]
 
     assert loss(found.suggestion) < min(loss(found.suggestion / 100), loss(found.suggestion * 100))
+
+
+def test_range_test_leaves_a_private_optimizer_as_it_was():
+    optimizer = torch.optim.Adam((model := mlp()).parameters(), 1e-3)
+    make(type("Own", (Regression,), {"build_optimizer": lambda self: optimizer}), model).find_lr()
+    assert optimizer.param_groups[0]["lr"] == 1e-3 and not optimizer.state

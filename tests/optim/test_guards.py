@@ -8,6 +8,7 @@ from tests.support import (
     assert_identical,
     checkpoints,
     distance,
+    hook,
     loader,
     make,
     mlp,
@@ -135,3 +136,16 @@ def test_one_sample_that_does_not_fit_is_an_error():
 def test_strategies_that_cannot_recover_say_so(strategy):
     with pytest.raises(ConfigError, match=f"{strategy} cannot recover"):
         make(strategy=strategy, on_oom="split").fit()
+
+
+@pytest.mark.parametrize("steps", [3, 9])
+def test_weights_that_overflow_never_displace_a_good_checkpoint(steps):
+    overflow = hook(on_step_end=lambda t: t.state.step == 3 and t.model[0].bias.data.mul_(math.inf))
+    with pytest.raises(DivergedError, match=r"not finite at step 3 \(0\.bias\)"):
+        make(callbacks=[overflow], run_dir="run", save_every="1 step", max_steps=steps).fit()
+    assert checkpoints("run") == [2]
+
+
+def test_parameter_that_was_infinite_from_the_start_is_saved():
+    (model := mlp()).mask = torch.nn.Parameter(torch.tensor(-math.inf), requires_grad=False)
+    assert checkpoints(make(model=model).fit().run_dir) == [10]

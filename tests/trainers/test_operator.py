@@ -119,6 +119,21 @@ def test_unfitted_processor_is_filled_from_a_checkpoint_and_a_missing_one_is_poi
     assert "was trained with a processor" in caplog.text
 
 
+def test_processor_sees_physical_units_in_training_too():
+    class Residual:
+        def preprocess(self, batch):
+            return batch
+
+        def postprocess(self, output, batch):
+            return output + batch["x"], batch
+
+    config = {"normalize": ["x", "y"], "optimizer": {"lr": 0}}
+    trainer = operator(valid=fields(), config=config, processor=Residual(), loss=F.mse_loss)
+    trainer.config.accumulate = 4
+    metrics, variance = trainer.fit().metrics, trainer.normalizer.y_std.item() ** 2
+    assert metrics["train/loss"] * variance == pytest.approx(metrics["valid/loss"])
+
+
 def on_ranks(strategy, batch_size=4):
     config = {
         "normalize": ["x", "y"],

@@ -13,9 +13,10 @@ from treadle.checkpoint import files
 from treadle.checkpoint.ledger import Ledger
 from treadle.checkpoint.snapshot import Snapshot
 from treadle.distributed.world import World
-from treadle.errors import CheckpointError
+from treadle.errors import CheckpointError, DivergedError, TreadleError
 
 log = logging.getLogger(__name__)
+Payload = dict[str, Any]
 
 
 def newest_good(folder: Path) -> tuple[Path, dict[str, Any]] | None:
@@ -42,7 +43,7 @@ class Store:
         self.folder, self._ledger, self._world = folder, ledger, world
         self._snapshot = Snapshot()
         self._writer: threading.Thread | None = None
-        self._failure: CheckpointError | None = None
+        self._failure: TreadleError | None = None
 
     @property
     def failed(self) -> bool:
@@ -62,8 +63,13 @@ class Store:
             self._attempt(lambda: self._tidy(self._ledger.index(), self._ledger.obsolete()))
         self.wait()
 
-    def save(self, step: int, collect: Callable[[], dict[str, Any]]) -> None:
-        """Returns once the state is copied. `collect` is called only if the file is wanted."""
+    def save(
+        self, step: int, collect: Callable[[], Payload], check: Callable[[Payload], None]
+    ) -> None:
+        """Returns once the state is copied. `collect` is called only if the file is wanted.
+
+        `check` sees the copy in the background, and raises to keep it from being written.
+        """
         self.wait()
         if not self._ledger.enter(step):
             return
@@ -85,6 +91,7 @@ class Store:
             if finish_shards:
                 payload["shards"] = finish_shards()
             if self._world.is_main:
+                check(payload)
                 files.write_checkpoint(path, payload)
                 self._tidy(index, sorted(obsolete))
                 if finish_shards:
@@ -96,6 +103,8 @@ class Store:
     def _attempt(self, write: Callable[[], None]) -> None:
         try:
             write()
+        except DivergedError as error:
+            self._failure = error
         except BaseException as error:  # Distributed checkpoints do not raise an Exception.
             # torch.save hides the system's reason behind an error of its own.
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
@@ -133,5 +142,5 @@ class Store:
         """For a run that is already failing: no rank is waited for, and nothing is raised."""
         try:
             self._finish()
-        except CheckpointError as error:
+        except TreadleError as error:
             log.error("%s", error)

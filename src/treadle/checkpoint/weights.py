@@ -1,5 +1,6 @@
 """Weights alone: out of a module, and from a checkpoint or a run folder into one."""
 
+import itertools
 import logging
 import os
 import weakref
@@ -18,7 +19,10 @@ from treadle.errors import CheckpointError, ConfigError, listing, suggest
 
 log = logging.getLogger(__name__)
 Source = str | os.PathLike[str]
-_loaded: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+#: Gives a later number at each call.
+moment = itertools.count().__next__
+# When `load_weights` was last called on a module.
+_loaded: "weakref.WeakKeyDictionary[nn.Module, int]" = weakref.WeakKeyDictionary()
 
 
 def load_weights(
@@ -39,7 +43,7 @@ def load_weights(
     """
     weights = select_weights(read_source(source, which), str(source), ema, part)
     keys = load_into(model, _matching_part(weights, model), str(source), strict)
-    _loaded.add(model)
+    _loaded[model] = moment()
     return keys
 
 
@@ -48,10 +52,18 @@ def has_been_loaded(model: nn.Module) -> bool:
     return any(module in _loaded for module in model.modules())
 
 
-def initialize(roots: Mapping[str, nn.Module], source: Source, strict: bool) -> None:
-    """Load `init_from` into the model, and point out the other modules that it has weights for."""
+def initialize(roots: Mapping[str, nn.Module], source: Source, strict: bool, since: int) -> None:
+    """Load `init_from` into the model, and point out the other modules that it has weights for.
+
+    What `load_weights` has loaded `since` that moment stays, as it was asked for later.
+    """
     content, model = read_source(source), roots["model"]
-    load_into(model, _matching_part(content["model"], model), str(source), strict)
+    weights = _matching_part(content["model"], model)
+    for path, module in model.named_modules():
+        if _loaded.get(module, -1) > since:
+            head = f"{path}." if path else ""
+            weights.update({head + key: value for key, value in module_state(module).items()})
+    load_into(model, weights, str(source), strict)
     for name, module in roots.items():
         own, saved = module_state(module), content.get(files.ATTRIBUTE + name)
         if saved and not _is_waiting(own) and not _equal(saved, own):
@@ -195,9 +207,9 @@ def _size_empty_buffers(module: nn.Module, weights: Mapping[str, Any]) -> None:
         for name, buffer in owner._buffers.items():
             saved = weights.get(f"{path}.{name}" if path else name)
             if isinstance(saved, Tensor) and buffer is not None and not buffer.numel():
-                buffer.data = torch.empty_like(saved, device=buffer.device)
+                buffer.data = saved.to(buffer.device, copy=True)
             elif isinstance(saved, Tensor) and buffer is None and not owner._parameters:
-                owner._buffers[name] = torch.empty_like(saved)
+                owner._buffers[name] = saved.clone()
 
 
 def load_into(module: nn.Module, weights: dict[str, Any], origin: str, strict: bool = True) -> Any:

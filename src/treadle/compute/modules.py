@@ -12,10 +12,14 @@ from torch import Tensor, nn
 from treadle.distributed.collectives import checksum, equalize, is_sharded, local
 from treadle.distributed.world import World
 from treadle.errors import TreadleError, listing
+from treadle.system.devices import host_copy
 
 
 class Modules:
     def __init__(self, roots: Mapping[str, nn.Module]) -> None:
+        self.index(roots)
+
+    def index(self, roots: Mapping[str, nn.Module]) -> None:
         self.submodules: dict[str, nn.Module] = {}
         seen: set[nn.Module] = set()
         for name, root in roots.items():
@@ -92,7 +96,7 @@ class Modules:
     def kept(self) -> Iterator[None]:
         """Put back the parameters, their gradients, the buffers and the flags afterwards."""
         flags, params = self.flags(), self.parameters.values()
-        saved = [(local(p.detach()).to("cpu", copy=True), p.grad) for p in params]
+        saved = [(host_copy(local(p)), p.grad) for p in params]
         buffers: list[Any] = [
             (home, name, home[name], copy.deepcopy(home[name])) for home, name in self._buffer_slots
         ]

@@ -45,8 +45,9 @@ class Runtime:
             raise ConfigError("distributed.blocks names what to shard: set strategy: fsdp too.")
         # A model to be sharded may not fit the device whole: FSDP moves it block by block.
         shards = config.strategy == "fsdp" and world.size > 1
-        for name, root in roots.items():
-            self._place(root, stays=shards and name == "model")
+        staying = set(roots["model"].modules()) if shards else set()
+        for root in roots.values():
+            self._place(root, stays=root in staying)
         self.modules = Modules(roots)
         self.modules.adopt_main_rank(world)
         self.transfer = Transfer(device, config.channels_last)
@@ -60,6 +61,15 @@ class Runtime:
         self.mark: Callable[[str], object] = unmarked
         if config.strategy == "fsdp":
             self._shard(roots)
+
+    def adopt(self, roots: Mapping[str, nn.Module]) -> None:
+        """Take in those modules that have been made since."""
+        known = set(self.modules.submodules.values())
+        new = {name: root for name, root in roots.items() if root not in known}
+        for root in new.values():
+            self._place(root, stays=False)
+        Modules(new).adopt_main_rank(self.world)
+        self.modules.index(roots)
 
     def _place(self, root: nn.Module, stays: bool) -> None:
         if lazy := [n for n, p in root.named_parameters() if nn.parameter.is_lazy(p)]:

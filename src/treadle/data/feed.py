@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from treadle.data.batches import leaves
@@ -35,6 +36,8 @@ class Feed:
         self._restoring = False
         self._batches: Iterator[Loaded] | None = None
         self._following: Loaded | None = None
+        #: Whether a batch has been seen to outlast the loading of the next.
+        self._holds_still = False
 
     def take(self, count: int) -> Window | None:
         """The next window. None if the position was restored to the end of its pass."""
@@ -44,6 +47,7 @@ class Feed:
         if self._following is None:
             return Window([], None)
         loaded = [self._following]
+        before = None if self._holds_still else _checksums(loaded[0])
         if count > 1:
             loaded += itertools.islice(self._batches, count - 1)
         # Taken before reading ahead, since that batch must come again after a resume.
@@ -51,6 +55,12 @@ class Feed:
         self._following = next(self._batches, None)
         if self._following is None:
             self._loader_state = self.source.loader_state()
+        if before is not None and before != _checksums(loaded[0]):
+            raise ConfigError(
+                "train_loader overwrites a batch when it makes the next, and Treadle reads ahead. "
+                "Have it yield new tensors, as with .clone()."
+            )
+        self._holds_still = True
         return Window(loaded, self._following)
 
     def advance(self, own: int, everyones: int, more: bool) -> None:
@@ -89,7 +99,7 @@ class Feed:
             if self._world.max([self._position])[0]:
                 self.advance(0, 0, more=False)
         self.close()
-        self.source = source
+        self.source, self._holds_still = source, False
 
     def close(self) -> None:
         self._batches = self._following = None
@@ -122,11 +132,16 @@ class Feed:
         return f"its own share on {self._world.size} rank(s)"
 
 
+def _checksums(loaded: Loaded) -> list[int]:
+    tensors = [leaf for leaf in leaves(loaded.batch) if type(leaf) is Tensor]
+    dense = [t for t in tensors if t.layout == torch.strided and not (t.is_meta or t.is_nested)]
+    return [int(checksum(tensor)) for tensor in dense]
+
+
 def warn_if_duplicated(source: Source, first: Loaded | None, world: World) -> None:
     if world.size == 1 or source.shared:
         return
-    tensors = [x for x in leaves(first.batch if first else ()) if isinstance(x, Tensor)]
-    sums = [int(checksum(tensor)) for tensor in tensors if not tensor.is_sparse]
+    sums = _checksums(first) if first else []
     if all(other == sums for other in world.gather(sums)) and sums and world.is_main:
         log.warning(
             "%s gives every rank the same data. Treadle shards only a plain DataLoader: make this "

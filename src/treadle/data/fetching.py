@@ -13,6 +13,8 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default
 from treadle.system import seeding, signals
 
 Rows = NDArray[np.int64]
+# The pass that each dataset last heard of. Validation may share one with training.
+_announced: dict[int, int] = {}
 
 
 class Request(NamedTuple):
@@ -35,12 +37,13 @@ class Fetcher(Dataset[Any]):
         self._pass_number = number
         if callable(getattr(self.dataset, "set_epoch", None)):
             self.dataset.set_epoch(number)
+        _announced[id(self.dataset)] = number
         plain = self._collated and self._collate is default_collate
         self._gather = _underlying_tensors(self.dataset) if plain else None
 
     def __getitem__(self, request: Request) -> Any:
         indices, seed, number = request
-        if number != self._pass_number:
+        if number != self._pass_number or number != _announced.get(id(self.dataset)):
             self.begin_pass(number)
         if self._gather is not None:
             tensors, lookup = self._gather

@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from treadle.distributed.world import host_group
+
 BUCKET_BYTES = 25 * 2**20
 #: The key of the dict that stands in a checkpoint's file for a sharded tensor.
 PLACEHOLDER = "__sharded__"
@@ -45,13 +47,14 @@ def equalize(tensors: Sequence[Tensor], average: bool = False) -> None:
     """Give every rank the values of rank 0, or the mean. Integers are never averaged."""
     for bucket in buckets([tensor for tensor in tensors if tensor.numel()]):
         flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
+        group = host_group() if flat.is_cpu else None
         if average and (flat.is_floating_point() or flat.is_complex()):
             # In double precision the mean of equal values is that value, so constants stay put.
             flat = flat.to(torch.promote_types(flat.dtype, torch.float64))
-            dist.all_reduce(as_real(flat))
+            dist.all_reduce(as_real(flat), group=group)
             flat /= dist.get_world_size()
         else:
-            dist.broadcast(flat.view(torch.uint8), 0)
+            dist.broadcast(flat.view(torch.uint8), 0, group=group)
         parts = flat.split([tensor.numel() for tensor in bucket])
         torch._foreach_copy_(bucket, [p.view(t.shape) for p, t in zip(parts, bucket, strict=True)])
 

@@ -91,6 +91,11 @@ def current() -> World:
     return _joined[1] if _joined and _joined[0] is dist.group.WORLD else World()
 
 
+def host_group() -> Any:
+    """The group for tensors on the CPU, which one that the user made for NCCL cannot carry."""
+    return current()._control
+
+
 def local_rank() -> int | None:
     """This process's place on its node, if a launcher started it."""
     value = os.environ.get("LOCAL_RANK") or slurm.environment().get("LOCAL_RANK")

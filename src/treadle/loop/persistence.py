@@ -7,13 +7,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from treadle.checkpoint import attributes, files, ranks
+from treadle.checkpoint import attributes, extras, files, ranks
 from treadle.checkpoint.changes import describe_changes
 from treadle.checkpoint.snapshot import Snapshot
 from treadle.checkpoint.weights import load_into, module_state
 from treadle.config import to_plain
+from treadle.errors import DivergedError, listing
 from treadle.loop.recipe import Recipe
 from treadle.loop.training import Training
 
@@ -29,9 +30,11 @@ class Persistence:
         self._recipe, self._model, self._training = recipe, recipe.model, training
         self._parts = parts
         self._initial_flags = runtime.modules.flags()
-        self._switched: set[str] = set()
+        self._saved_flags: dict[str, bool] = {}
         self._saved_attributes: dict[str, Any] | None = None
         self._restored: dict[str, Any] = {}
+        self._resumed = False
+        self._finite_keys: list[str] = []
         self.config = to_plain(runtime.config) | {"seed": training.seed}
         self.facts = {
             "device": runtime.device.type,
@@ -60,6 +63,7 @@ class Persistence:
         modules.check_replicas(self._world)
         own = {
             "extra": self._state.extra,
+            "extra_on_device": extras.on_device(self._state.extra),
             "feed": training.feed.state_dict(),
             "averages": training.averages.state_dict(),
             **self._attached(modules=False),
@@ -73,11 +77,7 @@ class Persistence:
             "facts": self.facts,
             **training.state_dict(),
             **{name: part.state_dict() for name, part in self._parts.items()},
-            "flags": {
-                k: v
-                for k, v in modules.flags().items()
-                if v != self._initial_flags[k] or k in self._switched
-            },
+            "flags": {k: v for k, v in modules.flags().items() if v != self._initial_flags.get(k)},
             **self._attached(modules=True),
             **own,
             "ranks": ranks.differences(own, self._world),
@@ -95,7 +95,10 @@ class Persistence:
             if name in saved:
                 part.load_state_dict(saved[name])
         load_into(self._model, saved["model"], str(path))
-        vars(state).update({name: saved[name] for name in state.counters()}, extra=saved["extra"])
+        training.align(saved)
+        vars(state).update({name: saved[name] for name in state.counters()})
+        found = extras.placed(saved["extra"], saved["extra_on_device"], self._runtime.device)
+        extras.refill(state.extra, found)
         if self._runtime.strategy.mesh is not None:
             from treadle.distributed import shards
 
@@ -108,12 +111,16 @@ class Persistence:
         if same_ranks or self._world.is_main:
             training.averages.load_state_dict(saved["averages"], self._runtime.device)
         self._runtime.modules.set_flags(saved["flags"])
-        self._switched = set(saved["flags"])
+        self._saved_flags = saved["flags"]
+        for name, flag in self._saved_flags.items():
+            if self._initial_flags.get(name) == flag:  # An earlier fit of this trainer switched it.
+                del self._initial_flags[name]
         attached = {k: v for k, v in saved.items() if k.startswith(files.ATTRIBUTE)}
         self._saved_attributes = {k.removeprefix(files.ATTRIBUTE): v for k, v in attached.items()}
         self._restored = self._stateful()
         attributes.restore(self._restored, self._saved_attributes, str(path))
         training.start()
+        self._resumed = True
         if self._world.is_main:
             log.info("Continuing from %s, at step %d.", path, state.step)
             if changes:
@@ -127,27 +134,49 @@ class Persistence:
                 attributes.report_mismatch(stateful, saved)
             made = {n: value for n, value in stateful.items() if self._restored.get(n) is not value}
             attributes.restore(made, saved, "the checkpoint")
+            self._runtime.modules.set_flags(self._saved_flags)
             self._saved_attributes, self._restored = None, {}
         elif self._training.ema:
             self._training.ema.restart()  # The hook may have set the initial weights.
+        # Some models hold -inf on purpose, as a mask among their parameters.
+        self._finite_keys = [k for k, p in self._model.named_parameters() if _is_finite(p)]
         users = {"model": module_state(self._model), "extra": self._state.extra}
         users |= self._attached(modules=True) | self._attached(modules=False)
         self._world.jointly(lambda: Snapshot().take(users, copy=False))
 
     @contextlib.contextmanager
+    def kept(self) -> Iterator[None]:
+        """For a hook that a resumed run repeats: what the checkpoint held is put back after it."""
+        if not self._resumed:
+            yield
+            return
+        training, modules = self._training, self._runtime.modules
+        extra, averages = copy.deepcopy((self._state.extra, training.averages.state_dict()))
+        with attributes.kept(self._stateful(), modules), training.optimizers_kept():
+            yield
+        extras.refill(self._state.extra, extra)
+        training.averages.load_state_dict(averages, self._runtime.device)
+
+    @contextlib.contextmanager
     def at_epoch_start(self) -> Iterator[None]:
-        """Go back to the epoch's first step for a hook. Whatever a checkpoint holds is kept."""
-        state, training = self._state, self._training
-        now = dict(vars(state))
-        optimizers = [one.optimizer for one in training.optimizers.values()]
-        before = [([dict(g) for g in o.param_groups], dict(o.state)) for o in optimizers]
-        others = {f"scheduler {name}": one.scheduler for name, one in training.optimizers.items()}
-        others = attributes.find_stateful(others, (), ()) | self._stateful()
+        """Like `kept`, with the counters at the epoch's first step meanwhile."""
+        state, now = self._state, self._state.counters()
         vars(state).update(step=state.step - state.epoch_step, epoch_step=0)
-        state.extra = copy.deepcopy(state.extra)
-        with attributes.kept(others, self._runtime.modules):
+        with self.kept():
             yield
         vars(state).update(now)
-        for optimizer, (groups, moments) in zip(optimizers, before, strict=True):
-            optimizer.param_groups[:] = groups
-            optimizer.state.update(moments)
+
+    def check_finite(self, snapshot: Mapping[str, Any]) -> None:
+        """Weights can overflow within an update, and must not then displace a good checkpoint."""
+        weights = snapshot["model"]
+        if broken := [key for key in self._finite_keys if not _is_finite(weights.get(key))]:
+            raise DivergedError(
+                f"the weights are not finite at step {snapshot['step']} ({listing(broken, 3)}), so "
+                "they were not saved. Earlier checkpoints are kept. Lower the learning rate, or "
+                "keep the parameters in a wider dtype."
+            )
+
+
+def _is_finite(value: Any) -> bool:
+    dense = type(value) in (Tensor, nn.Parameter) and not (value.is_meta or value.is_sparse)
+    return not dense or bool(value.isfinite().all())

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from treadle.checkpoint.attributes import find_modules
 from treadle.config import TrainConfig
 from treadle.config.length import RunLength
 from treadle.optim.phase import Phase
@@ -54,3 +55,7 @@ class Recipe:
     whole_set: Callable[[Iterable[Any]], Any] | None = None
     #: Draws a set's figures, along with its pictures.
     draw_figures: Callable[[str, Mapping[str, float]], None] | None = None
+
+    def modules(self) -> dict[str, nn.Module]:
+        """The model, and the modules that the trainer holds just now."""
+        return {"model": self.model} | find_modules(self.attributes, self.callbacks)

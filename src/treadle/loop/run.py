@@ -43,7 +43,7 @@ class Run:
         config, state, runtime = recipe.config, recipe.state, training.runtime
         self._config, self._state, self._runtime = config, state, runtime
         self._world, self._validator, self._sets = runtime.world, validator, sets
-        self.run_dir, self.model, self.training = run_dir, recipe.model, training
+        self.run_dir, self.recipe, self.training = run_dir, recipe, training
         self.hooks, self.decisions = training.hooks, training.decisions
         self._agenda = Agenda(config, state, sets)
         plateau = any(one.on_plateau for one in training.optimizers.values())
@@ -223,7 +223,10 @@ class Run:
         self._agenda.saving.done()
         self._unsaved = self._among_best = False
         ending = {"stop_reason": None if self.decisions.signal else self.stop_reason()}
-        self._store.save(self._state.step, lambda: self.persistence.collect() | ending)
+        persistence = self.persistence
+        self._store.save(
+            self._state.step, lambda: persistence.collect() | ending, persistence.check_finite
+        )
 
     def leave_if_signalled(self) -> None:
         if not (number := self.decisions.signal):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from treadle.checkpoint import attributes, weights
+from treadle.checkpoint import weights
 from treadle.compute.runtime import Runtime
 from treadle.config import TrainConfig, make_config
 from treadle.config.length import RunLength
@@ -39,8 +39,10 @@ from treadle.system import devices, seeding
 
 class Session:
     def __init__(self, world: World, seed: int, given: Given, device_option: str) -> None:
-        self._world, self._seed, self._device_option = world, seed, device_option
-        self.given = given
+        self._world, self._seed, self.given = world, seed, given
+        self._made_at = weights.moment()
+        #: Options that have had their effect, and would have none if they changed.
+        self._fixed: dict[str, Any] = {"device": device_option}
         # Of the latest fit.
         self._run_dir: Path | None = None
         self._length: RunLength | None = None
@@ -99,6 +101,7 @@ class Session:
             stack.callback(self._end_call)
             training = self._make_training(recipe, runtime)
             self._make_validator(recipe, runtime, training.hooks)
+            stack.enter_context(training.optimizers_kept())
             stack.enter_context(training.feed.source.untouched())
             self._prepare(recipe)
             yield training
@@ -109,8 +112,9 @@ class Session:
             raise ConfigError("this trainer is already running. Call this outside its hooks.")
         config = recipe.config  # Checked again, as it may have been edited.
         vars(config).update(vars(make_config(config, type(config))))
-        if config.device != self._device_option:
-            raise ConfigError("'device' cannot change once the trainer is made. Make another.")
+        for option, value in self._fixed.items():
+            if getattr(config, option) != value:
+                raise ConfigError(f"'{option}' cannot change any more. Make another trainer.")
         preflight.check_recipe(recipe)
         if config.seed is not None:
             self._seed = config.seed
@@ -132,11 +136,10 @@ class Session:
     # The parts of a call
 
     def _make_runtime(self, recipe: Recipe, stack: contextlib.ExitStack) -> Runtime:
-        config, roots = recipe.config, {"model": recipe.model}
-        roots |= attributes.find_modules(recipe.attributes, recipe.callbacks)
+        config, roots = recipe.config, recipe.modules()
         if config.init_from and not self._has_weights:
-            weights.initialize(roots, config.init_from, config.init_strict)
-        self._has_weights = True
+            weights.initialize(roots, config.init_from, config.init_strict, self._made_at)
+        self._has_weights, self._fixed["init_from"] = True, config.init_from
         runtime = Runtime(config, recipe.device, self._world, roots)
         stack.enter_context(runtime.compiled(recipe.model))
         return runtime

@@ -1,9 +1,10 @@
 """Everything that one step needs, from taking its window to advancing the schedules."""
 
+import contextlib
 import functools
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -55,7 +56,7 @@ class Training:
         length: RunLength,
     ) -> None:
         config, state = self._config, self.state = recipe.config, recipe.state
-        self.runtime, self._world = runtime, runtime.world
+        self.runtime, self._world, self._recipe = runtime, runtime.world, recipe
         self.hooks, self._after_step = Hooks(recipe.hooks, runtime.world), recipe.after_step
         self.seed, self.length, self._batch_weight = seed, length, recipe.batch_weight
         self._noise = seeding.derive(seed, "step")
@@ -97,9 +98,7 @@ class Training:
             )
         hook = functools.partial(self.hooks.call, "before_update")
         if not any(known.optimizer is phase.optimizer for known in self.optimizers.values()):
-            self.optimizers[phase.name] = Scheduled(
-                phase.optimizer, phase.scheduler, phase.frequency
-            )
+            self.optimizers[phase.name] = Scheduled(phase, self.runtime.modules.parameters)
         self.updaters.append(
             Updater(
                 phase,
@@ -117,6 +116,16 @@ class Training:
         self._schedules.apply(self.state)
         self.decisions.start_clock()
         self.speed = Speed(self.state, limits(self._config), self.length.total("steps"))
+
+    def adopt_new_modules(self) -> None:
+        self.runtime.adopt(self._recipe.modules())
+
+    @contextlib.contextmanager
+    def optimizers_kept(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for scheduled in self.optimizers.values():
+                stack.enter_context(scheduled.kept())
+            yield
 
     def reseed(self, *occasion: int | str) -> None:
         """For hooks outside a step. The same on every rank, as they may change weights."""
@@ -239,17 +248,21 @@ class Training:
             "rates": {k: [r if r is None else float(r) for r in v] for k, v in self._rates.items()},
         }
 
-    def load_state_dict(self, saved: Mapping[str, Any]) -> list[str]:
-        """Returns the optimisers' changed settings, in words."""
+    def align(self, saved: Mapping[str, Any]) -> None:
+        """Refuse optimisers that do not fit, and put their state in the parameters' order."""
         if list(saved["optimizers"]) != list(self.optimizers):
             raise ConfigError(
                 f"the phases cannot change from {list(saved['optimizers'])} to "
                 f"{list(self.optimizers)} in a run. Use a new run_dir with init_from."
             )
+        for name, scheduled in self.optimizers.items():
+            scheduled.align(saved["optimizers"][name])
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> list[str]:
+        """Call it after `align`. Returns the optimisers' changed settings, in words."""
         counts = {"step": self.state.step, "epoch": self.state.epoch}
-        dropped = {*map(str.lower, saved["config"]["schedules"])} - {
-            *map(str.lower, self._config.schedules)
-        }
+        before, now = saved["config"]["schedules"], self._config.schedules
+        dropped = set(map(str.lower, before)) - set(map(str.lower, now))
         unscheduled = ["betas" if name == "beta1" else name for name in dropped]
         changes = [
             f"{name} optimiser's {change}"

@@ -1,7 +1,8 @@
 """The optimiser and the scheduler that the user made, as opposed to those built from the config."""
 
 import inspect
-from collections.abc import Mapping
+import logging
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -11,6 +12,10 @@ from treadle.config import TrainConfig
 from treadle.config.options import DEFAULT_OPTIMIZER
 from treadle.errors import ConfigError
 from treadle.optim import factory
+from treadle.optim.optimizers import was_edited
+from treadle.optim.phase import Phase
+
+log = logging.getLogger(__name__)
 
 
 class Given:
@@ -37,6 +42,28 @@ class Given:
             self.scheduler = _checked(scheduler)
             self.optimizer = self.optimizer or getattr(scheduler, "optimizer", None)
         self.note(optimizer, scheduler)
+
+    def warn_of_lost_edit(self, optimizer: Any) -> None:
+        if (
+            optimizer is self._noted[0]
+            and optimizer is not self.optimizer
+            and was_edited(optimizer)
+        ):
+            log.warning(
+                "Each fit builds self.optimizer anew, so its edited learning rate is not used. "
+                "Change it where it comes from, as in config.optimizer."
+            )
+
+    def check_used(self, phases: Sequence[Phase]) -> None:
+        if self.scheduler is not None and all(phase.scheduler is None for phase in phases):
+            raise ConfigError(
+                "the scheduler belongs to an optimiser that the run does not use. Give the two "
+                "together, or build it in build_scheduler."
+            )
+        # By its groups, which a wrapper such as Lookahead shares.
+        used = [phase.optimizer.param_groups for phase in phases]
+        if self.optimizer and not any(self.optimizer.param_groups is groups for groups in used):
+            log.warning("The given optimiser is not used, since the trainer builds another.")
 
     def replaced(self, optimizer: Any, scheduler: Any) -> str | None:
         """The name of an attribute that has been assigned since it was noted."""

@@ -173,7 +173,7 @@ class Gradients:
                 steps.advise(error, runtime.config.compile)
                 raise
             if loss is not None:
-                losses.append(loss.data)
+                losses.append(loss.data.to(runtime.device))
                 weights.append(weight)
         return losses, weights, 0
 

@@ -8,13 +8,15 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.optim import Optimizer, lr_scheduler
 
-from treadle.data.batches import map_leaves
-from treadle.errors import CheckpointError, ConfigError
+from treadle.data.batches import leaves, map_leaves
+from treadle.distributed.collectives import local
+from treadle.errors import ConfigError
+from treadle.optim import matching
 from treadle.optim.phase import Phase
+from treadle.system.devices import host_copy
 
 Settings = list[dict[str, Any]]
 # These say how torch computes a step on this machine, so a checkpoint has no say in them.
@@ -58,13 +60,12 @@ def unrecorded() -> Iterator[None]:
         _history.update(before)
 
 
-def _match_layouts(optimizer: Optimizer) -> None:
-    """Fused kernels pair elements by memory, and a checkpoint's tensors are all contiguous."""
-    for param, state in optimizer.state.items():
-        for key, value in state.items():
-            alike = isinstance(value, Tensor) and value.shape == param.shape and not value.is_sparse
-            if alike and value.stride() != param.stride():
-                state[key] = torch.empty_like(param, dtype=value.dtype).copy_(value)
+def was_edited(optimizer: Optimizer | None) -> bool:
+    """Whether a learning rate has been changed since a fit left it."""
+    if optimizer is None or optimizer not in _history:
+        return False
+    pairs = zip(optimizer.param_groups, _history[optimizer][1], strict=False)
+    return not all(_same(now.get("lr"), left.get("lr")) for now, left in pairs)
 
 
 def attach_schedulers(
@@ -87,8 +88,10 @@ def attach_schedulers(
 class Scheduled:
     """An optimiser and its scheduler, if it has one."""
 
-    def __init__(self, optimizer: Optimizer, scheduler: Any, frequency: str | None) -> None:
+    def __init__(self, phase: Phase, known: Mapping[str, Tensor]) -> None:
+        optimizer, scheduler, frequency = phase.optimizer, phase.scheduler, phase.frequency
         self.optimizer, self.scheduler = optimizer, scheduler
+        self._names = matching.group_names(optimizer, known)
         self.on_plateau = isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
         self.frequency = frequency or ("validation" if self.on_plateau else "step")
         if scheduler is None:
@@ -112,6 +115,26 @@ class Scheduled:
 
     def __str__(self) -> str:
         return type(self.optimizer).__name__ + (f" ({self._kind()})" if self.scheduler else "")
+
+    @contextlib.contextmanager
+    def kept(self) -> Iterator[None]:
+        """Put back the settings, the moments and the schedule afterwards."""
+        optimizer, schedule = self.optimizer, self._schedule()
+        groups = [(group, dict(group)) for group in optimizer.param_groups]
+        states = {param: dict(state) for param, state in optimizer.state.items()}
+        tensors = [local(x) for x in leaves(list(states.values())) if isinstance(x, Tensor)]
+        values = [host_copy(tensor) for tensor in tensors]
+        try:
+            yield
+        finally:
+            for group, settings in groups:
+                group.update(settings)
+            optimizer.state.clear()
+            optimizer.state.update(states)
+            for tensor, value in zip(tensors, values, strict=True):
+                tensor.copy_(value)
+            if schedule is not None:
+                self.scheduler.load_state_dict(schedule)
 
     def release(self) -> None:
         _history[self.optimizer] = self.initial, _settings(self.optimizer)
@@ -142,6 +165,7 @@ class Scheduled:
         return {
             "class": type(self.optimizer).__name__,
             "optimizer": state | {"param_groups": _plain(state["param_groups"])},
+            "names": self._names,
             "initial": self.initial,
             "scheduler_class": self._kind(),
             "scheduler": self._schedule(),
@@ -152,12 +176,11 @@ class Scheduled:
     def load_state_dict(
         self, state: Mapping[str, Any], counts: Mapping[str, int], unscheduled: Collection[str]
     ) -> list[str]:
-        """Continue from `state`, but with the settings that this run was given.
+        """Continue from an aligned `state`, but with the settings that this run was given.
 
         A setting has changed if its initial value has. Those that are `unscheduled` now go back
         to that value. Returns the changes, in words.
         """
-        self._check_fit(state)
         changes, saved_groups = [], state["optimizer"]["param_groups"]
         edited = self._edited_schedule(state)
         rescheduled = self._kind() != state["scheduler_class"] or bool(edited)
@@ -172,11 +195,11 @@ class Scheduled:
                     changed["lr"] = new["lr"] * saved["lr"] / old["lr"]  # Its cuts still hold.
                 else:
                     rescheduled = True
-            mechanics = {key: now[key] for key in _MECHANICS[2:] if key in now}
+            mechanics = {key: now[key] for key in _MECHANICS[1:] if key in now}
             reset = {key: new[key] for key in unscheduled if key in new}
             groups.append(saved | changed | reset | mechanics)
         self.optimizer.load_state_dict({**state["optimizer"], "param_groups": groups})
-        _match_layouts(self.optimizer)
+        matching.match_layouts(self.optimizer)
         self._steps = state["scheduler_steps"]
         if not rescheduled:
             if self._initial_schedule is not None:
@@ -204,15 +227,6 @@ class Scheduled:
                 for _ in range(count):
                     self.step()
 
-    def _check_fit(self, state: Mapping[str, Any]) -> None:
-        afresh = "Use a new run_dir with init_from to keep only the weights."
-        if state["class"] != (name := type(self.optimizer).__name__):
-            raise CheckpointError(
-                f"'optimizer.class' cannot change from {state['class']} to {name}. {afresh}"
-            )
-        saved = [len(group["params"]) for group in state["optimizer"]["param_groups"]]
-        if saved != (sizes := [len(group["params"]) for group in self.optimizer.param_groups]):
-            raise CheckpointError(
-                f"the optimiser's groups ('optimizer.groups') had {saved} parameters when saved, "
-                f"but have {sizes} now. {afresh}"
-            )
+    def align(self, state: dict[str, Any]) -> None:
+        """Refuse a saved state that does not fit, and put it in the order of the parameters."""
+        matching.align(state, self.optimizer, self._names)

@@ -1,6 +1,7 @@
 """One phase's update: measure the gradient, judge it, clip it, and step."""
 
 import contextlib
+import functools
 import logging
 import math
 from collections.abc import Callable, Iterator
@@ -59,7 +60,11 @@ class Updater:
         self.needs_closure = needs_closure(phase.optimizer)
         self.owned = {id(p) for group in phase.optimizer.param_groups for p in group["params"]}
         self._owned_count = sum(len(group["params"]) for group in phase.optimizer.param_groups)
-        self._others = [p for p in runtime.modules.parameters.values() if id(p) not in self.owned]
+
+    @functools.cached_property
+    def _others(self) -> list[Tensor]:
+        """Found at the first update, since `on_fit_start` may add modules."""
+        return [p for p in self._runtime.modules.parameters.values() if id(p) not in self.owned]
 
     def update(self, window: Window, step: int, seed: int, riders: Riders) -> Outcome:
         runtime = self._runtime

@@ -70,6 +70,7 @@ class Averages:
         return {name: dict(vars(mean)) for name, mean in self._means.items()}
 
     def load_state_dict(self, state: dict[str, Any], device: torch.device) -> None:
+        self.clear()
         for name, saved in state.items():
             mean = self._means[name] = _Mean()
             vars(mean).update(saved)

@@ -49,6 +49,11 @@ def read(values: Tensor) -> list[float]:
     return [0.0] * len(values) if values.is_meta else values.tolist()
 
 
+def host_copy(tensor: Tensor) -> Tensor:
+    """A copy that takes no memory on the device."""
+    return tensor if tensor.is_meta else tensor.detach().to("cpu", copy=True)
+
+
 def synchronize(device: torch.device) -> None:
     if device.type in ("cuda", "mps"):
         getattr(torch, device.type).synchronize()

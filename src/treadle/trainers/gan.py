@@ -215,12 +215,24 @@ class GANTrainer(Trainer):
 
     def _treadle_recipe(self) -> Recipe:
         recipe = super()._treadle_recipe()
-        recipe.averaged = self.generator
-        if self.config.path_length:
-            recipe.after_step = functools.partial(self.path_length.update_mean, self.world)
+        self.__refuse_replaced_networks()
+        recipe.averaged, recipe.after_step = self.generator, self.__after_step
         if self.__evaluate is not None:
             recipe.whole_set = functools.partial(self.__evaluate, self.generator)
         return recipe
+
+    def __after_step(self) -> None:
+        self.__refuse_replaced_networks()
+        if self.config.path_length:
+            self.path_length.update_mean(self.world)
+
+    def __refuse_replaced_networks(self) -> None:
+        for name, network in self.model.named_children():
+            if getattr(self, name, network) is not network:
+                raise ConfigError(
+                    f"self.{name} was replaced, but checkpoints and the average follow the one "
+                    "that was passed. Pass the new one to another trainer."
+                )
 
 
 def _checked(fake: Tensor, real: Tensor) -> Tensor:

@@ -39,6 +39,11 @@ class Surrogate:
             return False
         return "step" in self.signatures.of("processor", self.processor.preprocess).names
 
+    @property
+    def _outputs_are_physical(self) -> bool:
+        """They must be for a processor and for feeding back. Else learning saves the round trip."""
+        return not self.learning or self.processor is not None or bool(self.config.unroll)
+
     def as_dict(self, batch: Any) -> Batch:
         """A copy, which a processor is free to change."""
         if isinstance(batch, Mapping):
@@ -83,7 +88,7 @@ class Surrogate:
                 f"{tuple(target.shape)}. They must be equal. Trajectories need unroll in "
                 "training, and their set's name under rollout in validation."
             )
-        if self.learning and self.config.unroll:
+        if self.learning and self._outputs_are_physical:
             output, target = (self.normalizer.encode(key, field) for field in (output, target))
         signature = self.signatures.of(f"score {name}", function)
         keys = [n for n in signature.names[2:] if n in frame.batch or n in signature.required]
@@ -114,7 +119,7 @@ class Surrogate:
                 inputs[name] = batch[name] = value.detach().requires_grad_()
         inputs = {name: normalizer.encode(name, value) for name, value in inputs.items()}
         output = self.signatures.of("model", self.model).call(self.model, inputs)
-        if not self.learning or self.config.unroll:  # What is fed back must be physical.
+        if self._outputs_are_physical:
             output = normalizer.decode(key, output)
         elif key in batch:
             batch[key] = normalizer.encode(key, batch[key])

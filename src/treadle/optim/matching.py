@@ -1,0 +1,52 @@
+"""Fits a saved optimiser's state to the live parameters. Torch itself goes by position alone."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from treadle.errors import CheckpointError, listing
+from treadle.optim.stepping import needs_closure
+
+_AFRESH = "Use a new run_dir with init_from to keep only the weights."
+
+
+def group_names(optimizer: Optimizer, known: Mapping[str, Tensor]) -> list[list[str]]:
+    """The names of each group's parameters. One that is in no module goes by place and shape."""
+    names = {id(param): name for name, param in known.items()}
+    return [
+        [names.get(id(p)) or f"#{n} {tuple(p.shape)}" for n, p in enumerate(group["params"])]
+        for group in optimizer.param_groups
+    ]
+
+
+def align(saved: dict[str, Any], optimizer: Optimizer, names: list[list[str]]) -> None:
+    if saved["class"] != (kind := type(optimizer).__name__):
+        raise CheckpointError(
+            f"'optimizer.class' cannot change from {saved['class']} to {kind}. {_AFRESH}"
+        )
+    if saved["names"] == names:
+        return
+    pairs = itertools.zip_longest(saved["names"], names, fillvalue=())
+    if moved := {name for before, now in pairs for name in set(before) ^ set(now)}:
+        raise CheckpointError(
+            "the optimiser's parameters and groups ('optimizer.groups') cannot change in a run, "
+            f"but did for {listing(sorted(moved))}. {_AFRESH}"
+        )
+    if needs_closure(optimizer):  # Its history is of all parameters, joined in their order.
+        raise CheckpointError(f"the order of {kind}'s parameters cannot change. {_AFRESH}")
+    place = {name: index for index, name in enumerate(itertools.chain(*names))}
+    before, state = list(itertools.chain(*saved["names"])), saved["optimizer"]["state"]
+    saved["optimizer"]["state"] = {place[before[index]]: value for index, value in state.items()}
+
+
+def match_layouts(optimizer: Optimizer) -> None:
+    """Fused kernels pair elements by memory, and a checkpoint's tensors are all contiguous."""
+    for param, state in optimizer.state.items():
+        for key, value in state.items():
+            alike = isinstance(value, Tensor) and value.shape == param.shape and not value.is_sparse
+            if alike and value.stride() != param.stride():
+                state[key] = torch.empty_like(param, dtype=value.dtype).copy_(value)

@@ -1,0 +1,71 @@
+"""A resumed run calls some hooks again. What they set up is redone; what they change is not."""
+
+import random
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from tests.support import Regression, assert_identical, final_state, make, newest, points
+
+
+class Curriculum(Regression):
+    def on_epoch_start(self):
+        self.train_loader = DataLoader(points(20, self.state.epoch), 4 + self.state.epoch, True)
+        self.gain = 1 + self.state.step + random.random()
+        self.state.extra["epochs"] = self.state.extra.get("epochs", 0) + 1
+        self.optimizer.param_groups[0]["lr"] *= 0.5
+        self.model[0].bias.data.mul_(0.5)
+        self.log("gain", self.gain)
+
+    def train_step(self, batch):
+        return super().train_step(batch) * self.gain
+
+
+class FineTuning(Regression):
+    def on_fit_start(self):
+        self.model[0].requires_grad_(False)
+
+    def on_epoch_start(self):
+        if self.state.epoch == 1:
+            self.model[0].requires_grad_(True)
+
+
+class Initialising(Regression):
+    def on_fit_start(self):
+        torch.nn.init.normal_(self.model[0].weight)
+        self.optimizer.param_groups[0]["lr"] *= 2
+        self.train_loader = DataLoader(points(24, seed=5), 4, shuffle=True)
+        self.steps = self.state.extra["steps"] = []
+        self.log("started", 1)
+
+    def on_step_end(self):
+        self.steps.append(self.state.step)
+
+
+class Forgetting(Regression):
+    def on_epoch_start(self):
+        for moments in self.optimizer.state.values():
+            moments["exp_avg"].zero_()
+
+
+@pytest.mark.parametrize("cls", [Curriculum, FineTuning, Initialising, Forgetting])
+@pytest.mark.parametrize("per_epoch", [None, 3])
+@pytest.mark.parametrize("step", [2, 3, 5, 7])
+def test_resumed_run_equals_an_unbroken_one(cls, step, per_epoch):
+    def run(run_dir, steps):
+        make(cls, run_dir=run_dir, max_steps=steps, steps_per_epoch=per_epoch, seed=0).fit()
+        return final_state(run_dir)
+
+    run("run", step)
+    assert_identical(run("run", 13), run("whole", 13))
+
+
+@pytest.mark.filterwarnings("ignore:.*meta parameter")
+def test_tensors_of_extra_return_to_where_they_were():
+    (trainer := make(run_dir="run")).state.extra.update(host=torch.ones(1), moved=[torch.ones(1)])
+    path = trainer.fit().last_checkpoint
+    assert newest("run")["extra_on_device"] == []
+    torch.save(newest("run") | {"extra_on_device": [1]}, path)  # As an accelerator would write it.
+    (resumed := make(run_dir="run", device="meta")).fit()
+    assert resumed.state.extra["host"].is_cpu and resumed.state.extra["moved"][0].is_meta
