@@ -99,6 +99,7 @@ def test_init_from_brings_its_statistics_and_points_out_other_keys(keys, caplog)
     config = {"normalize": keys, "init_from": result.last_checkpoint}
     (tuned := operator(train=fields(count=5), config=config)).fit()
     assert ("was saved with ['x', 'y']" in caplog.text) == (len(keys) < 2)
+    assert "differs" not in caplog.text
     for name, value in tuned.normalizer.state_dict().items():
         assert torch.equal(value, trained.normalizer.get_buffer(name))
 

@@ -66,7 +66,7 @@ def initialize(roots: Mapping[str, nn.Module], source: Source, strict: bool, sin
     load_into(model, weights, str(source), strict)
     for name, module in roots.items():
         own, saved = module_state(module), content.get(files.ATTRIBUTE + name)
-        if saved and not _is_waiting(own) and not _equal(saved, own):
+        if saved and not _fills_itself(module) and not _equal(saved, own):
             log.warning(
                 "init_from loads only the model, so self.%s differs from the one in %s. To take "
                 "that too, call load_weights with part=%r.",
@@ -74,9 +74,12 @@ def initialize(roots: Mapping[str, nn.Module], source: Source, strict: bool, sin
             )
 
 
-def _is_waiting(state: Mapping[str, Any]) -> bool:
-    """Whether its tensors are still empty, and so will be filled by its owner."""
-    return bool(state) and all(0 in shape for shape in _shapes(state).values())
+def _fills_itself(module: nn.Module) -> bool:
+    """Whether it holds only empty buffers, as the operator trainer's normaliser does at first."""
+    bare = not (module._parameters or module._modules)
+    return bare and all(
+        buffer is not None and not buffer.numel() for buffer in module._buffers.values()
+    )
 
 
 def _equal(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
