@@ -110,7 +110,7 @@ def _plot(options: argparse.Namespace) -> None:
 def _export(options: argparse.Namespace) -> None:
     import torch
 
-    from treadle.checkpoint.weights import read_source, saved_modules, select_weights
+    from treadle.checkpoint.finding import read_source, saved_modules, select_weights
 
     out: Path = options.out
     if out.resolve() == options.run.resolve() or (

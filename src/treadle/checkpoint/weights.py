@@ -1,24 +1,20 @@
-"""Weights alone: out of a module, and from a checkpoint or a run folder into one."""
+"""Weights alone: out of a module, and into one."""
 
 import itertools
 import logging
-import os
 import weakref
-import zipfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from treadle.checkpoint import files
-from treadle.checkpoint.store import newest_good
+from treadle.checkpoint.finding import Source, children, read_source, select_weights, within
 from treadle.distributed.collectives import is_sharded
-from treadle.errors import CheckpointError, ConfigError, listing, suggest
+from treadle.errors import CheckpointError, listing
 
 log = logging.getLogger(__name__)
-Source = str | os.PathLike[str]
 #: Gives a later number at each call.
 moment = itertools.count().__next__
 # When `load_weights` was last called on a module.
@@ -77,9 +73,7 @@ def initialize(roots: Mapping[str, nn.Module], source: Source, strict: bool, sin
 def _fills_itself(module: nn.Module) -> bool:
     """Whether it holds only empty buffers, as the operator trainer's normaliser does at first."""
     bare = not (module._parameters or module._modules)
-    return bare and all(
-        buffer is not None and not buffer.numel() for buffer in module._buffers.values()
-    )
+    return bare and all(b is not None and not b.numel() for b in module._buffers.values())
 
 
 def _equal(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
@@ -95,107 +89,12 @@ def module_state(module: nn.Module) -> dict[str, Any]:
     return state
 
 
-def read_source(source: Source, which: str = "best") -> dict[str, Any]:
-    """A checkpoint, with the model and its average whole. A plain state dict is dressed as one."""
-    if not isinstance(source, str | os.PathLike):
-        raise ConfigError(f"weights come from a checkpoint's or a run's path, not from {source!r}.")
-    path = Path(source).expanduser()
-    if path.is_dir():
-        path, content = _choose(path, which)
-    else:
-        content = files.read_file(path, verify=zipfile.is_zipfile(path))
-    if not files.is_checkpoint(content):
-        if not _holds_tensors(content):
-            raise CheckpointError(f"{path} is neither a Treadle checkpoint nor a state dict.")
-        content = {"format": files.FORMAT, "model": content}
-    if files.check_format(content, path).get("shards"):
-        from treadle.distributed import shards
-
-        content = files.read_checkpoint(path)
-        shards.load([content["model"], content["ema"]], path, content)
-    checkpoint: dict[str, Any] = content
-    return checkpoint
-
-
-def select_weights(
-    content: Mapping[str, Any], source: str, ema: bool, part: str | None
-) -> dict[str, Any]:
-    weights: dict[str, Any] = content["model"]
-    averaged = content.get("ema") or {}
-    if ema and not averaged:
-        raise CheckpointError(f"{source} has no averaged weights: its run had no 'ema' option.")
-    if part is not None and part in saved_modules(content):
-        weights, averaged = content[files.ATTRIBUTE + part], {}
-    elif part is not None:
-        if not _within(weights, part):
-            advice = suggest(part, [*saved_modules(content), *_children(content["model"])])
-            raise CheckpointError(f"{source} has no part '{part}'. {advice}")
-        weights, averaged = _within(weights, part), _within(averaged, part)
-    if ema and not averaged:
-        raise CheckpointError(f"'{part}' is not averaged in {source}. Load it without ema.")
-    if ema:
-        weights.update({key: value for key, value in averaged.items() if key in weights})
-    return weights
-
-
-def _within(state: Mapping[str, Any], path: str) -> dict[str, Any]:
-    """A submodule's own state dict."""
-    head = f"{path}."
-    return {key.removeprefix(head): value for key, value in state.items() if key.startswith(head)}
-
-
-def _children(state: Mapping[str, Any]) -> list[str]:
-    return list(dict.fromkeys(key.partition(".")[0] for key in state if "." in key))
-
-
-def saved_modules(content: Mapping[str, Any]) -> list[str]:
-    """The trainer's attributes that a checkpoint has weights for."""
-    return [
-        key.removeprefix(files.ATTRIBUTE)
-        for key, state in content.items()
-        if key.startswith(files.ATTRIBUTE) and _holds_tensors(state)
-    ]
-
-
-def _holds_tensors(state: Any) -> bool:
-    return isinstance(state, dict) and any(isinstance(value, Tensor) for value in state.values())
-
-
-def _choose(run_dir: Path, which: str) -> tuple[Path, dict[str, Any]]:
-    folder = files.folder_of(run_dir)
-    if not files.newest_first(folder):
-        raise CheckpointError(f"{run_dir} has no checkpoint.")
-    index = files.read_index(folder)
-    if which in ("last", "newest") or index is None:
-        newest = newest_good(folder)
-        assert newest is not None
-        if which in ("last", "newest"):
-            return newest
-        index = newest[1]["ledger"]
-    ranked = {metric: top for metric, top in index["best"].items() if top}
-    if which == "best" and not ranked:
-        log.warning("%s has no best checkpoint, so its newest is used.", run_dir)
-        return _choose(run_dir, "last")
-    wanted = index["monitor"] if which == "best" and index["monitor"] in ranked else which
-    metrics = [m for m in ranked if wanted in (m, "best")]
-    if not (metrics := metrics or [m for m in ranked if m.startswith(f"{wanted}/")]):
-        raise ConfigError(f"which={which!r} is not one of: {listing(['best', 'last', *ranked])}.")
-    for entry in ranked[metrics[0]]:
-        try:
-            return folder / entry["name"], files.read_checkpoint(folder / entry["name"])
-        except CheckpointError as error:
-            if (folder / entry["name"]).exists() and not isinstance(error, files.DamagedError):
-                raise
-            log.warning("Passing over a checkpoint: %s", error)
-    raise CheckpointError(f"the best checkpoints of {run_dir} are damaged. Try which='last'.")
-
-
 def _matching_part(weights: dict[str, Any], model: nn.Module) -> dict[str, Any]:
     """One network of several, such as a GAN's generator, if just one has this model's shapes."""
     wanted = _shapes(module_state(model))
     if set(wanted) & set(weights):
         return weights
-    parts = [_within(weights, child) for child in _children(weights)]
+    parts = [within(weights, child) for child in children(weights)]
     matching = [part for part in parts if _shapes(part) == wanted]
     return matching[0] if len(matching) == 1 else weights
 

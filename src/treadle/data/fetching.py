@@ -30,6 +30,7 @@ class Fetcher(Dataset[Any]):
         self.dataset: Any = loader.dataset
         self._collate = loader.collate_fn
         self._collated = loader.batch_sampler is not None
+        self._fetches_many = _fetches_many(type(self.dataset))
         self._pass_number: int | None = None
         self._gather: tuple[tuple[Tensor, ...], Rows | None] | None = None
 
@@ -54,7 +55,7 @@ class Fetcher(Dataset[Any]):
         dataset = self.dataset
         if not self._collated:
             return self._collate(dataset[indices[0]])
-        if _fetches_many(type(dataset)):
+        if self._fetches_many:
             return self._collate(dataset.__getitems__(indices))
         return self._collate([dataset[index] for index in indices])
 

@@ -31,7 +31,7 @@ class Persistence:
         self._parts = parts
         self._initial_flags = runtime.modules.flags()
         self._saved_flags: dict[str, bool] = {}
-        self._saved_attributes: dict[str, Any] | None = None
+        self._saved_attributes: dict[str, Any] = {}
         self._restored: dict[str, Any] = {}
         self._resumed = False
         self._finite_keys: list[str] = []
@@ -110,15 +110,8 @@ class Persistence:
         training.feed.load_state_dict(saved["feed"])
         if same_ranks or self._world.is_main:
             training.averages.load_state_dict(saved["averages"], self._runtime.device)
-        self._runtime.modules.set_flags(saved["flags"])
-        self._saved_flags = saved["flags"]
-        for name, flag in self._saved_flags.items():
-            if self._initial_flags.get(name) == flag:  # An earlier fit of this trainer switched it.
-                del self._initial_flags[name]
-        attached = {k: v for k, v in saved.items() if k.startswith(files.ATTRIBUTE)}
-        self._saved_attributes = {k.removeprefix(files.ATTRIBUTE): v for k, v in attached.items()}
-        self._restored = self._stateful()
-        attributes.restore(self._restored, self._saved_attributes, str(path))
+        self._restore_flags(saved["flags"])
+        self._restore_attributes(saved, str(path))
         training.start()
         self._resumed = True
         if self._world.is_main:
@@ -126,16 +119,30 @@ class Persistence:
             if changes:
                 log.warning("Changed since the checkpoint: %s.", "; ".join(changes))
 
+    def _restore_flags(self, flags: dict[str, bool]) -> None:
+        self._runtime.modules.set_flags(flags)
+        self._saved_flags = flags
+        for name, flag in flags.items():
+            if self._initial_flags.get(name) == flag:  # An earlier fit of this trainer switched it.
+                del self._initial_flags[name]
+
+    def _restore_attributes(self, saved: Mapping[str, Any], origin: str) -> None:
+        attached = {k: v for k, v in saved.items() if k.startswith(files.ATTRIBUTE)}
+        self._saved_attributes = {k.removeprefix(files.ATTRIBUTE): v for k, v in attached.items()}
+        self._restored = self._stateful()
+        attributes.restore(self._restored, self._saved_attributes, origin)
+
     def settle(self) -> None:
         """After `on_fit_start`: restore what it created, and check that all can be saved."""
         stateful = self._stateful()
-        if (saved := self._saved_attributes) is not None:
+        if self._resumed:
+            saved = self._saved_attributes
             if self._world.is_main:
                 attributes.report_mismatch(stateful, saved)
             made = {n: value for n, value in stateful.items() if self._restored.get(n) is not value}
             attributes.restore(made, saved, "the checkpoint")
             self._runtime.modules.set_flags(self._saved_flags)
-            self._saved_attributes, self._restored = None, {}
+            self._saved_attributes, self._restored = {}, {}
         elif self._training.ema:
             self._training.ema.restart()  # The hook may have set the initial weights.
         # Some models hold -inf on purpose, as a mask among their parameters.

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from treadle.checkpoint import weights
 from treadle.checkpoint.files import ATTRIBUTE
+from treadle.checkpoint.finding import read_source, saved_modules
 from treadle.compute.calling import Signatures, named_functions
 from treadle.config.loading import Source
 from treadle.data import batches
@@ -158,8 +158,8 @@ class OperatorTrainer(Trainer):
 
     def __inherit_statistics(self, source: str) -> None:
         """The weights expect these, whatever the new data's own are."""
-        content = weights.read_source(source)
-        if "processor" in weights.saved_modules(content) and self.processor is None:
+        content = read_source(source)
+        if "processor" in saved_modules(content) and self.processor is None:
             log.warning("%s was trained with a processor, but this trainer has none.", source)
         theirs, ours = content.get("config", {}).get("normalize", []), self.config.normalize
         if set(theirs) != set(ours):
