@@ -99,10 +99,11 @@ def test_option_that_has_had_its_effect_is_refused_rather_than_ignored(option, v
 def test_scheduler_assigned_in_build_optimizer_is_stepped():
     class Both(Regression):
         def build_optimizer(self):
-            vars(self).update(sgd_with_schedule(self.model))
+            self.optimizer = super().build_optimizer()
+            self.scheduler = torch.optim.lr_scheduler.StepLR(self.optimizer, 3)
             return self.optimizer
 
-    trainer = make(Both, max_steps=4)
+    trainer = make(Both, max_steps=4, optimizer={"lr": 0.1})
     assert trainer.fit().metrics["train/lr"] == pytest.approx(0.01)
     trainer.config.max_steps = 7
     assert trainer.fit().metrics["train/lr"] == pytest.approx(0.001)

@@ -110,6 +110,15 @@ def test_stop_before_the_update_ends_the_run_after_it():
     assert make(callbacks=[stop]).fit().steps == 3
 
 
+@pytest.mark.parametrize("count", [0, 1])
+def test_batch_may_hold_a_tiny_strided_column(count):
+    labels = torch.zeros(count, 3, dtype=torch.long)[:, -1]
+    cls = type("First", (Regression,), {"train_step": lambda s, b: s.model(b[0]).sum()})
+    trainer = make(cls, train=[(torch.ones(1, 4).double(), labels)])
+    trainer.batch_weight = lambda batch: 1
+    assert trainer.fit().steps == 2
+
+
 class Reusing:
     def __iter__(self):
         x, y = torch.zeros(4, 4).double(), torch.zeros(4, 1).double()

@@ -243,7 +243,7 @@ class Trainer:
 
     def __follow_loader(self, run: Run, keep_position: bool) -> None:
         if self.train_loader is not run.training.feed.source.loader:
-            run.training.feed.switch(self._treadle.open_training(self.train_loader), keep_position)
+            run.training.switch(self._treadle.open_training(self.train_loader), keep_position)
 
     def __refuse_replaced_parts(self, run: Run) -> None:
         """The loop would go on with the old ones, and say nothing."""
@@ -343,9 +343,9 @@ class Trainer:
         given.warn_of_lost_edit(self.optimizer)
         given.adopt(self.optimizer, self.scheduler)
         phases = preflight.check_phases(self.phases(), self.config)
-        given.adopt(self.optimizer, self.scheduler)  # build_optimizer may have assigned them.
-        attach_schedulers(phases, self.build_scheduler, self.config.scheduler)
-        given.check_used(phases)
+        with given.with_built(self.scheduler):
+            attach_schedulers(phases, self.build_scheduler, self.config.scheduler)
+            given.check_used(phases)
         if len(phases) == 1:
             self.optimizer, self.scheduler = phases[0].optimizer, phases[0].scheduler
         given.note(self.optimizer, self.scheduler)

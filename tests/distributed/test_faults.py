@@ -147,6 +147,14 @@ def unseeded_split():
     make(train=DataLoader(random_split(points(), [16, 4])[0], 4)).fit()
 
 
+def scorer_on_one_rank():
+    def set_up(trainer):
+        if trainer.world.is_main:
+            trainer._scorer = mlp(noisy=True)
+
+    return make(callbacks=[hook(on_fit_start=set_up)]).fit().steps
+
+
 def wrapped():
     make(model=torch.nn.parallel.DistributedDataParallel(mlp()))
 
@@ -178,7 +186,7 @@ def found(folder):
         cases |= {(case, strategy): (case, strategy) for strategy in STRATEGIES}
     singles = [odd_keys, stop_on_one_rank, signal_in_validation, time_limit, diverged_replica]
     singles += [unsaveable_on_one_rank, sync_batchnorm, wrapped, synced_norm_with_one_batch]
-    singles += [unseeded_split]
+    singles += [unseeded_split, scorer_on_one_rank]
     return run_cases(2, cases | {case: (case,) for case in singles}, folder)
 
 
@@ -219,6 +227,10 @@ def test_activation_checkpointing(found, strategy):
 
 def test_synced_norm_does_not_wait_for_a_rank_without_data(found):
     assert found[synced_norm_with_one_batch] == [2, 2]
+
+
+def test_private_module_may_be_on_one_rank_alone(found):
+    assert found[scorer_on_one_rank] == [6, 6]
 
 
 def test_metrics_are_matched_by_name(found):

@@ -67,6 +67,11 @@ class BySets(Regression):
         return len(batch[0]) / 3
 
 
+def regrouped(**config):
+    regroup = hook(on_fit_start=lambda trainer: setattr(trainer, "train_loader", loader(20, 2)))
+    return make(callbacks=[regroup], scheduler="CosineAnnealingLR", **config)
+
+
 def misspelt(**more):
     return make(type("Mine", (Regression,), {"val_step": Regression.train_step, **more}))
 
@@ -81,6 +86,8 @@ def misspelt(**more):
             "does not step self.decay",
         ),
         (cosine, lambda: cosine(frequency="epoch"), "T_max equals max_epochs"),
+        (cosine, lambda: make(train=loader(4), scheduler="CosineAnnealingLR"), "T_max equals"),
+        (regrouped, lambda: regrouped(max_steps=9), "another length"),
         (accurate, lambda: accurate(mode="max"), "Set mode: max"),
         (sampling, lambda: sampling(on_epoch_start=lambda t: t.model.train()), "in eval mode"),
         (lambda: make(train=packed_sets()), lambda: make(BySets, train=packed_sets()), "12 rows"),

@@ -401,6 +401,16 @@ def test_moments_follow_their_parameters_into_another_order(kind):
         assert distance(run("run", 8, -1), run("whole", 8, 1)) == 0
 
 
+def test_activation_checkpointing_may_be_turned_on():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    make(run_dir="run", max_steps=3).fit()
+    model = mlp()
+    model[0] = checkpoint_wrapper(model[0])
+    make(model=model, run_dir="run").fit()
+    assert distance(model, newest(make().fit().run_dir)["model"]) == 0
+
+
 def test_parameters_that_changed_groups_are_refused_by_name():
     def run(pattern):
         make(run_dir="run", optimizer={"groups": [{"match": pattern, "lr": 0.1}]}).fit()

@@ -6,7 +6,17 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from tests.support import Regression, assert_identical, final_state, make, newest, points
+from tests.support import (
+    Regression,
+    assert_identical,
+    final_state,
+    hook,
+    loader,
+    make,
+    mlp,
+    newest,
+    points,
+)
 
 
 class Curriculum(Regression):
@@ -49,7 +59,36 @@ class Forgetting(Regression):
             moments["exp_avg"].zero_()
 
 
-@pytest.mark.parametrize("cls", [Curriculum, FineTuning, Initialising, Forgetting])
+class Distilling(Regression):
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self._teacher = mlp(seed=1)
+
+    def on_fit_start(self):
+        self._teacher.load_state_dict(mlp(seed=2).state_dict())
+
+    def train_step(self, batch):
+        return super().train_step((batch[0], self._teacher(batch[0]).detach()))
+
+
+class Aliasing(Regression):
+    def on_fit_start(self):
+        extra = self.state.extra
+        self.centre = extra["centre"] = torch.zeros(1)
+        self.steps = extra.setdefault("history", {}).setdefault("steps", [])
+        extra["first"] = extra["last"] = torch.zeros(1)
+        extra["warming"] = True
+
+    def on_step_end(self):
+        self.centre += self.state.extra.pop("warming", False) + 1
+        self.steps.append(self.state.step)
+        self.state.extra["last"] = self.centre * 2
+
+
+HOOKED = [Curriculum, FineTuning, Initialising, Forgetting, Distilling, Aliasing]
+
+
+@pytest.mark.parametrize("cls", HOOKED)
 @pytest.mark.parametrize("per_epoch", [None, 3])
 @pytest.mark.parametrize("step", [2, 3, 5, 7])
 def test_resumed_run_equals_an_unbroken_one(cls, step, per_epoch):
@@ -59,6 +98,27 @@ def test_resumed_run_equals_an_unbroken_one(cls, step, per_epoch):
 
     run("run", step)
     assert_identical(run("run", 13), run("whole", 13))
+
+
+def test_loader_of_another_kind_than_its_placeholder_resumes_exactly():
+    def run(run_dir, steps):
+        make(Initialising, train=list(loader(4)), run_dir=run_dir, max_steps=steps, seed=0).fit()
+        return final_state(run_dir)
+
+    run("run", 2)
+    assert_identical(run("run", 9), run("whole", 9))
+
+
+def test_what_new_code_sets_up_is_kept():
+    def set_up(trainer):
+        trainer.state.extra.setdefault("count", 0)
+        torch.nn.init.ones_(trainer.probe.weight)
+
+    make(run_dir="run").fit()
+    trainer = make(run_dir="run", callbacks=[hook(on_fit_start=set_up)])
+    trainer.probe = torch.nn.Linear(1, 1)
+    trainer.fit()
+    assert trainer.state.extra == {"count": 0} and trainer.probe.weight == 1
 
 
 @pytest.mark.filterwarnings("ignore:.*meta parameter")

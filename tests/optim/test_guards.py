@@ -146,6 +146,14 @@ def test_weights_that_overflow_never_displace_a_good_checkpoint(steps):
     assert checkpoints("run") == [2]
 
 
+@pytest.mark.parametrize(
+    "frozen", [torch.ones(2).to(torch.float8_e4m3fn), torch.eye(2).to_sparse()]
+)
+def test_parameter_that_cannot_be_asked_whether_it_is_finite_is_saved(frozen):
+    (model := mlp()).table = torch.nn.Parameter(frozen, requires_grad=False)
+    assert checkpoints(make(model=model).fit().run_dir) == [10]
+
+
 def test_parameter_that_was_infinite_from_the_start_is_saved():
     (model := mlp()).mask = torch.nn.Parameter(torch.tensor(-math.inf), requires_grad=False)
     assert checkpoints(make(model=model).fit().run_dir) == [10]

@@ -333,3 +333,17 @@ def shared():
 def test_bad_input(options, message):
     with pytest.raises(ConfigError, match=message):
         gan(**options).fit()
+
+
+def test_path_length_follows_latents_of_ones_own():
+    class Own(GANTrainer):
+        def latents(self, batch):
+            return torch.randn(len(batch[0]), 3, dtype=torch.float64)
+
+    trainers = [
+        gan(cls, path_length=weight) for cls, weight in [(Own, 1), (GANTrainer, 1), (Own, 0)]
+    ]
+    for trainer in trainers:
+        trainer.fit()
+    own, base, unpenalised = (trainer.model for trainer in trainers)
+    assert distance(own, base) == 0 < distance(own, unpenalised)

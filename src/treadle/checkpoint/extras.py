@@ -1,4 +1,4 @@
-"""Restoring `state.extra`, whose lists and dicts a trainer may also hold by other names."""
+"""Restoring `state.extra`, whose containers and tensors a trainer may also hold by other names."""
 
 import itertools
 from collections.abc import Collection
@@ -23,16 +23,30 @@ def placed(extra: dict[str, Any], places: Collection[int], device: torch.device)
 
 
 def refill(live: dict[str, Any], saved: dict[str, Any]) -> None:
-    """Make `live` equal to `saved`, in the lists and dicts that it already has."""
-    before = dict(live)
-    live.clear()
-    for key, value in saved.items():
-        own: Any = before.get(key)
-        if type(own) is type(value) and isinstance(value, dict | set):
-            own.clear()
-            own.update(value)
-        elif type(own) is type(value) is list:
-            own[:] = value
-        else:
-            own = value
-        live[key] = own
+    """Make `live` equal to `saved`, in the containers and tensors that it already has."""
+    _refilled(live, saved, set())
+
+
+def _refilled(own: Any, saved: Any, used: set[int]) -> Any:
+    if type(own) is not type(saved) or id(own) in used:
+        return saved
+    used.add(id(own))
+    if isinstance(own, dict):
+        entries = {key: _refilled(own.get(key), value, used) for key, value in saved.items()}
+        own.clear()
+        own.update(entries)
+    elif isinstance(own, list):
+        pairs = zip(itertools.chain(own, itertools.repeat(None)), saved, strict=False)
+        own[:] = [_refilled(item, value, used) for item, value in pairs]
+    elif isinstance(own, set):
+        own.clear()
+        own.update(saved)
+    elif isinstance(own, Tensor) and _form(own) == _form(saved) and own.is_contiguous():
+        own.detach().copy_(saved)
+    else:
+        return saved
+    return own
+
+
+def _form(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.device, tensor.layout

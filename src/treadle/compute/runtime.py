@@ -48,6 +48,7 @@ class Runtime:
         staying = set(roots["model"].modules()) if shards else set()
         for root in roots.values():
             self._place(root, stays=root in staying)
+        roots = self._shared(roots)
         self.modules = Modules(roots)
         self.modules.adopt_main_rank(world)
         self.transfer = Transfer(device, config.channels_last)
@@ -65,11 +66,18 @@ class Runtime:
     def adopt(self, roots: Mapping[str, nn.Module]) -> None:
         """Take in those modules that have been made since."""
         known = set(self.modules.submodules.values())
+        for root in roots.values():
+            if root not in known:
+                self._place(root, stays=False)
+        roots = self._shared(roots)
         new = {name: root for name, root in roots.items() if root not in known}
-        for root in new.values():
-            self._place(root, stays=False)
         Modules(new).adopt_main_rank(self.world)
         self.modules.index(roots)
+
+    def _shared(self, roots: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
+        """Without the private modules that only some ranks have, such as rank 0's scorer."""
+        everywhere = set.intersection(*self.world.gather(set(roots)))
+        return {n: root for n, root in roots.items() if n in everywhere or not n.startswith("_")}
 
     def _place(self, root: nn.Module, stays: bool) -> None:
         if lazy := [n for n, p in root.named_parameters() if nn.parameter.is_lazy(p)]:

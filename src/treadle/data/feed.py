@@ -33,7 +33,8 @@ class Feed:
         self._pass_number = 0
         self._position = 0
         self._loader_state: Any = None
-        self._restoring = False
+        #: What a restored position counts, until the loader is opened at it.
+        self._saved_unit: str | None = None
         self._batches: Iterator[Loaded] | None = None
         self._following: Loaded | None = None
         #: Whether a batch has been seen to outlast the loading of the next.
@@ -70,8 +71,7 @@ class Feed:
             self._pass_number, self._position, self._batches = self._pass_number + 1, 0, None
 
     def _open(self) -> bool:
-        saved = self._loader_state if self._restoring else None
-        self._restoring = False
+        saved = self._take_up_saved()
         self._batches = self.source.batches(self._pass_number, self._position, saved)
         self._following = next(self._batches, None)
         has_data, midway = self._world.max([self._following is not None, self._position > 0])
@@ -92,10 +92,25 @@ class Feed:
             "batch."
         )
 
+    def _take_up_saved(self) -> Any:
+        """The loader's restored state. Only now is the loader known, as a hook may replace it."""
+        unit, self._saved_unit = self._saved_unit, None
+        if unit in (None, self._unit()):
+            return self._loader_state if unit else None
+        if self._position and self._world.is_main:
+            log.warning(
+                "The saved position counts %s, but this loader counts %s. "
+                "The current pass over the data starts again.",
+                unit,
+                self._unit(),
+            )
+        self._position, self._loader_state = 0, None
+        return None
+
     def switch(self, source: Source, keep_position: bool) -> None:
         """Continue with another loader: from the start of a pass, unless it is being restored."""
         if not keep_position:
-            self._loader_state = None
+            self._loader_state = self._saved_unit = None
             if self._world.max([self._position])[0]:
                 self.advance(0, 0, more=False)
         self.close()
@@ -110,21 +125,12 @@ class Feed:
             "pass": self._pass_number,
             "position": self._position,
             "loader": self._loader_state,
-            "unit": self._unit(),
+            "unit": self._saved_unit or self._unit(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._pass_number = state["pass"]
-        if state["unit"] == self._unit():
-            self._position, self._loader_state = state["position"], state["loader"]
-            self._restoring = True
-        elif state["position"] and self._world.is_main:
-            log.warning(
-                "The saved position counts %s, but this loader counts %s. "
-                "The current pass over the data starts again.",
-                state["unit"],
-                self._unit(),
-            )
+        self._pass_number, self._position = state["pass"], state["position"]
+        self._loader_state, self._saved_unit = state["loader"], state["unit"]
 
     def _unit(self) -> str:
         if self.source.shared:

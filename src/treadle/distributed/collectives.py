@@ -62,4 +62,5 @@ def equalize(tensors: Sequence[Tensor], average: bool = False) -> None:
 def checksum(tensor: Tensor) -> Tensor:
     """The sum of a tensor's bits, taken on its device."""
     flat = tensor.detach().resolve_conj().contiguous().reshape(-1)
+    flat = flat.as_strided(flat.shape, (1,))  # With one element or none, it may have any stride.
     return flat.view(torch.int32 if flat.element_size() >= 4 else torch.uint8).sum()

@@ -16,6 +16,7 @@ from treadle.config import TrainConfig
 from treadle.config.options import DEFAULT_OPTIMIZER
 from treadle.data import batches
 from treadle.data.feed import Window
+from treadle.data.sources import Source
 from treadle.errors import listing
 from treadle.loop.recipe import Recipe
 from treadle.optim.phase import Phase
@@ -31,7 +32,7 @@ _OTHER_SPELLINGS = {
     "on_epoch_end": "on_train_epoch_end",
     "on_fit_end": "on_train_end",
 }
-_HIGHER_IS_BETTER = re.compile(r"(^|[/_])(acc|accuracy|auc|auroc|bleu|f1|m?iou|psnr|ssim)$", re.I)
+_HIGHER_IS_BETTER = re.compile(r"(^|[/_])(acc|accuracy|auc|auroc|bleu|f1|m?iou|psnr)$", re.I)
 
 
 def warn_of_other_spellings(owners: Sequence[Any], base: type) -> None:
@@ -42,9 +43,11 @@ def warn_of_other_spellings(owners: Sequence[Any], base: type) -> None:
                 log.warning("%s.%s is never called. Name it %s.", kind.__name__, other, ours)
 
 
-def warn_of_setup(recipe: Recipe, phases: Sequence[Phase], modules: Modules) -> None:
+def warn_of_setup(
+    recipe: Recipe, phases: Sequence[Phase], modules: Modules, total_steps: int | None
+) -> None:
     _warn_of_parameters(phases, modules)
-    _warn_of_settings(phases, recipe.config)
+    _warn_of_settings(phases, recipe.config, total_steps)
     _warn_of_idle_attributes(phases, recipe.attributes)
 
 
@@ -62,14 +65,16 @@ def _warn_of_parameters(phases: Sequence[Phase], modules: Modules) -> None:
         )
 
 
-def _warn_of_settings(phases: Sequence[Phase], config: TrainConfig) -> None:
+def _warn_of_settings(
+    phases: Sequence[Phase], config: TrainConfig, total_steps: int | None
+) -> None:
     asked, used = config.optimizer.get("lr"), phases[0].optimizer.defaults.get("lr")
     if len(phases) == 1 and asked not in (None, DEFAULT_OPTIMIZER["lr"], used):
         log.warning(
             "optimizer.lr is %s, but the trainer built its own optimiser with %s.", asked, used
         )
     lengths = [getattr(p.scheduler, "T_max", 0) for p in phases if p.frequency is None]
-    if config.max_epochs in lengths:
+    if config.max_epochs in lengths and config.max_epochs != total_steps:
         log.warning(
             "The scheduler's T_max equals max_epochs, but it is stepped at every step. Set "
             "scheduler.frequency to epoch, or to step if that is meant."
@@ -116,8 +121,17 @@ class StepWatch:
             for name, part in ({"self.model": model} | networks).items()
             if part.training
         ]
+        self._length_is_loaders = not (config.max_steps or config.steps_per_epoch)
         slices = config.micro_batch or config.on_oom == "split"
         self._trusts_rows = bool(slices or recipe.weighs_by_rows)
+
+    def compare(self, old: Source, new: Source) -> None:
+        if self._length_is_loaders and old.batch_count() != new.batch_count():
+            self._length_is_loaders = False
+            log.warning(
+                "The new train_loader has another length, but total_steps and the schedules go by "
+                "the first one. Set max_steps or steps_per_epoch to fix the run's length."
+            )
 
     def look(self, window: Window) -> None:
         if self._trusts_rows and window.loaded:

@@ -7,12 +7,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from treadle.checkpoint import attributes, extras, files, ranks
 from treadle.checkpoint.changes import describe_changes
 from treadle.checkpoint.snapshot import Snapshot
 from treadle.checkpoint.weights import load_into, module_state
+from treadle.compute.modules import Modules
 from treadle.config import to_plain
 from treadle.errors import DivergedError, listing
 from treadle.loop.recipe import Recipe
@@ -33,7 +35,10 @@ class Persistence:
         self._saved_flags: dict[str, bool] = {}
         self._saved_attributes: dict[str, Any] = {}
         self._restored: dict[str, Any] = {}
-        self._resumed = False
+        #: The attributes that the checkpoint held, or None if the run is new.
+        self._held: set[str] | None = None
+        #: The keys that `state.extra` had before the first step, or that `on_fit_start` added.
+        self._set_up_keys: list[Any] = []
         self._finite_keys: list[str] = []
         self.config = to_plain(runtime.config) | {"seed": training.seed}
         self.facts = {
@@ -64,6 +69,7 @@ class Persistence:
         own = {
             "extra": self._state.extra,
             "extra_on_device": extras.on_device(self._state.extra),
+            "extra_set_up": self._set_up_keys,
             "feed": training.feed.state_dict(),
             "averages": training.averages.state_dict(),
             **self._attached(modules=False),
@@ -94,11 +100,12 @@ class Persistence:
         for name, part in self._parts.items():
             if name in saved:
                 part.load_state_dict(saved[name])
-        load_into(self._model, saved["model"], str(path))
-        training.align(saved)
         vars(state).update({name: saved[name] for name in state.counters()})
         found = extras.placed(saved["extra"], saved["extra_on_device"], self._runtime.device)
-        extras.refill(state.extra, found)
+        extras.refill(state.extra, found)  # First, as it may write to a view of a weight.
+        self._set_up_keys = saved["extra_set_up"]
+        load_into(self._model, saved["model"], str(path))
+        training.align(saved)
         if self._runtime.strategy.mesh is not None:
             from treadle.distributed import shards
 
@@ -113,7 +120,6 @@ class Persistence:
         self._restore_flags(saved["flags"])
         self._restore_attributes(saved, str(path))
         training.start()
-        self._resumed = True
         if self._world.is_main:
             log.info("Continuing from %s, at step %d.", path, state.step)
             if changes:
@@ -129,13 +135,13 @@ class Persistence:
     def _restore_attributes(self, saved: Mapping[str, Any], origin: str) -> None:
         attached = {k: v for k, v in saved.items() if k.startswith(files.ATTRIBUTE)}
         self._saved_attributes = {k.removeprefix(files.ATTRIBUTE): v for k, v in attached.items()}
-        self._restored = self._stateful()
+        self._restored, self._held = self._stateful(), set(self._saved_attributes)
         attributes.restore(self._restored, self._saved_attributes, origin)
 
     def settle(self) -> None:
         """After `on_fit_start`: restore what it created, and check that all can be saved."""
         stateful = self._stateful()
-        if self._resumed:
+        if self._held is not None:
             saved = self._saved_attributes
             if self._world.is_main:
                 attributes.report_mismatch(stateful, saved)
@@ -143,8 +149,10 @@ class Persistence:
             attributes.restore(made, saved, "the checkpoint")
             self._runtime.modules.set_flags(self._saved_flags)
             self._saved_attributes, self._restored = {}, {}
-        elif self._training.ema:
-            self._training.ema.restart()  # The hook may have set the initial weights.
+        else:
+            self._set_up_keys = list(self._state.extra)
+            if self._training.ema:
+                self._training.ema.restart()  # The hook may have set the initial weights.
         # Some models hold -inf on purpose, as a mask among their parameters.
         self._finite_keys = [k for k, p in self._model.named_parameters() if _is_finite(p)]
         users = {"model": module_state(self._model), "extra": self._state.extra}
@@ -152,24 +160,37 @@ class Persistence:
         self._world.jointly(lambda: Snapshot().take(users, copy=False))
 
     @contextlib.contextmanager
-    def kept(self) -> Iterator[None]:
+    def kept(self, keep_new_keys: bool = True) -> Iterator[None]:
         """For a hook that a resumed run repeats: what the checkpoint held is put back after it."""
-        if not self._resumed:
+        if self._held is None:
             yield
             return
-        training, modules = self._training, self._runtime.modules
+        training = self._training
+        held = {name: value for name, value in self._stateful().items() if name in self._held}
+        roots = {name: value for name, value in held.items() if isinstance(value, nn.Module)}
+        modules = Modules({"model": self._model} | roots)
         extra, averages = copy.deepcopy((self._state.extra, training.averages.state_dict()))
-        with attributes.kept(self._stateful(), modules), training.optimizers_kept():
+        with attributes.kept(held, modules), training.optimizers_kept():
             yield
-        extras.refill(self._state.extra, extra)
+            if keep_new_keys:
+                extra |= self._newly_set_up(extra)
+            extras.refill(self._state.extra, extra)
+        self._runtime.modules.set_flags(self._saved_flags)
         training.averages.load_state_dict(averages, self._runtime.device)
+
+    def _newly_set_up(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """What changed code has added to `state.extra`, as opposed to what the run had removed."""
+        known = {*saved, *self._set_up_keys}
+        new = {key: value for key, value in self._state.extra.items() if key not in known}
+        self._set_up_keys = [*self._set_up_keys, *new]
+        return copy.deepcopy(new)
 
     @contextlib.contextmanager
     def at_epoch_start(self) -> Iterator[None]:
         """Like `kept`, with the counters at the epoch's first step meanwhile."""
         state, now = self._state, self._state.counters()
         vars(state).update(step=state.step - state.epoch_step, epoch_step=0)
-        with self.kept():
+        with self.kept(keep_new_keys=False):
             yield
         vars(state).update(now)
 
@@ -185,5 +206,6 @@ class Persistence:
 
 
 def _is_finite(value: Any) -> bool:
-    dense = type(value) in (Tensor, nn.Parameter) and not (value.is_meta or value.is_sparse)
-    return not dense or bool(value.isfinite().all())
+    plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
+    # Torch cannot ask this of a float8 tensor.
+    return not plain or value.is_meta or value.element_size() == 1 or bool(value.isfinite().all())

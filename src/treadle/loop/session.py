@@ -154,7 +154,7 @@ class Session:
         phases = recipe.phases(length)
         training = self.training = Training(recipe, phases, runtime, self._seed, source, length)
         if self._world.is_main:
-            oversights.warn_of_setup(recipe, phases, runtime.modules)
+            oversights.warn_of_setup(recipe, phases, runtime.modules, length.total("steps"))
         self._ema, self.notes = training.ema, training.notes
         return training
 

@@ -117,6 +117,15 @@ class Training:
         self.decisions.start_clock()
         self.speed = Speed(self.state, limits(self._config), self.length.total("steps"))
 
+    def switch(self, source: Source, keep_position: bool) -> None:
+        """Go on with another loader."""
+        follows_length = self._config.schedules or any(
+            o.scheduler for o in self.optimizers.values()
+        )
+        if self._watch and follows_length:
+            self._watch.compare(self.feed.source, source)
+        self.feed.switch(source, keep_position)
+
     def adopt_new_modules(self) -> None:
         self.runtime.adopt(self._recipe.modules())
 

@@ -1,8 +1,9 @@
 """The optimiser and the scheduler that the user made, as opposed to those built from the config."""
 
+import contextlib
 import inspect
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -42,6 +43,17 @@ class Given:
             self.scheduler = _checked(scheduler)
             self.optimizer = self.optimizer or getattr(scheduler, "optimizer", None)
         self.note(optimizer, scheduler)
+
+    @contextlib.contextmanager
+    def with_built(self, scheduler: Any) -> Iterator[None]:
+        """A scheduler that `build_optimizer` assigned counts as given, for this fit alone."""
+        before = self.scheduler
+        if scheduler is not self._noted[1]:
+            self.scheduler = _checked(scheduler)
+        try:
+            yield
+        finally:
+            self.scheduler = before
 
     def warn_of_lost_edit(self, optimizer: Any) -> None:
         if (

@@ -12,11 +12,13 @@ from treadle.errors import CheckpointError, listing
 from treadle.optim.stepping import needs_closure
 
 _AFRESH = "Use a new run_dir with init_from to keep only the weights."
+# Activation checkpointing may be turned on within a run, and leaves the model's keys alone.
+_WRAPPER = "_checkpoint_wrapped_module."
 
 
 def group_names(optimizer: Optimizer, known: Mapping[str, Tensor]) -> list[list[str]]:
     """The names of each group's parameters. One that is in no module goes by place and shape."""
-    names = {id(param): name for name, param in known.items()}
+    names = {id(param): name.replace(_WRAPPER, "") for name, param in known.items()}
     return [
         [names.get(id(p)) or f"#{n} {tuple(p.shape)}" for n, p in enumerate(group["params"])]
         for group in optimizer.param_groups

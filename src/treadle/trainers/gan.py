@@ -74,11 +74,14 @@ class GANTrainer(Trainer):
         real = self.real(batch)
         dtype = next(self.generator.parameters()).dtype
         drawn = torch.randn(len(real), self.__latent_dim(), device=real.device, dtype=dtype)
-        self.__latents = drawn if self.__truncation == 1 else drawn * self.__truncation
-        return self.__latents.requires_grad_(self.__path_length_due())
+        return self.__watched(drawn)
 
     def generate(self, batch: Any) -> Tensor:
-        fake: Tensor = self.generator(self.latents(batch))
+        self.__latents = None
+        latents = self.latents(batch)  # An override may draw its own, without super().
+        fake: Tensor = self.generator(
+            self.__watched(latents) if self.__latents is None else latents
+        )
         return fake
 
     def discriminate(self, samples: Tensor, batch: Any) -> Tensor:
@@ -131,7 +134,7 @@ class GANTrainer(Trainer):
         values = {"loss": self.generator_loss(self.__scores(fake, batch), fake, batch)}
         if self.__path_length_due():
             if self.__latents is None:
-                raise ConfigError("path_length needs generate to draw with self.latents(batch).")
+                raise ConfigError("path_length needs generate to draw with GANTrainer's latents.")
             penalty = values["path_length"] = self.path_length.penalty(fake, self.__latents)
             weight = self.config.path_length * self.config.path_length_every
             values["loss"] = values["loss"] + weight * penalty
@@ -199,6 +202,12 @@ class GANTrainer(Trainer):
         self.log_images(f"{name}/real_and_generated", pairs, columns=8, value_range=span)
         if not inherits(self.generate, GANTrainer):  # Only then can there be a condition.
             self.log_images(f"{name}/draws", draw(rows // 8), columns=8, value_range=span)
+
+    def __watched(self, drawn: Tensor) -> Tensor:
+        self.__latents = drawn if self.__truncation == 1 else drawn * self.__truncation
+        if self.__path_length_due() and not self.__latents.requires_grad:
+            self.__latents = self.__latents.detach().requires_grad_()
+        return self.__latents
 
     def __scores(self, samples: Tensor, batch: Any) -> Tensor:
         return adversarial.at_least_fp32(self.discriminate(samples, batch))
