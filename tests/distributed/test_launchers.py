@@ -3,15 +3,17 @@ import signal
 import socket
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import treadle
 from tests import job
 from tests.support import assert_identical, child_environment, final_state, make, signal_at, succeed
-from treadle.distributed import slurm
+from treadle.distributed import slurm, world
 
 TORCHRUN = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--local-addr=127.0.0.1"]
 
@@ -128,3 +130,21 @@ def test_warning_signal_saves_and_then_requeues(monkeypatch, tmp_path):
     with pytest.raises(SystemExit):
         make(callbacks=[signal_at(3, signal.SIGUSR1)], **options).fit()
     assert Path("asked").read_text().split() == ["requeue", "42", "index.json", "step-00000003.pt"]
+
+
+def control_group_ends(own_group):
+    if own_group:
+        torch.distributed.init_process_group("gloo")
+    trainer = make(max_steps=2)
+    trainer.fit()
+    control = weakref.ref(world.host_group())
+    world.leave_group()
+    found = control() is None, torch.distributed.is_initialized()
+    if own_group:
+        torch.distributed.destroy_process_group()
+    return found
+
+
+@pytest.mark.parametrize("own_group", [False, True])
+def test_leaving_ends_the_control_groups_threads_though_a_trainer_lives(own_group):
+    assert treadle.launch(control_group_ends, 2, own_group) == (True, own_group)

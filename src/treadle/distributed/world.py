@@ -84,6 +84,7 @@ def _portable(error: Exception, rank: int) -> Exception:
 
 
 _joined: tuple[Any, World] | None = None
+_made_group = False
 
 
 def current() -> World:
@@ -104,7 +105,7 @@ def local_rank() -> int | None:
 
 def join(device: torch.device, timeout_seconds: float) -> World:
     """Use the user's process group, or make one from the launcher's environment."""
-    global _joined
+    global _joined, _made_group
     timeout = datetime.timedelta(seconds=timeout_seconds)
     if not (dist.is_available() and dist.is_initialized()):
         if "WORLD_SIZE" not in os.environ:
@@ -112,10 +113,12 @@ def join(device: torch.device, timeout_seconds: float) -> World:
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
             return World()
         _start_group(device, timeout)
+        _made_group = True
     if _joined is None or _joined[0] is not dist.group.WORLD:
         size = dist.get_world_size()
         control = dist.new_group(backend="gloo", timeout=timeout) if size > 1 else None
         _joined = dist.group.WORLD, World(dist.get_rank(), size, control)
+        atexit.register(leave_group)
     return _joined[1]
 
 
@@ -135,7 +138,6 @@ def _start_group(device: torch.device, timeout: datetime.timedelta) -> None:
         world_size=size,
         timeout=timeout,
     )
-    atexit.register(leave_group)
 
 
 def _fresh_prefix(store: Any, rank: int, size: int, timeout: datetime.timedelta) -> str:
@@ -163,8 +165,15 @@ def _fresh_prefix(store: Any, rank: int, size: int, timeout: datetime.timedelta)
 
 
 def leave_group() -> None:
-    """Close a group that we made. After a failure, exiting is the quicker way to tell peers."""
-    global _joined
-    if dist.is_initialized() and not hasattr(sys, "last_value"):
-        _joined = None
-        dist.destroy_process_group()
+    """Close the groups that we made. After a failure, exiting is the quicker way to tell peers.
+
+    A gloo thread that is still freeing its last tensor when the interpreter ends aborts the
+    process. Those threads end with the last reference to their group, which a trainer may hold.
+    """
+    global _joined, _made_group
+    if _joined is None or hasattr(sys, "last_value"):
+        return
+    world = _joined[1]
+    if _joined[0] is dist.group.WORLD and (_made_group or world._control is not None):
+        dist.destroy_process_group(None if _made_group else world._control)
+    _joined, _made_group, world._control = None, False, None
