@@ -145,6 +145,7 @@ def control_group_ends(own_group):
     return found
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="an older torch could hang on it")
 @pytest.mark.parametrize("own_group", [False, True])
 def test_leaving_ends_the_control_groups_threads_though_a_trainer_lives(own_group):
     assert treadle.launch(control_group_ends, 2, own_group) == (True, own_group)

@@ -85,6 +85,7 @@ def _portable(error: Exception, rank: int) -> Exception:
 
 _joined: tuple[Any, World] | None = None
 _made_group = False
+_never_freed: list[Any] = []
 
 
 def current() -> World:
@@ -167,13 +168,16 @@ def _fresh_prefix(store: Any, rank: int, size: int, timeout: datetime.timedelta)
 def leave_group() -> None:
     """Close the groups that we made. After a failure, exiting is the quicker way to tell peers.
 
-    A gloo thread that is still freeing its last tensor when the interpreter ends aborts the
-    process. Those threads end with the last reference to their group, which a trainer may hold.
+    A gloo thread needs the GIL to free its last tensor, and aborts the process if the interpreter
+    has ended by then. So the threads get a moment, and are then ended with their group.
     """
     global _joined, _made_group
     if _joined is None or hasattr(sys, "last_value"):
         return
-    world = _joined[1]
-    if _joined[0] is dist.group.WORLD and (_made_group or world._control is not None):
+    time.sleep(0.1)
+    default, world = _joined
+    if default is dist.group.WORLD and (_made_group or world._control is not None):
         dist.destroy_process_group(None if _made_group else world._control)
+    if torch.__version__ < "2.13":  # Its destructor waits for the threads while it holds the GIL.
+        _never_freed.append((default, world._control))
     _joined, _made_group, world._control = None, False, None
