@@ -8,6 +8,7 @@ import contextlib
 import io
 import statistics
 import warnings
+from functools import partial
 from pathlib import Path
 
 import neuralop
@@ -43,11 +44,11 @@ def theirs(model, train, sets, device, folder):
     return [float(metrics[f"{name}_l2"]) for name in sets]
 
 
-def ours(model, train, sets, device, folder):
+def ours(optimizer, model, train, sets, device, folder):
     config = {
         "max_epochs": EPOCHS,
         "normalize": ["y"],
-        "optimizer": {"class": neuralop.training.AdamW, "lr": 1e-2, "weight_decay": 1e-4},
+        "optimizer": {"class": optimizer, "lr": 1e-2, "weight_decay": 1e-4},
     }
     config |= {"scheduler": {"class": "CosineAnnealingLR", "T_max": 30, "frequency": "epoch"}}
     config |= {"run_dir": folder, "device": device, "progress": "off"}
@@ -64,7 +65,11 @@ def main():
     options = parser.parse_args()
     train = load(options.folder / "darcy_train_16.pt", shuffle=True)
     sets = {size: load(options.folder / f"darcy_test_{size}.pt") for size in (16, 32)}
-    contenders = {"neuraloperator's Trainer": theirs, "Treadle": ours}
+    contenders = {
+        "neuraloperator's Trainer": theirs,
+        "Treadle, with its default AdamW": partial(ours, "AdamW"),
+        "Treadle, with neuraloperator's AdamW": partial(ours, neuralop.training.AdamW),
+    }
     errors, seconds = ({name: [] for name in contenders} for _ in range(2))
 
     def measure(name, seed):

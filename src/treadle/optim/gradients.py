@@ -225,4 +225,6 @@ def _read_alone(
 
 def _norms(grads: Sequence[Tensor]) -> list[Tensor]:
     dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
-    return list(torch._foreach_norm(dense)) if dense else []
+    # A complex norm takes each element's modulus first, which is many times slower.
+    real = [torch.view_as_real(g.resolve_conj()) if g.is_complex() else g for g in dense]
+    return list(torch._foreach_norm(real)) if real else []

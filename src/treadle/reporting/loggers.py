@@ -11,7 +11,6 @@ import torch
 
 from treadle.config import TrainConfig
 from treadle.reporting import images
-from treadle.reporting.images import Pixels
 from treadle.reporting.jsonl import JsonlLogger
 
 log = logging.getLogger(__name__)
@@ -68,13 +67,15 @@ class Loggers:
     ) -> None:
         if self._run_dir is not None:
             pixels = images.grid(batch, columns, value_range)
-            self._try(self, "_save_png", step, name, pixels)
+            png = images.png(pixels)
+            self._try(self, "_save_png", step, name, png)
+            self._send("_log_png", step, name, png, pixels.shape)  # So it is encoded only once.
             self._send("log_image", step, name, pixels)
 
-    def _save_png(self, step: int, name: str, pixels: Pixels) -> None:
+    def _save_png(self, step: int, name: str, png: bytes) -> None:
         assert self._run_dir is not None
         (folder := self._run_dir / "images").mkdir(exist_ok=True)
-        (folder / f"{file_name(name)}-{step:08d}.png").write_bytes(images.png(pixels))
+        (folder / f"{file_name(name)}-{step:08d}.png").write_bytes(png)
 
     def histogram(self, step: int, name: str, values: Any) -> None:
         if self._loggers:

@@ -13,7 +13,6 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary
 
 from treadle.config.schema import to_yaml
-from treadle.reporting.images import Pixels, png
 
 
 class TensorBoardLogger:
@@ -37,11 +36,9 @@ class TensorBoardLogger:
         entries = [Summary.Value(tag=name, simple_value=value) for name, value in values.items()]
         self._write(step, summary=Summary(value=entries))
 
-    def log_image(self, step: int, name: str, pixels: Pixels) -> None:
-        height, width, _ = pixels.shape
-        image = Summary.Image(
-            height=height, width=width, colorspace=3, encoded_image_string=png(pixels)
-        )
+    def _log_png(self, step: int, name: str, png: bytes, shape: tuple[int, int, int]) -> None:
+        height, width, _ = shape
+        image = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=png)
         self._write(step, summary=Summary(value=[Summary.Value(tag=name, image=image)]))
 
     def log_histogram(self, step: int, name: str, values: np.ndarray[Any, Any]) -> None:
