@@ -2,7 +2,14 @@ import itertools
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate, get_worker_info
+from torch.utils.data import (
+    DataLoader,
+    StackDataset,
+    Subset,
+    TensorDataset,
+    default_collate,
+    get_worker_info,
+)
 
 from tests.support import Augmented, assert_identical, distance, loader, make, newest, points
 from treadle.data.sources import open_source
@@ -122,3 +129,14 @@ def test_endless_sampler_is_drawn_lazily_and_repeatably():
 def test_seeds_do_not_repeat_in_a_long_run():
     stream = seeding.derive(0, "step")
     assert len({seeding.nth(stream, step) for step in range(500_000)}) == 500_000
+
+
+@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.parametrize("second", [torch.arange(9) > 4, list("abcdefghi")])
+def test_stacked_dataset_gives_the_batches_of_torchs_own_loader(named, second):
+    first = torch.rand(9, 2)
+    stacked = StackDataset(x=first, y=second) if named else StackDataset(first, second)
+    data = DataLoader(Subset(stacked, [8, 1, 5, 2, 0]), 2)
+    ours = [loaded.batch for loaded in open_source(data, World(), 0, "data").batches(0)]
+    assert list(map(type, ours)) == list(map(type, data))
+    assert_identical(ours, list(data))

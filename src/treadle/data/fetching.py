@@ -8,11 +8,19 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    StackDataset,
+    Subset,
+    TensorDataset,
+    default_collate,
+)
 
 from treadle.system import seeding, signals
 
 Rows = NDArray[np.int64]
+Columns = tuple[Tensor, ...] | dict[str, Tensor]
 # The pass that each dataset last heard of. Validation may share one with training.
 _announced: dict[int, int] = {}
 
@@ -32,7 +40,7 @@ class Fetcher(Dataset[Any]):
         self._collated = loader.batch_sampler is not None
         self._fetches_many = _fetches_many(type(self.dataset))
         self._pass_number: int | None = None
-        self._gather: tuple[tuple[Tensor, ...], Rows | None] | None = None
+        self._gather: tuple[Columns, Rows | None] | None = None
 
     def begin_pass(self, number: int) -> None:
         self._pass_number = number
@@ -60,7 +68,9 @@ class Fetcher(Dataset[Any]):
         return self._collate([dataset[index] for index in indices])
 
 
-def _rows_of(tensors: tuple[Tensor, ...], rows: Tensor) -> list[Tensor]:
+def _rows_of(tensors: Columns, rows: Tensor) -> Any:
+    if isinstance(tensors, dict):
+        return dict(zip(tensors, _rows_of(tuple(tensors.values()), rows), strict=True))
     try:
         return [tensor.index_select(0, rows) for tensor in tensors]
     except (IndexError, RuntimeError):  # Slower, but takes negative rows and other devices.
@@ -77,8 +87,8 @@ def _fetches_many(kind: type) -> bool:
     return False
 
 
-def _underlying_tensors(dataset: Any) -> tuple[tuple[Tensor, ...], Rows | None] | None:
-    """The tensors behind a TensorDataset or Subsets of one, and the rows that those select."""
+def _underlying_tensors(dataset: Any) -> tuple[Columns, Rows | None] | None:
+    """The tensors behind a TensorDataset, a StackDataset or Subsets of one, and their rows."""
 
     def behaves_as(base: type) -> bool:
         return isinstance(dataset, base) and all(
@@ -91,9 +101,12 @@ def _underlying_tensors(dataset: Any) -> tuple[tuple[Tensor, ...], Rows | None] 
         rows = torch.as_tensor(dataset.indices, dtype=torch.long, device="cpu").numpy()
         lookup = rows if lookup is None else rows[lookup]
         dataset = dataset.dataset
-    if behaves_as(TensorDataset) and all(t.layout == torch.strided for t in dataset.tensors):
-        return dataset.tensors, lookup
-    return None
+    if not (behaves_as(TensorDataset) or behaves_as(StackDataset)):
+        return None
+    columns = dataset.tensors if isinstance(dataset, TensorDataset) else dataset.datasets
+    tensors = columns.values() if isinstance(columns, dict) else columns
+    dense = all(isinstance(t, Tensor) and t.layout == torch.strided for t in tensors)
+    return (columns, lookup) if dense else None
 
 
 class WorkerStart:
