@@ -44,7 +44,7 @@ def theirs(model, train, sets, device, folder):
     return [float(metrics[f"{name}_l2"]) for name in sets]
 
 
-def ours(optimizer, model, train, sets, device, folder):
+def ours(optimizer, model, train, sets, device, folder, pictures=(0,)):
     config = {
         "max_epochs": EPOCHS,
         "normalize": ["y"],
@@ -52,6 +52,7 @@ def ours(optimizer, model, train, sets, device, folder):
     }
     config |= {"scheduler": {"class": "CosineAnnealingLR", "T_max": 30, "frequency": "epoch"}}
     config |= {"run_dir": folder, "device": device, "progress": "off"}
+    config["pictures"] = {"batches": list(pictures)}
     losses = {"loss": neuralop.H1Loss(2), "metrics": {"l2": neuralop.LpLoss(2)}}
     metrics = OperatorTrainer(model, train, sets, config, **losses).fit().metrics
     return [metrics[f"{name}/l2"] for name in sets]
@@ -62,14 +63,19 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--seeds", type=int, default=15, help="3 or more")
+    parser.add_argument("--only", help="a word from the name of one of Treadle's rows")
     options = parser.parse_args()
     train = load(options.folder / "darcy_train_16.pt", shuffle=True)
     sets = {size: load(options.folder / f"darcy_test_{size}.pt") for size in (16, 32)}
     contenders = {
         "neuraloperator's Trainer": theirs,
         "Treadle, with its default AdamW": partial(ours, "AdamW"),
+        "Treadle, the same without pictures": partial(ours, "AdamW", pictures=()),
         "Treadle, with neuraloperator's AdamW": partial(ours, neuralop.training.AdamW),
     }
+    if options.only:
+        baseline = next(iter(contenders))
+        contenders = {k: v for k, v in contenders.items() if k == baseline or options.only in k}
     errors, seconds = ({name: [] for name in contenders} for _ in range(2))
 
     def measure(name, seed):
