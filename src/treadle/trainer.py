@@ -275,7 +275,7 @@ class Trainer:
         with self._treadle.evaluating(self._treadle_recipe()) as validator:
             if isinstance(loader, Mapping):
                 with self._treadle.open_sets(loader) as sources:
-                    return {name: validator.predict(sources[str(name)], name) for name in loader}
+                    return {key: validator.predict(sources[str(key)], str(key)) for key in loader}
             with contextlib.closing(self._treadle.open(loader, "the loader")) as source:
                 return validator.predict(source, None)
 

@@ -61,8 +61,8 @@ def initialize(roots: Mapping[str, nn.Module], source: Source, strict: bool, sin
             weights.update({head + key: value for key, value in module_state(module).items()})
     load_into(model, weights, str(source), strict)
     for name, module in roots.items():
-        own, saved = module_state(module), content.get(files.ATTRIBUTE + name)
-        if saved and not _fills_itself(module) and not _equal(saved, own):
+        saved = content.get(files.ATTRIBUTE + name)
+        if saved and not _fills_itself(module) and not _equal(saved, module_state(module)):
             log.warning(
                 "init_from loads only the model, so self.%s differs from the one in %s. To take "
                 "that too, call load_weights with part=%r.",

@@ -200,9 +200,8 @@ class Run:
             self.reporter.add(training.averages.compute(self._world))
             self.reporter.add(training.settings())
             self.reporter.add({f"train/{k}": v for k, v in (figures | timing).items()})
-            if (
-                self._agenda.logging.due()
-            ):  # A closing row leaves the averages to a later continuation.
+            # A closing row leaves the averages to a later continuation.
+            if self._agenda.logging.due():
                 training.averages.clear()
             self._mark_done(self._agenda.logging)
         self.reporter.flush(state.step, state.epoch)

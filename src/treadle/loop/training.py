@@ -57,8 +57,8 @@ class Training:
     ) -> None:
         config, state = self._config, self.state = recipe.config, recipe.state
         self.runtime, self._world, self._recipe = runtime, runtime.world, recipe
-        self.hooks, self._after_step = Hooks(recipe.hooks, runtime.world), recipe.after_step
-        self.seed, self.length, self._batch_weight = seed, length, recipe.batch_weight
+        self.hooks = Hooks(recipe.hooks, runtime.world)
+        self.seed, self.length = seed, length
         self._noise = seeding.derive(seed, "step")
         self.feed = Feed(source, runtime.world)
         self.decisions = Decisions(runtime.world, state)
@@ -165,7 +165,7 @@ class Training:
 
     def _count_samples(self, batch: Any) -> int:
         count = batches.sample_count(batch)
-        return round(float(self._batch_weight(batch))) if count is None else count
+        return round(float(self._recipe.batch_weight(batch))) if count is None else count
 
     def ballot(self) -> list[float]:
         """What this rank has to tell the others. It travels with an update's own totals."""
@@ -206,8 +206,8 @@ class Training:
             self._schedules.apply(state)
         if self.ema:
             self._average(self.ema, int(samples))
-        if self._after_step:
-            self._after_step()
+        if self._recipe.after_step:
+            self._recipe.after_step()
         self.speed.add(int(samples), time.perf_counter() - self._began, self._waited)
 
     def _average(self, ema: Ema, samples: int) -> None:

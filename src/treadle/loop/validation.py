@@ -102,8 +102,8 @@ class Validator:
                 means[f"mean/{key}"] = sum(known[f"{name}/{key}"] for name in sets) / len(sets)
         return means
 
-    def predict(self, source: Source, name: Any) -> Any:
-        before, self._state.valid_set = self._state.valid_set, None if name is None else str(name)
+    def predict(self, source: Source, name: str | None) -> Any:
+        before, self._state.valid_set = self._state.valid_set, name
         try:
             with self._evaluator.session():
                 return self._evaluator.outputs(source, self._recipe.predict_step)

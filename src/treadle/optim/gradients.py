@@ -17,7 +17,7 @@ from treadle.compute.runtime import Runtime
 from treadle.data import batches
 from treadle.data.feed import Window
 from treadle.distributed import votes
-from treadle.distributed.collectives import is_sharded, local
+from treadle.distributed.collectives import as_real, is_sharded, local
 from treadle.reporting.averages import Notes
 from treadle.system import devices, seeding
 
@@ -226,5 +226,5 @@ def _read_alone(
 def _norms(grads: Sequence[Tensor]) -> list[Tensor]:
     dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
     # A complex norm takes each element's modulus first, which is many times slower.
-    real = [torch.view_as_real(g.resolve_conj()) if g.is_complex() else g for g in dense]
+    real = [as_real(grad.resolve_conj()) for grad in dense]
     return list(torch._foreach_norm(real)) if real else []
