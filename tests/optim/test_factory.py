@@ -19,14 +19,6 @@ def test_names_are_free_in_case_and_built_fused(name):
     assert trainer.optimizer.defaults["fused"] and trainer.optimizer.defaults["lr"] == 0.01
 
 
-def test_complex_parameters_are_not_fused():
-    model = mlp()
-    model.spectrum = nn.Parameter(torch.ones(2, dtype=torch.cdouble))
-    trainer = make(model=model)
-    trainer.fit()
-    assert not trainer.optimizer.defaults["fused"]
-
-
 @pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_samples": 50}])
 def test_one_cycle_ends_on_the_last_step(limit):
     scheduler = {"class": "onecyclelr", "max_lr": 0.1}

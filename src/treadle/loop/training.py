@@ -21,7 +21,7 @@ from treadle.loop.hooks import Hooks
 from treadle.loop.oversights import StepWatch
 from treadle.loop.recipe import Recipe
 from treadle.optim.ema import Ema
-from treadle.optim.factory import has_sparse_gradients
+from treadle.optim.fusing import has_sparse_gradients
 from treadle.optim.gradients import Gradients
 from treadle.optim.optimizers import Scheduled
 from treadle.optim.phase import Phase

@@ -13,6 +13,7 @@ from torch.optim import Optimizer, lr_scheduler
 
 from treadle.distributed.collectives import is_sharded
 from treadle.errors import ConfigError, listing, suggest
+from treadle.optim import fusing
 
 Section = Mapping[str, Any]
 # Arguments that default to the length of the run.
@@ -86,42 +87,19 @@ def build_optimizer(
     if not params:
         raise ConfigError(f"{type(model).__name__} has no parameters to train.")
     groups = _groups(params, section.get("groups") or [], cls, f"{path}.groups")
-    chosen = {"fused", "foreach", "differentiable", "capturable"} & set(arguments)
+    chosen = {"fused", "foreach", "differentiable", "capturable"} & set(arguments).union(*groups)
     accepted = inspect.signature(cls).parameters
     if not chosen and "foreach" in accepted and len(set(map(is_sharded, params.values()))) > 1:
         arguments["foreach"] = False  # One kernel cannot take shards and whole tensors.
-    elif not chosen and "fused" in accepted and _can_fuse(cls, model, list(params.values())):
+    elif not chosen and "fused" in accepted and fusing.can_fuse(cls, model, [*params.values()]):
         dampened = any(settings.get("dampening") for settings in (arguments, *groups))
         arguments["fused"] = not dampened
+    elif not chosen and not fusing.has_sparse_gradients(model):
+        cls = fusing.for_complex(cls, [*params.values()])
     optimizer: Optimizer = _construct(cls, groups, arguments, path)
     if cls is torch.optim.SGD and arguments.get("fused") and not chosen:
-        optimizer.register_step_pre_hook(_start_momentum)
+        optimizer.register_step_pre_hook(fusing.start_momentum)
     return optimizer
-
-
-def _start_momentum(optimizer: Optimizer, *_: Any) -> None:
-    """Fused SGD fails on a parameter whose first gradient comes late. Undampened, zero is exact."""
-    for group in optimizer.param_groups:
-        for param in group["params"] if group["momentum"] else ():
-            if param.grad is not None and "momentum_buffer" not in optimizer.state[param]:
-                optimizer.state[param]["momentum_buffer"] = torch.zeros_like(param)
-
-
-def _can_fuse(cls: Any, model: nn.Module, params: list[nn.Parameter]) -> bool:
-    optim = torch.optim
-    devices = {optim.Adam: "cpu cuda mps", optim.AdamW: "cpu cuda mps", optim.SGD: "cpu cuda mps"}
-    supported = (devices | {optim.Adagrad: "cpu"}).get(cls, "").split()
-    # Sharded CPU tensors and 16-bit ones have no dependable fused kernels.
-    return not has_sparse_gradients(model) and all(
-        p.device.type in supported
-        and p.is_floating_point()
-        and not (p.is_cpu and (is_sharded(p) or p.element_size() < 4))
-        for p in params
-    )
-
-
-def has_sparse_gradients(model: nn.Module) -> bool:
-    return any(isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse for m in model.modules())
 
 
 def _groups(params: Mapping[str, Tensor], rules: Any, cls: Any, path: str) -> list[dict[str, Any]]:

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -43,12 +42,3 @@ def align(saved: dict[str, Any], optimizer: Optimizer, names: list[list[str]]) -
     place = {name: index for index, name in enumerate(itertools.chain(*names))}
     before, state = list(itertools.chain(*saved["names"])), saved["optimizer"]["state"]
     saved["optimizer"]["state"] = {place[before[index]]: value for index, value in state.items()}
-
-
-def match_layouts(optimizer: Optimizer) -> None:
-    """Fused kernels pair elements by memory, and a checkpoint's tensors are all contiguous."""
-    for param, state in optimizer.state.items():
-        for key, value in state.items():
-            alike = isinstance(value, Tensor) and value.shape == param.shape and not value.is_sparse
-            if alike and value.stride() != param.stride():
-                state[key] = torch.empty_like(param, dtype=value.dtype).copy_(value)

@@ -14,7 +14,7 @@ from torch.optim import Optimizer, lr_scheduler
 from treadle.data.batches import leaves, map_leaves
 from treadle.distributed.collectives import local
 from treadle.errors import ConfigError
-from treadle.optim import matching
+from treadle.optim import layouts, matching
 from treadle.optim.phase import Phase
 from treadle.system.devices import host_copy
 
@@ -199,7 +199,7 @@ class Scheduled:
             reset = {key: new[key] for key in unscheduled if key in new}
             groups.append(saved | changed | reset | mechanics)
         self.optimizer.load_state_dict({**state["optimizer"], "param_groups": groups})
-        matching.match_layouts(self.optimizer)
+        layouts.match(self.optimizer)  # A checkpoint's tensors are all contiguous.
         self._steps = state["scheduler_steps"]
         if not rescheduled:
             if self._initial_schedule is not None:

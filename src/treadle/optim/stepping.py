@@ -7,12 +7,9 @@ from typing import Any
 import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from treadle.optim import fusing
+
 _WRAPPER_CODE = torch.optim.Optimizer.profile_hook_step(len).__code__
-_KERNELS: dict[type, Any] = {
-    torch.optim.Adam: torch._fused_adam_,
-    torch.optim.AdamW: torch._fused_adamw_,
-}
-_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 def take_step(optimizer: Any) -> None:
@@ -34,37 +31,17 @@ def take_step(optimizer: Any) -> None:
 
 def _step_fused_adam(optimizer: Any) -> bool:
     """The kernel call that torch would make, for one settled group on the CPU. False otherwise."""
-    kernel, (group, *others) = _KERNELS.get(type(optimizer)), optimizer.param_groups
-    if kernel is None or others or not group["fused"] or group["amsgrad"]:
+    group, *others = optimizer.param_groups
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or others or not group["fused"]:
         return False
-    decoupled = kernel is torch._fused_adamw_
     params = [param for param in group["params"] if param.grad is not None]
     states = [optimizer.state.get(param) for param in params]
     kinds = {(type(param), param.is_cpu, param.dtype) for param in params}
-    if (
-        kinds != {(torch.nn.Parameter, True, torch.float32)}
-        or not all(states)
-        or group.get("decoupled_weight_decay", decoupled) != decoupled
-    ):
+    if kinds != {(torch.nn.Parameter, True, torch.float32)} or not all(states):
         return False
-    steps = [state["step"] for state in states]
-    torch._foreach_add_(steps, _ONE, alpha=1.0)
-    with torch.no_grad():
-        kernel(
-            params,
-            [param.grad for param in params],
-            [state["exp_avg"] for state in states],
-            [state["exp_avg_sq"] for state in states],
-            [],
-            steps,
-            lr=group["lr"],
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
-            amsgrad=False,
-            maximize=group["maximize"],
-        )
+    moments = [[state[name] for state in states] for name in fusing.moment_names(group)]
+    columns = params, [param.grad for param in params], *moments
+    fusing.run_adam(optimizer, group, columns, [state["step"] for state in states])
     return True
 
 

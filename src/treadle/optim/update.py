@@ -16,8 +16,10 @@ from treadle.data.batches import map_tensors
 from treadle.data.feed import Window
 from treadle.distributed.collectives import equalize, local
 from treadle.errors import ConfigError
+from treadle.optim.fusing import is_fused
 from treadle.optim.gradients import Gradients, Measured, Riders, Task
 from treadle.optim.guards import OVERFLOW, Guard
+from treadle.optim.layouts import Layouts
 from treadle.optim.phase import Phase
 from treadle.optim.stepping import needs_closure, take_step
 from treadle.reporting.averages import Averages, Notes
@@ -58,6 +60,7 @@ class Updater:
         self._notes, self._averages = notes, averages
         self._clip = phase.grad_clip or runtime.config.grad_clip
         self.needs_closure = needs_closure(phase.optimizer)
+        self._layouts = Layouts(phase.optimizer) if is_fused(phase.optimizer) else None
         self.owned = {id(p) for group in phase.optimizer.param_groups for p in group["params"]}
         self._owned_count = sum(len(group["params"]) for group in phase.optimizer.param_groups)
 
@@ -104,6 +107,8 @@ class Updater:
             return objection
         if self.needs_closure:
             return self._search(task, measured)
+        if self._layouts:
+            self._layouts.match(new_gradients=self._before_update is not None)
         take_step(self.phase.optimizer)
         return None
 

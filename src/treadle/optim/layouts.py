@@ -1,0 +1,61 @@
+"""Fused kernels pair elements by their place in memory, and on the CPU they do not check."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+
+class Layouts:
+    """Keeps a fused optimiser right when the user's code assigns `.data` or `.grad`.
+
+    A factor from a QR or an SVD, for one, is stored column by column.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer, self._params = optimizer, _parameters(optimizer)
+        self._settle()
+        self._strides = [param.stride() for param in self._params]
+        self._changed = False
+
+    def match(self, new_gradients: bool) -> None:
+        # Once changed, always: DDP goes on giving gradients in the first layout.
+        self._changed = self._changed or self._strides != [p.stride() for p in self._params]
+        if self._changed or new_gradients:
+            self._settle()
+
+    def _settle(self) -> None:
+        for param in self._params:
+            if not is_dense(param):
+                param.data = param.data.contiguous()
+        match(self._optimizer)
+
+
+def is_dense(param: Tensor) -> bool:
+    """Whether its memory has no gaps, as a slice's may."""
+    return (
+        param.is_contiguous() or param.stride() == torch.empty_like(param, device="meta").stride()
+    )
+
+
+def match(optimizer: Optimizer) -> None:
+    """Lay gradients and moments out like their parameters."""
+    for param in _parameters(optimizer):
+        if _differs(param, param.grad):
+            param.grad = _like(param, param.grad)
+        state = optimizer.state.get(param, {})
+        state.update({key: _like(param, x) for key, x in state.items() if _differs(param, x)})
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def _differs(param: Tensor, value: Any) -> bool:
+    alike = isinstance(value, Tensor) and value.shape == param.shape and not value.is_sparse
+    return alike and value.stride() != param.stride()
+
+
+def _like(param: Tensor, value: Any) -> Tensor:
+    return torch.empty_like(param, dtype=value.dtype).copy_(value)
