@@ -365,6 +365,32 @@ def test_pictures_of_fields_and_of_the_rollout():
     assert len(list(Path("flat/images").glob("*.png"))) == 1
 
 
+class Rewrapping(OperatorTrainer):
+    def valid_step(self, batch):
+        return dict(super().valid_step(batch))
+
+
+class Redrawing(OperatorTrainer):
+    def log_pictures(self, batch, name):
+        super().log_pictures({"x": batch["x"], "y": batch["y"]}, name)
+
+
+def drawn(run_dir, cls=OperatorTrainer):
+    """The picture of the second batch, and how often the model ran. Its weights stay put."""
+    model, calls = Spectral(), []
+    model.register_forward_hook(lambda *_: calls.append(model.training))
+    config = {"max_steps": 1, "pictures": {"batches": [1]}, "optimizer": {"class": "SGD", "lr": 0}}
+    make(cls, model, fields(), fields(), run_dir=run_dir, **config).fit()
+    return Path(run_dir, "images/valid-batch1-fields-00000001.png").read_bytes(), calls.count(False)
+
+
+def test_pictures_take_no_pass_of_their_own_and_survive_overrides_and_ranks(tmp_path):
+    picture, passes = drawn("plain")
+    assert passes == len(fields())
+    assert drawn("rewrapped", Rewrapping) == drawn("redrawn", Redrawing) == (picture, passes + 1)
+    assert run_cases(2, {"two": (drawn, "ranks")}, tmp_path)["two"][0][0] == picture
+
+
 @pytest.mark.parametrize(
     ("attempt", "message"),
     [

@@ -19,6 +19,17 @@ _OOM_ADVICE = (
 )
 
 
+class Illustrated(dict[str, Any]):
+    """A validation step's values. `sketch()` draws what they were measured on.
+
+    If the batch is one for pictures, `log_pictures` gets that in its place, and needs no model.
+    """
+
+    def __init__(self, values: Mapping[str, Any], sketch: Callable[[], Any]) -> None:
+        super().__init__(values)
+        self.sketch = sketch
+
+
 def scalar(value: Any, name: str) -> Scalar:
     """A copy of a value to log. A tensor stays on its device."""
     if isinstance(value, Tensor):

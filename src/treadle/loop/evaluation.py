@@ -1,6 +1,7 @@
 """Passes over a loader without training, in which each sample counts once on any ranks."""
 
 import contextlib
+import functools
 import itertools
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -36,7 +37,7 @@ class Evaluator:
         self._micro_batch = runtime.config.micro_batch
         self._checked: set[str] = set()
         self._ema = ema
-        #: Of the last pass, the batches whose numbers were asked for.
+        #: Of the last pass, the batches whose numbers were asked for, or their sketches.
         self._kept: dict[int, Any] = {}
 
     @contextlib.contextmanager
@@ -124,22 +125,26 @@ class Evaluator:
         averages, notes = Averages(), self._notes
         self._kept = {}
 
-        def run(piece: Any) -> None:
+        def run(loaded: Loaded, piece: Any) -> None:
             notes.open("")
             notes.weight = steps.weight_of(piece, batch_weight)
+            values: Mapping[str, Any] = {}
             if notes.weight:
-                for name, value in steps.named(self._runtime.run(step, piece)).items():
-                    notes.add(name, value)
+                values = steps.named(self._runtime.run(step, piece))
             else:
                 self._runtime.strategy.idle()
+            for name, value in values.items():
+                notes.add(name, value)
+            if loaded.number in keep and loaded.number not in self._kept:
+                self._kept[loaded.number] = (
+                    values.sketch() if isinstance(values, steps.Illustrated) else loaded.batch
+                )
             for entry in notes.entries:
                 averages.add(*entry)
 
         try:
             for loaded, piece in self._in_step(self._pieces(source, limit), signals):
-                if loaded.number in keep:
-                    self._kept[loaded.number] = loaded.batch
-                self._run(run, piece)
+                self._run(functools.partial(run, loaded), piece)
         finally:
             notes.close()
         return averages.compute(self._world)

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
+from torch import Tensor
 
 from treadle.errors import ConfigError
 
 Pixels = NDArray[np.uint8]
+_GAP = 2
 
 
 def grid(images: Any, columns: int | None, value_range: tuple[float, float] | None) -> Pixels:
@@ -29,20 +30,24 @@ def grid(images: Any, columns: int | None, value_range: tuple[float, float] | No
             "images must be shaped (N, C, H, W), (C, H, W) or (H, W), with 1 or 3 channels, not "
             f"{tuple(given.shape)}."
         )
+    cells = _as_bytes(batch, value_range).permute(0, 2, 3, 1).numpy()
+    count, height, width, _ = cells.shape
+    columns = min(columns or math.ceil(math.sqrt(count)), count)
+    down, across = height + _GAP, width + _GAP
+    size = math.ceil(count / columns) * down - _GAP, columns * across - _GAP, 3
+    sheet = np.full(size, 128, np.uint8)
+    for index, cell in enumerate(cells):
+        top, left = index // columns * down, index % columns * across
+        sheet[top : top + height, left : left + width] = cell
+    return sheet
+
+
+def _as_bytes(batch: Tensor, value_range: tuple[float, float] | None) -> Tensor:
+    if value_range is None and batch.dtype == torch.uint8:
+        return batch
     values = batch.float().nan_to_num(0, 0, 0)
-    if value_range is None:
-        top = 255.0 if batch.dtype == torch.uint8 else 1.0
-        value_range = min(0.0, values.min().item()), max(top, values.max().item())
-    low, high = value_range
-    values = ((values - low) / (high - low or 1)).clamp(0, 1).expand(-1, 3, -1, -1)
-    columns = min(columns or math.ceil(math.sqrt(len(values))), len(values))
-    gap = 2 if len(values) > 1 else 0
-    values = F.pad(values, (0, gap, 0, gap, 0, 0, 0, -len(values) % columns), value=0.5)
-    _, _, height, width = values.shape
-    sheet = values.reshape(-1, columns, 3, height, width).permute(0, 3, 1, 4, 2)
-    sheet = sheet.reshape(-1, columns * width, 3)
-    sheet = sheet[: len(sheet) - gap, : columns * width - gap]
-    return (sheet * 255).round().to(torch.uint8).contiguous().numpy()
+    low, high = value_range or (min(0.0, values.min().item()), max(1.0, values.max().item()))
+    return (((values - low) / (high - low or 1)).clamp(0, 1) * 255).round().to(torch.uint8)
 
 
 def png(pixels: Pixels) -> bytes:
@@ -54,7 +59,11 @@ def png(pixels: Pixels) -> bytes:
         )
 
     height, width, _ = pixels.shape
-    rows = b"".join(b"\0" + row.tobytes() for row in pixels)
+    # PNG's filter 2 stores each row as its difference from the one above, which packs faster.
+    lines = pixels.reshape(height, -1)
+    rows = np.full((height, 1 + 3 * width), 2, np.uint8)
+    rows[0, 1:] = lines[0]
+    np.subtract(lines[1:], lines[:-1], out=rows[1:, 1:])
     header = struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
-    parts = chunk(b"IHDR", header), chunk(b"IDAT", zlib.compress(rows)), chunk(b"IEND", b"")
+    parts = chunk(b"IHDR", header), chunk(b"IDAT", zlib.compress(rows.data, 3)), chunk(b"IEND", b"")
     return b"\x89PNG\r\n\x1a\n" + b"".join(parts)

@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 
 from treadle.checkpoint.files import ATTRIBUTE
 from treadle.checkpoint.finding import read_source, saved_modules
-from treadle.compute.calling import Signatures, named_functions
+from treadle.compute.calling import Signatures, inherits, named_functions
+from treadle.compute.steps import Illustrated
 from treadle.config.loading import Source
 from treadle.data import batches
 from treadle.errors import ConfigError, listing, suggest
@@ -106,6 +107,8 @@ class OperatorTrainer(Trainer):
         if self.state.valid_set in self.config.rollout:
             for name in self.metrics or scores:
                 values |= {f"{name}/step{n}": value for n, value in enumerate(scores[name], 1)}
+        if inherits(self.log_pictures, OperatorTrainer):  # Another would expect the batch.
+            return Illustrated(values, lambda: surrogate.sketch(batch, frame))
         return values
 
     def predict_step(self, batch: Any) -> Any:
@@ -119,6 +122,11 @@ class OperatorTrainer(Trainer):
         return len(target) if isinstance(target, Tensor) else super().batch_weight(batch)
 
     def log_pictures(self, batch: Any, name: str) -> None:
+        sketch = batch if isinstance(batch, fields.Sketch) else self.__sketch(batch)
+        if sketch.panels is not None:
+            self.log_images(f"{name}/fields", sketch.panels, columns=4)
+
+    def __sketch(self, batch: Any) -> fields.Sketch:
         surrogate = self.__surrogate()
         if batches.sliceable_size(batch):
             batch = batches.split(batch, fields.MOST_SAMPLES)[0]
@@ -126,10 +134,7 @@ class OperatorTrainer(Trainer):
             *_, frame = surrogate.training_frames(batch)
         else:
             *_, frame = surrogate.valid_frames(batch, self.state.valid_set)
-        given = surrogate.as_dict(batch).get(surrogate.layout.window)
-        images = fields.panels(given, frame.batch.get(self.config.target_key), frame.output)
-        if images is not None:
-            self.log_images(f"{name}/fields", images, columns=4)
+        return surrogate.sketch(batch, frame)
 
     def _treadle_recipe(self) -> Recipe:
         recipe = super()._treadle_recipe()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from treadle.compute.calling import Signatures, pick
 from treadle.data import batches
 from treadle.errors import ConfigError
+from treadle.reporting.fields import Sketch
 from treadle.trainers import rollout
 from treadle.trainers.normalizer import Normalizer
 from treadle.trainers.options import OperatorConfig
@@ -95,6 +96,10 @@ class Surrogate:
         keys += self.config.loss_keys if signature.open_ended else []
         value: Tensor = function(output, target, **pick(frame.batch, keys, "the loss's arguments"))
         return value / len(output) if getattr(function, "reduction", None) == "sum" else value
+
+    def sketch(self, batch: Any, frame: Frame) -> Sketch:
+        given = self.as_dict(batch).get(self.layout.window)
+        return Sketch(given, frame.batch.get(self.config.target_key), frame.output)
 
     def fields_to_normalize(self, batch: Any) -> Batch:
         step = {"step": 0} if self.config.unroll and self.processor_steps else {}
