@@ -11,7 +11,7 @@ import torch
 import torch.utils.checkpoint
 from torch.utils.data import DataLoader, random_split
 
-from tests.distributed.ranks import STRATEGIES, run_cases, strategy_options, whole
+from tests.distributed.ranks import FSDP, STRATEGIES, needs_fsdp, run_cases, strategy_options, whole
 from tests.optim.test_guards import exhaust
 from tests.support import Regression, checkpoints, distance, hook, loader, make, mlp, points
 
@@ -112,6 +112,14 @@ def failed_write(strategy):
     make(callbacks=[hook(on_step_end=block)], **options | strategy_options(strategy)).fit()
 
 
+def overflowing_shard():
+    def overflow(trainer):
+        trainer.model[0].bias.data.to_local().fill_(math.inf)
+
+    options = {"run_dir": "overflowed", "save_every": "1 step"} | strategy_options("fsdp")
+    make(callbacks=[on_rank_one(overflow, step=3)], **options).fit()
+
+
 def diverged_replica():
     make(callbacks=[on_rank_one(lambda trainer: trainer.model[2].bias.data.add_(1e-12))]).fit()
 
@@ -186,7 +194,7 @@ def found(folder):
         cases |= {(case, strategy): (case, strategy) for strategy in STRATEGIES}
     singles = [odd_keys, stop_on_one_rank, signal_in_validation, time_limit, diverged_replica]
     singles += [unsaveable_on_one_rank, sync_batchnorm, wrapped, synced_norm_with_one_batch]
-    singles += [unseeded_split, scorer_on_one_rank]
+    singles += [unseeded_split, scorer_on_one_rank, *([overflowing_shard] if FSDP else [])]
     return run_cases(2, cases | {case: (case,) for case in singles}, folder)
 
 
@@ -237,6 +245,13 @@ def test_metrics_are_matched_by_name(found):
     for metrics in found[odd_keys]:
         for kind in ("train", "valid"):
             assert [metrics[f"{kind}/{key}"] for key in ("only0", "only1", "both")] == [5, 5, 0.5]
+
+
+@needs_fsdp
+def test_shard_that_overflows_never_displaces_a_good_checkpoint(found, folder):
+    for kind, message, _ in found[overflowing_shard]:
+        assert kind == "DivergedError" and "not finite at step 3 (0.bias)" in message
+    assert checkpoints(folder / "overflowed") == [2]
 
 
 def test_stop_and_time_are_joint(found):

@@ -16,6 +16,7 @@ from treadle.checkpoint.snapshot import Snapshot
 from treadle.checkpoint.weights import load_into, module_state
 from treadle.compute.modules import Modules
 from treadle.config import to_plain
+from treadle.distributed.collectives import is_sharded, local
 from treadle.errors import DivergedError, listing
 from treadle.loop.recipe import Recipe
 from treadle.loop.training import Training
@@ -66,6 +67,10 @@ class Persistence:
     def collect(self) -> dict[str, Any]:
         modules, training = self._runtime.modules, self._training
         modules.check_replicas(self._world)
+        weights = module_state(self._model)
+        if self._runtime.strategy.mesh is not None:  # The writer never sees other ranks' shards.
+            shards = {key: local(value) for key, value in weights.items() if is_sharded(value)}
+            _refuse_weights(sorted(self._anywhere(self._broken(shards))), self._state.step)
         own = {
             "extra": self._state.extra,
             "extra_on_device": extras.on_device(self._state.extra),
@@ -76,7 +81,7 @@ class Persistence:
         }
         return {
             "format": files.FORMAT,
-            "model": module_state(self._model),
+            "model": weights,
             "ema": training.ema and training.ema.weights(),
             **self._state.counters(),
             "config": self.config,
@@ -154,7 +159,9 @@ class Persistence:
             if self._training.ema:
                 self._training.ema.restart()  # The hook may have set the initial weights.
         # Some models hold -inf on purpose, as a mask among their parameters.
-        self._finite_keys = [k for k, p in self._model.named_parameters() if _is_finite(p)]
+        params = dict(self._model.named_parameters())
+        masks = self._anywhere([key for key, p in params.items() if not _is_finite(local(p))])
+        self._finite_keys = [key for key in params if key not in masks]
         users = {"model": module_state(self._model), "extra": self._state.extra}
         users |= self._attached(modules=True) | self._attached(modules=False)
         self._world.jointly(lambda: Snapshot().take(users, copy=False))
@@ -196,13 +203,22 @@ class Persistence:
 
     def check_finite(self, snapshot: Mapping[str, Any]) -> None:
         """Weights can overflow within an update, and must not then displace a good checkpoint."""
-        weights = snapshot["model"]
-        if broken := [key for key in self._finite_keys if not _is_finite(weights.get(key))]:
-            raise DivergedError(
-                f"the weights are not finite at step {snapshot['step']} ({listing(broken, 3)}), so "
-                "they were not saved. Earlier checkpoints are kept. Lower the learning rate, or "
-                "keep the parameters in a wider dtype."
-            )
+        _refuse_weights(self._broken(snapshot["model"]), snapshot["step"])
+
+    def _broken(self, weights: Mapping[str, Any]) -> list[str]:
+        return [key for key in self._finite_keys if not _is_finite(weights.get(key))]
+
+    def _anywhere(self, keys: list[str]) -> set[str]:
+        return set().union(*self._world.gather(keys))
+
+
+def _refuse_weights(broken: list[str], step: int) -> None:
+    if broken:
+        raise DivergedError(
+            f"the weights are not finite at step {step} ({listing(broken, 3)}), so they were not "
+            "saved. Earlier checkpoints are kept. Lower the learning rate, or keep the parameters "
+            "in a wider dtype."
+        )
 
 
 def _is_finite(value: Any) -> bool:
