@@ -48,12 +48,18 @@ def has_been_loaded(model: nn.Module) -> bool:
     return any(module in _loaded for module in model.modules())
 
 
-def initialize(roots: Mapping[str, nn.Module], source: Source, strict: bool, since: int) -> None:
-    """Load `init_from` into the model, and point out the other modules that it has weights for.
+def initialize(
+    roots: Mapping[str, nn.Module],
+    content: Mapping[str, Any],
+    source: Source,
+    strict: bool,
+    since: int,
+) -> None:
+    """Load `init_from`'s `content` into the model, and point out other modules that it holds.
 
     What `load_weights` has loaded `since` that moment stays, as it was asked for later.
     """
-    content, model = read_source(source), roots["model"]
+    model = roots["model"]
     weights = _matching_part(content["model"], model)
     for path, module in model.named_modules():
         if _loaded.get(module, -1) > since:
@@ -62,18 +68,12 @@ def initialize(roots: Mapping[str, nn.Module], source: Source, strict: bool, sin
     load_into(model, weights, str(source), strict)
     for name, module in roots.items():
         saved = content.get(files.ATTRIBUTE + name)
-        if saved and not _fills_itself(module) and not _equal(saved, module_state(module)):
+        if saved and not _equal(saved, module_state(module)):
             log.warning(
                 "init_from loads only the model, so self.%s differs from the one in %s. To take "
                 "that too, call load_weights with part=%r.",
                 *(name, source, name),
             )
-
-
-def _fills_itself(module: nn.Module) -> bool:
-    """Whether it holds only empty buffers, as the operator trainer's normaliser does at first."""
-    bare = not (module._parameters or module._modules)
-    return bare and all(b is not None and not b.numel() for b in module._buffers.values())
 
 
 def _equal(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:

@@ -48,6 +48,8 @@ class Recipe:
 
     #: The part of the model that `ema` averages, if not all of it.
     averaged: nn.Module | None = None
+    #: Takes out of `init_from`'s checkpoint what belongs with the model's weights.
+    inherit: Callable[[dict[str, Any]], None] | None = None
     #: Runs after any checkpoint is restored, and before the first step or evaluation.
     prepare: Callable[[Survey], None] | None = None
     after_step: Callable[[], None] | None = None

@@ -11,6 +11,7 @@ import torch
 from torch.optim import Optimizer
 
 from treadle.checkpoint import weights
+from treadle.checkpoint.finding import read_source
 from treadle.compute.runtime import Runtime
 from treadle.config import TrainConfig, make_config
 from treadle.config.length import RunLength
@@ -138,7 +139,10 @@ class Session:
     def _make_runtime(self, recipe: Recipe, stack: contextlib.ExitStack) -> Runtime:
         config, roots = recipe.config, recipe.modules()
         if config.init_from and not self._has_weights:
-            weights.initialize(roots, config.init_from, config.init_strict, self._made_at)
+            content = read_source(config.init_from)
+            if recipe.inherit:
+                recipe.inherit(content)
+            weights.initialize(roots, content, config.init_from, config.init_strict, self._made_at)
         self._has_weights, self._fixed["init_from"] = True, config.init_from
         runtime = Runtime(config, recipe.device, self._world, roots)
         stack.enter_context(runtime.compiled(recipe.model))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from treadle.checkpoint.files import ATTRIBUTE
-from treadle.checkpoint.finding import read_source, saved_modules
+from treadle.checkpoint.finding import saved_modules
 from treadle.compute.calling import Signatures, inherits, named_functions
 from treadle.compute.steps import Illustrated
 from treadle.config.loading import Source
@@ -69,7 +69,7 @@ class OperatorTrainer(Trainer):
         self.metrics = default_metrics if metrics is None else named_functions(metrics, "metrics")
         self.processor, self.regularizer = processor, regularizer
         self.normalizer = Normalizer(self.config.normalize)
-        self.__signatures, self.__is_new = Signatures(), True
+        self.__signatures = Signatures()
         if processor is not None:
             _check_has(processor, "processor", "preprocess", "postprocess")
             if hasattr(processor, "to"):  # Module.to on a parent would not call an override of it.
@@ -138,7 +138,8 @@ class OperatorTrainer(Trainer):
 
     def _treadle_recipe(self) -> Recipe:
         recipe = super()._treadle_recipe()
-        recipe.prepare, recipe.draw_figures = self.__find_statistics, self.__draw_rollout_error
+        recipe.inherit, recipe.prepare = self.__inherit_statistics, self.__find_statistics
+        recipe.draw_figures = self.__draw_rollout_error
         return recipe
 
     def __surrogate(self) -> Surrogate:
@@ -148,9 +149,6 @@ class OperatorTrainer(Trainer):
     def __find_statistics(self, survey: Survey) -> None:
         if self.normalizer.keys != self.config.normalize:
             raise ConfigError("'normalize' cannot change once the trainer is made.")
-        if self.config.init_from and self.__is_new and self.state.step == 0:
-            self.__inherit_statistics(self.config.init_from)
-        self.__is_new = False
         if self.normalizer.fitted:
             return
         if self.train_loader is None:
@@ -161,15 +159,15 @@ class OperatorTrainer(Trainer):
         chosen = self.__surrogate().fields_to_normalize
         self.normalizer.fit(((n, chosen(batch)) for n, batch in survey()), self.world)
 
-    def __inherit_statistics(self, source: str) -> None:
+    def __inherit_statistics(self, content: dict[str, Any]) -> None:
         """The weights expect these, whatever the new data's own are."""
-        content = read_source(source)
+        source = self.config.init_from
         if "processor" in saved_modules(content) and self.processor is None:
             log.warning("%s was trained with a processor, but this trainer has none.", source)
         theirs, ours = content.get("config", {}).get("normalize", []), self.config.normalize
         if set(theirs) != set(ours):
             log.warning("normalize is %s, but %s was saved with %s.", ours, source, theirs)
-        self.normalizer.adopt(content.get(f"{ATTRIBUTE}normalizer", {}))
+        self.normalizer.adopt(content.pop(f"{ATTRIBUTE}normalizer", {}))
 
     def __draw_rollout_error(self, name: str, figures: Mapping[str, float]) -> None:
         if name in self.config.rollout and importlib.util.find_spec("matplotlib"):
