@@ -5,6 +5,7 @@ import types
 import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
+from torch.utils.data import default_collate
 
 from treadle import ConfigError
 from treadle.data import batches
@@ -76,3 +77,31 @@ def test_outputs_join_by_structure_and_ragged_ones_become_lists():
     parts = [{"a": Pair(torch.zeros(2, n), ["p", "q"])} for n in (1, 2)]
     joined = batches.join(parts, [3, 2, 1, 0])["a"]
     assert [row.shape for row in joined.x] == [(2,), (2,), (1,), (1,)] and joined.y == list("qpqp")
+
+
+@pytest.mark.parametrize(
+    "listed",
+    [
+        [[0], [1, 4, 5], []],
+        [[0], [1], [2]],
+        ([0, 1, 2], None, [3]),
+        [{"id": 1}, {"id": 2}, {"id": 3}],
+        [None, "b", None],
+        list(torch.arange(3)),
+    ],
+)
+def test_list_with_an_entry_for_each_sample_is_sliced(listed):
+    parts = batches.split({"x": torch.ones(3), "listed": listed}, 2)
+    assert [part["listed"] for part in parts] == [listed[:2], listed[2:]]
+
+
+def test_fields_are_not_taken_for_samples_when_there_are_as_many():
+    samples = [{"views": [n, -n], "captions": [f"a{n}", f"b{n}"]} for n in (1, 2)]
+    parts = batches.split(default_collate(samples), 1)
+    assert parts == [default_collate([sample]) for sample in samples]
+
+
+@pytest.mark.parametrize("listed", [[[0, 1], [2, 3]], [torch.ones(1, 4), torch.ones(1, 4)]])
+def test_list_that_could_be_samples_or_fields_is_refused(listed):
+    with pytest.raises(ConfigError, match="cannot tell whether a list of 2"):
+        batches.split({"x": torch.ones(2), "listed": listed}, 1)

@@ -93,9 +93,13 @@ def _is_column(node: Any) -> bool:
     return type(node) in (list, tuple) and bool(node) and all(isinstance(x, plain) for x in node)
 
 
+def _has_rows(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor | np.ndarray) and leaf.ndim > 0
+
+
 def _lengths(batch: Any) -> set[int]:
     found = list(leaves(batch, _is_column))
-    arrays = {len(x) for x in found if isinstance(x, Tensor | np.ndarray) and x.ndim}
+    arrays = {len(x) for x in found if _has_rows(x)}
     lengths = arrays or {len(x) for x in found if _is_column(x)}
     # A leading 1 beside other lengths is something that the samples share, such as a grid.
     return lengths - {1} or lengths
@@ -131,15 +135,39 @@ def split(batch: Any, most: int) -> list[Any]:
             f"micro_batch cannot slice {describe(batch)}: it needs tensors that share their first "
             "dimension. Use a smaller batch_size with accumulate."
         )
+    if size <= most:
+        return [batch]
+
+    def is_listed(node: Any) -> bool:
+        return _is_column(node) or (node is not batch and _lists_samples(node, size))
 
     def part(start: int) -> Any:
         def cut(leaf: Any) -> Any:
-            rows = _is_column(leaf) or (isinstance(leaf, Tensor | np.ndarray) and leaf.ndim)
+            rows = type(leaf) in (list, tuple) or _has_rows(leaf)
             return leaf[start : start + most] if rows and len(leaf) == size else leaf
 
-        return map_leaves(cut, batch, _is_column)
+        return map_leaves(cut, batch, is_listed)
 
-    return [batch] if size <= most else [part(start) for start in range(0, size, most)]
+    return [part(start) for start in range(0, size, most)]
+
+
+def _lists_samples(node: Any, size: int) -> bool:
+    """Whether a list has an entry for each sample, and not fields with a row for each."""
+    if type(node) not in (list, tuple) or len(node) != size:
+        return False
+    like_fields = [size in _lengths(entry) for entry in node]
+    if any(map(_has_rows, leaves(node))):
+        if any(like_fields):
+            return False
+    elif not all(like_fields):
+        return not any(like_fields) or len({type(x) for x in node if x is not None}) == 1
+    elif all(type(entry) is tuple and isinstance(entry[0], str) for entry in node):
+        return False  # The default collation turns lists of strings round like this.
+    raise ConfigError(
+        f"micro_batch cannot tell whether a list of {size} in a batch of {size} has an entry for "
+        f"each sample: {node!r:.80}. Collate it into a tensor, or use a smaller batch_size with "
+        "accumulate."
+    )
 
 
 def row_counts(joined: Any) -> set[int]:
