@@ -20,11 +20,13 @@ def _members(attributes: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for name, value in attributes.items():
         if name in ("train_loader", "valid_loader", "callbacks"):
             continue
+        members = [(name, value)]
         if type(value) in (list, tuple, dict):
             items = value.items() if isinstance(value, dict) else enumerate(value)
-            yield from ((f"{name}.{key}", item) for key, item in items)
-        else:  # In a module, a lone parameter is moved, shared and saved like any other.
-            yield name, nn.ParameterList([value]) if isinstance(value, nn.Parameter) else value
+            members = [(f"{name}.{key}", item) for key, item in items]
+        for path, item in members:
+            # In a module, a lone parameter is moved, shared and saved like any other.
+            yield path, nn.ParameterList([item]) if isinstance(item, nn.Parameter) else item
 
 
 def find_modules(attributes: Mapping[str, Any], callbacks: Iterable[Any]) -> dict[str, nn.Module]:

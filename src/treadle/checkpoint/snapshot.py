@@ -1,5 +1,6 @@
 """A private copy of the state, which the writer can save while training goes on."""
 
+import codecs
 from collections import Counter, OrderedDict
 from typing import Any
 
@@ -12,6 +13,13 @@ from treadle.errors import CheckpointError
 _ATOMS = {type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, torch.device}
 _DICTS = (dict, OrderedDict, Counter)
 _SEQUENCES = (list, tuple, set)
+
+
+class _NoBytes(bytes):
+    """Pickle writes b"" as a call that `weights_only` refuses. This is how it writes the others."""
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        return codecs.encode, ("", "latin1")
 
 
 class Snapshot:
@@ -37,7 +45,7 @@ class Snapshot:
     def _visit(self, node: Any, path: str) -> Any:
         kind = type(node)
         if kind in _ATOMS:
-            return node
+            return _NoBytes() if kind is bytes and not node else node
         if kind in (Tensor, nn.Parameter):
             return self._tensor(node.detach(), path) if self._copying else node
         if kind in _DICTS:

@@ -105,13 +105,16 @@ def _shapes(state: Mapping[str, Any]) -> dict[str, Any]:
 
 def _size_empty_buffers(module: nn.Module, weights: Mapping[str, Any]) -> None:
     """A buffer that is empty or None is waiting to be fitted, as a normaliser's are."""
+    near = next(itertools.chain(module.parameters(), module.buffers()), None)
     for path, owner in module.named_modules():
         for name, buffer in owner._buffers.items():
             saved = weights.get(f"{path}.{name}" if path else name)
             if isinstance(saved, Tensor) and buffer is not None and not buffer.numel():
                 buffer.data = saved.to(buffer.device, copy=True)
             elif isinstance(saved, Tensor) and buffer is None and not owner._parameters:
-                owner._buffers[name] = saved.clone()
+                owner._buffers[name] = saved.to(
+                    saved.device if near is None else near.device, copy=True
+                )
 
 
 def load_into(module: nn.Module, weights: dict[str, Any], origin: str, strict: bool = True) -> Any:

@@ -48,6 +48,11 @@ class Modules:
     def buffers(self) -> list[Any]:
         return [home[name] for home, name in self._buffer_slots if home[name] is not None]
 
+    def move_buffers(self, device: torch.device) -> None:
+        for home, name in self._buffer_slots:
+            if (buffer := home[name]) is not None:
+                home[name] = buffer.to(device)
+
     def remember_buffers(self) -> None:
         """A forward changes buffers, which a step that is then dropped must take back."""
         if not self._buffer_slots or not (buffers := self.buffers()):
@@ -76,10 +81,13 @@ class Modules:
                     module.eval()
             yield
         finally:
-            # Parents come first, so each child has the last word. Some act on the call to train.
-            for module, training in modes:
+            # Some modules act on the call to train. It reaches their children too, and one that
+            # has two parents may come before the second, so those take another round.
+            for module, training in modes * 2:
                 if module.training != training:
                     module.train(training)
+            for module, training in modes:
+                vars(module)["training"] = training
 
     @contextlib.contextmanager
     def unsynced(self) -> Iterator[None]:

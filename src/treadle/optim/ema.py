@@ -1,7 +1,7 @@
 """An exponential moving average of a module's weights."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -25,17 +25,18 @@ class Ema:
         self._sealed: list[int] = []
         self.restart()
 
-    def restart(self) -> None:
-        """Begin from the live weights."""
+    def restart(self, only: Collection[str] | None = None) -> None:
+        """Begin from the live weights. A buffer that is still to be filled is left to itself."""
         self._average, self._slots, self._aliases = {}, [], {}
         first_names: dict[int, str] = {}
         for path, module in self._part.named_modules(remove_duplicate=False):
             homes: list[dict[str, Any]] = [module._parameters, module._buffers]
             for home in homes:
                 for key, tensor in home.items():
-                    if tensor is None or key in module._non_persistent_buffers_set:
-                        continue
                     name = self._prefix + (f"{path}.{key}" if path else key)
+                    unfilled = tensor is None or not tensor.numel() or (only and name not in only)
+                    if unfilled or key in module._non_persistent_buffers_set:
+                        continue
                     self._aliases[name] = first_names.setdefault(id(tensor), name)
                     if self._aliases[name] == name:
                         self._add(home, key, name, is_buffer=home is module._buffers)
@@ -120,5 +121,6 @@ class Ema:
     @torch.no_grad()
     def load(self, weights: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
         self._updates = state["updates"]
+        self.restart(only=weights)  # Restoring the model may have filled a buffer.
         for name, average in self._average.items():
             local(average).copy_(local(weights[name]))
