@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -80,8 +79,7 @@ class Trainer:
         self.world = world.join(self.device, Interval.parse(self.config.distributed.timeout).amount)
         if self.config.strategy != "fsdp":
             model.to(self.device)
-        seed = self.world.broadcast(int(torch.randint(2**31, (), device="cpu")))
-        self._treadle = Session(self.world, seed, given, self.config.device)
+        self._treadle = Session(self.world, given, self.config.device)
 
     # What to compute
 
@@ -182,9 +180,11 @@ class Trainer:
                 if self.__step(run.training):
                     run.reporter.progress.step()
                     if "on_step_end" in run.hooks or "before_update" in run.hooks:
+                        run.training.reseed("step end", self.state.step)
                         run.hooks.call("on_step_end")
                         run.decisions.agree()
             result = run.finish(stop_reason)
+            run.training.reseed("fit end")
             run.hooks.call("on_fit_end")
             run.decisions.agree()
             run.leave_if_signalled()
@@ -231,12 +231,12 @@ class Trainer:
             run.training.adopt_new_modules()
             self.__follow_loader(run, keep_position=True)
         run.begin()
-        if self.state.epoch_step and "on_epoch_start" in run.hooks and not run.stop_reason():
+        if run.training.epoch_start and "on_epoch_start" in run.hooks:
             with run.persistence.at_epoch_start(), self._treadle.muted():
                 self.__start_epoch(run, again=True)
 
     def __start_epoch(self, run: Run, again: bool = False) -> None:
-        run.training.reseed("epoch start", self.state.epoch)
+        run.training.begin_epoch()
         run.hooks.call("on_epoch_start")
         self.__refuse_replaced_parts(run)
         self.__follow_loader(run, keep_position=again)
@@ -272,12 +272,15 @@ class Trainer:
 
         A dict of loaders gives a dict, and `state.valid_set` has each one's name meanwhile.
         """
+        seed = self._treadle.prediction_seed(self.config)
         with self._treadle.evaluating(self._treadle_recipe()) as validator:
             if isinstance(loader, Mapping):
-                with self._treadle.open_sets(loader) as sources:
-                    return {key: validator.predict(sources[str(key)], str(key)) for key in loader}
-            with contextlib.closing(self._treadle.open(loader, "the loader")) as source:
-                return validator.predict(source, None)
+                with self._treadle.open_sets(loader, seed) as sets:
+                    return {
+                        key: validator.predict(sets[str(key)], str(key), seed) for key in loader
+                    }
+            with contextlib.closing(self._treadle.open(loader, "the loader", seed)) as source:
+                return validator.predict(source, None, seed)
 
     def benchmark(self, steps: int = 20, warmup: int = 5) -> dict[str, float]:
         """Time a few steps, and leave the trainer as it was."""

@@ -16,7 +16,6 @@ from tests.support import (
     Augmented,
     Tokens,
     distance,
-    hook,
     loader,
     make,
     mlp,
@@ -191,8 +190,8 @@ def noise_and_messages():
     handler = logging.handlers.BufferingHandler(99)
     logging.getLogger("treadle").addHandler(handler)
     drawn = []
-    watch = hook(before_update=lambda t: drawn.append(torch.rand(()).item()))
-    result = make(train=list(loader()), callbacks=[watch], max_steps=2, progress="lines").fit()
+    (model := mlp()).register_forward_hook(lambda *_: drawn.append(torch.rand(()).item()))
+    result = make(model=model, train=list(loader()), max_steps=2, progress="lines").fit()
     logging.getLogger("treadle").removeHandler(handler)
     return drawn, result, " ".join(record.getMessage() for record in handler.buffer)
 

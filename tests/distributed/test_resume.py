@@ -1,5 +1,6 @@
 import collections
 import itertools
+import os
 import pickle
 import shutil
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tests.distributed.ranks import FSDP, STRATEGIES, needs_fsdp, run_cases, strategy_options, whole
 from tests.support import (
@@ -87,6 +89,19 @@ def finish(run_dir, strategy, batch_size):
     return part_of_an_epoch(run_dir, strategy, batch_size, max_epochs=1)
 
 
+def uneven_stateful_shares():
+    def run(name, *callbacks):
+        rank = int(os.environ["RANK"])
+        train = StatefulDataLoader(points(8 + 12 * rank, seed=rank), 4, shuffle=True)
+        trainer = make(train=train, callbacks=callbacks, run_dir=f"uneven-{name}", seed=0)
+        trainer.fit()
+        return whole(trainer.model), trainer.state.samples
+
+    for step in (2, 3, 4, 5, 8):
+        run("broken", stop_at(step))
+    return run("broken"), run("whole")
+
+
 def several_checkpoints():
     options = {"save_every": "1 step", "keep_last": 2, "run_dir": "several", "max_steps": 4}
     make(**options | strategy_options("fsdp")).fit()
@@ -97,7 +112,8 @@ def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("resume")
     on_two = {name: (stop_and_continue, name) for name in STRATEGIES}
     on_two |= {f"begin {name}": (begin, name, name) for name in ("ddp", *FSDP)}
-    two = run_cases(2, on_two | {"several": (several_checkpoints,)}, folder)
+    on_two |= {"several": (several_checkpoints,), "uneven": (uneven_stateful_shares,)}
+    two = run_cases(2, on_two, folder)
     moves = list(itertools.product(("ddp", *FSDP), repeat=2))
     for before, after in moves:
         shutil.copytree(folder / before, folder / f"{before}-to-{after}")
@@ -113,6 +129,12 @@ def runs(tmp_path_factory):
 def test_resume_is_bit_exact_on_two_and_three_ranks(runs, strategy):
     for broken, unbroken in runs[1][strategy] + runs[2][strategy]:
         assert_identical(broken, unbroken)
+
+
+def test_share_that_was_used_up_is_not_read_again(runs):
+    for broken, unbroken in runs[1]["uneven"]:
+        assert_identical(broken, unbroken)
+        assert broken[1] == 2 * (8 + 20)
 
 
 @pytest.mark.parametrize("before", ["ddp", *FSDP])

@@ -1,6 +1,9 @@
 """A resumed run calls some hooks again. What they set up is redone; what they change is not."""
 
+import itertools
+import os
 import random
+import signal
 
 import pytest
 import torch
@@ -85,7 +88,47 @@ class Aliasing(Regression):
         self.state.extra["last"] = self.centre * 2
 
 
-HOOKED = [Curriculum, FineTuning, Initialising, Forgetting, Distilling, Aliasing]
+class Annealing(Regression):
+    def on_epoch_start(self):
+        self.gain = self.scheduled.get("gain", 1) + self.state.samples / 100
+
+    def train_step(self, batch):
+        return super().train_step(batch) * self.gain
+
+    def on_epoch_end(self):
+        self.state.extra["gain"] = self.gain
+
+
+class Staged(Regression):
+    def on_fit_start(self):
+        self._stages = [DataLoader(points(28, seed), 4, shuffle=True) for seed in range(3)]
+
+    def on_epoch_start(self):
+        self.train_loader = self._stages[self.state.epoch // 2]
+
+
+class Endless:
+    def __iter__(self):
+        return (random.randrange(20) for _ in itertools.count())
+
+
+class Streaming(Regression):
+    def on_epoch_start(self):
+        if self.state.epoch:
+            self.train_loader = DataLoader(points(), 4, sampler=Endless())
+
+
+HOOKED = [
+    Annealing,
+    Staged,
+    Streaming,
+    Curriculum,
+    FineTuning,
+    Initialising,
+    Forgetting,
+    Distilling,
+    Aliasing,
+]
 
 
 @pytest.mark.parametrize("cls", HOOKED)
@@ -98,6 +141,23 @@ def test_resumed_run_equals_an_unbroken_one(cls, step, per_epoch):
 
     run("run", step)
     assert_identical(run("run", 13), run("whole", 13))
+
+
+@pytest.mark.parametrize("step", [5, 8, 10])
+def test_epoch_keeps_its_set_up_when_its_validation_is_interrupted(step):
+    def interrupt(trainer):
+        if trainer.state.step == step:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def run(run_dir, *callbacks):
+        options = {"schedules": {"gain": {"peak": 2, "decay": "linear"}}, "seed": 0}
+        options |= {"validate_every": "1 step", "run_dir": run_dir}
+        make(Annealing, valid=loader(), callbacks=callbacks, **options).fit()
+        return final_state(run_dir)
+
+    with pytest.raises(SystemExit):
+        run("run", hook(on_valid_start=interrupt))
+    assert_identical(run("run"), run("whole"))
 
 
 def test_loader_of_another_kind_than_its_placeholder_resumes_exactly():

@@ -101,3 +101,23 @@ def test_each_metric_has_its_own_mode():
         best = newest(trainer.fit().run_dir)["ledger"]["best"]
         assert (best["a/score"][0]["step"], best["b/loss"][0]["step"]) == (5, 10)
         assert trainer.scheduler.mode == "max"
+
+
+def test_module_with_two_parents_keeps_its_mode():
+    trainer = make(valid=loader())
+    trainer.teacher = mlp(noisy=True)
+    trainer.criterion = torch.nn.Sequential(trainer.teacher)
+    trainer.teacher.eval()[0].train()
+    modes = [module.training for module in trainer.criterion.modules()]
+    trainer.fit()
+    assert [module.training for module in trainer.criterion.modules()] == modes
+
+
+def test_logged_value_is_not_mixed_into_a_returned_one():
+    class Logging(Regression):
+        def train_step(self, batch):
+            self.log("loss", 100.0)
+            return super().train_step(batch)
+
+    ours, plain = (make(cls, valid=loader()).fit().metrics for cls in (Logging, Regression))
+    assert (ours["train/loss"], ours["valid/loss"]) == (plain["train/loss"], plain["valid/loss"])

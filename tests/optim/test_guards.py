@@ -157,3 +157,12 @@ def test_parameter_that_cannot_be_asked_whether_it_is_finite_is_saved(frozen):
 def test_parameter_that_was_infinite_from_the_start_is_saved():
     (model := mlp()).mask = torch.nn.Parameter(torch.tensor(-math.inf), requires_grad=False)
     assert checkpoints(make(model=model).fit().run_dir) == [10]
+
+
+def test_attribute_that_overflows_never_displaces_a_good_checkpoint():
+    overflow = hook(on_step_end=lambda t: t.state.step == 3 and t.head.bias.data.fill_(math.inf))
+    trainer = make(callbacks=[overflow], run_dir="run", save_every="1 step")
+    trainer.head = torch.nn.Linear(1, 1)
+    with pytest.raises(DivergedError, match=r"step 3 \(self.head.bias\)"):
+        trainer.fit()
+    assert checkpoints("run") == [2]

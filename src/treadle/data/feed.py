@@ -31,7 +31,11 @@ class Feed:
         self.source = source
         self._world = world
         self._pass_number = 0
+        #: The pass with which this loader took over from another.
+        self._first_pass = 0
         self._position = 0
+        #: Whether this rank's share of the pass is used up, while others still have data.
+        self._finished = False
         self._loader_state: Any = None
         #: What a restored position counts, until the loader is opened at it.
         self._saved_unit: str | None = None
@@ -55,7 +59,7 @@ class Feed:
         self._loader_state = self.source.loader_state()
         self._following = next(self._batches, None)
         if self._following is None:
-            self._loader_state = self.source.loader_state()
+            self._loader_state, self._finished = self.source.loader_state(), True
         if before is not None and before != _checksums(loaded[0]):
             raise ConfigError(
                 "train_loader overwrites a batch when it makes the next, and Treadle reads ahead. "
@@ -69,10 +73,16 @@ class Feed:
         self._position += everyones if self.source.shared else own
         if not more:
             self._pass_number, self._position, self._batches = self._pass_number + 1, 0, None
+            self._finished = False
 
     def _open(self) -> bool:
         saved = self._take_up_saved()
-        self._batches = self.source.batches(self._pass_number, self._position, saved)
+        self.source.begin_at(self._first_pass)
+        if saved is not None and self._finished:  # Iterating would start its next pass.
+            self.source.restore_finished(saved)
+            self._batches = iter(())
+        else:
+            self._batches = self.source.batches(self._pass_number, self._position, saved)
         self._following = next(self._batches, None)
         has_data, midway = self._world.max([self._following is not None, self._position > 0])
         if has_data:
@@ -104,7 +114,7 @@ class Feed:
                 unit,
                 self._unit(),
             )
-        self._position, self._loader_state = 0, None
+        self._position, self._loader_state, self._finished = 0, None, False
         return None
 
     def switch(self, source: Source, keep_position: bool) -> None:
@@ -113,6 +123,7 @@ class Feed:
             self._loader_state = self._saved_unit = None
             if self._world.max([self._position])[0]:
                 self.advance(0, 0, more=False)
+            self._first_pass = self._pass_number
         self.close()
         self.source, self._holds_still = source, False
 
@@ -123,13 +134,16 @@ class Feed:
     def state_dict(self) -> dict[str, Any]:
         return {
             "pass": self._pass_number,
+            "first_pass": self._first_pass,
             "position": self._position,
+            "finished": self._finished,
             "loader": self._loader_state,
             "unit": self._saved_unit or self._unit(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._pass_number, self._position = state["pass"], state["position"]
+        self._first_pass, self._finished = state["first_pass"], state["finished"]
         self._loader_state, self._saved_unit = state["loader"], state["unit"]
 
     def _unit(self) -> str:

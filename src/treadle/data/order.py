@@ -8,14 +8,8 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
+from treadle.data.passes import Announcer
 from treadle.system import seeding
-
-
-def announce_pass(owners: list[Any], number: int, seed: int) -> None:
-    for owner in owners:
-        seeding.seed_attributes(owner, seed)
-        if callable(getattr(owner, "set_epoch", None)):
-            owner.set_epoch(number)
 
 
 def nested_samplers(sampler: Any) -> list[Any]:
@@ -53,6 +47,7 @@ class Order:
         self.shared = world_size == 1 or not any(
             getattr(part, "num_replicas", 1) > 1 for part in nested_samplers(sampler)
         )
+        self.announcer = Announcer(nested_samplers(sampler))
         self._passes_drawn = 0
 
     def detach(self, dataset: Any) -> None:
@@ -70,6 +65,10 @@ class Order:
         if count is None or self.batch_size is None:
             return None
         return count - count % self.batch_size if self._drop_last else count
+
+    def begin_at(self, number: int) -> None:
+        """The passes before this one were another loader's."""
+        self._passes_drawn = max(self._passes_drawn, number)
 
     def batches(self, number: int, position: int) -> Iterator[list[Any]]:
         """The batches of pass `number` that follow its first `position` indices."""
@@ -103,7 +102,7 @@ class Order:
     def _chunks(self, number: int) -> Iterator[list[Any]]:
         """Samplers draw lazily, and some never end: so each chunk is drawn under its own seed."""
         stream = seeding.derive(self._seed, "order", number)
-        announce_pass(nested_samplers(self._sampler), number, stream)
+        self.announcer.announce(nested_samplers(self._sampler), number, stream)
         seeding.seed_loading(stream)
         items, size = iter(self._sampler), 4096
         if self.batch_size is None:

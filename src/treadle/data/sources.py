@@ -20,7 +20,8 @@ from torch.utils.data import (
 )
 
 from treadle.data.fetching import Fetcher, Request, start_workers, stop_workers
-from treadle.data.order import Order, announce_pass, length_of, nested_samplers
+from treadle.data.order import Order, length_of, nested_samplers
+from treadle.data.passes import Announcer
 from treadle.distributed.world import World
 from treadle.errors import ConfigError
 from treadle.system import seeding
@@ -59,6 +60,7 @@ class Source:
     #: Whether ranks are dealt batches of one order, so that a position means the same to all.
     shared = False
     batch_size: int | None = None
+    announcer: Announcer
 
     def __init__(self, loader: Any, world: World, seed: int, name: str) -> None:
         self.loader, self.name = loader, name
@@ -79,8 +81,14 @@ class Source:
         """Stands for which samples it draws from, if all ranks must have the same."""
         return None
 
+    def begin_at(self, number: int) -> None:
+        """The passes before this one were another loader's."""
+
     def loader_state(self) -> Any:
         return None
+
+    def restore_finished(self, saved: Any) -> None:
+        """Bring the loader to the end of a pass, so that the next begins as any other."""
 
     @contextlib.contextmanager
     def untouched(self) -> Iterator[None]:
@@ -104,7 +112,7 @@ class IndexedSource(Source):
     def __init__(self, loader: DataLoader[Any], world: World, seed: int, name: str) -> None:
         super().__init__(loader, world, seed, name)
         self.order = Order(loader, world.size, seed)
-        self.shared = self.order.shared
+        self.shared, self.announcer = self.order.shared, self.order.announcer
         self.batch_size = self.order.batch_size if self.order.collated else None
         self._fetcher = Fetcher(loader)
         self._requests = _Requests()
@@ -137,6 +145,9 @@ class IndexedSource(Source):
         for request, batch in pairs:
             count = len(request.indices)
             yield Loaded(batch, count, count if collated else None, next(numbers), request.indices)
+
+    def begin_at(self, number: int) -> None:
+        self.order.begin_at(number)
 
     def _deal(self, number: int, position: int) -> Iterator[Request]:
         rank, size = (self._world.rank, self._world.size) if self.shared else (0, 1)
@@ -210,6 +221,10 @@ class OpaqueSource(Source):
         self.batch_size = size if isinstance(size, int) else None
         self.stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
         self._one_shot = isinstance(loader, Iterator)
+        self._parts = [loader]
+        if isinstance(loader, DataLoader):
+            self._parts += [loader.dataset, loader.sampler, *nested_samplers(loader.batch_sampler)]
+        self.announcer = Announcer(self._parts)
         self._latest: tuple[int, Any] | None = None
         self._iterator: Any = None
 
@@ -218,7 +233,7 @@ class OpaqueSource(Source):
         stream = seeding.derive(self._seed, "iterable", number, rank)
         restored = saved is not None and self.stateful
         if restored and not position:
-            self._restore_finished(saved)
+            self.restore_finished(saved)
         self._begin(number, saved if restored and position else None)
         if restored and position and getattr(self.loader, "num_workers", 0) and self._world.is_main:
             log.warning(
@@ -255,12 +270,12 @@ class OpaqueSource(Source):
         loader = self.loader
         # The same on every rank, for iterables that shuffle first and then take their share.
         seed = seeding.derive(self._seed, "order", number)
-        owners = [loader]
-        if isinstance(loader, DataLoader):
-            owners += [loader.dataset, loader.sampler, *nested_samplers(loader.batch_sampler)]
-        announce_pass(owners, number, seed)
+        self.announcer.announce(self._parts, number, seed)
         if saved is not None:
             loader.load_state_dict(saved)
+        streams = isinstance(loader, DataLoader) and isinstance(loader.dataset, IterableDataset)
+        if streams and loader.num_workers:  # Their seeds are drawn now, and must be this rank's.
+            seed = seeding.nth(seed, self._world.rank)
         seeding.seed_loading(seed)
         self._iterate()
 
@@ -269,8 +284,9 @@ class OpaqueSource(Source):
         pooled = isinstance(loader, DataLoader) and loader.num_workers > 0
         self._iterator = start_workers(loader) if pooled else iter(loader)
 
-    def _restore_finished(self, saved: Any) -> None:
-        """Bring the loader to the end of the last pass, so that the next begins as any other."""
+    def restore_finished(self, saved: Any) -> None:
+        if not self.stateful:
+            return
         self.loader.load_state_dict(saved)
         if isinstance(self.loader, DataLoader):  # StatefulDataLoader loads only when iterated.
             self._iterate()

@@ -41,9 +41,12 @@ class Evaluator:
         self._kept: dict[int, Any] = {}
 
     @contextlib.contextmanager
-    def session(self) -> Iterator[None]:
-        """Eval mode and averaged weights, leaving no trace on training."""
-        runtime = self._runtime
+    def session(self, seed: int | None = None) -> Iterator[None]:
+        """Eval mode and averaged weights, leaving no trace on training.
+
+        Without a `seed`, all sessions draw the same random numbers.
+        """
+        runtime, usual = self._runtime, self._seed
         with (
             seeding.preserved(runtime.device),
             runtime.modules.evaluating(),
@@ -51,10 +54,15 @@ class Evaluator:
             runtime.eager(runtime.double_backward),
             torch.no_grad(),
         ):
-            self._reseed(-1)
-            yield
+            self._seed = usual if seed is None else seed
+            self.reseed(-1)
+            try:
+                yield
+            finally:
+                self._seed = usual
 
-    def _reseed(self, number: int) -> None:
+    def reseed(self, number: int) -> None:
+        """For a batch, by its number. Negative ones are for what all ranks do alike."""
         seeding.seed_all(seeding.nth(self._seed, number), self._runtime.device)
 
     def _loaded(self, source: Source, limit: int | None) -> Iterator[Loaded]:
@@ -62,7 +70,7 @@ class Evaluator:
         for loaded in source.batches(0):
             if limit is not None and loaded.number >= limit:
                 return
-            self._reseed(loaded.number)
+            self.reseed(loaded.number)
             yield loaded
 
     def _check(self, source: Source, first: Loaded | None) -> None:
@@ -133,6 +141,7 @@ class Evaluator:
                 values = steps.named(self._runtime.run(step, piece))
             else:
                 self._runtime.strategy.idle()
+            notes.entries = [entry for entry in notes.entries if entry[0] not in values]
             for name, value in values.items():
                 notes.add(name, value)
             if loaded.number in keep and loaded.number not in self._kept:
@@ -157,7 +166,7 @@ class Evaluator:
 
     def call(self, function: Step, batch: Any) -> Any:
         """Run `function` as a step, on every rank."""
-        self._reseed(-2)
+        self.reseed(-2)
         return self._runtime.run(function, batch)
 
     def over_share(self, source: Source, limit: int | None, function: Step) -> dict[str, float]:

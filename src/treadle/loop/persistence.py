@@ -22,6 +22,7 @@ from treadle.loop.recipe import Recipe
 from treadle.loop.training import Training
 
 log = logging.getLogger(__name__)
+Key = tuple[str, str]
 
 
 class Persistence:
@@ -40,7 +41,8 @@ class Persistence:
         self._held: set[str] | None = None
         #: The keys that `state.extra` had before the first step, or that `on_fit_start` added.
         self._set_up_keys: list[Any] = []
-        self._finite_keys: list[str] = []
+        #: The parameters that began finite, each by its module's key and its own.
+        self._finite_keys: list[Key] = []
         self.config = to_plain(runtime.config) | {"seed": training.seed}
         self.facts = {
             "device": runtime.device.type,
@@ -70,7 +72,9 @@ class Persistence:
         weights = module_state(self._model)
         if self._runtime.strategy.mesh is not None:  # The writer never sees other ranks' shards.
             shards = {key: local(value) for key, value in weights.items() if is_sharded(value)}
-            _refuse_weights(sorted(self._anywhere(self._broken(shards))), self._state.step)
+            _refuse_weights(
+                sorted(self._anywhere(self._broken({"model": shards}))), self._state.step
+            )
         own = {
             "extra": self._state.extra,
             "extra_on_device": extras.on_device(self._state.extra),
@@ -124,6 +128,7 @@ class Persistence:
             training.averages.load_state_dict(saved["averages"], self._runtime.device)
         self._restore_flags(saved["flags"])
         self._restore_attributes(saved, str(path))
+        self._runtime.modules.move_buffers(self._runtime.device)  # Those that were None.
         training.start()
         if self._world.is_main:
             log.info("Continuing from %s, at step %d.", path, state.step)
@@ -159,7 +164,13 @@ class Persistence:
             if self._training.ema:
                 self._training.ema.restart()  # The hook may have set the initial weights.
         # Some models hold -inf on purpose, as a mask among their parameters.
-        params = dict(self._model.named_parameters())
+        roots = {"model": self._model} | {files.ATTRIBUTE + n: v for n, v in stateful.items()}
+        params = {
+            (name, key): param
+            for name, root in roots.items()
+            if isinstance(root, nn.Module)
+            for key, param in root.named_parameters()
+        }
         masks = self._anywhere([key for key, p in params.items() if not _is_finite(local(p))])
         self._finite_keys = [key for key in params if key not in masks]
         users = {"model": module_state(self._model), "extra": self._state.extra}
@@ -194,26 +205,28 @@ class Persistence:
 
     @contextlib.contextmanager
     def at_epoch_start(self) -> Iterator[None]:
-        """Like `kept`, with the counters at the epoch's first step meanwhile."""
-        state, now = self._state, self._state.counters()
-        vars(state).update(step=state.step - state.epoch_step, epoch_step=0)
+        """Like `kept`, with the counters and schedules of the latest epoch's start meanwhile."""
+        state, now, training = self._state, self._state.counters(), self._training
+        vars(state).update(training.epoch_start)
         with self.kept(keep_new_keys=False):
+            training.schedules.apply(state)
             yield
         vars(state).update(now)
+        training.schedules.apply(state)
 
     def check_finite(self, snapshot: Mapping[str, Any]) -> None:
         """Weights can overflow within an update, and must not then displace a good checkpoint."""
-        _refuse_weights(self._broken(snapshot["model"]), snapshot["step"])
+        _refuse_weights(self._broken(snapshot), snapshot["step"])
 
-    def _broken(self, weights: Mapping[str, Any]) -> list[str]:
-        return [key for key in self._finite_keys if not _is_finite(weights.get(key))]
+    def _broken(self, states: Mapping[str, Any]) -> list[Key]:
+        return [(n, k) for n, k in self._finite_keys if not _is_finite(states.get(n, {}).get(k))]
 
-    def _anywhere(self, keys: list[str]) -> set[str]:
+    def _anywhere(self, keys: list[Key]) -> set[Key]:
         return set().union(*self._world.gather(keys))
 
 
-def _refuse_weights(broken: list[str], step: int) -> None:
-    if broken:
+def _refuse_weights(keys: list[Key], step: int) -> None:
+    if broken := [key if name == "model" else f"{name}.{key}" for name, key in keys]:
         raise DivergedError(
             f"the weights are not finite at step {step} ({listing(broken, 3)}), so they were not "
             "saved. Earlier checkpoints are kept. Lower the learning rate, or keep the parameters "

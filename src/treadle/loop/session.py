@@ -39,8 +39,9 @@ from treadle.system import devices, seeding
 
 
 class Session:
-    def __init__(self, world: World, seed: int, given: Given, device_option: str) -> None:
-        self._world, self._seed, self.given = world, seed, given
+    def __init__(self, world: World, given: Given, device_option: str) -> None:
+        self._world, self.given = world, given
+        self._seed, self._predictions = self._draw_seed(), 0
         self._made_at = weights.moment()
         #: Options that have had their effect, and would have none if they changed.
         self._fixed: dict[str, Any] = {"device": device_option}
@@ -189,25 +190,37 @@ class Session:
         mode = main_mode(config, list(preflight.named_sets(valid_loader)))
         return factory.build_scheduler(getattr(config, option), optimizer, totals, mode, option)
 
-    # Loaders and logs
+    # Seeds, loaders and logs
 
-    def open(self, loader: Any, name: str) -> Source:
-        source = open_source(loader, self._world, seeding.derive(self._seed, name), name)
+    def _draw_seed(self) -> int:
+        return self._world.broadcast(int(torch.randint(2**31, (), device="cpu")))
+
+    def prediction_seed(self, config: TrainConfig) -> int:
+        """New for each call. In a hook it follows torch's generator, which a resume repeats."""
+        if config.seed is None or self._validator is not None:
+            return self._draw_seed()
+        self._predictions += 1
+        return seeding.derive(config.seed, self._predictions)
+
+    def open(self, loader: Any, name: str, seed: int) -> Source:
+        source = open_source(loader, self._world, seeding.derive(seed, name), name)
         preflight.check_same_dataset(source, self._world)
+        source.announcer.compare(self._world, source.shared)
         return source
 
     def open_training(self, loader: Any) -> Source:
         """A one-shot iterator cannot start again, so its source lasts from one fit to the next."""
         if not (isinstance(loader, Iterator) and self._source and self._source.loader is loader):
-            self._source = self.open(loader, "train_loader")
+            self._source = self.open(loader, "train_loader", self._seed)
         return self._source
 
     @contextlib.contextmanager
-    def open_sets(self, loaders: Any) -> Iterator[Mapping[str, Source]]:
+    def open_sets(self, loaders: Any, seed: int = 0) -> Iterator[Mapping[str, Source]]:
+        """The run's seed has no say by default, so that all runs are scored on the same data."""
         with contextlib.ExitStack() as stack:
             sources = {}
             for name, loader in preflight.named_sets(loaders).items():
-                source = sources[name] = self.open(loader, f"validation set '{name}'")
+                source = sources[name] = self.open(loader, f"validation set '{name}'", seed)
                 stack.callback(source.close)
                 preflight.check_not_empty(source.name, loader, self._world.size)
             yield sources

@@ -1,6 +1,7 @@
 """Everything that one step needs, from taking its window to advancing the schedules."""
 
 import contextlib
+import copy
 import functools
 import logging
 import time
@@ -74,7 +75,7 @@ class Training:
         several_passes = len(self.updaters) > 1 or self.updaters[0].needs_closure
         runtime.choose_strategy(several_passes or has_sparse_gradients(recipe.model))
         runtime.double_backward = any(phase.double_backward for phase in phases)
-        self._schedules = Schedules(
+        self.schedules = Schedules(
             config.schedules, length, list(self.optimizers.values()), recipe.scheduled
         )
         part = recipe.model if recipe.averaged is None else recipe.averaged
@@ -85,6 +86,8 @@ class Training:
         #: The latest step's window, and each group's learning rate in it.
         self.window = Window([], None)
         self._rates: dict[str, list[Any]] = {}
+        #: The counters when the latest epoch began, under which a resume repeats its hook.
+        self.epoch_start: dict[str, float] = {}
         self._idle_steps = 0
         self._watch = StepWatch(recipe) if runtime.world.is_main else None
         self.start()
@@ -113,7 +116,7 @@ class Training:
 
     def start(self) -> None:
         """Take up the counters, as they are or as they were restored."""
-        self._schedules.apply(self.state)
+        self.schedules.apply(self.state)
         self.decisions.start_clock()
         self.speed = Speed(self.state, limits(self._config), self.length.total("steps"))
 
@@ -139,6 +142,10 @@ class Training:
     def reseed(self, *occasion: int | str) -> None:
         """For hooks outside a step. The same on every rank, as they may change weights."""
         seeding.seed_all(seeding.derive(self.seed, *occasion), self.runtime.device)
+
+    def begin_epoch(self) -> None:
+        self.epoch_start = {k: v for k, v in self.state.counters().items() if k != "seconds"}
+        self.reseed("epoch start", self.state.epoch)
 
     def begin_step(self) -> list[Updater] | None:
         """Load the window and return the phases due. None if the epoch proves to be over."""
@@ -176,7 +183,9 @@ class Training:
         return seeding.nth(self._noise, turn * self._world.size + self._world.rank)
 
     def record(self, updater: Updater, outcome: Outcome) -> None:
-        self._rates[updater.prefix] = [g["lr"] for g in updater.phase.optimizer.param_groups]
+        rates = [group["lr"] for group in updater.phase.optimizer.param_groups]
+        # A scheduler writes into a rate that is a tensor.
+        self._rates[updater.prefix] = [r if type(r) is float else copy.deepcopy(r) for r in rates]
         updated, rejected, self._sums = outcome
         self._rejected |= rejected
         if updated:
@@ -203,7 +212,7 @@ class Training:
         if state.epoch_step >= per_epoch if per_epoch else not more:
             self._end_epoch()
         if self._config.schedules:
-            self._schedules.apply(state)
+            self.schedules.apply(state)
         if self.ema:
             self._average(self.ema, int(samples))
         if self._recipe.after_step:
@@ -229,7 +238,7 @@ class Training:
 
     def settings(self) -> Mapping[str, float]:
         """The learning rates of the latest updates, the loss scales and the scheduled scalars."""
-        named = self._schedules.named_values()
+        named = self.schedules.named_values()
         figures = {f"train/scheduled/{name}": value for name, value in named.items()}
         for updater in self.updaters:
             prefix, groups = updater.prefix, updater.phase.optimizer.param_groups
@@ -253,6 +262,7 @@ class Training:
             "guards": {u.phase.name: u.guard.state_dict() for u in self.updaters},
             "ema_state": self.ema and self.ema.state_dict(),
             "copy_back": self.copy_back.state_dict(),
+            "epoch_start": self.epoch_start,
             "micro_batch": [self._config.micro_batch, self.gradients.micro_batch],
             "rates": {k: [r if r is None else float(r) for r in v] for k, v in self._rates.items()},
         }
@@ -285,7 +295,7 @@ class Training:
         configured, found = saved["micro_batch"]
         if configured == self._config.micro_batch and self._config.on_oom == "split":
             self.gradients.micro_batch = found
-        self._rates = saved["rates"]
+        self._rates, self.epoch_start = saved["rates"], saved["epoch_start"]
         if self.ema and saved["ema"]:
             self.ema.load(saved["ema"], saved["ema_state"])
         elif self.ema:

@@ -13,6 +13,7 @@ from treadle.errors import ConfigError
 from treadle.loop.evaluation import Evaluator, flatten
 from treadle.loop.hooks import Hooks
 from treadle.loop.recipe import Recipe
+from treadle.system import seeding
 from treadle.system.signals import Signals
 
 
@@ -49,6 +50,7 @@ class Validator:
             finally:
                 self._state.valid_set = None
             metrics |= self._set_means({**latest, **metrics}, sources, own_sets or list(sources))
+            self._evaluator.reseed(-3)
             self._hooks.call("on_valid_end", metrics)
         # Rank 0's figures decide, even if a hook has added some of its own rank's.
         return self._world.broadcast(flatten("", metrics))
@@ -102,10 +104,10 @@ class Validator:
                 means[f"mean/{key}"] = sum(known[f"{name}/{key}"] for name in sets) / len(sets)
         return means
 
-    def predict(self, source: Source, name: str | None) -> Any:
+    def predict(self, source: Source, name: str | None, seed: int) -> Any:
         before, self._state.valid_set = self._state.valid_set, name
         try:
-            with self._evaluator.session():
+            with self._evaluator.session(seeding.derive(seed, "prediction", name or "")):
                 return self._evaluator.outputs(source, self._recipe.predict_step)
         finally:
             self._state.valid_set = before

@@ -93,6 +93,8 @@ class Gradients:
             weight, sums = sum(weights), riders()
         else:
             norm, loss_sum, (weight, *sums) = self._reduce(params, losses, weights, riders())
+            # Noise in `before_update` or in the optimiser must not drive the replicas apart.
+            seeding.seed_all(seeding.derive(seeding.nth(seed, -self._world.rank)), runtime.device)
         if not weight:
             return Measured(0.0, 0.0, 0.0, 0.0, sums)
         factor = reference / (weight * scale)

@@ -42,3 +42,20 @@ def align(saved: dict[str, Any], optimizer: Optimizer, names: list[list[str]]) -
     place = {name: index for index, name in enumerate(itertools.chain(*names))}
     before, state = list(itertools.chain(*saved["names"])), saved["optimizer"]["state"]
     saved["optimizer"]["state"] = {place[before[index]]: value for index, value in state.items()}
+
+
+def dtypes(optimizer: Optimizer) -> list[str]:
+    return sorted({str(p.dtype) for group in optimizer.param_groups for p in group["params"]})
+
+
+def undo_casts(saved: Mapping[str, Any], optimizer: Optimizer) -> None:
+    """Loading gives all state its parameter's dtype, which would round fp32 moments to bf16."""
+    if saved["dtypes"] != dtypes(optimizer):
+        return  # The model has been converted, and its state must follow.
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    for index, entries in saved["optimizer"]["state"].items():
+        live = optimizer.state.get(params[index], {}) if isinstance(index, int) else {}
+        for key, now in live.items():
+            before = entries.get(key) if key != "step" else None
+            if isinstance(before, Tensor) and isinstance(now, Tensor) and before.dtype != now.dtype:
+                live[key] = before.to(now.device)

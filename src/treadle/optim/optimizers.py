@@ -32,7 +32,13 @@ def _settings(optimizer: Optimizer) -> Settings:
 
 def _plain(tree: Any) -> Any:
     """A copy without NumPy scalars, which schedulers written with np.cos leave behind."""
-    return map_leaves(lambda x: x.item() if isinstance(x, np.generic) else copy.copy(x), tree)
+
+    def plain(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):  # A scheduler writes into a rate that is a tensor.
+            return leaf.detach().clone()
+        return leaf.item() if isinstance(leaf, np.generic) else copy.copy(leaf)
+
+    return map_leaves(plain, tree)
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -122,7 +128,8 @@ class Scheduled:
         optimizer, schedule = self.optimizer, self._schedule()
         groups = [(group, dict(group)) for group in optimizer.param_groups]
         states = {param: dict(state) for param, state in optimizer.state.items()}
-        tensors = [local(x) for x in leaves(list(states.values())) if isinstance(x, Tensor)]
+        rates = [group.get("lr") for group in optimizer.param_groups]
+        tensors = [local(x) for x in leaves([*states.values(), rates]) if isinstance(x, Tensor)]
         values = [host_copy(tensor) for tensor in tensors]
         try:
             yield
@@ -166,6 +173,7 @@ class Scheduled:
             "class": type(self.optimizer).__name__,
             "optimizer": state | {"param_groups": _plain(state["param_groups"])},
             "names": self._names,
+            "dtypes": matching.dtypes(self.optimizer),
             "initial": self.initial,
             "scheduler_class": self._kind(),
             "scheduler": self._schedule(),
@@ -199,6 +207,7 @@ class Scheduled:
             reset = {key: new[key] for key in unscheduled if key in new}
             groups.append(saved | changed | reset | mechanics)
         self.optimizer.load_state_dict({**state["optimizer"], "param_groups": groups})
+        matching.undo_casts(state, self.optimizer)
         layouts.match(self.optimizer)  # A checkpoint's tensors are all contiguous.
         self._steps = state["scheduler_steps"]
         if not rescheduled:

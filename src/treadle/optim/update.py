@@ -175,11 +175,13 @@ class Updater:
 
     def _keep_figures(self, measured: Measured) -> None:
         add, prefix = self._averages.add, self.prefix
+        own = loss, norm = prefix + "loss", prefix + "grad_norm"
         for name, value, weight in self._notes.entries:
-            add(name, value, weight / measured.weight)
+            if name not in own:
+                add(name, value, weight / measured.weight)
         if self._runtime.world.is_main:  # These two are over all ranks already.
-            add(prefix + "loss", measured.loss, 1.0)
-            add(prefix + "grad_norm", measured.norm, 1.0)
+            add(loss, measured.loss, 1.0)
+            add(norm, measured.norm, 1.0)
 
     def _conclude(self, params: list[Tensor], updated: bool) -> None:
         runtime = self._runtime

@@ -49,17 +49,6 @@ def seed_all(seed: int, device: torch.device) -> None:
         torch.mps.manual_seed(seed)
 
 
-def seed_attributes(owner: object, seed: int) -> None:
-    """Reseed the random generators that a sampler or a loader keeps as attributes."""
-    for name, value in getattr(owner, "__dict__", {}).items():
-        if isinstance(value, torch.Generator):
-            value.manual_seed(derive(seed, name))
-        elif isinstance(value, random.Random | np.random.RandomState):
-            value.seed(derive(seed, name))
-        elif isinstance(value, np.random.Generator):
-            value.bit_generator.state = type(value.bit_generator)(derive(seed, name)).state
-
-
 @contextlib.contextmanager
 def preserved(device: torch.device) -> Iterator[None]:
     """Leave the global generators as they were found."""
