@@ -139,9 +139,10 @@ class Training:
                 stack.enter_context(scheduled.kept())
             yield
 
-    def reseed(self, *occasion: int | str) -> None:
+    def reseed(self, occasion: str, count: int = 0) -> None:
         """For hooks outside a step. The same on every rank, as they may change weights."""
-        seeding.seed_all(seeding.derive(self.seed, *occasion), self.runtime.device)
+        stream = seeding.derive(self.seed, occasion)
+        seeding.seed_all(seeding.nth(stream, count), self.runtime.device)
 
     def begin_epoch(self) -> None:
         self.epoch_start = {k: v for k, v in self.state.counters().items() if k != "seconds"}

@@ -24,6 +24,8 @@ from treadle.system import devices, seeding
 log = logging.getLogger(__name__)
 Riders = Callable[[], list[float]]
 _NOTHING = contextlib.nullcontext()
+# Turns rank 0's seed for a step into another, which no two steps share either.
+_AFTER_REDUCTION = 0x2545F491
 
 
 class Task(NamedTuple):
@@ -94,7 +96,9 @@ class Gradients:
         else:
             norm, loss_sum, (weight, *sums) = self._reduce(params, losses, weights, riders())
             # Noise in `before_update` or in the optimiser must not drive the replicas apart.
-            seeding.seed_all(seeding.derive(seeding.nth(seed, -self._world.rank)), runtime.device)
+            seeding.seed_all(
+                seeding.nth(seed, -self._world.rank) ^ _AFTER_REDUCTION, runtime.device
+            )
         if not weight:
             return Measured(0.0, 0.0, 0.0, 0.0, sums)
         factor = reference / (weight * scale)
