@@ -391,6 +391,22 @@ def test_pictures_take_no_pass_of_their_own_and_survive_overrides_and_ranks(tmp_
     assert run_cases(2, {"two": (drawn, "ranks")}, tmp_path)["two"][0][0] == picture
 
 
+ONE = torch.ones(2, 5, 1)
+
+
+class Passing(Spectral):
+    def forward(self, x):
+        return x
+
+
+class Needy:
+    def preprocess(self, batch):
+        return batch | {"y": batch["y"].float()}
+
+    def postprocess(self, output, batch):
+        return output, batch
+
+
 @pytest.mark.parametrize(
     ("attempt", "message"),
     [
@@ -410,6 +426,11 @@ def test_pictures_take_no_pass_of_their_own_and_survive_overrides_and_ranks(tmp_
             "Did you mean 'valid'",
         ),
         (lambda: operator(processor=object()), "preprocess"),
+        (lambda: operator(loss=LpLoss), "an instance, not"),
+        (lambda: operator(nn.Bilinear(1, 1, 1), [dict.fromkeys("abc", ONE)]).fit(), "a, b, c"),
+        (lambda: operator(nn.Linear(1, 1), [(ONE, ONE)]).fit(), r"default loss.*\(2, 5, 1\)"),
+        (lambda: operator(Passing(), [({"a": ONE}, {"a": ONE})]).fit(), "default loss.*a dict"),
+        (lambda: operator(processor=Needy()).predict([{"x": ONE}]), "found no key 'y'.*has: x"),
     ],
 )
 def test_bad_input(attempt, message):

@@ -21,6 +21,10 @@ class Signature:
         named = [p for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self.names = [p.name for p in named]
         self.required = [p.name for p in named if p.default is p.empty]
+        #: Those that can be given by position. None if there is no telling, or no limit.
+        self.positional: list[str] | None = [p.name for p in named if p.kind != p.KEYWORD_ONLY]
+        if not found or any(p.kind is p.VAR_POSITIONAL for p in found):
+            self.positional = None
         self.open_ended = any(p.kind is p.VAR_KEYWORD for p in found)
 
     def call(self, function: Callable[..., Any], inputs: Mapping[str, Any]) -> Any:

@@ -64,6 +64,8 @@ class OperatorTrainer(Trainer):
             scheduler=scheduler,
             callbacks=callbacks,
         )
+        if loss is not None and (isinstance(loss, type) or not callable(loss)):
+            raise ConfigError(f"a loss must be a function or an instance, not {loss!r}.")
         self.loss = _relative_l2 if loss is None else loss
         default_metrics = {"l2": _relative_l2, "h1": _relative_h1}
         self.metrics = default_metrics if metrics is None else named_functions(metrics, "metrics")
@@ -182,7 +184,14 @@ def _mean(values: list[Tensor]) -> Tensor:
     return values[0] if len(values) == 1 else torch.stack(values).mean(0)
 
 
-def _grid_axes(target: Tensor) -> int:
+def _grid_axes(target: Any) -> int:
+    if not isinstance(target, Tensor) or (
+        target.ndim == 3 and target.shape[1] > target.shape[2] == 1
+    ):
+        raise ConfigError(
+            "the default loss and metrics need a target shaped (batch, channel, *grid), but got "
+            f"{batches.describe(target)}. Pass your own loss and metrics."
+        )
     return min(max(target.ndim - 2, 1), 3)
 
 

@@ -9,12 +9,13 @@ from torch import Tensor, nn
 
 from treadle.compute.calling import Signatures, pick
 from treadle.data import batches
-from treadle.errors import ConfigError
+from treadle.errors import ConfigError, listing
 from treadle.reporting.fields import Sketch
 from treadle.trainers import rollout
 from treadle.trainers.normalizer import Normalizer
 from treadle.trainers.options import OperatorConfig
 from treadle.trainers.rollout import Batch, Frame
+from treadle.trainers.scoring import Scorer
 
 
 @dataclass
@@ -91,11 +92,9 @@ class Surrogate:
             )
         if self.learning and self._outputs_are_physical:
             output, target = (self.normalizer.encode(key, field) for field in (output, target))
-        signature = self.signatures.of(f"score {name}", function)
-        keys = [n for n in signature.names[2:] if n in frame.batch or n in signature.required]
-        keys += self.config.loss_keys if signature.open_ended else []
-        value: Tensor = function(output, target, **pick(frame.batch, keys, "the loss's arguments"))
-        return value / len(output) if getattr(function, "reduction", None) == "sum" else value
+        scorer = Scorer(self.signatures, key, self.config.loss_keys)
+        value: Tensor = scorer.score(f"score {name}", function, output, frame.batch | {key: target})
+        return value
 
     def sketch(self, batch: Any, frame: Frame) -> Sketch:
         given = self.as_dict(batch).get(self.layout.window)
@@ -114,14 +113,18 @@ class Surrogate:
             return batch
         if hasattr(processor, "train") and getattr(processor, "training", None) != training:
             (processor.train if training else processor.eval)()
-        return processor.preprocess(batch, **step)
+        try:
+            return processor.preprocess(batch, **step)
+        except KeyError as error:
+            raise ConfigError(
+                f"the processor found no key {error}. The batch has: {listing(batch, 20)}."
+            ) from error
 
     def _run_model(self, batch: Batch, **step: int) -> Frame:
         key, normalizer = self.config.target_key, self.normalizer
         inputs = pick(batch, self.config.input_keys or self._taken_keys(batch), "input_keys")
         for name, value in inputs.items() if self.config.input_gradients else ():
-            if isinstance(value, Tensor) and value.is_floating_point() and not value.requires_grad:
-                inputs[name] = batch[name] = value.detach().requires_grad_()
+            inputs[name] = batch[name] = batches.map_tensors(_taking_gradients, value)
         inputs = {name: normalizer.encode(name, value) for name, value in inputs.items()}
         output = self.signatures.of("model", self.model).call(self.model, inputs)
         if self._outputs_are_physical:
@@ -132,10 +135,23 @@ class Surrogate:
             return Frame(output, batch)
         processed = self.processor.postprocess(output, batch, **step)
         paired = isinstance(processed, tuple) and isinstance(processed[-1], Mapping)
-        return Frame(*processed) if paired else Frame(processed, batch)
+        return Frame(processed[0], dict(processed[-1])) if paired else Frame(processed, batch)
 
     def _taken_keys(self, batch: Batch) -> list[str]:
         signature = self.signatures.of("model", self.model)
         offered = [key for key in batch if key != self.config.target_key]
-        only_x = "x" in batch and len(signature.required) == 1
-        return signature.select(offered) or (["x"] if only_x else offered)
+        if named := signature.select(offered):
+            return named
+        if "x" in batch and len(signature.required) == 1:
+            return ["x"]
+        if 0 < len(signature.required) < len(offered):
+            raise ConfigError(
+                f"the model takes {listing(signature.names)}, but the batch has "
+                f"{listing(batch, 20)}. Rename its keys, or set input_keys and target_key."
+            )
+        return offered
+
+
+def _taking_gradients(tensor: Tensor) -> Tensor:
+    unchanged = tensor.requires_grad or not tensor.is_floating_point()
+    return tensor if unchanged else tensor.detach().requires_grad_()
