@@ -195,8 +195,8 @@ class Trainer:
             return False
         for updater in due:
             self.state.phase = updater.phase.name
-            seed = training.seed_for(updater)
-            outcome = updater.update(training.window, self.state.step, seed, training.ballot)
+            seeds = training.seeds_for(updater)
+            outcome = updater.update(training.window, self.state.step, seeds, training.ballot)
             training.record(updater, outcome)
         self.state.phase = None
         training.end_step()
@@ -231,7 +231,7 @@ class Trainer:
             run.training.adopt_new_modules()
             self.__follow_loader(run, keep_position=True)
         run.begin()
-        if run.training.epoch_start and "on_epoch_start" in run.hooks:
+        if "on_epoch_start" in run.hooks and run.needs_epoch_set_up():
             with run.persistence.at_epoch_start(), self._treadle.muted():
                 self.__start_epoch(run, again=True)
 
@@ -272,8 +272,8 @@ class Trainer:
 
         A dict of loaders gives a dict, and `state.valid_set` has each one's name meanwhile.
         """
-        seed = self._treadle.prediction_seed(self.config)
-        with self._treadle.evaluating(self._treadle_recipe()) as validator:
+        seed = self._treadle.prediction_seed(recipe := self._treadle_recipe())
+        with self._treadle.evaluating(recipe) as validator:
             if isinstance(loader, Mapping):
                 with self._treadle.open_sets(loader, seed) as sets:
                     return {

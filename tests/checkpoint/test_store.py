@@ -196,3 +196,14 @@ def test_state_that_would_need_unpickling_is_named(value):
     late = hook(on_step_end=lambda trainer: trainer.state.extra.update(last=value))
     with pytest.raises(CheckpointError, match=r"'extra\.last'"):
         make(callbacks=[late]).fit()
+
+
+def test_optimiser_that_cannot_be_saved_is_refused_after_one_step():
+    class Projecting(torch.optim.SGD):
+        def step(self):
+            self.state[self.param_groups[0]["params"][0]]["projector"] = Path()
+
+    with pytest.raises(CheckpointError, match="projector"):
+        (trainer := make(optimizer={"class": Projecting})).fit()
+    assert trainer.state.step == 1
+    assert make(optimizer={"class": Projecting}, keep_last=0).fit().steps == 10

@@ -31,6 +31,16 @@ def test_rate_that_is_a_tensor_keeps_its_cuts():
     assert saved["initial"][0]["lr"] == 0.5**4
 
 
+def test_rate_stays_the_tensor_that_groups_share_and_the_user_holds():
+    def build(**config):
+        model, rate = mlp(), torch.tensor(0.05)
+        optimizer = torch.optim.Adam([{"params": [p]} for p in model.parameters()], lr=rate)
+        decay = hook(on_step_end=lambda _: rate.mul_(0.9))
+        return make(model=model, callbacks=[decay], given={"optimizer": optimizer}, **config)
+
+    assert_resumes_exactly(build)
+
+
 class WideMomentum(torch.optim.SGD):
     def step(self):
         for param in self.param_groups[0]["params"]:

@@ -101,7 +101,9 @@ def test_fields_are_not_taken_for_samples_when_there_are_as_many():
     assert parts == [default_collate([sample]) for sample in samples]
 
 
-@pytest.mark.parametrize("listed", [[[0, 1], [2, 3]], [torch.ones(1, 4), torch.ones(1, 4)]])
+@pytest.mark.parametrize(
+    "listed", [[[0, 1], [2, 3]], (["a", "b"], None), [torch.ones(1, 4), torch.ones(1, 4)]]
+)
 def test_list_that_could_be_samples_or_fields_is_refused(listed):
     with pytest.raises(ConfigError, match="cannot tell whether a list of 2"):
         batches.split({"x": torch.ones(2), "listed": listed}, 1)

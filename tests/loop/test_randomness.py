@@ -41,14 +41,17 @@ def test_each_prediction_augments_anew():
     assert not torch.equal(trainer.predict(data), trainer.predict(data))
 
 
-def test_predictions_in_a_hook_resume_exactly():
-    def note(trainer):
+@pytest.mark.parametrize("name", ["on_step_end", "on_valid_end"])
+def test_predictions_in_a_hook_differ_and_resume_exactly(name):
+    def note(trainer, *_):
+        before = torch.get_rng_state()
         draws = [trainer.predict(loader()) for _ in range(2)]
         trainer.state.extra.setdefault("draws", []).extend(draws)
+        assert torch.equal(before, torch.get_rng_state())
 
     def run(run_dir, steps):
-        callbacks = [hook(on_step_end=note)]
-        make(Sampling, callbacks=callbacks, run_dir=run_dir, max_steps=steps, seed=0).fit()
+        options = {"callbacks": [hook(**{name: note})], "validate_every": "1 step"}
+        make(Sampling, valid=loader(), **options, run_dir=run_dir, max_steps=steps, seed=0).fit()
         return final_state(run_dir)
 
     run("run", 2)

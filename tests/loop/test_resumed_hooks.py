@@ -107,6 +107,14 @@ class Staged(Regression):
         self.train_loader = self._stages[self.state.epoch // 2]
 
 
+class Paired(Regression):
+    def on_epoch_start(self):
+        self.handle = self.model.register_forward_hook(lambda _, __, output: 2 * output)
+
+    def on_epoch_end(self):
+        self.handle.remove()
+
+
 class Endless:
     def __iter__(self):
         return (random.randrange(20) for _ in itertools.count())
@@ -118,17 +126,25 @@ class Streaming(Regression):
             self.train_loader = DataLoader(points(), 4, sampler=Endless())
 
 
-HOOKED = [
-    Annealing,
-    Staged,
-    Streaming,
-    Curriculum,
-    FineTuning,
-    Initialising,
-    Forgetting,
-    Distilling,
-    Aliasing,
-]
+class Counting:
+    passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        return iter(range(self.passes, self.passes + 8))
+
+
+class Remembering(Regression):
+    def on_fit_start(self):
+        self._later = DataLoader(points(), 4, sampler=Counting())
+
+    def on_epoch_start(self):
+        if self.state.epoch:
+            self.train_loader = self._later
+
+
+HOOKED = [FineTuning, Initialising, Forgetting, Distilling, Aliasing, Annealing, Paired]
+HOOKED += [Curriculum, Staged, Streaming, Remembering]
 
 
 @pytest.mark.parametrize("cls", HOOKED)
@@ -158,6 +174,15 @@ def test_epoch_keeps_its_set_up_when_its_validation_is_interrupted(step):
     with pytest.raises(SystemExit):
         run("run", hook(on_valid_start=interrupt))
     assert_identical(run("run"), run("whole"))
+
+
+@pytest.mark.parametrize("steps", [3, 5])
+def test_finished_run_begins_no_epoch(steps):
+    began = []
+    for _ in range(2):
+        callbacks = [hook(on_epoch_start=began.append)]
+        make(valid=loader(), callbacks=callbacks, run_dir="run", max_steps=steps).fit()
+    assert len(began) == 1
 
 
 def test_loader_of_another_kind_than_its_placeholder_resumes_exactly():

@@ -173,3 +173,17 @@ def test_lbfgs_takes_back_a_line_search_that_meets_nan():
     assert trainer.fit().skipped_steps == 2
     assert distance(trainer.model, mlp()) == 0
     assert not trainer.optimizer.state
+
+
+def test_conjugated_gradient_is_clipped():
+    class Turning(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.turn = torch.nn.Parameter(torch.ones(4, dtype=torch.cdouble))
+
+        def forward(self, x):
+            return ((x + 1j) * self.turn.conj()).sum(1, keepdim=True).abs()
+
+    options = {"optimizer": {"class": "SGD", "lr": 1}, "grad_clip": 0.01, "max_steps": 1}
+    make(model=(model := Turning()), **options).fit()
+    assert (model.turn - 1).norm().item() == pytest.approx(0.01, rel=1e-5)

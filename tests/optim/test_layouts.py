@@ -23,7 +23,13 @@ def assign(name, layout):
     return change
 
 
+def in_torchs_hook(register):
+    return {"on_fit_start": lambda t: register(t)(lambda *_: assign("grad", by_columns)(t))}
+
+
 EDITS = {
+    "backward hook": in_torchs_hook(lambda t: t.model[0].weight.register_post_accumulate_grad_hook),
+    "step hook": in_torchs_hook(lambda t: t.optimizer.register_step_pre_hook),
     "gradient": {"before_update": assign("grad", by_columns)},
     "weight": {"on_epoch_end": assign("data", by_columns)},
     "slice": {"on_step_end": assign("data", with_gaps)},

@@ -116,9 +116,13 @@ def read_file(path: Path, verify: bool = True) -> Any:
     except Exception as error:
         if "DefaultCPUAllocator" in str(error):
             raise
-        reason = str(error).partition("\n")[0]
         if "eights only" in str(error):
-            reason = "it holds Python objects, which are never unpickled"
+            raise DamagedError(
+                f"{path} holds Python objects, which are never unpickled, or is damaged. If you "
+                "trust it, read it yourself with torch.load(..., weights_only=False), and give "
+                "the weights to the model's load_state_dict."
+            ) from error
+        reason = str(error).partition("\n")[0]
         raise DamagedError(f"{path} is damaged or is not a checkpoint ({reason}).") from error
 
 

@@ -159,8 +159,10 @@ def _lists_samples(node: Any, size: int) -> bool:
     if any(map(_has_rows, leaves(node))):
         if any(like_fields):
             return False
-    elif not all(like_fields):
-        return not any(like_fields) or len({type(x) for x in node if x is not None}) == 1
+    elif not any(like_fields):
+        return True
+    elif any(x is not None and not like for x, like in zip(node, like_fields, strict=True)):
+        return len({type(x) for x in node if x is not None}) == 1
     elif all(type(entry) is tuple and isinstance(entry[0], str) for entry in node):
         return False  # The default collation turns lists of strings round like this.
     raise ConfigError(

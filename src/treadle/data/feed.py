@@ -31,8 +31,9 @@ class Feed:
         self.source = source
         self._world = world
         self._pass_number = 0
-        #: The pass with which this loader took over from another.
-        self._first_pass = 0
+        #: Whether this loader took over from another; and with which pass, if that matters to it.
+        self._switched = False
+        self._first_pass: int | None = None
         self._position = 0
         #: Whether this rank's share of the pass is used up, while others still have data.
         self._finished = False
@@ -77,7 +78,7 @@ class Feed:
 
     def _open(self) -> bool:
         saved = self._take_up_saved()
-        self.source.begin_at(self._first_pass)
+        self.source.begin_at(self._first_pass or 0)
         if saved is not None and self._finished:  # Iterating would start its next pass.
             self.source.restore_finished(saved)
             self._batches = iter(())
@@ -123,9 +124,15 @@ class Feed:
             self._loader_state = self._saved_unit = None
             if self._world.max([self._position])[0]:
                 self.advance(0, 0, more=False)
-            self._first_pass = self._pass_number
+            self._switched = True
+            self._first_pass = self._pass_number if source.remembers else None
         self.close()
         self.source, self._holds_still = source, False
+
+    @property
+    def switch_matters(self) -> bool:
+        """Whether going on with this loader differs from switching to it now."""
+        return self._first_pass is not None or (self._switched and self._position > 0)
 
     def close(self) -> None:
         self._batches = self._following = None
@@ -134,6 +141,7 @@ class Feed:
     def state_dict(self) -> dict[str, Any]:
         return {
             "pass": self._pass_number,
+            "switched": self._switched,
             "first_pass": self._first_pass,
             "position": self._position,
             "finished": self._finished,
@@ -143,7 +151,8 @@ class Feed:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._pass_number, self._position = state["pass"], state["position"]
-        self._first_pass, self._finished = state["first_pass"], state["finished"]
+        self._switched, self._first_pass = state["switched"], state["first_pass"]
+        self._finished = state["finished"]
         self._loader_state, self._saved_unit = state["loader"], state["unit"]
 
     def _unit(self) -> str:

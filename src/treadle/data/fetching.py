@@ -112,11 +112,13 @@ def _underlying_tensors(dataset: Any) -> tuple[Columns, Rows | None] | None:
 class WorkerStart:
     """Runs first in each worker, and then the user's own `worker_init_fn`."""
 
-    def __init__(self, users: Callable[[int], None] | None) -> None:
-        self._users = users
+    def __init__(self, users: Callable[[int], None] | None, rank: int) -> None:
+        self._users, self._rank = users, rank
 
     def __call__(self, worker: int) -> None:
         signals.shield_worker()
+        if self._rank:
+            seeding.seed_host(seeding.nth(torch.initial_seed(), self._rank))
         info = torch.utils.data.get_worker_info()
         if info is not None and isinstance(info.dataset, Fetcher):
             object.__setattr__(info, "dataset", info.dataset.dataset)  # Users expect their own.
@@ -124,10 +126,13 @@ class WorkerStart:
             self._users(worker)
 
 
-def start_workers(loader: DataLoader[Any]) -> Any:
-    """`iter(loader)`, with workers that outlive a signal to the job. End with `stop_workers`."""
+def start_workers(loader: DataLoader[Any], rank: int = 0) -> Any:
+    """`iter(loader)`, with workers that outlive a signal to the job. End with `stop_workers`.
+
+    Their random numbers differ with `rank`.
+    """
     users = loader.worker_init_fn
-    loader.worker_init_fn = WorkerStart(users)
+    loader.worker_init_fn = WorkerStart(users, rank)
     try:
         with signals.blocked():
             return iter(loader)

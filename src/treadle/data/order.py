@@ -72,7 +72,7 @@ class Order:
 
     def batches(self, number: int, position: int) -> Iterator[list[Any]]:
         """The batches of pass `number` that follow its first `position` indices."""
-        if self._may_remember():
+        if self.may_remember():
             for earlier in range(self._passes_drawn, number):
                 deque(self._draw(earlier), maxlen=0)
         self._passes_drawn = number + 1
@@ -88,7 +88,7 @@ class Order:
             if len(batch) == self.batch_size or not self._drop_last:
                 yield batch
 
-    def _may_remember(self) -> bool:
+    def may_remember(self) -> bool:
         """A custom sampler may count its passes or shuffle in place. Only replay restores that."""
         return any(
             type(part).__module__.partition(".")[0] not in ("builtins", "torch", "treadle")

@@ -7,6 +7,7 @@ import logging
 import zlib
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
+from inspect import isgeneratorfunction
 from typing import Any, NamedTuple
 
 import torch
@@ -59,6 +60,8 @@ class Source:
 
     #: Whether ranks are dealt batches of one order, so that a position means the same to all.
     shared = False
+    #: Whether a pass may depend on those that the loader has made before.
+    remembers = False
     batch_size: int | None = None
     announcer: Announcer
 
@@ -114,6 +117,7 @@ class IndexedSource(Source):
         self.order = Order(loader, world.size, seed)
         self.shared, self.announcer = self.order.shared, self.order.announcer
         self.batch_size = self.order.batch_size if self.order.collated else None
+        self.remembers = self.order.may_remember()
         self._fetcher = Fetcher(loader)
         self._requests = _Requests()
         self._pool = self._make_pool(loader) if loader.num_workers else None
@@ -273,16 +277,18 @@ class OpaqueSource(Source):
         self.announcer.announce(self._parts, number, seed)
         if saved is not None:
             loader.load_state_dict(saved)
-        streams = isinstance(loader, DataLoader) and isinstance(loader.dataset, IterableDataset)
-        if streams and loader.num_workers:  # Their seeds are drawn now, and must be this rank's.
-            seed = seeding.nth(seed, self._world.rank)
         seeding.seed_loading(seed)
         self._iterate()
 
     def _iterate(self) -> None:
         loader = self.loader
-        pooled = isinstance(loader, DataLoader) and loader.num_workers > 0
-        self._iterator = start_workers(loader) if pooled else iter(loader)
+        if not (isinstance(loader, DataLoader) and loader.num_workers):
+            self._iterator = iter(loader)
+            return
+        # As without workers, what `__iter__` draws before it returns is the same on all ranks.
+        begin = getattr(type(loader.dataset), "__iter__", None)
+        eager = isinstance(loader.dataset, IterableDataset) and not isgeneratorfunction(begin)
+        self._iterator = start_workers(loader, 0 if eager else self._world.rank)
 
     def restore_finished(self, saved: Any) -> None:
         if not self.stateful:

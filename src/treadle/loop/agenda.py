@@ -92,13 +92,12 @@ class Agenda:
             and state.seconds < seconds
         )
 
-    def look_ahead(self) -> None:
+    def look_ahead(self, first_step: int) -> None:
         """Note the value of each counter at which something is next due."""
         thresholds = [cadence.threshold() for cadence in self.cadences.values()]
         thresholds += [(COUNTER_OF_UNIT[unit], amount) for _, unit, amount in self._limits]
-        if self._profile:
-            edges = (self._profile.start, self._profile.stop)
-            thresholds += [("step", edge) for edge in edges if edge > self._state.step]
+        edges = [first_step, *((self._profile.start, self._profile.stop) if self._profile else ())]
+        thresholds += [("step", edge) for edge in edges if edge > self._state.step]
         self._quiet_until = [
             min((amount for counter, amount in thresholds if counter == wanted), default=math.inf)
             for wanted in ("step", "epoch", "samples", "seconds")

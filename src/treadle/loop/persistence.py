@@ -173,8 +173,12 @@ class Persistence:
         }
         masks = self._anywhere([key for key, p in params.items() if not _is_finite(local(p))])
         self._finite_keys = [key for key in params if key not in masks]
+        self.check_savable()
+
+    def check_savable(self) -> None:
         users = {"model": module_state(self._model), "extra": self._state.extra}
         users |= self._attached(modules=True) | self._attached(modules=False)
+        users["optimizers"] = {n: o.state_dict() for n, o in self._training.optimizers.items()}
         self._world.jointly(lambda: Snapshot().take(users, copy=False))
 
     @contextlib.contextmanager

@@ -64,6 +64,7 @@ class Run:
         #: Whether something has happened at this step that its checkpoint does not hold.
         self._unsaved = False
         self._among_best = False
+        self._first_step = 0
 
     def __enter__(self) -> "Run":
         self._undo = contextlib.ExitStack()
@@ -121,7 +122,17 @@ class Run:
     def begin(self) -> None:
         """Call it after `on_fit_start`."""
         self.persistence.settle()
+        self._first_step = self._state.step + 1
         self.decisions.agree()
+
+    def needs_epoch_set_up(self) -> bool:
+        """Whether the rest of a resumed run depends on what the latest `on_epoch_start` did."""
+        agenda, finished = self._agenda, self.stop_reason() is not None
+        owed = any(cadence.outstanding(finished) for cadence in agenda.validating.values())
+        if agenda.epoch_end.due() or (self._state.epoch_step and (owed or not finished)):
+            return True
+        # Between epochs, only to learn whether the next one keeps the loader.
+        return not finished and bool(self._world.max([self.training.feed.switch_matters])[0])
 
     def is_quiet(self) -> bool:
         """Whether nothing at all is due, as after most steps."""
@@ -132,7 +143,7 @@ class Run:
 
     def look_ahead(self) -> None:
         """Note when something will next be due, and start or end the profiler."""
-        self._agenda.look_ahead()
+        self._agenda.look_ahead(self._first_step)
         if self._profiler:
             self._profiler.before_step(self._state.step)
 
@@ -209,6 +220,8 @@ class Run:
     def save(self, closing: bool) -> None:
         if self.decisions.failed_save:
             self._store.wait()
+        if self._state.step == self._first_step and self._config.keep_last:
+            self.persistence.check_savable()  # Much state appears only with the first update.
         if self._agenda.saving.last_step == self._state.step:
             wanted = self._unsaved
         else:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -41,7 +42,10 @@ from treadle.system import devices, seeding
 class Session:
     def __init__(self, world: World, given: Given, device_option: str) -> None:
         self._world, self.given = world, given
-        self._seed, self._predictions = self._draw_seed(), 0
+        self._seed = self._draw_seed()
+        # How often `predict` has been called at each place.
+        self._calls_outside: Counter[tuple[int, ...]] = Counter()
+        self._calls_in_hooks: Counter[tuple[int, ...]] = Counter()
         self._made_at = weights.moment()
         #: Options that have had their effect, and would have none if they changed.
         self._fixed: dict[str, Any] = {"device": device_option}
@@ -132,6 +136,7 @@ class Session:
 
     def _end_call(self) -> None:
         training, self.training, self._validator, self.notes = self.training, None, None, Notes()
+        self._calls_in_hooks.clear()
         if training is not None:
             training.close()
 
@@ -195,12 +200,19 @@ class Session:
     def _draw_seed(self) -> int:
         return self._world.broadcast(int(torch.randint(2**31, (), device="cpu")))
 
-    def prediction_seed(self, config: TrainConfig) -> int:
-        """New for each call. In a hook it follows torch's generator, which a resume repeats."""
-        if config.seed is None or self._validator is not None:
+    def prediction_seed(self, recipe: Recipe) -> int:
+        """New for each call. In a hook it follows from the position, which a resume repeats."""
+        place: tuple[int, ...]
+        if self._validator is not None:
+            with seeding.preserved(recipe.device):  # Each hook has seeded it in its own way.
+                place = recipe.state.step, self._draw_seed()
+        elif recipe.config.seed is not None:
+            place = (recipe.config.seed,)
+        else:
             return self._draw_seed()
-        self._predictions += 1
-        return seeding.derive(config.seed, self._predictions)
+        calls = self._calls_in_hooks if self._validator is not None else self._calls_outside
+        calls[place] += 1
+        return seeding.derive(*place, calls[place])
 
     def open(self, loader: Any, name: str, seed: int) -> Source:
         source = open_source(loader, self._world, seeding.derive(seed, name), name)

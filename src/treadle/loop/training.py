@@ -23,7 +23,7 @@ from treadle.loop.oversights import StepWatch
 from treadle.loop.recipe import Recipe
 from treadle.optim.ema import Ema
 from treadle.optim.fusing import has_sparse_gradients
-from treadle.optim.gradients import Gradients
+from treadle.optim.gradients import Gradients, Seeds
 from treadle.optim.optimizers import Scheduled
 from treadle.optim.phase import Phase
 from treadle.optim.schedules import Schedules
@@ -61,6 +61,7 @@ class Training:
         self.hooks = Hooks(recipe.hooks, runtime.world)
         self.seed, self.length = seed, length
         self._noise = seeding.derive(seed, "step")
+        self._shared_noise = seeding.derive(seed, "update")
         self.feed = Feed(source, runtime.world)
         self.decisions = Decisions(runtime.world, state)
         self.averages = Averages()
@@ -179,9 +180,10 @@ class Training:
         """What this rank has to tell the others. It travels with an update's own totals."""
         return self._tally + self.decisions.ballot()
 
-    def seed_for(self, updater: Updater) -> int:
+    def seeds_for(self, updater: Updater) -> Seeds:
         turn = self.state.step * len(self.updaters) + self.updaters.index(updater)
-        return seeding.nth(self._noise, turn * self._world.size + self._world.rank)
+        own = seeding.nth(self._noise, turn * self._world.size + self._world.rank)
+        return Seeds(own, seeding.nth(self._shared_noise, turn))
 
     def record(self, updater: Updater, outcome: Outcome) -> None:
         rates = [group["lr"] for group in updater.phase.optimizer.param_groups]

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn, optim
 
 from treadle.distributed.collectives import as_real, is_sharded
-from treadle.optim.layouts import is_dense
 
 _DEVICES = dict.fromkeys([optim.Adam, optim.AdamW, optim.SGD], ("cpu", "cuda", "mps"))
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
@@ -27,6 +26,13 @@ def for_complex(cls: Any, params: Sequence[Tensor]) -> Any:
         p.is_cpu and not p.is_conj() and _suits_kernels(as_real(p.detach())) for p in params
     )
     return {optim.Adam: Adam, optim.AdamW: AdamW}.get(cls, cls) if suited else cls
+
+
+def is_dense(param: Tensor) -> bool:
+    """Whether its memory has no gaps, as a slice's may."""
+    return (
+        param.is_contiguous() or param.stride() == torch.empty_like(param, device="meta").stride()
+    )
 
 
 def is_fused(optimizer: optim.Optimizer) -> bool:

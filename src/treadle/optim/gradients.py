@@ -1,6 +1,7 @@
 """The gradient of one window, as if all ranks' micro-batches were one batch."""
 
 import contextlib
+import functools
 import logging
 import math
 import operator
@@ -24,8 +25,13 @@ from treadle.system import devices, seeding
 log = logging.getLogger(__name__)
 Riders = Callable[[], list[float]]
 _NOTHING = contextlib.nullcontext()
-# Turns rank 0's seed for a step into another, which no two steps share either.
-_AFTER_REDUCTION = 0x2545F491
+
+
+class Seeds(NamedTuple):
+    #: For `train_step`, on this rank.
+    own: int
+    #: For `before_update` and the optimiser, whose noise must not drive the replicas apart.
+    shared: int
 
 
 class Task(NamedTuple):
@@ -33,7 +39,7 @@ class Task(NamedTuple):
 
     params: list[Tensor]
     window: Window
-    seed: int
+    seeds: Seeds
     loss_scale: float
     #: For the names of what the step logs.
     prefix: str
@@ -69,12 +75,16 @@ class Gradients:
         )
         self.micro_batch = config.micro_batch
 
+    @functools.cached_property
+    def _has_complex(self) -> bool:
+        return any(param.is_complex() for param in self._runtime.modules.parameters.values())
+
     def measure(self, task: Task, riders: Riders) -> Measured | None:
         """Accumulate and reduce, in smaller slices if need be. None if the step is dropped instead.
 
         `riders` are summed over the ranks along with the totals, which saves a round trip.
         """
-        runtime, (params, window, seed, scale, prefix) = self._runtime, task
+        runtime, (params, window, (seed, _), scale, prefix) = self._runtime, task
         while True:
             seeding.seed_all(seed, runtime.device)
             self._notes.open(prefix)
@@ -90,15 +100,14 @@ class Gradients:
             if not self._make_room(params, too_large):
                 return None
         runtime.mark("update")
+        for param in params if self._has_complex else ():
+            if param.grad is not None:  # Several kernels refuse one that is conjugated lazily.
+                param.grad = param.grad.resolve_conj()
         if self._world.size == 1:
             norm, loss_sum = _read_alone(params, losses, weights)
             weight, sums = sum(weights), riders()
         else:
             norm, loss_sum, (weight, *sums) = self._reduce(params, losses, weights, riders())
-            # Noise in `before_update` or in the optimiser must not drive the replicas apart.
-            seeding.seed_all(
-                seeding.nth(seed, -self._world.rank) ^ _AFTER_REDUCTION, runtime.device
-            )
         if not weight:
             return Measured(0.0, 0.0, 0.0, 0.0, sums)
         factor = reference / (weight * scale)

@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from treadle.optim.fusing import is_dense
+from treadle.optim.stepping import take_step
+
 
 class Layouts:
     """Keeps a fused optimiser right when the user's code assigns `.data` or `.grad`.
@@ -16,27 +19,28 @@ class Layouts:
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer, self._params = optimizer, _parameters(optimizer)
         self._settle()
-        self._strides = [param.stride() for param in self._params]
-        self._changed = False
 
-    def match(self, new_gradients: bool) -> None:
-        # Once changed, always: DDP goes on giving gradients in the first layout.
-        self._changed = self._changed or self._strides != [p.stride() for p in self._params]
-        if self._changed or new_gradients:
-            self._settle()
+    def step(self) -> None:
+        if self._optimizer._optimizer_step_pre_hooks:  # They may assign too, so ours runs last.
+            with self._optimizer.register_step_pre_hook(self.match):
+                take_step(self._optimizer)
+        else:
+            self.match()
+            take_step(self._optimizer)
+
+    def match(self, *_: Any) -> None:
+        for param, strides in zip(self._params, self._strides, strict=True):
+            grad = param.grad
+            if param.stride() != strides or (grad is not None and grad.stride() != strides):
+                self._settle()
+                return
 
     def _settle(self) -> None:
         for param in self._params:
             if not is_dense(param):
                 param.data = param.data.contiguous()
         match(self._optimizer)
-
-
-def is_dense(param: Tensor) -> bool:
-    """Whether its memory has no gaps, as a slice's may."""
-    return (
-        param.is_contiguous() or param.stride() == torch.empty_like(param, device="meta").stride()
-    )
+        self._strides = [param.stride() for param in self._params]
 
 
 def match(optimizer: Optimizer) -> None:

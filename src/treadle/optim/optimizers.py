@@ -52,7 +52,8 @@ def _rewind(optimizer: Optimizer) -> None:
         for group, first, last in zip(optimizer.param_groups, initial, left, strict=False):
             if not _same(group["lr"], last["lr"]) and "initial_lr" in group:
                 group["initial_lr"] = group["lr"]
-            group.update({k: v for k, v in first.items() if _same(group.get(k), last.get(k))})
+            with _same_rate_tensors(optimizer):
+                group.update({k: v for k, v in first.items() if _same(group.get(k), last.get(k))})
 
 
 @contextlib.contextmanager
@@ -64,6 +65,16 @@ def unrecorded() -> Iterator[None]:
     finally:
         _history.clear()
         _history.update(before)
+
+
+@contextlib.contextmanager
+def _same_rate_tensors(optimizer: Optimizer) -> Iterator[None]:
+    """Groups may share a rate that is a tensor, and the user may hold it."""
+    before = [group.get("lr") for group in optimizer.param_groups]
+    yield
+    for group, rate in zip(optimizer.param_groups, before, strict=True):
+        if isinstance(rate, Tensor) and isinstance(group["lr"], Tensor):
+            group["lr"] = rate.copy_(group["lr"])
 
 
 def was_edited(optimizer: Optimizer | None) -> bool:
@@ -189,6 +200,12 @@ class Scheduled:
         A setting has changed if its initial value has. Those that are `unscheduled` now go back
         to that value. Returns the changes, in words.
         """
+        with _same_rate_tensors(self.optimizer):
+            return self._load(state, counts, unscheduled)
+
+    def _load(
+        self, state: Mapping[str, Any], counts: Mapping[str, int], unscheduled: Collection[str]
+    ) -> list[str]:
         changes, saved_groups = [], state["optimizer"]["param_groups"]
         edited = self._edited_schedule(state)
         rescheduled = self._kind() != state["scheduler_class"] or bool(edited)

@@ -17,12 +17,13 @@ from treadle.data.feed import Window
 from treadle.distributed.collectives import equalize, local
 from treadle.errors import ConfigError
 from treadle.optim.fusing import is_fused
-from treadle.optim.gradients import Gradients, Measured, Riders, Task
+from treadle.optim.gradients import Gradients, Measured, Riders, Seeds, Task
 from treadle.optim.guards import OVERFLOW, Guard
 from treadle.optim.layouts import Layouts
 from treadle.optim.phase import Phase
 from treadle.optim.stepping import needs_closure, take_step
 from treadle.reporting.averages import Averages, Notes
+from treadle.system import seeding
 
 log = logging.getLogger(__name__)
 _NOTHING = contextlib.nullcontext()
@@ -59,6 +60,8 @@ class Updater:
         self._runtime, self._gradients, self._before_update = runtime, gradients, before_update
         self._notes, self._averages = notes, averages
         self._clip = phase.grad_clip or runtime.config.grad_clip
+        known = type(phase.optimizer).__module__.startswith(("torch.", "treadle."))
+        self._may_draw = before_update is not None or not known or runtime.world.size > 1
         self.needs_closure = needs_closure(phase.optimizer)
         self._layouts = Layouts(phase.optimizer) if is_fused(phase.optimizer) else None
         self.owned = {id(p) for group in phase.optimizer.param_groups for p in group["params"]}
@@ -69,12 +72,12 @@ class Updater:
         """Found at the first update, since `on_fit_start` may add modules."""
         return [p for p in self._runtime.modules.parameters.values() if id(p) not in self.owned]
 
-    def update(self, window: Window, step: int, seed: int, riders: Riders) -> Outcome:
+    def update(self, window: Window, step: int, seeds: Seeds, riders: Riders) -> Outcome:
         runtime = self._runtime
         params = self._trainable()
         runtime.strategy.begin(self.phase.name, params)
         runtime.modules.remember_buffers()
-        task = Task(params, window, seed, self.guard.loss_scale, self.prefix)
+        task = Task(params, window, seeds, self.guard.loss_scale, self.prefix)
         contained = self._others or self.phase.double_backward
         with self._contained() if contained else _NOTHING:
             measured = self._gradients.measure(task, riders)
@@ -102,14 +105,15 @@ class Updater:
         """Update the weights, or say why not."""
         if measured is not None and not measured.weight:
             return _NO_DATA
-        objection = self._prepare(task.params, measured, self.guard.objection)
+        objection = self._prepare(task, measured, self.guard.objection)
         if measured is None or objection:
             return objection
         if self.needs_closure:
             return self._search(task, measured)
         if self._layouts:
-            self._layouts.match(new_gradients=self._before_update is not None)
-        take_step(self.phase.optimizer)
+            self._layouts.step()
+        else:
+            take_step(self.phase.optimizer)
         return None
 
     def _trainable(self) -> list[Tensor]:
@@ -125,14 +129,16 @@ class Updater:
 
     def _prepare(
         self,
-        params: list[Tensor],
+        task: Task,
         measured: Measured | None,
         judge: Callable[[float, float], str | None],
     ) -> str | None:
         """Turn the summed gradient into the clipped mean, or say why it cannot be used."""
         if measured is None:
             return "it ran out of memory"
-        factor = measured.factor
+        params, factor = task.params, measured.factor
+        if self._may_draw:
+            seeding.seed_all(task.seeds.shared, self._runtime.device)
         if self._before_update and math.isfinite(measured.norm + measured.loss):
             _multiply(params, factor)
             self._notes.weight = measured.weight
@@ -157,7 +163,7 @@ class Updater:
             if measured is None:
                 self._runtime.modules.restore_buffers()
                 measured = self._gradients.measure(task, riders=lambda: [])
-                if objection := self._prepare(params, measured, _finite_only):
+                if objection := self._prepare(task, measured, _finite_only):
                     raise _Abandon(objection)
             assert measured is not None
             return torch.tensor(measured.loss, dtype=torch.float64)
