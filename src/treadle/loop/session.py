@@ -124,6 +124,7 @@ class Session:
         preflight.check_recipe(recipe)
         if config.seed is not None:
             self._seed = config.seed
+        devices.keep_freed_host_memory()
         with (
             progress.messages(verbose=config.progress != "off"),
             seeding.preserved(recipe.device),

@@ -1,12 +1,14 @@
 """Choosing a device, reading from it, its memory, and torch's global switches."""
 
 import contextlib
+import functools
 import gc
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -76,6 +78,16 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
         isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     )
+
+
+@functools.cache
+def keep_freed_host_memory() -> None:
+    """Otherwise glibc may hand a step's tensors back to the system, and fault them in again.
+
+    It keeps twice the size of the largest block that has been freed, for blocks under 32 MiB.
+    This one is never touched, so it costs no memory, and other allocators ignore it.
+    """
+    np.empty(31 << 20, np.uint8)
 
 
 def release_memory(device: torch.device) -> None:
