@@ -28,13 +28,14 @@ def take_turns(measures, repeats):
     return {name: found[1:] for name, found in results.items()}
 
 
-def report(title, results):
+def report(title, results, digits=2):
     (baseline, base), *others = results.items()
     print(f"\n{title}\n  {baseline:42} {statistics.median(base):.4g} s")
     for name, found in others:
         ratios = [a / b for a, b in zip(found, base, strict=True)]
-        low, middle, high = statistics.quantiles(ratios, n=4, method="inclusive")
-        print(f"  {name:42} {middle:.2f} x  (quartiles {low:.2f} to {high:.2f})", flush=True)
+        quartiles = statistics.quantiles(ratios, n=4, method="inclusive")
+        low, middle, high = (f"{ratio:.{digits}f}" for ratio in quartiles)
+        print(f"  {name:42} {middle} x  (quartiles {low} to {high})", flush=True)
 
 
 def compare(title, contenders, options):
