@@ -19,12 +19,16 @@ def assert_resumes_exactly(build):
 
 
 def test_rate_that_is_a_tensor_keeps_its_cuts():
+    def halve(trainer):
+        trainer.optimizer.param_groups[0]["lr"] *= 0.5
+
     def build(**config):
         optimizer = torch.optim.Adam((model := mlp()).parameters(), lr=torch.tensor(0.5**4))
         plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "min", 0.5, 0, 0.99)
-        halve = hook(on_epoch_start=lambda t: t.optimizer.param_groups[0]["lr"].mul_(0.5))
         options = {"given": {"scheduler": plateau}, "validate_every": "2 steps"}
-        return make(model=model, valid=loader(), callbacks=[halve], **options | config)
+        return make(
+            model=model, valid=loader(), callbacks=[hook(on_epoch_start=halve)], **options | config
+        )
 
     saved = assert_resumes_exactly(build)["optimizers"]["train"]
     assert saved["optimizer"]["param_groups"][0]["lr"] == 0.5 ** (4 + 5 + 3)
