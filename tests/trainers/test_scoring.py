@@ -10,6 +10,7 @@ from neuralop.losses.data_losses import MSELoss
 from torch import nn
 
 from tests.trainers.test_operator import fields, operator
+from treadle import ConfigError
 from treadle.losses import LpLoss
 from treadle.testing import check_trainer
 
@@ -64,12 +65,24 @@ def test_sum_that_is_hidden_in_a_function_is_found_by_check_trainer():
     assert splits_exactly(lambda u, y: theirs.LpLoss(1)(u, y)) is False
 
 
+def test_coordinate_named_y_is_not_taken_for_the_target():
+    config = {"target_key": "u", "input_keys": ["x"]}
+    trainer = operator(model(), config=config, loss=theirs.LpLoss(2), metrics={})
+    found = trainer.validate([{"x": X, "y": -X, "u": Y}])["valid/loss"]
+    assert found == pytest.approx(LpLoss(2)(model()(X), Y).item())
+
+
+def test_parameter_that_could_be_the_target_or_a_key_is_refused():
+    with pytest.raises(ConfigError, match="'x', could mean the target"):
+        scored(lambda u, x: (u - x).mean())
+
+
 def test_inputs_within_a_dict_take_gradients():
     class Querying(nn.Linear):
         def forward(self, queries):
             return super().forward(queries["inner"])
 
-    def slope(output, queries):
+    def slope(output, *, queries):
         return torch.autograd.grad(output.sum(), queries["inner"], create_graph=True)[0].mean()
 
     batches = [{"queries": {"inner": torch.rand(5, 1)}, "y": torch.zeros(5, 1)}]

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from treadle.compute.calling import Signature, Signatures, pick
+from treadle.errors import ConfigError
 
 
 class Scorer(NamedTuple):
@@ -35,9 +36,18 @@ class Scorer(NamedTuple):
         if signature.positional is None:
             return 2
         first, second, *_ = *signature.positional, None, None
-        if second is None or (second in batch and first != self.target_key):
+        if self.target_key in (first, second) and second is not None:
+            return 2
+        if second is None or self.target_key in signature.names:
             return 1
-        return 2
+        if second not in batch or second in ("y", "target"):
+            return 2
+        if signature.open_ended:  # neuraloperator's way.
+            return 1
+        raise ConfigError(
+            f"a loss's second parameter, '{second}', could mean the target or the batch's "
+            f"'{second}'. Write (prediction, target, {second}) for both, or rename it."
+        )
 
 
 def _sums(function: Any) -> bool:
