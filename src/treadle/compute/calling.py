@@ -77,6 +77,12 @@ def pick(batch: Mapping[str, Any], keys: Iterable[str], option: str) -> dict[str
     return {key: batch[key] for key in keys}
 
 
+def check_loss(function: Any, given: Any) -> None:
+    """`given` is what the user passed, which may pair the function with a weight."""
+    if isinstance(function, type) or not callable(function):
+        raise ConfigError(f"a loss must be a function or an instance, not {given!r}.")
+
+
 def named_functions(given: Any, what: str) -> dict[str, Any]:
     """From a dict, a list or a single one."""
     if given is None:

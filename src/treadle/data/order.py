@@ -42,12 +42,18 @@ class Order:
             sampler = copy.copy(sampler)
             sampler.num_replicas, sampler.rank = 1, 0
             sampler.num_samples = sampler.total_size = len(sampler.dataset)
-        self._sampler = sampler
+        self._sampler, parts = sampler, nested_samplers(sampler)
         #: Whether all ranks see one order. If not, the sampler has made this rank's share.
         self.shared = world_size == 1 or not any(
-            getattr(part, "num_replicas", 1) > 1 for part in nested_samplers(sampler)
+            getattr(part, "num_replicas", 1) > 1 for part in parts
         )
-        self.announcer = Announcer(nested_samplers(sampler))
+        #: A custom sampler may count its passes or shuffle in place. Only replay restores that.
+        self.remembers = any(
+            type(part).__module__.partition(".")[0] not in ("builtins", "torch", "treadle")
+            and not hasattr(part, "set_epoch")
+            for part in parts
+        )
+        self.announcer = Announcer(parts)
         self._passes_drawn = 0
 
     def detach(self, dataset: Any) -> None:
@@ -72,7 +78,7 @@ class Order:
 
     def batches(self, number: int, position: int) -> Iterator[list[Any]]:
         """The batches of pass `number` that follow its first `position` indices."""
-        if self.may_remember():
+        if self.remembers:
             for earlier in range(self._passes_drawn, number):
                 deque(self._draw(earlier), maxlen=0)
         self._passes_drawn = number + 1
@@ -87,14 +93,6 @@ class Order:
         while batch := list(itertools.islice(rest, self.batch_size)):
             if len(batch) == self.batch_size or not self._drop_last:
                 yield batch
-
-    def may_remember(self) -> bool:
-        """A custom sampler may count its passes or shuffle in place. Only replay restores that."""
-        return any(
-            type(part).__module__.partition(".")[0] not in ("builtins", "torch", "treadle")
-            and not hasattr(part, "set_epoch")
-            for part in nested_samplers(self._sampler)
-        )
 
     def _draw(self, number: int) -> Iterator[Any]:
         return itertools.chain.from_iterable(self._chunks(number))

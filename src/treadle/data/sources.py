@@ -117,7 +117,7 @@ class IndexedSource(Source):
         self.order = Order(loader, world.size, seed)
         self.shared, self.announcer = self.order.shared, self.order.announcer
         self.batch_size = self.order.batch_size if self.order.collated else None
-        self.remembers = self.order.may_remember()
+        self.remembers = self.order.remembers
         self._fetcher = Fetcher(loader)
         self._requests = _Requests()
         self._pool = self._make_pool(loader) if loader.num_workers else None

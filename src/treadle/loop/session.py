@@ -206,12 +206,11 @@ class Session:
         place: tuple[int, ...]
         if self._validator is not None:
             with seeding.preserved(recipe.device):  # Each hook has seeded it in its own way.
-                place = recipe.state.step, self._draw_seed()
+                calls, place = self._calls_in_hooks, (recipe.state.step, self._draw_seed())
         elif recipe.config.seed is not None:
-            place = (recipe.config.seed,)
+            calls, place = self._calls_outside, (recipe.config.seed,)
         else:
             return self._draw_seed()
-        calls = self._calls_in_hooks if self._validator is not None else self._calls_outside
         calls[place] += 1
         return seeding.derive(*place, calls[place])
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from treadle.optim.fusing import is_dense
+from treadle.optim.matching import parameters_of
 from treadle.optim.stepping import take_step
 
 
@@ -17,7 +18,7 @@ class Layouts:
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer, self._params = optimizer, _parameters(optimizer)
+        self._optimizer, self._params = optimizer, parameters_of(optimizer)
         self._settle()
 
     def step(self) -> None:
@@ -45,15 +46,11 @@ class Layouts:
 
 def match(optimizer: Optimizer) -> None:
     """Lay gradients and moments out like their parameters."""
-    for param in _parameters(optimizer):
+    for param in parameters_of(optimizer):
         if _differs(param, param.grad):
             param.grad = _like(param, param.grad)
         state = optimizer.state.get(param, {})
         state.update({key: _like(param, x) for key, x in state.items() if _differs(param, x)})
-
-
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 def _differs(param: Tensor, value: Any) -> bool:

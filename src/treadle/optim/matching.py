@@ -15,6 +15,10 @@ _AFRESH = "Use a new run_dir with init_from to keep only the weights."
 _WRAPPER = "_checkpoint_wrapped_module."
 
 
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
 def group_names(optimizer: Optimizer, known: Mapping[str, Tensor]) -> list[list[str]]:
     """The names of each group's parameters. One that is in no module goes by place and shape."""
     names = {id(param): name.replace(_WRAPPER, "") for name, param in known.items()}
@@ -45,14 +49,14 @@ def align(saved: dict[str, Any], optimizer: Optimizer, names: list[list[str]]) -
 
 
 def dtypes(optimizer: Optimizer) -> list[str]:
-    return sorted({str(p.dtype) for group in optimizer.param_groups for p in group["params"]})
+    return sorted({str(p.dtype) for p in parameters_of(optimizer)})
 
 
 def undo_casts(saved: Mapping[str, Any], optimizer: Optimizer) -> None:
     """Loading gives all state its parameter's dtype, which would round fp32 moments to bf16."""
     if saved["dtypes"] != dtypes(optimizer):
         return  # The model has been converted, and its state must follow.
-    params = [param for group in optimizer.param_groups for param in group["params"]]
+    params = parameters_of(optimizer)
     for index, entries in saved["optimizer"]["state"].items():
         live = optimizer.state.get(params[index], {}) if isinstance(index, int) else {}
         for key, now in live.items():

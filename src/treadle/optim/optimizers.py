@@ -49,10 +49,10 @@ def _rewind(optimizer: Optimizer) -> None:
     """Undo what an earlier fit's schedules did to an instance, but keep the user's own edits."""
     if optimizer in _history:
         initial, left = _history.pop(optimizer)
-        for group, first, last in zip(optimizer.param_groups, initial, left, strict=False):
-            if not _same(group["lr"], last["lr"]) and "initial_lr" in group:
-                group["initial_lr"] = group["lr"]
-            with _same_rate_tensors(optimizer):
+        with _same_rate_tensors(optimizer):
+            for group, first, last in zip(optimizer.param_groups, initial, left, strict=False):
+                if not _same(group["lr"], last["lr"]) and "initial_lr" in group:
+                    group["initial_lr"] = group["lr"]
                 group.update({k: v for k, v in first.items() if _same(group.get(k), last.get(k))})
 
 

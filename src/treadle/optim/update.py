@@ -20,6 +20,7 @@ from treadle.optim.fusing import is_fused
 from treadle.optim.gradients import Gradients, Measured, Riders, Seeds, Task
 from treadle.optim.guards import OVERFLOW, Guard
 from treadle.optim.layouts import Layouts
+from treadle.optim.matching import parameters_of
 from treadle.optim.phase import Phase
 from treadle.optim.stepping import needs_closure, take_step
 from treadle.reporting.averages import Averages, Notes
@@ -64,8 +65,8 @@ class Updater:
         self._may_draw = before_update is not None or not known or runtime.world.size > 1
         self.needs_closure = needs_closure(phase.optimizer)
         self._layouts = Layouts(phase.optimizer) if is_fused(phase.optimizer) else None
-        self.owned = {id(p) for group in phase.optimizer.param_groups for p in group["params"]}
-        self._owned_count = sum(len(group["params"]) for group in phase.optimizer.param_groups)
+        params = parameters_of(phase.optimizer)
+        self.owned, self._owned_count = set(map(id, params)), len(params)
 
     @functools.cached_property
     def _others(self) -> list[Tensor]:
@@ -117,7 +118,7 @@ class Updater:
         return None
 
     def _trainable(self) -> list[Tensor]:
-        owned = [param for group in self.phase.optimizer.param_groups for param in group["params"]]
+        owned = parameters_of(self.phase.optimizer)
         if len(owned) != self._owned_count:
             raise ConfigError(
                 "the optimiser's parameters changed during the run, which could then not resume. "

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from treadle.checkpoint.files import ATTRIBUTE
 from treadle.checkpoint.finding import saved_modules
-from treadle.compute.calling import Signatures, inherits, named_functions
+from treadle.compute.calling import Signatures, check_loss, inherits, named_functions
 from treadle.compute.steps import Illustrated
 from treadle.config.loading import Source
 from treadle.data import batches
@@ -64,9 +64,8 @@ class OperatorTrainer(Trainer):
             scheduler=scheduler,
             callbacks=callbacks,
         )
-        if loss is not None and (isinstance(loss, type) or not callable(loss)):
-            raise ConfigError(f"a loss must be a function or an instance, not {loss!r}.")
         self.loss = _relative_l2 if loss is None else loss
+        check_loss(self.loss, loss)
         default_metrics = {"l2": _relative_l2, "h1": _relative_h1}
         self.metrics = default_metrics if metrics is None else named_functions(metrics, "metrics")
         self.processor, self.regularizer = processor, regularizer

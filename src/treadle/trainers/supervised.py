@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from treadle.compute.calling import Signatures, named_functions, pick
+from treadle.compute.calling import Signatures, check_loss, named_functions, pick
 from treadle.config.loading import Source
 from treadle.data import batches
 from treadle.errors import ConfigError, listing, suggest
@@ -56,8 +56,7 @@ class SupervisedTrainer(Trainer):
         given = loss if isinstance(loss, Mapping) else {} if loss is None else {"loss": loss}
         for name, entry in given.items():
             function, weight = entry if isinstance(entry, tuple) else (entry, 1)
-            if isinstance(function, type) or not callable(function):
-                raise ConfigError(f"a loss must be a function or an instance, not {entry!r}.")
+            check_loss(function, entry)
             self.losses[name], self.__weights[name] = function, weight
         if name := next((n for n in self.config.loss_weights if n not in self.losses), None):
             raise ConfigError(f"'loss_weights.{name}' names no loss. {suggest(name, self.losses)}")
