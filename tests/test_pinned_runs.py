@@ -38,7 +38,9 @@ def noisy_model():
 def noisy(cls=Regression, train=None, callbacks=(), **config):
     train = DataLoader(Augmented(22), 4, shuffle=True) if train is None else train
     valid = DataLoader(Augmented(10), 3)
-    config = EVERY_RUN | {"optimizer": {"lr": 0.02}} | config
+    # The gradient of a bias before BatchNorm is rounding noise, which differs between processors.
+    # With its usual eps, Adam would blow that up.
+    config = EVERY_RUN | {"optimizer": {"lr": 0.02, "eps": 1e-3}} | config
     return make(cls, noisy_model(), train, valid, callbacks, **config)
 
 
