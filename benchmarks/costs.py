@@ -22,7 +22,7 @@ from treadle.system import devices
 
 def _resident():
     gc.collect()
-    return devices.memory_figures(torch.device("cpu"))["memory_mb"]
+    return devices.memory_metrics(torch.device("cpu"))["memory_mb"]
 
 
 class Heavy(tasks.Classifier):

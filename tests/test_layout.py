@@ -8,7 +8,7 @@ from tests.support import ROOT, succeed
 SOURCE = ROOT / "src/treadle"
 # A module may import from its own package and from earlier lines.
 LAYERS = """
-errors state
+errors state plugins
 config system
 distributed
 data losses metrics samplers
@@ -25,7 +25,10 @@ MODULES = {".".join(p.relative_to(SOURCE).with_suffix("").parts): p for p in SOU
 
 
 def imports(module):
-    for node in ast.walk(ast.parse(MODULES[module].read_text(encoding="utf-8"))):
+    """Those that are made at run time. The builder's annotations may name the trainer."""
+    tree = ast.parse(MODULES[module].read_text(encoding="utf-8"))
+    tree.body = [n for n in tree.body if not ast.unparse(n).startswith("if TYPE_CHECKING")]
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):

@@ -38,29 +38,20 @@ __all__ = [
     "load_weights",
 ]
 
-# Names load on first use, so that the command line starts without torch.
-_HOMES = {
-    "checkpoint.weights": ("load_weights",),
-    "config": ("TrainConfig", "load_config"),
-    "distributed.launch": ("launch",),
-    "errors": ("CheckpointError", "ConfigError", "DivergedError", "TreadleError"),
-    "optim.phase": ("Phase",),
-    "state": ("Result",),
-    "trainer": ("Trainer",),
-    "trainers.gan": ("GANTrainer",),
-    "trainers.operator": ("OperatorTrainer",),
-    "trainers.options": ("GANConfig", "OperatorConfig", "SupervisedConfig"),
-    "trainers.supervised": ("SupervisedTrainer",),
-}
-_PUBLIC_MODULES = ("callbacks", "losses", "metrics", "samplers", "testing")
+# Names load on first use, so that the command line starts without torch. The quick ones come first.
+_HOMES = (
+    *("errors", "config", "state", "checkpoint.weights", "distributed.launch", "trainer"),
+    *("trainers.options", "trainers.supervised", "trainers.gan", "trainers.operator"),
+)
+_PUBLIC_MODULES = ("callbacks", "losses", "metrics", "plugins", "samplers", "testing")
 
 
 def __getattr__(name: str) -> Any:
     if name in _PUBLIC_MODULES:
         return importlib.import_module(f"treadle.{name}")
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"treadle.{home}"), name)
+    if name in __all__:
+        homes = (importlib.import_module(f"treadle.{home}") for home in _HOMES)
+        return next(getattr(home, name) for home in homes if hasattr(home, name))
     raise AttributeError(f"module 'treadle' has no attribute {name!r}")
 
 

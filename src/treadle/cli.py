@@ -140,6 +140,6 @@ def _export(options: argparse.Namespace) -> None:
     step = f" of step {content['step']}" if "step" in content else ""
     print(f"Wrote {len(weights)} tensors{step} to {out}")
     if content.get("ema") and not options.ema and options.part is None:
-        print("These are the live weights. The run validated their average, which --ema gives.")
+        print("These are the live weights. The run validated their EMA, which --ema gives.")
     if options.part is None and (others := saved_modules(content)):
         print(f"Left out: {listing(others)}. Export each with --part.")

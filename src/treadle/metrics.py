@@ -1,4 +1,4 @@
-"""Figures of a whole set that are not means. Each is exact over any number of ranks.
+"""Metrics of a whole set that are not means. Each is exact over any number of ranks.
 
 Call `update` for each batch. `compute` joins the ranks, so all of them must call it, as the
 trainer does for the objects of `valid_metrics`.

@@ -17,12 +17,15 @@ from torch import Tensor, nn
 from treadle.checkpoint import attributes, files
 from treadle.data import batches
 from treadle.errors import ConfigError, listing
-from treadle.loop import oversights
+from treadle.loop.checks import packed_rows
 from treadle.system import seeding
+from treadle.system.snapshot import Snapshot
 from treadle.trainer import Trainer
 
 __all__ = ["Report", "check_trainer"]
 _COMPARED = ("model", "ema", "optimizers", "guards", "extra", "step", "epoch", "samples")
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_DROPOUTS = (nn.MultiheadAttention, *(getattr(nn, name) for name in dir(nn) if "Dropout" in name))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +60,7 @@ def check_trainer(make_trainer: Callable[[], Trainer], steps: int = 6) -> Report
         raise ConfigError(
             "check_trainer needs a function that builds a trainer, and 2 or more steps."
         )
-    with tempfile.TemporaryDirectory() as scratch, seeding.preserved(torch.device("cpu")):
+    with tempfile.TemporaryDirectory() as scratch, Snapshot().generators(torch.device("cpu")):
         made: list[Trainer] = []
 
         def make(name: str, callback: Any = None, **options: Any) -> Trainer:
@@ -77,15 +80,9 @@ def check_trainer(make_trainer: Callable[[], Trainer], steps: int = 6) -> Report
 
 def _shorten(trainer: Trainer, run_dir: Path, **options: Any) -> None:
     config = trainer.config
-    quiet: dict[str, Any] = {
-        "loggers": [],
-        "progress": "off",
-        "profile": None,
-        "resume": True,
-        "keep_last": 1,
-    }
-    unlimited = dict.fromkeys(("max_epochs", "max_samples", "max_time", "patience"))
-    vars(config).update(quiet | unlimited | options, run_dir=str(run_dir))
+    vars(config).update(loggers=[], progress="off", profile=None, resume=True, keep_last=1)
+    vars(config).update(max_epochs=None, max_samples=None, max_time=None, patience=None)
+    vars(config).update(options, run_dir=str(run_dir))
     for schedule in config.schedules.values():
         schedule.warmup, schedule.hold = "0 steps", "0 steps"
 
@@ -97,8 +94,9 @@ class _Halt:
         self._step = step
 
     def on_step_end(self, trainer: Trainer) -> None:
-        if trainer.state.step == self._step and trainer._treadle.training:
-            trainer._treadle.training.decisions.signals.received = signal.SIGTERM
+        run = trainer._treadle.run
+        if run and trainer.state.step == self._step:
+            run.control.signals.received = signal.SIGTERM
 
 
 def _check_resume(make: Callable[..., Trainer], steps: int) -> list[str]:
@@ -175,8 +173,8 @@ def _check_split(make: Callable[..., Trainer]) -> tuple[bool | None, str]:
         step = trainer.train_step
 
         def watched(batch: Any) -> Any:
-            training = trainer._treadle.training
-            packed = training is not None and oversights.packed_rows(training.window)
+            run = trainer._treadle.run
+            packed = run is not None and packed_rows(run.data.latest[0])
             sizes.append(None if packed else batches.sliceable_size(batch))
             before = _random_state(trainer.device)
             with _without_dropout(trainer.model):
@@ -201,7 +199,7 @@ def _check_split(make: Callable[..., Trainer]) -> tuple[bool | None, str]:
     mixing = [
         name
         for name, module in trainer.model.named_modules()
-        if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training
+        if isinstance(module, _BATCH_NORMS) and module.training
     ]
     cause = "train_step must return a mean over what batch_weight counts"
     if mixing:
@@ -216,14 +214,9 @@ def _random_state(device: torch.device) -> tuple[Any, ...]:
     return random.getstate(), repr(np.random.get_state()), [s.tolist() for s in states]
 
 
-@contextlib.contextmanager
-def _without_dropout(model: nn.Module) -> Iterator[None]:
-    kinds = (nn.modules.dropout._DropoutNd, nn.MultiheadAttention)
-    active = [module for module in model.modules() if isinstance(module, kinds) and module.training]
-    for module in active:
+def _without_dropout(model: nn.Module) -> Snapshot:
+    noisy = [module for module in model.modules() if isinstance(module, _DROPOUTS)]
+    modes = Snapshot().attributes((module, "training") for module in noisy)
+    for module in noisy:
         module.training = False
-    try:
-        yield
-    finally:
-        for module in active:
-            module.training = True
+    return modes

@@ -1,51 +1,47 @@
 """The class to subclass. `fit` is the whole loop."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from treadle.compute.calling import Signature, inherits
+from treadle.checkpoint import weights
+from treadle.compute.calling import Signature
 from treadle.config import Interval, TrainConfig, make_config
-from treadle.config.length import RunLength
-from treadle.config.loading import Source as ConfigSource
-from treadle.data import batches
+from treadle.config.loading import ConfigSource
+from treadle.data import batches, opening
+from treadle.data.stream import Counts, Window
 from treadle.distributed import world
+from treadle.distributed.reducers import Totals
 from treadle.errors import ConfigError
-from treadle.loop import hooks, oversights, preflight, trials
-from treadle.loop.recipe import Recipe
-from treadle.loop.run import Run
-from treadle.loop.session import Session
-from treadle.loop.training import Training
-from treadle.optim.given import Given
-from treadle.optim.optimizers import attach_schedulers
+from treadle.loop import build, checks, starting_hooks, trials
+from treadle.loop.checkpointer import Checkpointer
+from treadle.loop.evaluator import Interrupted
+from treadle.loop.monitor import main_mode
+from treadle.loop.run import Carryover, Run
+from treadle.optim import factory, given
+from treadle.optim.guard import NO_LOSS
 from treadle.optim.phase import Phase
 from treadle.optim.schedules import ScheduledValues
+from treadle.optim.updater import Updater
+from treadle.reporting.metrics import MetricLogger
 from treadle.state import Result, State
-from treadle.system import devices
+from treadle.system import devices, seeding
+from treadle.system.snapshot import Snapshot
 
 Loader = Iterable[Any]
 ValidLoaders = Loader | Mapping[Any, Loader]
 
 
 class Trainer:
-    """Subclass it and write `train_step`. The order of calls is::
+    """Subclass it and write `train_step`. `fit` shows the order of all calls.
 
-    on_fit_start
-    until a limit, patience or stop():
-        on_epoch_start                      before an epoch's first step
-        for each phase that is due:
-            train_step                      for each micro-batch
-            before_update
-        on_step_end
-        on_valid_start, valid_step, on_valid_end     when due
-        on_epoch_end                        after an epoch's last step
-        log and save                        when due
-    on_fit_end
+    A *window* is the batches of one step: `accumulate` of them on each rank. A *phase* is one
+    optimiser's update from that window, and a *step* runs every phase that is due.
 
     Its own private names are mangled or begin with `_treadle`, so all others are yours.
     """
@@ -74,12 +70,19 @@ class Trainer:
         self.total_steps: int | None = None
         #: The current value of each of the config's `schedules`.
         self.scheduled = ScheduledValues()
-        given = Given(self.optimizer, scheduler, self.config)
-        preflight.check_recipe(Trainer._treadle_recipe(self))
+        given.refuse_two(self.config, self.optimizer, self.scheduler)
+        checks.check_attributes(vars(self))
+        checks.check_trainer(self)
         self.world = world.join(self.device, Interval.parse(self.config.distributed.timeout).amount)
         if self.config.strategy != "fsdp":
             model.to(self.device)
-        self._treadle = Session(self.world, given, self.config.device)
+        self._treadle = Carryover(
+            seed=self.__draw_seed(),
+            given=given.Given(self),
+            fixed_options={"device": self.config.device},
+            made_at=weights.moment(),
+            metrics=MetricLogger(self.state, self.world),
+        )
 
     # What to compute
 
@@ -114,12 +117,17 @@ class Trainer:
         """Call `log_images` under `name`. Runs like validation, on the batches of `pictures`."""
 
     def build_optimizer(self) -> Optimizer:
-        return self._treadle.given.optimizer_for(self.config, self.model)
+        optimizer: Optimizer | None = self._treadle.given.optimizer
+        given.refuse_two(self.config, optimizer=optimizer)
+        return optimizer or factory.build_optimizer(self.config.optimizer, self.model)
 
     def build_scheduler(self, optimizer: Optimizer) -> Any:
-        if self._treadle.given.scheduler is not None:
-            return self._treadle.given.scheduler_for(self.config, optimizer)
-        return self._treadle.build_scheduler(self.config, "scheduler", optimizer, self.valid_loader)
+        scheduler = self._treadle.given.scheduler_of(self)
+        given.refuse_two(self.config, scheduler=scheduler)
+        if scheduler is not None:
+            return scheduler if getattr(scheduler, "optimizer", optimizer) is optimizer else None
+        mode = main_mode(self.config, list(opening.named_sets(self.valid_loader)))
+        return factory.build_scheduler(self.config.scheduler, optimizer, self._treadle.length, mode)
 
     def phases(self) -> list[Phase]:
         """The updates within one step, in order."""
@@ -139,8 +147,8 @@ class Trainer:
     # For use in steps and hooks
 
     def log(self, name: str, value: Any) -> None:
-        """Add a scalar to the averages of training, or of the set being validated."""
-        self._treadle.notes.add(name, value)
+        """Add a scalar to the means of training, or of the set being validated."""
+        self._treadle.metrics.log(name, value)
 
     def log_images(
         self,
@@ -151,141 +159,176 @@ class Trainer:
         value_range: tuple[float, float] | None = None,
     ) -> None:
         """Log (N, C, H, W), (C, H, W) or (H, W) as one grid, and save it under `images/`."""
-        self._treadle.loggers.images(self.__logged_step(), name, images, columns, value_range)
+        self._treadle.metrics.loggers.images(name, images, columns, value_range)
 
     def log_histogram(self, name: str, values: Any) -> None:
-        self._treadle.loggers.histogram(self.__logged_step(), name, values)
+        self._treadle.metrics.loggers.histogram(name, values)
 
     def log_text(self, name: str, text: str) -> None:
-        self._treadle.loggers.text(self.__logged_step(), name, text)
+        self._treadle.metrics.loggers.text(name, text)
 
     def stop(self) -> None:
         """End the run after this step. One rank's call is enough."""
-        if self._treadle.training is not None:
-            self._treadle.training.decisions.wants_to_stop = True
-
-    def __logged_step(self) -> int:
-        """What happens within a step belongs to the row that follows it."""
-        return self.state.step + (self.state.phase is not None)
+        if self._treadle.run is not None:
+            self._treadle.run.control.wants_to_stop = True
 
     # The loop
 
     def fit(self) -> Result:
         """Train until a limit is reached, continuing from the run's checkpoint if it has one."""
-        with self._treadle.fitting(self._treadle_recipe()) as run:
-            self.__start_fit(run)
-            while (stop_reason := self.__between_steps(run)) is None:
+        with build.for_fit(self) as (run, checkpointer):
+            with starting_hooks.fit_start(self, run, checkpointer):
+                run.hooks.call("on_fit_start")
+            self.__do_what_is_due(run, checkpointer)  # Whatever an interruption left undone.
+
+            while run.control.stop_reason() is None:
                 if self.state.epoch_step == 0:
-                    self.__start_epoch(run)
-                if self.__step(run.training):
-                    run.reporter.progress.step()
-                    if "on_step_end" in run.hooks or "before_update" in run.hooks:
-                        run.training.reseed("step end", self.state.step)
-                        run.hooks.call("on_step_end")
-                        run.decisions.agree()
-            result = run.finish(stop_reason)
-            run.training.reseed("fit end")
+                    run.control.begin_epoch()
+                    run.hooks.call("on_epoch_start")
+                    starting_hooks.after_epoch_start(self, run)
+                window = run.data.next_window()
+                if window is None:  # Only after a resume with less data.
+                    self.__end_epoch(run)
+                else:
+                    # For each phase: train_step, backward, before_update and the optimiser's step.
+                    updates = {u: u.run(window) for u in run.updaters if u.is_due()}
+                    self.__advance(run, window, updates)
+                    run.hooks.call("on_step_end")
+                self.__do_what_is_due(run, checkpointer)  # Validate, on_epoch_end, log, save.
+
+            result = checkpointer.finish()
             run.hooks.call("on_fit_end")
-            run.decisions.agree()
-            run.leave_if_signalled()
+            run.control.sync()
+            checkpointer.leave_if_signalled()
             return result
 
-    def __step(self, training: Training) -> bool:
-        if (due := training.begin_step()) is None:
-            return False
-        for updater in due:
-            self.state.phase = updater.phase.name
-            seeds = training.seeds_for(updater)
-            outcome = updater.update(training.window, self.state.step, seeds, training.ballot)
-            training.record(updater, outcome)
-        self.state.phase = None
-        training.end_step()
-        return True
+    def __advance(self, run: Run, window: Window, updates: dict[Updater, Totals]) -> None:
+        """Move the data position, the counters, the schedules and the EMA on by one step."""
+        state, control = self.state, run.control
+        if updates:
+            flags = [*updates.values()][-1].flags
+        else:
+            flags = self.world.sum([*window.counts, *control.flags()])
+        counts = Counts(*flags[: len(window.counts)])
+        control.accept(flags[len(window.counts) :])
+        run.data.advance(window, counts)
 
-    def __between_steps(self, run: Run) -> str | None:
-        """Do whatever is due. After a resume, that is what the interruption left undone."""
-        if run.is_quiet():
-            return None
-        self.__refuse_replaced_parts(run)
-        run.validate(closing=run.stop_reason() is not None)
-        if run.epoch_has_ended():
-            run.training.reseed("epoch end", self.state.epoch)
+        # The step counts as skipped if any phase's update was refused, or if none had a loss.
+        reasons = {totals.skip_reason for totals in updates.values()}
+        skipped = reasons == {NO_LOSS} or bool(reasons - {None, NO_LOSS})
+        control.count_step(int(counts.samples), skipped, had_loss=bool(reasons - {NO_LOSS}))
+        self.__step_schedulers(run, "step")
+        per_epoch = self.config.steps_per_epoch
+        if state.epoch_step >= per_epoch if per_epoch else not counts.more:
+            self.__end_epoch(run)
+        if self.config.schedules:
+            run.schedules.apply(state)
+        if run.ema:
+            moved = [u.optimizer for u, totals in updates.items() if totals.skip_reason is None]
+            if any(run.ema.follows(optimizer.params) for optimizer in moved):
+                run.ema.update(state.step, int(counts.samples), state.samples)
+            if control.copy_back.due():
+                run.ema.copy_back()
+                control.copy_back.done()
+        run.metrics.count_step(counts.samples, window.began, window.ready)
+
+    def __end_epoch(self, run: Run) -> None:
+        self.state.epoch += 1
+        self.state.epoch_step = 0
+        self.__step_schedulers(run, "epoch")
+
+    def __step_schedulers(self, run: Run, frequency: str, metric: float | None = None) -> None:
+        for optimizer in run.optimizers:
+            if optimizer.scheduler.frequency == frequency:
+                optimizer.scheduler.step(metric)
+
+    def __do_what_is_due(self, run: Run, checkpointer: Checkpointer) -> None:
+        control = run.control
+        if not control.anything_due():
+            return
+        checks.check_not_replaced(self, run.began_with)
+        run.checks.check_rows(run.data.latest)
+        if self.state.epoch_step:
+            run.checks.check_modes()
+
+        # After a signal only the checkpoint is made. The rest stays due, for the resumed run.
+        self.__validate_due_sets(run, checkpointer)
+        if control.epoch_end.due() and not control.signal:
             run.hooks.call("on_epoch_end")
-            run.close_epoch()
-        stop_reason = run.stop_reason()
-        if closing := stop_reason is not None:
-            run.validate(closing)
-        run.draw(closing)
-        run.log(closing)
-        run.save(closing)
-        run.leave_if_signalled()
-        run.look_ahead()
-        return stop_reason
+            control.epoch_end.done()
+        if control.stop_reason():  # The last step is validated, even if that was only just decided.
+            self.__validate_due_sets(run, checkpointer)
+        if not control.pictures.never and control.is_due(control.pictures):
+            run.evaluator.draw_training(run.data.latest)
+            control.pictures.done()
+        if control.is_due(control.log) and not control.signal:
+            self.__log_training(run)
+        run.metrics.flush()
+        checkpointer.save_if_due()
+        checkpointer.leave_if_signalled()
 
-    def __start_fit(self, run: Run) -> None:
-        """A resumed run repeats the hooks for what they set up, and keeps what was saved."""
-        if "on_fit_start" in run.hooks:
-            run.training.reseed("fit")
-            with run.persistence.kept():
-                run.hooks.call("on_fit_start")
-            run.training.adopt_new_modules()
-            self.__follow_loader(run, keep_position=True)
-        run.begin()
-        if "on_epoch_start" in run.hooks and run.needs_epoch_set_up():
-            with run.persistence.at_epoch_start(), self._treadle.muted():
-                self.__start_epoch(run, again=True)
+    def __validate_due_sets(self, run: Run, checkpointer: Checkpointer) -> None:
+        control, sets = run.control, run.valid_sets
+        due = {name: sets[name] for name in sets if control.is_due(control.validation[name])}
+        if not due or control.signal:
+            return
+        try:
+            metrics = run.evaluator.validate(due, list(sets), control.signals)
+        except Interrupted:
+            control.sync()
+            return
+        try:
+            control.monitor.check(metrics, due)
+        except ConfigError:
+            checkpointer.save()  # The steps so far are good, and need not be taken again.
+            checkpointer.store.wait()
+            raise
+        monitored = control.count_validation(list(due), metrics)
+        if monitored is not None and self.state.step:
+            self.__step_schedulers(run, "validation", monitored)
+        run.metrics.add(metrics)
+        control.sync()
 
-    def __start_epoch(self, run: Run, again: bool = False) -> None:
-        run.training.begin_epoch()
-        run.hooks.call("on_epoch_start")
-        self.__refuse_replaced_parts(run)
-        self.__follow_loader(run, keep_position=again)
-
-    def __follow_loader(self, run: Run, keep_position: bool) -> None:
-        if self.train_loader is not run.training.feed.source.loader:
-            run.training.switch(self._treadle.open_training(self.train_loader), keep_position)
-
-    def __refuse_replaced_parts(self, run: Run) -> None:
-        """The loop would go on with the old ones, and say nothing."""
-        held = ("model", "valid_loader")
-        name = next((n for n in held if getattr(self, n) is not getattr(run.recipe, n)), None)
-        if name := name or self._treadle.given.replaced(self.optimizer, self.scheduler):
-            raise ConfigError(
-                f"self.{name} was replaced during the run, which goes on with the one that it "
-                "began with. Set it before fit. For a second stage, make another trainer."
-            )
+    def __log_training(self, run: Run) -> None:
+        settings = run.schedules.settings()
+        for updater in run.updaters:
+            settings |= updater.settings()
+        run.metrics.add_training(settings, self.device)
+        if run.control.log.due():  # A row that only closes the run leaves the means to a resume.
+            run.metrics.means.clear()
+        run.control.log.done()
 
     # Evaluation and trial runs
 
     def validate(self, loader: ValidLoaders | None = None) -> dict[str, float]:
-        """The figures of a loader or a dict of loaders. By default, of `valid_loader`."""
+        """The metrics of a loader or a dict of loaders. By default, of `valid_loader`."""
+        loaders = self.valid_loader if loader is None else loader
         with (
-            self._treadle.evaluating(self._treadle_recipe()) as validator,
-            self._treadle.open_sets(self.valid_loader if loader is None else loader) as sources,
+            build.for_evaluation(self) as evaluator,
+            opening.open_sets(loaders, self.world) as readers,
         ):
-            if not sources:
+            if not readers:
                 raise ConfigError("there is nothing to validate on. Pass a loader.")
-            return validator.run(sources, {}, list(sources) if loader is None else [])
+            return evaluator.validate(readers, list(readers) if loader is None else [])
 
     def predict(self, loader: ValidLoaders) -> Any:
         """`predict_step`'s outputs on the CPU, joined along the samples, in dataset order.
 
         A dict of loaders gives a dict, and `state.valid_set` has each one's name meanwhile.
         """
-        seed = self._treadle.prediction_seed(recipe := self._treadle_recipe())
-        with self._treadle.evaluating(recipe) as validator:
+        seed = self.__prediction_seed()
+        with build.for_evaluation(self) as evaluator:
             if isinstance(loader, Mapping):
-                with self._treadle.open_sets(loader, seed) as sets:
-                    return {
-                        key: validator.predict(sets[str(key)], str(key), seed) for key in loader
-                    }
-            with contextlib.closing(self._treadle.open(loader, "the loader", seed)) as source:
-                return validator.predict(source, None, seed)
+                with opening.open_sets(loader, self.world, seed) as sets:
+                    return {k: evaluator.predict(sets[str(k)], str(k), seed) for k in loader}
+            reader = opening.open_reader(loader, self.world, seed, "the loader")
+            with contextlib.closing(reader):
+                return evaluator.predict(reader, None, seed)
 
     def benchmark(self, steps: int = 20, warmup: int = 5) -> dict[str, float]:
         """Time a few steps, and leave the trainer as it was."""
-        with self.__trial() as training:
-            return trials.benchmark(lambda: self.__step(training), training, steps, warmup)
+        with self.__trial() as (run, step):
+            return trials.benchmark(step, run, self.total_steps, steps, warmup)
 
     def find_lr(
         self,
@@ -295,63 +338,40 @@ class Trainer:
         plot: str | Path | None = None,
     ) -> trials.RangeTest:
         """Raise the learning rate until the loss turns, and leave the trainer as it was."""
-        with self.__trial() as training:
-            found = trials.find_lr(lambda: self.__step(training), training, start, end, steps)
+        with self.__trial() as (run, step):
+            found = trials.find_lr(step, run, start, end, steps)
         if plot is not None and self.world.is_main:
             found.plot(plot)
         return found
 
     @contextlib.contextmanager
-    def __trial(self) -> Iterator[Training]:
-        with self._treadle.trying(self._treadle_recipe()) as training:
-            training.reseed("fit")
-            self.on_fit_start()
-            training.adopt_new_modules()
-            self.on_epoch_start()
-            yield training
+    def __trial(self) -> Iterator[tuple[Run, Callable[[], None]]]:
+        """A run that has started as in `fit`, and a function that takes one bare step of it."""
+        with build.for_trial(self) as run:
+            run.hooks.call("on_fit_start")
+            starting_hooks.after_fit_start(self, run)
+            run.hooks.call("on_epoch_start")
+            starting_hooks.after_epoch_start(self, run)
 
-    # What the loop is given
+            def step() -> None:
+                window = run.data.next_window()
+                assert window is not None
+                self.__advance(run, window, {u: u.run(window) for u in run.updaters if u.is_due()})
 
-    def _treadle_recipe(self) -> Recipe:
-        preflight.check_attributes(vars(self))
-        return Recipe(
-            config=self.config,
-            device=self.device,
-            state=self.state,
-            scheduled=self.scheduled,
-            model=self.model,
-            train_loader=self.train_loader,
-            valid_loader=self.valid_loader,
-            attributes=vars(self),
-            callbacks=self.callbacks,
-            hooks={name: self.__hook_methods(name) for name in hooks.NAMES},
-            phases=self.__scheduled_phases,
-            train_step=self.train_step,
-            valid_step=self.valid_step,
-            predict_step=self.predict_step,
-            batch_weight=self.batch_weight,
-            weighs_by_rows=inherits(self.batch_weight, Trainer),
-            valid_metrics=self.valid_metrics,
-            log_pictures=None if inherits(self.log_pictures, Trainer) else self.log_pictures,
-        )
+            with run.data.reader.snapshot():
+                yield run, step
 
-    def __hook_methods(self, name: str) -> list[Callable[..., Any]]:
-        own = [] if inherits(getattr(self, name), Trainer) else [getattr(self, name)]
-        theirs = [getattr(callback, name) for callback in self.callbacks if hasattr(callback, name)]
-        return own + [functools.partial(method, self) for method in theirs]
+    def __draw_seed(self) -> int:
+        return self.world.broadcast(int(torch.randint(2**31, (), device="cpu")))
 
-    def __scheduled_phases(self, length: RunLength) -> list[Phase]:
-        self.total_steps = length.total("steps")
-        given = self._treadle.given
-        given.warn_of_lost_edit(self.optimizer)
-        given.adopt(self.optimizer, self.scheduler)
-        phases = preflight.check_phases(self.phases(), self.config)
-        with given.with_built(self.scheduler):
-            attach_schedulers(phases, self.build_scheduler, self.config.scheduler)
-            given.check_used(phases)
-        if len(phases) == 1:
-            self.optimizer, self.scheduler = phases[0].optimizer, phases[0].scheduler
-        given.note(self.optimizer, self.scheduler)
-        if self.world.is_main:
-            oversights.warn_of_other_spellings([self, *self.callbacks], Trainer)
-        return phases
+    def __prediction_seed(self) -> int:
+        """New for each call. In a hook it follows from the position, which a resume repeats."""
+        kept, seed = self._treadle, getattr(self.config, "seed", None)
+        if kept.evaluator is None and seed is None:
+            return self.__draw_seed()
+        calls, place = kept.predictions, [seed or 0]
+        if kept.evaluator is not None:
+            with Snapshot().generators(self.device):  # Each hook has seeded it in its own way.
+                calls, place = kept.evaluator.predictions, [self.state.step, self.__draw_seed()]
+        calls[tuple(place)] += 1
+        return seeding.derive(*place, calls[tuple(place)])

@@ -121,3 +121,21 @@ class Weighted(Regression):
 def test_parameter_in_a_dict_is_saved():
     saved = assert_resumes_exactly(lambda **config: make(Weighted, **config))
     assert saved["self.gains.fit"]["0"] < 1
+
+
+def test_schedules_fill_settings_that_are_tensors():
+    def build(**config):
+        rate, betas = torch.tensor(0.5), (torch.tensor(0.8), torch.tensor(0.9))
+        optimizer = torch.optim.Adam((model := mlp()).parameters(), rate, betas)
+
+        def check(trainer):
+            group = optimizer.param_groups[0]
+            assert group["lr"] is rate and group["betas"][0] is betas[0]
+            assert rate == pytest.approx(0.5 * min(trainer.state.step / 4, 1))
+            assert betas[0] == pytest.approx(0.8 * min(trainer.state.step / 4, 1))
+
+        rising = {"warmup": "4 steps", "decay": "constant"}
+        config |= {"given": {"optimizer": optimizer}, "schedules": {"lr": rising, "beta1": rising}}
+        return make(model=model, callbacks=[hook(on_step_end=check)], **config)
+
+    assert_resumes_exactly(build)

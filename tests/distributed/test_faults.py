@@ -103,6 +103,14 @@ def time_limit():
     )
 
 
+def other_limits_on_each_rank():
+    rank = int(os.environ["RANK"])
+    options = {"max_steps": 4 + rank, "max_time": f"{1 + rank} h", "keep_last": 1 + rank}
+    options |= dict.fromkeys(("log_every", "save_every", "validate_every"), f"{2 + rank} steps")
+    result = make(valid=loader(), **options | strategy_options("ddp")).fit()
+    return result.steps, [row["step"] for row in result.history]
+
+
 def failed_write(strategy):
     def block(trainer):
         if trainer.world.is_main and trainer.state.step == 4:
@@ -194,6 +202,7 @@ def found(folder):
         cases |= {(case, strategy): (case, strategy) for strategy in STRATEGIES}
     singles = [odd_keys, stop_on_one_rank, signal_in_validation, time_limit, diverged_replica]
     singles += [unsaveable_on_one_rank, sync_batchnorm, wrapped, synced_norm_with_one_batch]
+    singles += [other_limits_on_each_rank]
     singles += [unseeded_split, scorer_on_one_rank, *([overflowing_shard] if FSDP else [])]
     return run_cases(2, cases | {case: (case,) for case in singles}, folder)
 
@@ -289,3 +298,7 @@ def test_signal_to_one_rank_ends_an_endless_validation(found, folder):
 def test_errors_are_raised_on_every_rank(found, case, kind, words):
     for their_kind, message, _ in found[case]:
         assert their_kind == kind and words in message
+
+
+def test_rank_zeros_limits_and_intervals_hold_for_all(found):
+    assert found[other_limits_on_each_rank] == [(4, [2, 4])] * 2

@@ -5,7 +5,16 @@ import torch
 from torch.utils.data import DataLoader
 
 from tests.loop.test_resume import Busy, Remembering, Tally
-from tests.support import Augmented, Regression, assert_identical, final_state, loader, make, mlp
+from tests.support import (
+    Augmented,
+    Regression,
+    assert_identical,
+    final_state,
+    hook,
+    loader,
+    make,
+    mlp,
+)
 
 
 def build(run_dir):
@@ -60,3 +69,39 @@ def test_range_test_leaves_a_private_optimizer_as_it_was():
     optimizer = torch.optim.Adam((model := mlp()).parameters(), 1e-3)
     make(type("Own", (Regression,), {"build_optimizer": lambda self: optimizer}), model).find_lr()
     assert optimizer.param_groups[0]["lr"] == 1e-3 and not optimizer.state
+
+
+@pytest.mark.parametrize("trial", ["benchmark", "find_lr"])
+def test_trials_start_the_way_fit_does(trial):
+    calls, sizes = [], set()
+
+    def start_epoch(trainer):
+        calls.append("epoch")
+        trainer.train_loader = loader(20, 5)
+
+    class Measuring(Regression):
+        def train_step(self, batch):
+            sizes.add(len(batch[0]))
+            return super().train_step(batch)
+
+    callback = hook(on_fit_start=lambda trainer: calls.append("fit"), on_epoch_start=start_epoch)
+    getattr(trainer := make(Measuring, callbacks=[callback]), trial)()
+    assert calls == ["fit", "epoch"] and sizes == {5} and trainer.train_loader.batch_size == 4
+
+
+def test_range_test_fills_a_rate_that_is_a_tensor():
+    rate, seen = torch.tensor(0.5), []
+    optimizer = torch.optim.SGD((model := mlp()).parameters(), rate)
+    note = hook(before_update=lambda trainer: seen.append(float(rate)))
+    found = make(model=model, callbacks=[note], given={"optimizer": optimizer}).find_lr()
+    assert seen == pytest.approx(found.rates) and optimizer.param_groups[0]["lr"] is rate == 0.5
+
+
+def test_trial_between_two_fits_changes_neither():
+    for name in ("tried", "plain"):
+        (trainer := build(name)).fit()
+        if name == "tried":
+            trainer.benchmark(steps=2, warmup=0)
+        trainer.config.max_epochs = 3
+        trainer.fit()
+    assert_identical(final_state("tried"), final_state("plain"))

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from tests.support import (
     Regression,
@@ -19,7 +19,7 @@ from tests.support import (
     token_points,
     weights,
 )
-from treadle import ConfigError
+from treadle import ConfigError, Phase
 
 SGD = {"class": "SGD", "lr": 0.01, "momentum": 0.9, "weight_decay": 0.01}
 
@@ -187,3 +187,34 @@ def test_conjugated_gradient_is_clipped():
     options = {"optimizer": {"class": "SGD", "lr": 1}, "grad_clip": 0.01, "max_steps": 1}
     make(model=(model := Turning()), **options).fit()
     assert (model.turn - 1).norm().item() == pytest.approx(0.01, rel=1e-5)
+
+
+class Scaling(Regression):
+    """Edits its batch in place, as `x.div_(255)` does."""
+
+    def train_step(self, batch):
+        self.seen.append(batch[0].div_(2).sum().item())
+        if len(self.seen) == 1 and self.config.on_oom == "split":
+            raise torch.OutOfMemoryError
+        return super().train_step(batch)
+
+
+class ScalingTwice(Scaling):
+    def phases(self):
+        return [Phase(str(n), torch.optim.SGD(self.model[n].parameters(), 0.1)) for n in (0, 2)]
+
+
+@pytest.mark.parametrize(
+    ("cls", "options", "expected"),
+    [
+        (ScalingTwice, {}, [8, 8]),
+        (Scaling, {"optimizer": {"class": "LBFGS", "max_iter": 2, "max_eval": 9}}, [8, 8]),
+        (Scaling, {"on_oom": "split"}, [8, 4, 4]),
+    ],
+)
+def test_each_pass_over_a_window_sees_the_batch_as_it_was_loaded(cls, options, expected):
+    ones = TensorDataset(torch.ones(4, 4).double(), torch.ones(4, 1).double())
+    trainer = make(cls, train=DataLoader(ones, 4), max_steps=1, **options)
+    trainer.seen = []
+    trainer.fit()
+    assert trainer.seen == expected

@@ -4,7 +4,7 @@ from torch import nn
 
 from tests.distributed.ranks import run_cases, strategy_options
 from tests.support import distance, hook, make, mlp, weights
-from treadle.optim.layouts import Layouts
+from treadle.optim import fusing
 
 
 def by_columns(tensor):
@@ -54,7 +54,7 @@ def test_assigning_a_tensor_of_another_layout_changes_no_update(edit, name):
 
 @pytest.mark.parametrize("edit", ["gradient", "weight"])
 def test_the_kernels_alone_get_it_wrong(edit, monkeypatch):
-    monkeypatch.setattr(Layouts, "match", lambda *_, **__: None)
+    monkeypatch.setattr(fusing, "lay_out_like_parameters", lambda optimizer: None)
     assert error_of_fusing(edit) > 1e-3
 
 

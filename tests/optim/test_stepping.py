@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.support import assert_identical, loader, make, mlp, weights
-from treadle.optim.stepping import take_step
+from treadle.system import torch_private
 
 
 @pytest.mark.parametrize("cls", [torch.optim.Adam, torch.optim.AdamW])
@@ -27,7 +27,7 @@ def test_shortcuts_give_torchs_own_bits(cls, options):
             step(optimizer)
         return weights(model), optimizer.state_dict()
 
-    assert_identical(run(take_step), run(lambda optimizer: optimizer.step()))
+    assert_identical(run(torch_private.step), run(lambda optimizer: optimizer.step()))
 
 
 def test_hooks_and_replaced_steps_still_run():

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support import Regression, events, hook, loader, make, rows, succeed
-from treadle.reporting import speed
+from treadle.reporting import progress
 
 
 class Talkative(Regression):
@@ -120,7 +120,7 @@ def test_waiting_for_data_is_warned_about_once(monkeypatch, caplog):
                 time.sleep(0.05)
                 yield batch
 
-    monkeypatch.setattr(speed, "_SECONDS_BEFORE_JUDGING", 0.1)
+    monkeypatch.setattr(progress, "_SECONDS_BEFORE_JUDGING", 0.1)
     make(train=Slow(), log_every="1 step").fit()
     assert caplog.text.count("waiting for data") == 1
 

@@ -1,32 +1,61 @@
-"""The state that users attach to a trainer: its attributes and callbacks."""
+"""The state that users attach to a trainer: its attributes, callbacks and `state.extra`."""
 
-import contextlib
 import copy
+import itertools
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from treadle.checkpoint.weights import load_into, module_state
-from treadle.compute.modules import Modules
+from treadle.data.batches import leaves, map_tensors
 from treadle.errors import listing
+from treadle.system.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
+_NOT_SEARCHED = ("train_loader", "valid_loader", "callbacks")
+#: A longer container is taken for data, and the containers inside it are not searched.
+_MOST_NESTED = 1000
 
 
 def _members(attributes: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Attributes, and what is directly inside those that are lists or dicts."""
+    """The modules and stateful objects among the attributes and in their containers."""
     for name, value in attributes.items():
-        if name in ("train_loader", "valid_loader", "callbacks"):
-            continue
-        members = [(name, value)]
-        if type(value) in (list, tuple, dict):
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            members = [(f"{name}.{key}", item) for key, item in items]
-        for path, item in members:
-            # In a module, a lone parameter is moved, shared and saved like any other.
-            yield path, nn.ParameterList([item]) if isinstance(item, nn.Parameter) else item
+        if name not in _NOT_SEARCHED:
+            yield from _search(name, value, ())
+
+
+def _search(path: str, value: Any, parents: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, nn.Parameter):
+        # In a module, a lone parameter is moved, shared and saved like any other.
+        yield path, nn.ParameterList([value])
+    elif _is_stateful(value):
+        yield path, value
+    elif id(value) not in parents:
+        items = _items(value)
+        for key, item in items.items():
+            if len(items) <= _MOST_NESTED or isinstance(item, nn.Parameter) or _is_stateful(item):
+                yield from _search(f"{path}.{key}", item, (*parents, id(value)))
+
+
+def _items(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, dict | MappingProxyType):
+        return value
+    if isinstance(value, list | tuple | deque):
+        return dict(enumerate(value))
+    # Other kinds may load their items on demand, so only what they hold in memory is searched.
+    return getattr(value, "__dict__", {}) if isinstance(value, Mapping | Sequence) else {}
+
+
+def _is_stateful(value: Any) -> bool:
+    # A container whose keys are also attributes answers to any name, or raises.
+    owner = type(value) if isinstance(value, Mapping) else value
+    has_methods = hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict")
+    return has_methods and not isinstance(value, type)
 
 
 def find_modules(attributes: Mapping[str, Any], callbacks: Iterable[Any]) -> dict[str, nn.Module]:
@@ -49,8 +78,7 @@ def find_stateful(
     seen = set(map(id, saved_elsewhere))
     found = {}
     for name, value in [*_members(attributes), *_named_callbacks(callbacks)]:
-        stateful = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-        if stateful and name[0] != "_" and id(value) not in seen and not isinstance(value, type):
+        if _is_stateful(value) and name[0] != "_" and id(value) not in seen:
             seen.add(id(value))
             found[name] = value
     return found
@@ -75,13 +103,52 @@ def report_mismatch(present: Iterable[str], were_saved: Iterable[str]) -> None:
         log.warning("The checkpoint's state for %s is no longer used.", listing(sorted(gone)))
 
 
-@contextlib.contextmanager
-def kept(stateful: Mapping[str, Any], modules: Modules) -> Iterator[None]:
-    """Put back these objects' state afterwards, and the modules' tensors and flags."""
-    known = set(map(id, modules.submodules.values()))
-    states = {n: copy.deepcopy(state_of(v)) for n, v in stateful.items() if id(v) not in known}
-    with modules.kept():
-        try:
-            yield
-        finally:
-            restore(stateful, states, "memory")
+def snapshot(stateful: Mapping[str, Any]) -> Snapshot:
+    """Of the objects other than modules, which `Modules.snapshot` covers."""
+    taken = Snapshot()
+    for value in stateful.values():
+        if not isinstance(value, nn.Module):
+            taken.state(value)
+    return taken
+
+
+def extra_on_device(extra: dict[str, Any]) -> list[int]:
+    """The places, among its tensors, of those that are not on the CPU."""
+    tensors = (leaf for leaf in leaves(extra) if isinstance(leaf, Tensor))
+    return [place for place, tensor in enumerate(tensors) if not tensor.is_cpu]
+
+
+def placed_extra(extra: dict[str, Any], places: Collection[int], device: torch.device) -> Any:
+    """A loaded `extra`, with each tensor where it was when saved."""
+    numbers = itertools.count()
+    return map_tensors(lambda t: t.to(device) if next(numbers) in places else t, extra)
+
+
+def refill_extra(live: dict[str, Any], saved: dict[str, Any]) -> None:
+    """Make `live` equal to `saved`, in its own containers and tensors, which users may hold."""
+    _refilled(live, saved, set())
+
+
+def _refilled(own: Any, saved: Any, used: set[int]) -> Any:
+    if type(own) is not type(saved) or id(own) in used:
+        return saved
+    used.add(id(own))
+    if isinstance(own, dict):
+        entries = {key: _refilled(own.get(key), value, used) for key, value in saved.items()}
+        own.clear()
+        own.update(entries)
+    elif isinstance(own, list):
+        pairs = zip(itertools.chain(own, itertools.repeat(None)), saved, strict=False)
+        own[:] = [_refilled(item, value, used) for item, value in pairs]
+    elif isinstance(own, set):
+        own.clear()
+        own.update(saved)
+    elif isinstance(own, Tensor) and _form(own) == _form(saved) and own.is_contiguous():
+        own.detach().copy_(saved)
+    else:
+        return saved
+    return own
+
+
+def _form(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.device, tensor.layout

@@ -14,11 +14,11 @@ from treadle.checkpoint.store import newest_good
 from treadle.errors import CheckpointError, ConfigError, listing, suggest
 
 log = logging.getLogger(__name__)
-Source = str | os.PathLike[str]
+WeightsPath = str | os.PathLike[str]
 
 
-def read_source(source: Source, which: str = "best") -> dict[str, Any]:
-    """A checkpoint, with the model and its average whole. A plain state dict is dressed as one."""
+def read_source(source: WeightsPath, which: str = "best") -> dict[str, Any]:
+    """A checkpoint, with the model and its EMA whole. A plain state dict is dressed as one."""
     if not isinstance(source, str | os.PathLike):
         raise ConfigError(f"weights come from a checkpoint's or a run's path, not from {source!r}.")
     path = Path(source).expanduser()

@@ -1,14 +1,16 @@
-"""The run folder: making it, describing the run in it, and choosing where to continue."""
+"""The run folder: claiming it, describing the run in it, and choosing where to continue."""
 
 import contextlib
+import errno
 import itertools
 import logging
+import os
 import platform
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,17 +18,55 @@ import torch
 import treadle
 from treadle.checkpoint import files
 from treadle.checkpoint.files import CHECKPOINTS
-from treadle.checkpoint.lock import locked
 from treadle.checkpoint.store import newest_good
+from treadle.config import TrainConfig
 from treadle.config.schema import to_yaml
+from treadle.distributed.world import World
 from treadle.errors import CheckpointError, ConfigError
 
 log = logging.getLogger(__name__)
 _HEADER = "# Written by Treadle.\n"
+# The system's lock belongs to the whole process, so it cannot keep two threads apart.
+_held: dict[Path, object] = {}
+
+
+class Start(NamedTuple):
+    """Where a fit begins, the same on every rank."""
+
+    run_dir: Path
+    seed: int
+    checkpoint: Path | None
+    saved: dict[str, Any]
+
+
+def find_start(
+    config: TrainConfig, own_dir: Path | None, seed: int, world: World, stack: contextlib.ExitStack
+) -> Start:
+    """Claim the folder and read its checkpoint. `own_dir` is that of this trainer's last fit."""
+    again = own_dir is not None and config.run_dir is None and config.resume is not False
+    read: dict[str, Any] = {}
+
+    def on_main() -> tuple[Path, Path | None, int]:
+        run_dir = stack.enter_context(_claim(own_dir if again else config.run_dir))
+        path, saved = _find_checkpoint(run_dir, config.resume) or (None, {})
+        read.update(saved)
+        kept = saved["config"]["seed"] if saved else config.seed
+        if config.seed not in (None, kept):
+            raise ConfigError(
+                f"'seed' cannot change from {kept} to {config.seed} in a run. Use a new run_dir."
+            )
+        return run_dir, path, seed if kept is None else kept
+
+    run_dir, path, seed = world.on_main(on_main)
+    if path is not None and world.max([not path.exists()])[0]:
+        read = world.broadcast(read)  # The nodes share no file system.
+    elif path is not None and not world.is_main:
+        read = files.read_checkpoint(path, verify=False)
+    return Start(run_dir, seed, path, read)
 
 
 @contextlib.contextmanager
-def claim(run_dir: str | Path | None) -> Iterator[Path]:
+def _claim(run_dir: str | Path | None) -> Iterator[Path]:
     """Make and lock the named folder, or a new `runs/version_N`."""
     with contextlib.ExitStack() as stack:
         try:
@@ -34,7 +74,7 @@ def claim(run_dir: str | Path | None) -> Iterator[Path]:
             (path / CHECKPOINTS).mkdir(parents=True, exist_ok=True)
             if not run_dir:
                 stack.callback(_remove_if_unused, path)
-            stack.enter_context(locked(path))
+            stack.enter_context(_locked(path))
             probe = path / CHECKPOINTS / f".probe{files.STAGING_SUFFIX}"
             probe.touch()
             probe.unlink()
@@ -65,7 +105,7 @@ def _new_version(parent: Path) -> Path:
     return path
 
 
-def find_start(run_dir: Path, resume: bool | str) -> tuple[Path, dict[str, Any]] | None:
+def _find_checkpoint(run_dir: Path, resume: bool | str) -> tuple[Path, dict[str, Any]] | None:
     """The checkpoint to continue from, if there is one."""
     folder = run_dir / CHECKPOINTS
     logged = (run_dir / "metrics.jsonl").exists() and (run_dir / "metrics.jsonl").stat().st_size
@@ -143,3 +183,37 @@ def _git_state() -> dict[str, Any] | None:
             lines = done.stdout.decode(errors="replace").splitlines()
             return {"commit": lines[0].split()[-1], "dirty": any(s[0] != "#" for s in lines)}
     return None
+
+
+@contextlib.contextmanager
+def _locked(run_dir: Path) -> Iterator[None]:
+    """The system frees the lock when its process dies, however that happens."""
+    busy = CheckpointError(
+        f"another job is already using {run_dir}. Wait for it, stop it, or use another run_dir."
+    )
+    path, claim = run_dir.resolve() / ".lock", object()
+    if _held.setdefault(path, claim) is not claim:
+        raise busy
+    with contextlib.ExitStack() as undo:
+        undo.callback(_held.pop, path)
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        undo.callback(os.close, descriptor)
+        try:
+            _lock(descriptor)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN, errno.EDEADLK):
+                raise busy from None
+            log.warning("%s cannot be locked (%s): run only one job in it.", run_dir, error)
+        yield
+
+
+def _lock(descriptor: int) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+    else:
+        import fcntl
+
+        # Not flock: forked workers would inherit that, and hold it after the job is killed.
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -26,15 +26,17 @@ class Ledger:
         #: Written by us and perhaps still on disk.
         self._written: list[str] = []
 
-    def offer(self, metric: str, mode: str, top_k: int | str, step: int, score: float) -> bool:
-        """Rank a score. Returns whether this step has to be saved for it."""
+    def offer(self, metric: str, mode: str, top_k: int | str, step: int, score: float) -> None:
+        """Rank a score."""
         if not math.isfinite(score):
-            return False
+            return
         entry = {"name": name_for(step), "step": step, "score": score}
         entries = [e for e in self.best.get(metric, []) if e["step"] != step] + [entry]
         entries.sort(key=lambda e: e["score"], reverse=mode == "max")  # Ties keep the earlier.
         self.best[metric] = _first(entries, top_k)
-        return entry in self.best[metric]
+
+    def is_among_best(self, step: int) -> bool:
+        return any(entry["step"] == step for top in self.best.values() for entry in top)
 
     def trim(self, metric: str, top_k: int | str) -> None:
         if metric in self.best:

@@ -11,7 +11,7 @@ from typing import Any
 
 from treadle.checkpoint import files
 from treadle.checkpoint.ledger import Ledger
-from treadle.checkpoint.snapshot import Snapshot
+from treadle.checkpoint.staging import Staging
 from treadle.distributed.world import World
 from treadle.errors import CheckpointError, DivergedError, TreadleError
 
@@ -37,17 +37,19 @@ def newest_good(folder: Path) -> tuple[Path, dict[str, Any]] | None:
 
 
 class Store:
-    """Every rank keeps the ledger and calls every method. Rank 0 writes."""
+    """Every rank keeps the ledger and calls every method. Rank 0 writes.
 
-    def __init__(self, folder: Path, ledger: Ledger, world: World) -> None:
+    `on_failure` is called from the writer's thread. The next `wait` then raises.
+    """
+
+    def __init__(
+        self, folder: Path, ledger: Ledger, world: World, on_failure: Callable[[], None]
+    ) -> None:
         self.folder, self._ledger, self._world = folder, ledger, world
-        self._snapshot = Snapshot()
+        self._on_failure = on_failure
+        self._staging = Staging()
         self._writer: threading.Thread | None = None
         self._failure: TreadleError | None = None
-
-    @property
-    def failed(self) -> bool:
-        return self._failure is not None
 
     def adopt(self) -> None:
         """After a restore: drop what is not on disk, and finish what a kill left undone."""
@@ -74,17 +76,17 @@ class Store:
         if not self._ledger.enter(step):
             return
         state = collect() | {"ledger": self._ledger.state_dict()}
-        payload = self._world.jointly(lambda: self._snapshot.take(state, self._world.is_main))
+        payload = self._world.jointly(lambda: self._staging.take(state, self._world.is_main))
         path = self.folder / files.name_for(step)
         index, obsolete = self._ledger.index(), set(self._ledger.obsolete())
         self._ledger.forget(obsolete.__contains__)
         finish_shards = None
-        if self._snapshot.sharded:
+        if self._staging.sharded:
             from treadle.distributed import shards
 
             # A new name each time, so that saving a step again leaves its earlier shards whole.
             name = f"{path.stem}-{self._world.broadcast(uuid.uuid4().hex[:8])}{files.SHARDS_SUFFIX}"
-            sharded = self._snapshot.sharded
+            sharded = self._staging.sharded
             finish_shards = shards.start_saving(sharded, self.folder / name, self._world)
 
         def write() -> None:
@@ -113,6 +115,8 @@ class Store:
                 "intact. Check the disk's space and permissions, then run the same command again."
             )
             self._failure.__cause__ = error
+        if self._failure is not None:
+            self._on_failure()
 
     def _tidy(self, index: dict[str, Any], obsolete: list[str]) -> None:
         if files.read_index(self.folder) != index:

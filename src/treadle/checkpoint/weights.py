@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from treadle.checkpoint import files
-from treadle.checkpoint.finding import Source, children, read_source, select_weights, within
-from treadle.distributed.collectives import is_sharded
+from treadle.checkpoint.finding import WeightsPath, children, read_source, select_weights, within
 from treadle.errors import CheckpointError, listing
+from treadle.system.torch_private import buffer_names, is_sharded
 
 log = logging.getLogger(__name__)
 #: Gives a later number at each call.
@@ -23,7 +23,7 @@ _loaded: "weakref.WeakKeyDictionary[nn.Module, int]" = weakref.WeakKeyDictionary
 
 def load_weights(
     model: nn.Module,
-    source: Source,
+    source: WeightsPath,
     which: str = "best",
     ema: bool = False,
     strict: bool = True,
@@ -51,7 +51,7 @@ def has_been_loaded(model: nn.Module) -> bool:
 def initialize(
     roots: Mapping[str, nn.Module],
     content: Mapping[str, Any],
-    source: Source,
+    source: WeightsPath,
     strict: bool,
     since: int,
 ) -> None:
@@ -107,14 +107,14 @@ def _size_empty_buffers(module: nn.Module, weights: Mapping[str, Any]) -> None:
     """A buffer that is empty or None is waiting to be fitted, as a normaliser's are."""
     near = next(itertools.chain(module.parameters(), module.buffers()), None)
     for path, owner in module.named_modules():
-        for name, buffer in owner._buffers.items():
-            saved = weights.get(f"{path}.{name}" if path else name)
-            if isinstance(saved, Tensor) and buffer is not None and not buffer.numel():
+        for name in buffer_names(owner):
+            buffer, saved = getattr(owner, name), weights.get(f"{path}.{name}" if path else name)
+            if not isinstance(saved, Tensor):
+                continue
+            if buffer is not None and not buffer.numel():
                 buffer.data = saved.to(buffer.device, copy=True)
-            elif isinstance(saved, Tensor) and buffer is None and not owner._parameters:
-                owner._buffers[name] = saved.to(
-                    saved.device if near is None else near.device, copy=True
-                )
+            elif buffer is None and not list(owner.parameters(recurse=False)):
+                setattr(owner, name, saved.to((saved if near is None else near).device, copy=True))
 
 
 def load_into(module: nn.Module, weights: dict[str, Any], origin: str, strict: bool = True) -> Any:

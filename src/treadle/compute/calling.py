@@ -1,4 +1,4 @@
-"""Choosing which of a batch's entries a model or a loss is given."""
+"""Calling the user's functions: which of a batch's entries they get, and advice if they fail."""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
@@ -7,6 +7,14 @@ from typing import Any
 from torch import nn
 
 from treadle.errors import ConfigError, listing
+from treadle.system import devices
+
+_BACKWARD_ADVICE = "Treadle: return the loss without calling backward, and detach what you keep."
+_TWICE_ADVICE = "Treadle: declare Phase(..., double_backward=True), and that phase runs eagerly."
+_OOM_ADVICE = (
+    "Treadle: set micro_batch to run each batch in slices, on_oom: split to find that size "
+    "automatically, or on_oom: skip to drop such steps."
+)
 
 
 class Signature:
@@ -103,3 +111,17 @@ def named_functions(given: Any, what: str) -> dict[str, Any]:
                 f"'{name}' is {function!r}."
             )
     return found
+
+
+def advise(error: BaseException, compiled: bool) -> None:
+    """Add any known remedy to a step's exception, which keeps its identity, type and traceback."""
+    if devices.is_out_of_memory(error):
+        advice = _OOM_ADVICE
+    elif compiled and "double backward" in str(error):
+        advice = _TWICE_ADVICE
+    elif "backward through the graph a second time" in str(error):
+        advice = _BACKWARD_ADVICE
+    else:
+        return
+    if advice not in str(error):
+        error.args = (f"{error}\n{advice}".strip(),)

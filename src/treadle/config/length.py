@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from treadle.config.intervals import Interval
 from treadle.config.options import TrainConfig
+from treadle.config.quantities import Interval
 from treadle.errors import ConfigError
 
 
@@ -26,7 +26,7 @@ def limits(config: TrainConfig) -> list[tuple[str, str, float]]:
 
 @dataclass
 class RunLength:
-    """Converts between units, as far as the loader's own figures allow."""
+    """Converts between units, as far as the loader's own numbers allow."""
 
     config: TrainConfig
     #: Of one pass over the loader, and None where unknown.

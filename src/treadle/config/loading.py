@@ -4,7 +4,7 @@ import dataclasses
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
@@ -14,7 +14,8 @@ from treadle.config.schema import OptionError, build, parse_path
 from treadle.errors import ConfigError
 
 C = TypeVar("C", bound=TrainConfig)
-Source = TrainConfig | Mapping[Any, Any] | str | os.PathLike[str] | None
+ConfigSource = TrainConfig | Mapping[Any, Any] | str | os.PathLike[str] | None
+Keys = tuple[str, ...]
 _MISPLACED = {
     "lr": "optimizer.lr",
     "learning_rate": "optimizer.lr",
@@ -23,11 +24,13 @@ _MISPLACED = {
 
 
 @overload
-def load_config(path: Source, overrides: Iterable[str] = ()) -> TrainConfig: ...
+def load_config(path: ConfigSource, overrides: Iterable[str] = ()) -> TrainConfig: ...
 @overload
-def load_config(path: Source, overrides: Iterable[str] = (), *, config_class: type[C]) -> C: ...
 def load_config(
-    path: Source, overrides: Iterable[str] = (), *, config_class: Any = TrainConfig
+    path: ConfigSource, overrides: Iterable[str] = (), *, config_class: type[C]
+) -> C: ...
+def load_config(
+    path: ConfigSource, overrides: Iterable[str] = (), *, config_class: Any = TrainConfig
 ) -> Any:
     """Read a YAML or JSON file (or a mapping), then apply `key.subkey=value` overrides.
 
@@ -40,12 +43,12 @@ def load_config(
     elif isinstance(path, TrainConfig):
         values = {f.name: getattr(path, f.name) for f in dataclasses.fields(path) if f.init}
     elif isinstance(path, Mapping | None):
-        values = dict(_unwrap(path or {}, 0))
+        values = dict(_unwrap(path or {}))
     else:
         raise ConfigError(
             f"config must be a TrainConfig, a mapping or a file's path, not {type(path).__name__}."
         )
-    values = _unwrap(values, 0)
+    values = _unwrap(values)
     for override in [overrides] if isinstance(overrides, str) else overrides:
         _apply(values, override)
         origin = origin and origin.removesuffix(" or its overrides") + " or its overrides"
@@ -59,7 +62,7 @@ def load_config(
         raise ConfigError(error.wording(origin)) from None
 
 
-def make_config(source: Source, config_class: type[C]) -> C:
+def make_config(source: ConfigSource, config_class: type[C]) -> C:
     """A checked copy of `source`, as `config_class` or as the richer class that it came in."""
     if not (isinstance(config_class, type) and issubclass(config_class, TrainConfig)):
         raise ConfigError("config_class must be a dataclass that extends TrainConfig.")
@@ -78,16 +81,14 @@ def _owner(option: str, parent: type) -> str | None:
     return None
 
 
-def _unwrap(value: Any, depth: int) -> Any:
+def _unwrap(value: Any) -> Any:
     """A copy in plain containers. An OmegaConf node resolves against its own root."""
-    if depth > parsing.MOST_DEPTH:
-        raise ConfigError(f"the config is nested more than {parsing.MOST_DEPTH} deep.")
     omegaconf = sys.modules.get("omegaconf")
     if omegaconf and omegaconf.OmegaConf.is_config(value):
         return _resolve(value, "the config")
     if isinstance(value, Mapping):
-        return {key: _unwrap(item, depth + 1) for key, item in value.items()}
-    return [_unwrap(item, depth + 1) for item in value] if isinstance(value, list) else value
+        return {key: _unwrap(item) for key, item in value.items()}
+    return [_unwrap(item) for item in value] if isinstance(value, list) else value
 
 
 def _apply(values: dict[Any, Any], override: str) -> None:
@@ -112,7 +113,7 @@ def _existing(values: dict[Any, Any], name: str) -> Any:
 
 
 def _interpolate(values: dict[Any, Any], origin: str) -> Any:
-    leaves = list(_leaves(values, ()))
+    leaves = list(leaves_of(values, into_lists=True))
     if not any(isinstance(leaf, str) and "${" in leaf for _, leaf in leaves):
         return values
     from omegaconf import OmegaConf  # Slow to import, and seldom needed.
@@ -139,17 +140,17 @@ def _unresolved(error: Exception, origin: str) -> ConfigError:
     return ConfigError(f"cannot resolve '{key}' in {origin}: {reason}")
 
 
-def _leaves(value: Any, path: tuple[str, ...]) -> Iterable[tuple[tuple[str, ...], Any]]:
-    if isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _leaves(item, (*path, str(key)))
-    else:
-        yield path, value
+def leaves_of(node: Any, path: Keys = (), into_lists: bool = False) -> Iterator[tuple[Keys, Any]]:
+    for key, item in node.items() if isinstance(node, dict) else enumerate(node):
+        if isinstance(item, dict) or (into_lists and isinstance(item, list)):
+            yield from leaves_of(item, (*path, str(key)), into_lists)
+        else:
+            yield (*path, str(key)), item
 
 
-def _refuse_explosion(leaves: list[tuple[tuple[str, ...], Any]], origin: str) -> None:
+def _refuse_explosion(leaves: list[tuple[Keys, Any]], origin: str) -> None:
     """Follow references by counting alone: a few lines can expand without practical end."""
-    references: dict[tuple[str, ...], list[tuple[str, ...]]] = {}
+    references: dict[Keys, list[Keys]] = {}
     for path, leaf in leaves:
         for dots, name in re.findall(r"\$\{(?:oc\.select:)?\s*(\.*)([^${}:,]+)[,}]", str(leaf)):
             target = (path[: -len(dots)] if dots else ()) + tuple(re.findall(r"[^.\[\]\s]+", name))

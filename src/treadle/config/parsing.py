@@ -4,7 +4,6 @@ Only the node tree comes from PyYAML. No tag is ever constructed, `1e-4` is a nu
 `010` and `12:30` stay text for the option's own type to judge.
 """
 
-import codecs
 import json
 import re
 from pathlib import Path
@@ -12,19 +11,12 @@ from typing import Any
 
 import yaml
 
-from treadle.config.numbers import NUMBER, parse_number
+from treadle.config.quantities import NUMBER, parse_number
 from treadle.errors import ConfigError
 
 MOST_BYTES = 256 * 1024
 MOST_VALUES = 50_000
-MOST_DEPTH = 32
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
 
 
 def read_file(path: Path) -> dict[Any, Any]:
@@ -46,11 +38,8 @@ def read_file(path: Path) -> dict[Any, Any]:
 
 
 def _decode(raw: bytes, path: Path) -> str:
-    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in raw[:2]:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
     try:
-        return raw.decode(encoding)
+        return raw.decode(json.detect_encoding(raw))  # YAML has JSON's encodings.
     except UnicodeDecodeError as error:
         line = raw[: error.start].count(b"\n") + 1
         raise ConfigError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
@@ -66,8 +55,13 @@ def _is_json(text: str) -> bool:
 
 def parse_text(text: str, origin: str) -> Any:
     try:
-        node = _Composer(text).get_single_node()
-        return None if node is None else _Builder().build(node, 0)
+        node = yaml.compose(text, yaml.BaseLoader)
+        for event in yaml.parse(text, yaml.BaseLoader):
+            if tag := getattr(event, "tag", None):
+                raise _refusal(event, f"the tag {tag} is not allowed. Write a plain value")
+        return None if node is None else _Builder().build(node)
+    except RecursionError:
+        raise ConfigError(f"{origin} is nested too deeply, or contains itself.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
         problem = ", ".join(part for part in (error.context, error.problem) if part)
@@ -82,37 +76,20 @@ def _refusal(at: Any, problem: str) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=at.start_mark)
 
 
-class _Composer(yaml.BaseLoader):
-    depth = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        event = self.peek_event()  # type: ignore[no-untyped-call]
-        if getattr(event, "tag", None):
-            raise _refusal(event, f"the tag {event.tag} is not allowed. Write a plain value")
-        if self.depth > MOST_DEPTH:
-            raise _refusal(event, f"sections are nested more than {MOST_DEPTH} deep")
-        self.depth += 1
-        node = super().compose_node(parent, index)
-        self.depth -= 1
-        return node
-
-
 class _Builder:
     """Counts what it builds, because a few aliases can stand for billions of values."""
 
     def __init__(self) -> None:
         self.built = 0
 
-    def build(self, node: yaml.Node, depth: int) -> Any:
+    def build(self, node: yaml.Node) -> Any:
         self.built += 1
-        if depth > MOST_DEPTH:
-            raise _refusal(node, f"aliases nest sections more than {MOST_DEPTH} deep")
         if self.built > MOST_VALUES:
             raise _refusal(node, f"the config is too large: it has over {MOST_VALUES} values")
         if isinstance(node, yaml.ScalarNode):
             return _scalar(node)
         if isinstance(node, yaml.SequenceNode):
-            return [self.build(item, depth + 1) for item in node.value]
+            return [self.build(item) for item in node.value]
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
         for key, item in node.value:
@@ -120,7 +97,7 @@ class _Builder:
                 raise _refusal(key, "a key must be a plain name")
             if key.value in own:
                 raise _refusal(key, f"duplicate key '{key.value}'. Keep one of them")
-            value = self.build(item, depth + 1)
+            value = self.build(item)
             if key.value != "<<":
                 own[key.value] = value
                 continue

@@ -16,10 +16,11 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import yaml
 
-from treadle.config.numbers import parse_count, parse_number
+from treadle.config.quantities import parse_count, parse_number
 from treadle.errors import ConfigError, suggest
 
 T = TypeVar("T")
+_type_hints = functools.cache(typing.get_type_hints)
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 
@@ -45,7 +46,7 @@ def bad_value(path: str, value: object, reason: str) -> OptionError:
 
 def build(cls: type[T], values: Mapping[Any, Any]) -> T:
     """Make a dataclass from a mapping. Key case is free, and an empty value means the default."""
-    hints = _hints(cls)
+    hints = hints_of(cls)
     names = {name.lower(): name for name in hints}
     given: dict[str, Any] = {}
     for key, value in values.items():
@@ -65,17 +66,12 @@ def build(cls: type[T], values: Mapping[Any, Any]) -> T:
 
 
 def clean_fields(instance: Any) -> None:
-    for name, hint in _hints(type(instance)).items():
+    for name, hint in hints_of(type(instance)).items():
         setattr(instance, name, convert(hint, getattr(instance, name), name))
 
 
-def _hints(cls: Any) -> dict[str, Any]:
-    return _cached_hints(cls)
-
-
-@functools.cache
-def _cached_hints(cls: Any) -> dict[str, Any]:
-    hints = typing.get_type_hints(cls, include_extras=True)
+def hints_of(cls: Any) -> dict[str, Any]:
+    hints = _type_hints(cls, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls) if field.init}
 
 
@@ -113,7 +109,7 @@ def _convert(hint: Any, value: Any) -> Any:
         return {_convert(key_hint, k): convert(value_hint, v, str(k)) for k, v in pairs}
     if dataclasses.is_dataclass(hint) and isinstance(hint, type):
         if isinstance(value, hint):
-            value = {name: getattr(value, name) for name in _hints(hint)}
+            value = {name: getattr(value, name) for name in hints_of(hint)}
         return build(hint, {} if value is None or _switch(value) else _mapping(value))
     if isinstance(hint, type) and issubclass(hint, enum.Enum) and not isinstance(value, hint):
         members = {str(member.value): member for member in hint} | dict(hint.__members__)

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
-from treadle.config import intervals
-from treadle.config.numbers import parse_count, parse_number, refuse_comma
+from treadle.config import quantities
+from treadle.config.quantities import parse_count, parse_number, refuse_comma
 from treadle.config.schema import OptionError, convert, parse_bool, parse_path
 from treadle.errors import suggest
 
@@ -32,13 +32,6 @@ def _keep(value: object) -> int | str:
     if (count := parse_count(value)) < 0:
         raise ValueError("it must be 0 or more, or 'all'")
     return count
-
-
-def _resume(value: object) -> bool | str:
-    try:
-        return parse_bool(value)
-    except ValueError:
-        return parse_path(value)
 
 
 def _device(value: object) -> str:
@@ -126,11 +119,11 @@ NonNegative = Annotated[float, _within(_real, lambda x: 0 <= x < math.inf, "0 or
 Fraction = Annotated[float, _within(_real, lambda x: 0 <= x < 1, "at least 0 and below 1")]
 AboveOne = Annotated[float, _within(_real, lambda x: x > 1, "above 1")]
 Keep = Annotated[int | str, _keep]
-Every = Annotated[str, intervals.recurring]
-Duration = Annotated[str, intervals.duration]
-Stretch = Annotated[str, intervals.stretch]
+Every = Annotated[str, quantities.recurring]
+Duration = Annotated[str, quantities.duration]
+Stretch = Annotated[str, quantities.stretch]
 FilePath = Annotated[str, parse_path]
-Resume = Annotated[bool | str, _resume]
+Resume = bool | FilePath
 Device = Annotated[str, _device]
 Progress = Annotated[str, _progress]
 LoggerChoice = Annotated[Any, _logger]

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -80,11 +81,39 @@ def moves_itself(node: Any) -> bool:
     return not isinstance(node, Tensor) and callable(getattr(node, "to", None))
 
 
-def move_object(node: Any, device: torch.device) -> Any:
+def _move_object(node: Any, device: torch.device) -> Any:
     # Many such objects move in place.
     duplicate = _shallow_copy(node)
     moved = duplicate.to(device)
     return duplicate if moved is None else moved
+
+
+def to_device(batch: Any, device: torch.device, channels_last: bool = False) -> Any:
+    """`batch` on the device, in containers of its own, which a step is free to change."""
+    if type(batch) is list and not channels_last:
+        there = [type(item) is Tensor and item.device == device for item in batch]
+        if all(there):  # The usual batch, without the cost of walking a tree.
+            return batch.copy()
+
+    def place(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return _move_object(leaf, device) if moves_itself(leaf) else leaf
+        if channels_last and leaf.ndim == 4 and leaf.is_floating_point():
+            return leaf.to(device, memory_format=torch.channels_last)
+        return leaf.to(device)
+
+    return map_leaves(place, batch, moves_itself)
+
+
+def clone(batch: Any) -> Any:
+    """A copy that a step may edit in place."""
+
+    def own(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.clone()
+        return copy.deepcopy(leaf) if isinstance(leaf, np.ndarray) or moves_itself(leaf) else leaf
+
+    return map_leaves(own, batch)
 
 
 def _is_column(node: Any) -> bool:
@@ -117,6 +146,17 @@ def sample_count(batch: Any) -> int | None:
     return lengths.pop() if len(lengths) == 1 else None
 
 
+def weight_of(batch: Any, batch_weight: Callable[[Any], Any]) -> float:
+    given = batch_weight(batch)
+    try:
+        weight = float(given)
+    except (TypeError, ValueError, RuntimeError):
+        weight = math.nan
+    if not 0 <= weight < math.inf:
+        raise ConfigError(f"batch_weight must return one number, 0 or more, not {given!r:.60}.")
+    return weight
+
+
 def describe(batch: Any) -> str:
     shapes = [tuple(leaf.shape) for leaf in leaves(batch) if isinstance(leaf, Tensor)]
     return f"a {type(batch).__name__}" + (f" with shapes {listing(shapes)}" if shapes else "")
@@ -128,8 +168,10 @@ def sliceable_size(batch: Any) -> int | None:
     return None if opaque else sample_count(batch)
 
 
-def split(batch: Any, most: int) -> list[Any]:
-    """Slices of at most `most` samples."""
+def split(batch: Any, most: int | None) -> list[Any]:
+    """Slices of at most `most` samples, if there is such a limit."""
+    if most is None:
+        return [batch]
     if (size := sliceable_size(batch)) is None:
         raise ConfigError(
             f"micro_batch cannot slice {describe(batch)}: it needs tensors that share their first "

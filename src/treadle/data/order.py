@@ -1,15 +1,23 @@
-"""The batches of one pass over a map-style loader, as a function of (seed, pass)."""
+"""The order of one pass over a loader, as a function of the seed and the pass's number."""
 
 import copy
+import functools
 import itertools
+import pickle
+import random
+import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
-from treadle.data.passes import Announcer
+from treadle.distributed.world import World
 from treadle.system import seeding
+
+_GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
 
 def nested_samplers(sampler: Any) -> list[Any]:
@@ -42,7 +50,7 @@ class Order:
             sampler = copy.copy(sampler)
             sampler.num_replicas, sampler.rank = 1, 0
             sampler.num_samples = sampler.total_size = len(sampler.dataset)
-        self._sampler, parts = sampler, nested_samplers(sampler)
+        self.sampler, parts = sampler, nested_samplers(sampler)
         #: Whether all ranks see one order. If not, the sampler has made this rank's share.
         self.shared = world_size == 1 or not any(
             getattr(part, "num_replicas", 1) > 1 for part in parts
@@ -56,18 +64,14 @@ class Order:
         self.announcer = Announcer(parts)
         self._passes_drawn = 0
 
-    def detach(self, dataset: Any) -> None:
-        """Work on a copy of the sampler, so that the user's does not advance."""
-        self._sampler = copy.deepcopy(self._sampler, {id(dataset): dataset})
-
     def batch_count(self) -> int | None:
-        count = length_of(self._sampler)
+        count = length_of(self.sampler)
         if count is None or self.batch_size is None:
             return count
         return count // self.batch_size if self._drop_last else -(-count // self.batch_size)
 
     def index_count(self) -> int | None:
-        count = length_of(self._sampler)
+        count = length_of(self.sampler)
         if count is None or self.batch_size is None:
             return None
         return count - count % self.batch_size if self._drop_last else count
@@ -100,9 +104,9 @@ class Order:
     def _chunks(self, number: int) -> Iterator[list[Any]]:
         """Samplers draw lazily, and some never end: so each chunk is drawn under its own seed."""
         stream = seeding.derive(self._seed, "order", number)
-        self.announcer.announce(nested_samplers(self._sampler), number, stream)
+        self.announcer.announce(nested_samplers(self.sampler), number, stream)
         seeding.seed_loading(stream)
-        items, size = iter(self._sampler), 4096
+        items, size = iter(self.sampler), 4096
         if self.batch_size is None:
             items, size = map(list, items), 64  # A copy, as some reuse their list.
         for index in itertools.count(1):
@@ -117,3 +121,63 @@ def length_of(sized: Any) -> int | None:
         return len(sized)
     except (TypeError, NotImplementedError):
         return None
+
+
+class Announcer:
+    """Tells a loader's parts which pass begins, and reseeds the generators that they keep."""
+
+    def __init__(self, owners: Sequence[Any]) -> None:
+        self._states = {place: _first_state(found) for place, found in _generators(owners).items()}
+        self._offsets = dict.fromkeys(self._states, 0)
+
+    def compare(self, world: World, shared: bool) -> None:
+        """A generator that the ranks had seeded alike stays alike, and any other stays apart.
+
+        The first kind shuffles before each rank takes its share. The second makes a rank's own
+        data, unless all ranks are dealt batches of one `shared` order.
+        """
+        everyones = world.gather(self._states)
+        for place, state in self._states.items():
+            if not shared and any(theirs.get(place) != state for theirs in everyones):
+                self._offsets[place] = world.rank
+
+    def announce(self, owners: Sequence[Any], number: int, seed: int) -> None:
+        for place, generator in _generators(owners).items():
+            if place in self._offsets:
+                _seed(generator, seeding.nth(seeding.derive(seed, place[1]), self._offsets[place]))
+        for owner in owners:
+            if callable(getattr(owner, "set_epoch", None)):
+                owner.set_epoch(number)
+
+
+def _generators(owners: Sequence[Any]) -> dict[tuple[int, str], Any]:
+    return {
+        (index, name): value
+        for index, owner in enumerate(owners)
+        for name, value in getattr(owner, "__dict__", {}).items()
+        if isinstance(value, _GENERATORS)
+    }
+
+
+@functools.lru_cache(maxsize=1024)
+def _first_state(generator: Any) -> int:
+    """Remembered, as ranks that began alike may have drawn more or less by the next call."""
+    state: Any
+    if isinstance(generator, torch.Generator):
+        state = generator.get_state().tolist()
+    elif isinstance(generator, random.Random):
+        state = random.Random.getstate(generator)
+    elif isinstance(generator, np.random.RandomState):
+        state = generator.get_state(legacy=False)
+    else:
+        state = generator.bit_generator.state
+    return zlib.crc32(pickle.dumps(state))
+
+
+def _seed(generator: Any, seed: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        generator.seed(seed)

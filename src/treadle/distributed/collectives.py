@@ -8,21 +8,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from treadle.distributed.world import host_group
+from treadle.system import torch_private
 
 BUCKET_BYTES = 25 * 2**20
 #: The key of the dict that stands in a checkpoint's file for a sharded tensor.
 PLACEHOLDER = "__sharded__"
-
-
-def is_sharded(tensor: object) -> bool:
-    # By attribute, because importing DTensor takes half a second.
-    return type(tensor) is not Tensor and hasattr(tensor, "_local_tensor")
-
-
-def local(tensor: Tensor) -> Tensor:
-    """The part of a tensor that this rank holds, sharing its memory."""
-    part: Tensor = getattr(tensor, "_local_tensor", tensor)
-    return part
 
 
 def as_real(tensor: Tensor) -> Tensor:
@@ -56,7 +46,8 @@ def equalize(tensors: Sequence[Tensor], average: bool = False) -> None:
         else:
             dist.broadcast(flat.view(torch.uint8), 0, group=group)
         parts = flat.split([tensor.numel() for tensor in bucket])
-        torch._foreach_copy_(bucket, [p.view(t.shape) for p, t in zip(parts, bucket, strict=True)])
+        shaped = [part.view(tensor.shape) for part, tensor in zip(parts, bucket, strict=True)]
+        torch_private.each("copy_", bucket, shaped)
 
 
 def checksum(tensor: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ through it. That keeps the collectives matched in forward and, by autograd's ord
 
 import fnmatch
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,13 +15,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.utils._pytree import tree_leaves as leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from treadle.distributed.collectives import is_sharded
-from treadle.distributed.strategies import AllReduce
+from treadle.distributed.reducers import AllReduce, squared_norm_of_shards
 from treadle.distributed.world import World
 from treadle.errors import ConfigError, listing
+from treadle.system.torch_private import is_sharded, leaves
 
 
 def find_blocks(model: nn.Module, patterns: list[str]) -> list[nn.Module]:
@@ -62,11 +62,11 @@ def _class_names(module: nn.Module) -> list[str]:
 def shard(
     model: nn.Module, blocks: list[nn.Module], world: World, device: torch.device, wire: Any
 ) -> "Sharded":
-    """Sharding cannot be undone, so a model keeps its strategy for later fits."""
+    """Sharding cannot be undone, so a model keeps its sharding for later fits."""
     if "_treadle_fsdp" not in vars(model):
         vars(model)["_treadle_fsdp"] = Sharded(model, blocks, world, device, wire)
-    strategy: Sharded = vars(model)["_treadle_fsdp"]
-    return strategy
+    sharded: Sharded = vars(model)["_treadle_fsdp"]
+    return sharded
 
 
 class _Root(nn.Module):
@@ -133,19 +133,21 @@ class Sharded(AllReduce):
             block.register_forward_hook(self._after_block, prepend=True)
 
     def current(self, param: Tensor) -> Tensor:
+        """What the model now holds in place of a parameter that it had before sharding."""
         shard: Tensor = self._replacements.get(param, param)
         return shard
 
     def begin(self, phase: str, params: list[Tensor]) -> None:
         self._used.clear()
 
-    def rounds(self, micro_batches: int) -> int:
+    def passes(self, micro_batches: int) -> int:
         return int(self.world.max([micro_batches])[0])
 
     def wrap(self, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return functools.partial(self._forward, step)
 
     def idle(self) -> None:
+        """Take this rank's part in a forward pass for which it has no batch."""
         self._forward(lambda batch: None, None)
 
     def _forward(self, step: Callable[[Any], Any], batch: Any) -> Any:
@@ -207,10 +209,10 @@ class Sharded(AllReduce):
 
     def _watch(self, modules: list[nn.Module]) -> list[Tensor]:
         """The gathered parameters of these modules, each set to report when it is used."""
-        found = []
+        found: list[Tensor] = []
         for module in modules:
-            for key, param in module._parameters.items():
-                if param is not None and param.requires_grad and id(param) not in self._names:
+            for key, param in module.named_parameters(recurse=False):
+                if param.requires_grad and id(param) not in self._names:
                     found.append(param)
                     if id(param) not in self._watched:
                         self._watched.add(id(param))
@@ -218,7 +220,7 @@ class Sharded(AllReduce):
                         param.register_post_accumulate_grad_hook(
                             lambda _, n=name: self._used.add(n)
                         )
-        return found  # type: ignore[return-value]
+        return found
 
     def backward(self, loss: Tensor | None, coefficient: float, last: bool) -> None:
         self._root.set_requires_gradient_sync(last or self.reduce_each_batch)
@@ -231,7 +233,7 @@ class Sharded(AllReduce):
             seeds += [torch.zeros_like(output) for output in self._outputs]
         else:
             roots.append(loss)
-            seeds.append(torch.full_like(loss, coefficient))
+            seeds.append(torch.full_like(loss, coefficient * self.divisor))
         self._dummies, self._outputs = [], []
         torch.autograd.backward(roots, seeds)
         if loss is None:
@@ -243,8 +245,12 @@ class Sharded(AllReduce):
             for p in params
         ]
 
-    def reduce(self, params: list[Tensor], votes: Tensor) -> Tensor:
-        return super().reduce([param for param in params if not is_sharded(param)], votes)
+    def all_reduce(self, params: list[Tensor], packed: Tensor) -> Tensor:
+        return super().all_reduce([param for param in params if not is_sharded(param)], packed)
+
+    def norm(self, params: list[Tensor]) -> float:
+        (shards,) = self.world.sum([float(squared_norm_of_shards(params))])
+        return math.hypot(super().norm(params), math.sqrt(shards))
 
 
 def _fill_gradients(params: list[Tensor]) -> None:

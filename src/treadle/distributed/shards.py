@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
-from treadle.distributed.collectives import PLACEHOLDER, is_sharded
+from treadle.distributed.collectives import PLACEHOLDER
 from treadle.distributed.world import World
 from treadle.errors import CheckpointError
+from treadle.system.torch_private import is_sharded
 
 _groups: dict[World, Any] = {}
 
@@ -118,7 +119,7 @@ def shard_like(whole: Tensor, model: Any) -> DTensor:
 
 
 def fit_to_model(saved: dict[str, Any], model: nn.Module, optimizers: Mapping[str, Any]) -> None:
-    """Shard the optimiser state and the average of a checkpoint that was saved whole."""
+    """Shard the optimiser state and the EMA of a checkpoint that was saved whole."""
 
     def fitted(value: Any, param: Any) -> Any:
         whole = isinstance(value, Tensor) and not is_sharded(value)

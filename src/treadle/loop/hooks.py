@@ -1,9 +1,12 @@
-"""The hooks of a trainer and its callbacks, gathered once."""
+"""The hooks of a trainer, its plugins and its callbacks."""
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable
 from typing import Any
 
-from treadle.distributed.world import World
+from treadle.compute.calling import inherits
+from treadle.plugins import Plugin
+from treadle.system import seeding
 
 NAMES = (
     "on_fit_start",
@@ -15,21 +18,62 @@ NAMES = (
     "on_epoch_end",
     "on_fit_end",
 )
+# The hooks that run between steps, each with the name of its random stream and the counter that
+# picks a seed from it. The others run within an update or a validation, which seed them.
+_STREAMS = {
+    "on_fit_start": ("fit", None),
+    "on_epoch_start": ("epoch start", "epoch"),
+    "on_step_end": ("step end", "step"),
+    "on_epoch_end": ("epoch end", "epoch"),
+    "on_fit_end": ("fit end", None),
+}
 
 
 class Hooks:
-    """`name in hooks` is the same on all ranks, even if only one has that hook.
+    """`name in hooks` is the same on all ranks, even if only one rank has that hook.
 
-    The ranks must agree afterwards on whatever a hook may have decided. Without it they need not.
+    `sync` lets all ranks learn what a hook has decided. Where there is no hook, that is saved.
     """
 
-    def __init__(self, methods: Mapping[str, list[Callable[..., Any]]], world: World) -> None:
-        counts = world.max([len(methods[name]) for name in NAMES])
-        self._methods = {n: methods[n] for n, count in zip(NAMES, counts, strict=True) if count}
+    def __init__(self, trainer: Any, seed: int, sync: Callable[[], None] | None) -> None:
+        self._state, self._device = trainer.state, trainer.device
+        self._seed, self._sync = seed, sync
+        methods = {name: methods_of(trainer, name) for name in NAMES}
+        anywhere = trainer.world.max([len(found) for found in methods.values()])
+        self._methods = {n: methods[n] for n, count in zip(NAMES, anywhere, strict=True) if count}
+        if "before_update" in self._methods:  # It runs after the flags were reduced, and may stop.
+            self._methods.setdefault("on_step_end", [])
 
     def __contains__(self, name: str) -> bool:
         return name in self._methods
 
-    def call(self, name: str, *arguments: Any) -> None:
-        for method in self._methods.get(name, ()):
+    def call(self, name: str, *arguments: Any, sync: bool = True) -> None:
+        """Between steps, all ranks get the same seed, since a hook may change the weights."""
+        if name not in self._methods:
+            return
+        if name in _STREAMS:
+            stream, counter = _STREAMS[name]
+            count = getattr(self._state, counter) if counter else 0
+            seeding.seed_all(seeding.nth(seeding.derive(self._seed, stream), count), self._device)
+        for method in self._methods[name]:
             method(*arguments)
+        if name in _STREAMS and sync and self._sync:
+            self._sync()
+
+
+def methods_of(trainer: Any, name: str) -> list[Callable[..., Any]]:
+    def bound(owners: list[Any]) -> list[Callable[..., Any]]:
+        return [functools.partial(getattr(o, name), trainer) for o in owners if hasattr(o, name)]
+
+    own = [getattr(trainer, name)] if overrides(trainer, name) else []
+    return bound(plugins_of(trainer)) + own + bound(trainer.callbacks)
+
+
+def plugins_of(trainer: Any) -> list[Plugin]:
+    return [value for value in vars(trainer).values() if isinstance(value, Plugin)]
+
+
+def overrides(owner: Any, name: str) -> bool:
+    """Whether it has a method of that name other than the one that `Trainer` defines."""
+    bases = [cls for cls in type(owner).__mro__ if cls.__module__ == "treadle.trainer"]
+    return hasattr(owner, name) and not (bases and inherits(getattr(owner, name), bases[0]))

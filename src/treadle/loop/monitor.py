@@ -1,4 +1,4 @@
-"""Watches validation figures, for the best checkpoints, patience and plateau schedulers."""
+"""Watches validation metrics, for the best checkpoints, patience and plateau schedulers."""
 
 import logging
 import math
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from treadle.checkpoint.ledger import Ledger
 from treadle.config import TrainConfig
 from treadle.config.options import SetConfig
-from treadle.errors import ConfigError, listing, suggest
+from treadle.errors import ConfigError, listing
 
 log = logging.getLogger(__name__)
 
@@ -24,23 +24,13 @@ class Monitor:
     """`main` is the metric behind patience, plateau schedulers and the run's best checkpoint."""
 
     def __init__(self, config: TrainConfig, sets: Sequence[str], plateau: bool) -> None:
-        self._config, self._sets = config, sets
-        for name in config.validation:
-            if name not in sets:
-                advice = suggest(name, sets) if sets else "There is no valid_loader."
-                raise ConfigError(f"'validation.{name}' names no validation set. {advice}")
-        needs = {
-            "monitor": config.monitor,
-            "patience": config.patience,
-            "a plateau scheduler": plateau,
-        }
-        if not sets and (needy := [name for name, value in needs.items() if value]):
-            raise ConfigError(f"{needy[0]} needs validation figures. Pass a valid_loader.")
+        self._config, self.sets = config, sets
         self.main = main_metric(config, sets)
         self.mode = main_mode(config, sets)
         self._watches: dict[str, Watch] = {}
         if self.main:
-            self._watches[self.main] = Watch(self.mode, config.top_k, any(needs.values()))
+            required = bool(config.monitor or config.patience or plateau)
+            self._watches[self.main] = Watch(self.mode, config.top_k, required)
         for name, own in config.validation.items():
             if own.monitor or own.mode or own.top_k is not None:
                 # The run's mode is that of its own metric, and says nothing of another.
@@ -52,23 +42,20 @@ class Monitor:
         #: The best value of all, and the best that patience has accepted.
         self.best: float | None = None
         self._to_beat: float | None = None
-        self._waited = 0
+        #: Validations since the last one that patience accepted.
+        self.waited = 0
         self._warned = False
-
-    @property
-    def exhausted(self) -> bool:
-        return self._config.patience is not None and self._waited >= self._config.patience
 
     def modes(self) -> dict[str, str]:
         return {metric: watch.mode for metric, watch in self._watches.items()}
 
     def owner(self, metric: str) -> str | None:
-        return max((s for s in self._sets if metric.startswith(f"{s}/")), key=len, default=None)
+        return max((s for s in self.sets if metric.startswith(f"{s}/")), key=len, default=None)
 
     def check(self, metrics: Mapping[str, float], validated: Collection[str]) -> None:
         for metric, watch in self._watches.items():
             owner = self.owner(metric)
-            expected = owner in validated if owner else len(validated) == len(self._sets)
+            expected = owner in validated if owner else len(validated) == len(self.sets)
             if metric in metrics or not expected:
                 continue
             found = f"monitor '{metric}' was not produced by validation, which gave: "
@@ -79,21 +66,23 @@ class Monitor:
                 self._warned = True
                 log.warning("The default %s Set monitor to keep best checkpoints.", found)
 
-    def rank(self, metrics: Mapping[str, float], step: int) -> bool:
-        """Returns whether this step is now among the best, and so must be saved."""
-        if self._beats(value := metrics.get(self.main or "", math.nan), self.best, 0):
+    def rank(self, metrics: Mapping[str, float], step: int) -> None:
+        value = metrics.get(self.main or "", math.nan)
+        if self._beats(value, self.best, 0):
             self.best = value
-        offers = [
-            self.ledger.offer(metric, watch.mode, watch.top_k, step, metrics[metric])
-            for metric, watch in self._watches.items()
-            if metric in metrics
-        ]
-        return any(offers)
+        for metric, watch in self._watches.items():
+            if metric in metrics:
+                self.ledger.offer(metric, watch.mode, watch.top_k, step, metrics[metric])
 
-    def count(self, value: float) -> None:
-        self._waited += 1
+    def count(self, metrics: Mapping[str, float], sets: Collection[str]) -> float | None:
+        """Count the main metric for patience and return it, if it comes from these sets."""
+        value = metrics.get(self.main or "")
+        if value is None or not sets or self.owner(self.main or "") not in (*sets, None):
+            return None
+        self.waited += 1
         if self._beats(value, self._to_beat, self._config.min_delta):
-            self._to_beat, self._waited = value, 0
+            self._to_beat, self.waited = value, 0
+        return value
 
     def _beats(self, value: float, best: float | None, margin: float) -> bool:
         if not math.isfinite(value) or best is None:
@@ -106,11 +95,11 @@ class Monitor:
             "modes": self.modes(),
             "best": self.best,
             "to_beat": self._to_beat,
-            "waited": self._waited,
+            "waited": self.waited,
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Call it after the ledger is restored."""
+    def load_state_dict(self, state: Mapping[str, Any], ledger: dict[str, Any]) -> None:
+        self.ledger.load_state_dict(ledger)
         afresh = "Scores would be mixed. Use a new run_dir with init_from."
         if state["best"] is not None and self.main not in (None, state["main"]):
             raise ConfigError(
@@ -123,7 +112,7 @@ class Monitor:
             ):
                 raise ConfigError(f"'mode' cannot change to {watch.mode} for {metric}. {afresh}")
             self.ledger.trim(metric, watch.top_k)
-        self.best, self._to_beat, self._waited = state["best"], state["to_beat"], state["waited"]
+        self.best, self._to_beat, self.waited = state["best"], state["to_beat"], state["waited"]
 
 
 def main_metric(config: TrainConfig, sets: Sequence[str]) -> str | None:

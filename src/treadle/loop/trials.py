@@ -1,61 +1,39 @@
-"""Short runs that leave no trace: the benchmark and the learning-rate range test."""
+"""Looking at a run before a long one: the benchmark, the learning-rate range test, a trace."""
 
 import contextlib
-import copy
 import dataclasses
-import itertools
+import functools
 import logging
 import math
 import time
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from treadle.checkpoint import attributes
-from treadle.compute.modules import Modules
+from treadle.config.options import ProfileConfig
 from treadle.errors import ConfigError, DivergedError
-from treadle.loop.recipe import Recipe
-from treadle.loop.training import Training
-from treadle.optim.optimizers import unrecorded
+from treadle.loop.run import Run
+from treadle.optim.settings import assign
 from treadle.reporting.plots import new_figure
 from treadle.system import devices
+from treadle.system.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
 
 
-@contextlib.contextmanager
-def undone(recipe: Recipe, modules: Modules) -> Iterator[None]:
-    """Put back a trainer's attributes, their state, and its modules' tensors and flags."""
-    state = recipe.state
-    stateful = attributes.find_stateful(recipe.attributes, recipe.callbacks, ())
-    kept = [(now, dict(now)) for now in (recipe.attributes, vars(state), recipe.scheduled)]
-    state.extra = copy.deepcopy(state.extra)
-    try:
-        with attributes.kept(stateful, modules), unrecorded():
-            yield
-    finally:
-        for now, before in kept:
-            now.clear()
-            now.update(before)
-
-
 def benchmark(
-    step: Callable[[], bool],
-    training: Training,
-    steps: int,
-    warmup: int,
+    step: Callable[[], None], run: Run, total_steps: int | None, steps: int, warmup: int
 ) -> dict[str, float]:
     if steps < 1 or warmup < 0:
         raise ConfigError("benchmark needs 1 or more steps, and a warmup of 0 or more.")
-    runtime, state = training.runtime, training.state
-    device = runtime.device
+    device, world, state = run.strategy.device, run.strategy.world, run.state
 
     def clock() -> float:
         devices.synchronize(device)
         return time.perf_counter()
-
-    marks: list[tuple[str, float]] = []
 
     def timed(count: int) -> float:
         began = clock()
@@ -63,27 +41,32 @@ def benchmark(
             step()
         return clock() - began
 
+    spent = dict.fromkeys(("data", "forward", "backward", "update"), 0.0)
+
+    @contextlib.contextmanager
+    def timing(stage: str) -> Iterator[None]:
+        began = clock()
+        yield
+        spent[stage if stage in spent else "update"] += clock() - began
+
     timed(warmup)
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
     samples = state.samples
     seconds = timed(steps)
-    figures = {"steps_per_second": steps / seconds}
-    figures["samples_per_second"] = (state.samples - samples) / seconds
-    # In steps of their own, since waiting for the device at each part slows the whole.
-    runtime.mark = lambda part: marks.append((part, clock()))
-    whole = timed(steps)
-    spent = dict.fromkeys(("data", "forward", "backward", "update", ""), 0.0)
-    for (part, began), (_, ended) in itertools.pairwise(marks):
-        spent[part] += ended - began
-    figures |= {f"{part}_share": spent[part] / whole for part in spent if part}
-    memory = devices.memory_figures(device)
-    figures["peak_memory_mb"] = memory.get("device_memory_mb", devices.peak_process_memory_mb())
-    if total := training.length.total("steps"):
-        figures["projected_seconds"] = total * seconds / steps
-    if runtime.world.is_main:
-        log.info("%s", "  ".join(f"{name} {value:.4g}" for name, value in figures.items()))
-    return runtime.world.broadcast(figures)
+    metrics = {"steps_per_second": steps / seconds}
+    metrics["samples_per_second"] = (state.samples - samples) / seconds
+    # In steps of their own, since waiting for the device at each stage slows the whole.
+    with _watch_stages(run, timing):
+        whole = timed(steps)
+    metrics |= {f"{stage}_share": taken / whole for stage, taken in spent.items()}
+    memory = devices.memory_metrics(device)
+    metrics["peak_memory_mb"] = memory.get("device_memory_mb", devices.peak_process_memory_mb())
+    if total_steps:
+        metrics["projected_seconds"] = total_steps * seconds / steps
+    if world.is_main:
+        log.info("%s", "  ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
+    return world.broadcast(metrics)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,22 +86,18 @@ class RangeTest:
         figure.savefig(path)
 
 
-def find_lr(
-    step: Callable[[], bool], training: Training, start: float, end: float, steps: int
-) -> RangeTest:
+def find_lr(step: Callable[[], None], run: Run, start: float, end: float, steps: int) -> RangeTest:
     if not 0 < start < end or steps < 10:
         raise ConfigError("find_lr needs 0 < start < end, and 10 or more steps.")
-    if len(training.updaters) > 1:
+    if len(run.updaters) > 1:
         raise ConfigError(
             "find_lr needs one loss to judge by, but this trainer has several phases."
         )
-    world = training.runtime.world
-    (scheduled,) = training.optimizers.values()
-    scheduled.frequency = "never"
-    groups = scheduled.optimizer.param_groups
-    own = [
-        float(group["initial_lr" if "initial_lr" in group else "lr"]) for group in scheduled.initial
-    ]
+    world, means = run.strategy.world, run.metrics.means
+    (optimizer,) = run.optimizers
+    optimizer.scheduler.frequency = "never"
+    groups = optimizer.raw.param_groups
+    own = [float(group.get("initial_lr") or group["lr"]) for group in optimizer.initial]
     ratios = [rate / max(own) if max(own) else 1.0 for rate in own]
     rates: list[float] = []
     losses: list[float] = []
@@ -126,13 +105,14 @@ def find_lr(
     for index in range(steps):
         rate = start * (end / start) ** (index / (steps - 1))
         for group, ratio in zip(groups, ratios, strict=True):
-            group["lr"] = rate * ratio
-        training.averages.clear()
+            assign(group, "lr", rate * ratio)
+        means.clear()
         try:
             step()
         except DivergedError:
             break
-        if (loss := training.averages.compute(world).get("train/loss")) is None:
+        loss = means.compute(world).get("train/loss")
+        if loss is None:
             continue
         running = 0.8 * running + 0.2 * loss
         rates.append(rate)
@@ -145,3 +125,45 @@ def find_lr(
     if world.is_main:
         log.info("Suggested learning rate: %.2g", suggestion)
     return RangeTest(suggestion, rates, losses)
+
+
+def _watch_stages(run: Run, around: Callable[[str], AbstractContextManager[Any]]) -> Snapshot:
+    """Run each stage within `around(stage)`, until the snapshot is restored."""
+    watched: list[tuple[Any, str, str]] = [(run.data, "next_window", "data")]
+    watched += [(optimizer, "step", "update") for optimizer in run.optimizers]
+    for updater in run.updaters:
+        stages = ("forward", "backward", "reduce", "check", "unscale_and_clip")
+        watched += [(updater, stage, stage) for stage in stages]
+
+    def within(stage: str, method: Callable[..., Any], *arguments: Any) -> Any:
+        with around(stage):
+            return method(*arguments)
+
+    undo = Snapshot().attributes((owner, name) for owner, name, _ in watched)
+    for owner, name, stage in watched:
+        setattr(owner, name, functools.partial(within, stage, getattr(owner, name)))
+    return undo
+
+
+@contextlib.contextmanager
+def profiled(run: Run, config: ProfileConfig, run_dir: Path) -> Iterator[None]:
+    """Trace steps `start` up to, but without, `stop` with torch.profiler."""
+    state = run.state
+    unused = [torch.profiler.profile(on_trace_ready=lambda trace: _write(trace, config, run_dir))]
+
+    def around(stage: str) -> AbstractContextManager[Any]:
+        if not config.start <= state.step < config.stop:
+            tracing.close()
+            return contextlib.nullcontext()
+        if unused:
+            tracing.enter_context(unused.pop())
+        return torch.profiler.record_function(f"{state.phase}/{stage}" if state.phase else stage)
+
+    with contextlib.ExitStack() as tracing, _watch_stages(run, around):
+        yield
+
+
+def _write(trace: Any, config: ProfileConfig, run_dir: Path) -> None:
+    path = run_dir / f"trace-{config.start}-{config.stop}.json"
+    trace.export_chrome_trace(str(path))
+    log.info("Wrote the trace %s. Open it in Perfetto.", path)

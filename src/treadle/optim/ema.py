@@ -1,67 +1,76 @@
 """An exponential moving average of a module's weights."""
 
-import contextlib
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from treadle.config.options import EmaConfig
-from treadle.distributed.collectives import as_real, checksum, local
+from treadle.distributed.collectives import as_real, checksum
+from treadle.system import torch_private
+from treadle.system.snapshot import Snapshot
+from treadle.system.torch_private import local
+
+
+class _Entry(NamedTuple):
+    average: Tensor
+    #: Where the live tensor is. A forward may put a new one in a buffer's place.
+    module: nn.Module
+    key: str
+    #: If not, it is copied.
+    averaged: bool
 
 
 class Ema:
     """Averages `part`, which is `model` or one of its submodules. Keys are the model's."""
 
     def __init__(self, config: EmaConfig, model: nn.Module, part: nn.Module) -> None:
-        self._config = config
-        prefix = next(name for name, module in model.named_modules() if module is part)
-        self._part, self._prefix = part, f"{prefix}." if prefix else ""
-        self._updates = 0
-        self._average: dict[str, Tensor] = {}
-        self._slots: list[tuple[dict[str, Any], str, str, bool]] = []
-        self._aliases: dict[str, str] = {}
+        self._config, self._part = config, part
+        self._prefix = next(name for name, module in model.named_modules() if module is part)
+        self._param_ids = set(map(id, part.parameters()))
+        self.updates = 0
         self._sealed: list[int] = []
         self.restart()
 
     def restart(self, only: Collection[str] | None = None) -> None:
         """Begin from the live weights. A buffer that is still to be filled is left to itself."""
-        self._average, self._slots, self._aliases = {}, [], {}
-        first_names: dict[int, str] = {}
-        for path, module in self._part.named_modules(remove_duplicate=False):
-            homes: list[dict[str, Any]] = [module._parameters, module._buffers]
-            for home in homes:
-                for key, tensor in home.items():
-                    name = self._prefix + (f"{path}.{key}" if path else key)
-                    unfilled = tensor is None or not tensor.numel() or (only and name not in only)
-                    if unfilled or key in module._non_persistent_buffers_set:
-                        continue
-                    self._aliases[name] = first_names.setdefault(id(tensor), name)
-                    if self._aliases[name] == name:
-                        self._add(home, key, name, is_buffer=home is module._buffers)
+        self._entries: dict[int, _Entry] = {}
+        #: By their keys in the model's state dict. Tied weights share one.
+        self.weights: dict[str, Tensor] = {}
+        for path, module in self._part.named_modules(prefix=self._prefix, remove_duplicate=False):
+            params = dict(module.named_parameters(recurse=False, remove_duplicate=False))
+            for key in [*params, *torch_private.buffer_names(module)]:
+                name, tensor = f"{path}.{key}" if path else key, getattr(module, key)
+                if tensor is None or not tensor.numel() or (only and name not in only):
+                    continue
+                if id(tensor) not in self._entries:
+                    self._entries[id(tensor)] = self._entry(module, key, key not in params)
+                self.weights[name] = self._entries[id(tensor)].average
 
-    def _add(self, home: dict[str, Any], key: str, name: str, is_buffer: bool) -> None:
-        tensor = home[key].detach()
+    def _entry(self, module: nn.Module, key: str, is_buffer: bool) -> _Entry:
+        tensor = getattr(module, key).detach()
         averaged = (tensor.is_floating_point() or tensor.is_complex()) and (
             not is_buffer or self._config.buffers == "average"
         )
         # In 16 bits, a small step towards the weights would round to nothing.
         dtype = torch.promote_types(tensor.dtype, torch.float32) if averaged else tensor.dtype
-        self._average[name] = tensor.to(dtype, copy=True)
-        self._slots.append((home, key, name, averaged))
+        return _Entry(tensor.to(dtype, copy=True), module, key, averaged)
 
     def _pairs(self) -> Iterator[tuple[Tensor, Tensor, bool]]:
-        for home, key, name, averaged in self._slots:
-            yield local(self._average[name]), local(home[key]), averaged
+        for average, module, key, averaged in self._entries.values():
+            yield local(average), local(getattr(module, key)), averaged
+
+    def follows(self, params: Iterable[Tensor]) -> bool:
+        return not self._param_ids.isdisjoint(map(id, params))
 
     @torch.no_grad()
     def update(self, step: int, batch: int, samples: int) -> None:
-        """Call after a real update. `step` and `samples` include it."""
+        """Follow an update on `batch` samples, which `step` and `samples` already include."""
         config = self._config
         if step > config.start:
-            self._updates += 1
-            if self._updates % config.every:
+            self.updates += 1
+            if self.updates % config.every:
                 return
         decay = self._decay(batch, samples) ** config.every if step > config.start else 0.0
         moving: tuple[list[Tensor], list[Tensor]] = [], []
@@ -70,10 +79,8 @@ class Ema:
             targets, sources = moving if averaged and decay else copied
             targets.append(as_real(average))
             sources.append(as_real(live if live.dtype == average.dtype else live.to(average.dtype)))
-        if moving[0]:
-            torch._foreach_lerp_(*moving, 1 - decay)
-        if copied[0]:
-            torch._foreach_copy_(*copied)
+        torch_private.each("lerp_", *moving, 1 - decay)
+        torch_private.each("copy_", *copied)
 
     def _decay(self, batch: int, samples: int) -> float:
         config = self._config
@@ -83,7 +90,7 @@ class Ema:
             ramp = config.rampup * samples if config.rampup else config.half_life
             decay = 0.5 ** (batch / max(min(config.half_life, ramp), 1e-8))
         if config.start > 0 if config.warmup is None else config.warmup:
-            decay = min(decay, (1 + self._updates) / (10 + self._updates))
+            decay = min(decay, (1 + self.updates) / (10 + self.updates))
         return decay
 
     @torch.no_grad()
@@ -91,16 +98,11 @@ class Ema:
         for average, live, _ in self._pairs():
             live.copy_(average)
 
-    @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        """Put the average into the module itself, so compiled code and references see it."""
-        live = [tensor.detach().clone() for _, tensor, _ in self._pairs()]
-        try:
-            self.copy_back()
-            yield
-        finally:
-            with torch.no_grad():
-                torch._foreach_copy_([tensor for _, tensor, _ in self._pairs()], live)
+    def apply(self) -> Snapshot:
+        """Put the average into the module itself. The snapshot has the live weights."""
+        live = Snapshot().tensors([(entry.module, entry.key) for entry in self._entries.values()])
+        self.copy_back()
+        return live
 
     def seal(self) -> None:
         """Note the live weights that this average belongs with, when training ends."""
@@ -112,15 +114,9 @@ class Ema:
     def _checksums(self) -> list[int]:
         return [0 if live.is_meta else int(checksum(live)) for _, live, _ in self._pairs()]
 
-    def weights(self) -> dict[str, Tensor]:
-        return {name: self._average[first] for name, first in self._aliases.items()}
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"updates": self._updates}
-
     @torch.no_grad()
-    def load(self, weights: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
-        self._updates = state["updates"]
+    def load(self, weights: Mapping[str, Tensor], updates: int) -> None:
+        self.updates = updates
         self.restart(only=weights)  # Restoring the model may have filled a buffer.
-        for name, average in self._average.items():
+        for name, average in self.weights.items():
             local(average).copy_(local(weights[name]))

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
 
-from treadle.distributed.collectives import is_sharded
+from treadle.config.length import RunLength
 from treadle.errors import ConfigError, listing, suggest
 from treadle.optim import fusing
+from treadle.system.torch_private import is_sharded
 
 Section = Mapping[str, Any]
 # Arguments that default to the length of the run.
@@ -135,11 +136,11 @@ def _groups(params: Mapping[str, Tensor], rules: Any, cls: Any, path: str) -> li
 def build_scheduler(
     section: Section | None,
     optimizer: Optimizer,
-    lengths: Mapping[str, int | None],
+    length: RunLength | None,
     mode: str,
     path: str = "scheduler",
 ) -> Any:
-    """`lengths` says how often a scheduler of each frequency is stepped in the whole run."""
+    """The run's `length` and its monitor's `mode` fill in what the section leaves out."""
     if section is None:
         return None
     if "class" not in section:
@@ -148,7 +149,8 @@ def build_scheduler(
     if cls is lr_scheduler.ReduceLROnPlateau:
         arguments.setdefault("mode", mode)
     if (name := _LENGTHS.get(cls)) and not {name, "epochs"} & set(arguments):
-        arguments[name] = lengths.get(section.get("frequency", "step"))
+        unit = {"step": "steps", "epoch": "epochs"}.get(section.get("frequency", "step"))
+        arguments[name] = length.total(unit) if length and unit else None
         if arguments[name] is None:
             raise ConfigError(
                 f"{cls.__name__} needs the length of the run, which is unknown. Set "

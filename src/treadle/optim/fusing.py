@@ -1,15 +1,16 @@
-"""Torch's fused optimiser kernels: where they can be used, and their use on complex tensors."""
+"""Torch's fused optimiser kernels: where they can be used, and what they need."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
 
-from treadle.distributed.collectives import as_real, is_sharded
+from treadle.distributed.collectives import as_real
+from treadle.optim.settings import parameters_of
+from treadle.system.torch_private import fused_adam, is_sharded
 
 _DEVICES = dict.fromkeys([optim.Adam, optim.AdamW, optim.SGD], ("cpu", "cuda", "mps"))
-_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 def can_fuse(cls: Any, model: nn.Module, params: Sequence[Tensor]) -> bool:
@@ -60,32 +61,31 @@ def start_momentum(optimizer: optim.Optimizer, *_: Any) -> None:
                 optimizer.state[param]["momentum_buffer"] = torch.zeros_like(param)
 
 
-def moment_names(group: Mapping[str, Any]) -> tuple[str, ...]:
-    return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group["amsgrad"] else 2]
+def match_layouts(optimizer: optim.Optimizer) -> list[tuple[int, ...]]:
+    """Fused kernels pair elements by their place in memory, and on the CPU they do not check.
+
+    Returns the strides that each parameter now shares with its gradient and moments.
+    """
+    params = parameters_of(optimizer)
+    for param in params:
+        if not is_dense(param):
+            param.data = param.data.contiguous()
+    lay_out_like_parameters(optimizer)
+    return [param.stride() for param in params]
 
 
-def run_adam(
-    optimizer: optim.Optimizer,
-    group: Mapping[str, Any],
-    columns: Sequence[Sequence[Any]],
-    steps: list[Tensor],
-) -> None:
-    """`columns` are real CPU tensors: the parameters, their gradients, and each moment."""
-    decoupled = group.get("decoupled_weight_decay", isinstance(optimizer, optim.AdamW))
-    kernel: Any = torch._fused_adamw_ if decoupled else torch._fused_adam_
-    torch._foreach_add_(steps, _ONE, alpha=1.0)
-    with torch.no_grad():
-        kernel(
-            *(columns if group["amsgrad"] else (*columns, [])),
-            steps,
-            lr=group["lr"],
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
-            amsgrad=group["amsgrad"],
-            maximize=group["maximize"],
-        )
+def lay_out_like_parameters(optimizer: optim.Optimizer) -> None:
+    for param in parameters_of(optimizer):
+        param.grad = _like(param, param.grad)
+        state = optimizer.state.get(param, {})
+        state.update({key: _like(param, value) for key, value in state.items()})
+
+
+def _like(param: Tensor, value: Any) -> Any:
+    alike = isinstance(value, Tensor) and value.shape == param.shape and not value.is_sparse
+    if alike and value.stride() != param.stride():
+        return torch.empty_like(param, dtype=value.dtype).copy_(value)
+    return value
 
 
 class _OverRealViews(optim.Optimizer):
@@ -98,19 +98,20 @@ class _OverRealViews(optim.Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
-            rows, steps, names = [], [], moment_names(group)
-            for param in group["params"]:
-                if param.grad is None:
-                    continue
-                if not (state := self.state[param]):
-                    state["step"] = torch.zeros_like(_ONE)
-                    state.update({name: torch.zeros_like(param) for name in names})
-                row = param, param.grad.resolve_conj(), *(state[name] for name in names)
-                rows.append([as_real(x.detach()) for x in row] if param.is_complex() else row)
-                steps.append(state["step"])
-            if rows:
-                run_adam(self, group, list(zip(*rows, strict=True)), steps)
+            params = [param for param in group["params"] if param.grad is not None]
+            states = [self._real_state(param, group["amsgrad"]) for param in params]
+            grads = [as_real(param.grad.resolve_conj()) for param in params]
+            if params:
+                fused_adam(self, group, [as_real(p.detach()) for p in params], grads, states)
         return loss
+
+    def _real_state(self, param: Tensor, amsgrad: bool) -> dict[str, Tensor]:
+        state = self.state[param]
+        if not state:
+            state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
+            for name in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if amsgrad else 2]:
+                state[name] = torch.zeros_like(param)
+        return {name: as_real(value) for name, value in state.items()}
 
 
 # A checkpoint names its optimiser's class, so these keep torch's names.

@@ -1,73 +1,62 @@
-"""The optimiser and the scheduler that the user made, as opposed to those built from the config."""
+"""The optimiser and the scheduler that the user made, and their use in one fit after another."""
 
-import contextlib
 import inspect
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 
 from treadle.config import TrainConfig
 from treadle.config.options import DEFAULT_OPTIMIZER
 from treadle.errors import ConfigError
-from treadle.optim import factory
-from treadle.optim.optimizers import was_edited
 from treadle.optim.phase import Phase
+from treadle.optim.settings import Settings, assign, same, settings_of
 
 log = logging.getLogger(__name__)
+# A run compares its initial settings with its checkpoint's, so it must find them as they were
+# built. These have an optimiser's before and after its last fit, and a scheduler's state before.
+_optimizers: WeakKeyDictionary[Any, tuple[Settings, Settings]] = WeakKeyDictionary()
+_schedulers: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 class Given:
     """A trainer's `optimizer` and `scheduler` are set both by the user and by `fit`.
 
-    What `fit` left there is built again for the next fit; what the user put there is kept.
+    What the user put there is kept. What `fit` left there is built again for the next fit.
     """
 
-    def __init__(self, optimizer: Optimizer | None, scheduler: Any, config: TrainConfig) -> None:
-        self.optimizer, self.scheduler = optimizer, _checked(scheduler)
-        self._refuse_two_optimizers(config)
-        self._refuse_two_schedulers(config)
-        self.note(optimizer, scheduler)
+    def __init__(self, trainer: Any) -> None:
+        self.optimizer, self.scheduler = trainer.optimizer, trainer.scheduler
+        self.note(trainer)
 
-    def note(self, optimizer: Any, scheduler: Any) -> None:
-        """The two attributes hold these now."""
-        self._noted = optimizer, scheduler
+    def note(self, trainer: Any) -> None:
+        """Whatever the two attributes hold now is not a new assignment of the user's."""
+        self._left_optimizer, self._left_scheduler = trainer.optimizer, trainer.scheduler
 
-    def adopt(self, optimizer: Any, scheduler: Any) -> None:
-        """Take whichever of the attributes has been assigned since it was noted."""
-        if optimizer is not self._noted[0]:
-            self.optimizer = optimizer
-        if scheduler is not self._noted[1]:
-            self.scheduler = _checked(scheduler)
-            self.optimizer = self.optimizer or getattr(scheduler, "optimizer", None)
-        self.note(optimizer, scheduler)
-
-    @contextlib.contextmanager
-    def with_built(self, scheduler: Any) -> Iterator[None]:
-        """A scheduler that `build_optimizer` assigned counts as given, for this fit alone."""
-        before = self.scheduler
-        if scheduler is not self._noted[1]:
-            self.scheduler = _checked(scheduler)
-        try:
-            yield
-        finally:
-            self.scheduler = before
-
-    def warn_of_lost_edit(self, optimizer: Any) -> None:
-        if (
-            optimizer is self._noted[0]
-            and optimizer is not self.optimizer
-            and was_edited(optimizer)
-        ):
+    def recall(self, trainer: Any) -> None:
+        """Leave only the user's own in the two attributes."""
+        left = self._left_optimizer
+        if trainer.optimizer is not left:
+            self.optimizer = trainer.optimizer
+        elif left is not self.optimizer and left is not None and _was_edited(left):
             log.warning(
                 "Each fit builds self.optimizer anew, so its edited learning rate is not used. "
                 "Change it where it comes from, as in config.optimizer."
             )
+        self.scheduler = self.scheduler_of(trainer)
+        self.optimizer = self.optimizer or getattr(self.scheduler, "optimizer", None)
+        trainer.optimizer, trainer.scheduler = self.optimizer, self.scheduler
+        self.note(trainer)
 
-    def check_used(self, phases: Sequence[Phase]) -> None:
-        if self.scheduler is not None and all(phase.scheduler is None for phase in phases):
+    def scheduler_of(self, trainer: Any) -> Any:
+        """One that `build_optimizer` has just assigned counts too."""
+        assigned = trainer.scheduler is not self._left_scheduler
+        return _checked(trainer.scheduler if assigned else self.scheduler)
+
+    def check_used(self, trainer: Any, phases: Sequence[Phase]) -> None:
+        if self.scheduler_of(trainer) is not None and all(p.scheduler is None for p in phases):
             raise ConfigError(
                 "the scheduler belongs to an optimiser that the run does not use. Give the two "
                 "together, or build it in build_scheduler."
@@ -77,30 +66,12 @@ class Given:
         if self.optimizer and not any(self.optimizer.param_groups is groups for groups in used):
             log.warning("The given optimiser is not used, since the trainer builds another.")
 
-    def replaced(self, optimizer: Any, scheduler: Any) -> str | None:
-        """The name of an attribute that has been assigned since it was noted."""
-        if optimizer is not self._noted[0]:
-            return "optimizer"
-        return "scheduler" if scheduler is not self._noted[1] else None
 
-    def optimizer_for(
-        self, config: TrainConfig, model: nn.Module, besides: Mapping[str, nn.Module] | None = None
-    ) -> Optimizer:
-        self._refuse_two_optimizers(config)
-        return self.optimizer or factory.build_optimizer(config.optimizer, model, besides=besides)
-
-    def scheduler_for(self, config: TrainConfig, optimizer: Optimizer) -> Any:
-        self._refuse_two_schedulers(config)
-        belongs = getattr(self.scheduler, "optimizer", optimizer) is optimizer
-        return self.scheduler if belongs else None
-
-    def _refuse_two_optimizers(self, config: TrainConfig) -> None:
-        if self.optimizer is not None and config.optimizer != DEFAULT_OPTIMIZER:
-            raise ConfigError("there is an optimiser in the config and another given. Keep one.")
-
-    def _refuse_two_schedulers(self, config: TrainConfig) -> None:
-        if self.scheduler is not None and "class" in (config.scheduler or {}):
-            raise ConfigError("there is a scheduler in the config and another given. Keep one.")
+def refuse_two(config: TrainConfig, optimizer: Any = None, scheduler: Any = None) -> None:
+    if optimizer is not None and config.optimizer != DEFAULT_OPTIMIZER:
+        raise ConfigError("there is an optimiser in the config and another given. Keep one.")
+    if _checked(scheduler) is not None and "class" in (config.scheduler or {}):
+        raise ConfigError("there is a scheduler in the config and another given. Keep one.")
 
 
 def _checked(scheduler: Any) -> Any:
@@ -114,3 +85,35 @@ def _checked(scheduler: Any) -> Any:
                 "such as a noise scheduler, under another name."
             ) from None
     return scheduler
+
+
+def note_fit(optimizer: Optimizer, initial: Settings, scheduler: Any, initial_state: Any) -> None:
+    """A fit has ended, which began with these settings and this state."""
+    _optimizers[optimizer] = initial, settings_of(optimizer)
+    if initial_state is not None:
+        _schedulers[scheduler] = initial_state
+
+
+def rewind(optimizer: Optimizer) -> None:
+    """Undo what an earlier fit's schedules did, but keep the user's own edits since."""
+    initial, left = _optimizers.pop(optimizer, ([], []))
+    for group, first, last in zip(optimizer.param_groups, initial, left, strict=False):
+        edited = {key for key in first if not same(group.get(key), last.get(key))}
+        for key in first.keys() - edited:
+            assign(group, key, first[key])
+        if "lr" in edited and "initial_lr" in group:
+            assign(group, "initial_lr", group["lr"])
+
+
+def rewind_scheduler(scheduler: Any, optimizer: Optimizer) -> None:
+    if scheduler in _schedulers:
+        scheduler.load_state_dict(_schedulers.pop(scheduler))
+        if hasattr(scheduler, "base_lrs"):
+            scheduler.base_lrs = [group["initial_lr"] for group in optimizer.param_groups]
+
+
+def _was_edited(optimizer: Optimizer) -> bool:
+    """Whether a learning rate has been changed since a fit left it."""
+    _, left = _optimizers.get(optimizer, ([], []))
+    pairs = zip(optimizer.param_groups, left, strict=False)
+    return not all(same(now.get("lr"), last.get("lr")) for now, last in pairs)

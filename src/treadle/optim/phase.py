@@ -1,5 +1,6 @@
 """A phase: one optimiser's turn within a step."""
 
+import inspect
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -41,3 +42,8 @@ class Phase:
         if self.frequency not in (None, *FREQUENCIES):
             advice = suggest(self.frequency, FREQUENCIES)
             raise ConfigError(f"bad value {self.frequency!r} for '{where}.frequency'. {advice}")
+
+
+def needs_closure(optimizer: Any) -> bool:
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty

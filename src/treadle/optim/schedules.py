@@ -8,7 +8,8 @@ from treadle.config import Interval
 from treadle.config.length import RunLength
 from treadle.config.options import ScheduleConfig
 from treadle.errors import ConfigError, listing
-from treadle.optim.optimizers import Scheduled
+from treadle.optim.optimizers import OptimizerAdapter
+from treadle.optim.settings import assign
 from treadle.state import State
 
 OPTIMIZER_SETTINGS = ("lr", "weight_decay", "momentum", "beta1")
@@ -71,7 +72,7 @@ class Schedules:
         self,
         configs: Mapping[str, ScheduleConfig],
         length: RunLength,
-        optimizers: Sequence[Scheduled],
+        optimizers: Sequence[OptimizerAdapter],
         values: dict[str, float],
     ) -> None:
         self._values = values
@@ -90,10 +91,11 @@ class Schedules:
             for owner in optimizers:
                 usual, ratios = _ratios(name, owner)
                 peak = usual if config.peak is None else config.peak
-                self._settings.append((name, curve, peak, owner.optimizer, ratios))
+                self._settings.append((name, curve, peak, owner.raw, ratios))
 
-    def named_values(self) -> dict[str, float]:
-        return {name: self._values[name] for name, _, _ in self._named}
+    def settings(self) -> dict[str, float]:
+        """For the log: the values of the user's own scalars."""
+        return {f"train/scheduled/{name}": self._values[name] for name, _, _ in self._named}
 
     def apply(self, state: State) -> None:
         for name, curve, peak in self._named:
@@ -102,20 +104,21 @@ class Schedules:
             value = self._values[name] = curve.value(state, peak)
             for group, ratio in zip(optimizer.param_groups, ratios, strict=False):
                 if name == "beta1":
-                    group["betas"] = (value * ratio, *group["betas"][1:])
+                    assign(group, "betas", (value * ratio, *group["betas"][1:]))
                 else:
-                    group[name] = value * ratio
+                    assign(group, name, value * ratio)
 
 
-def _ratios(name: str, owner: Scheduled) -> tuple[float, list[float]]:
+def _ratios(name: str, owner: OptimizerAdapter) -> tuple[float, list[float]]:
     """The value that a schedule speaks of, and each group's own as a multiple of it."""
-    kind, key = type(owner.optimizer).__name__, "betas" if name == "beta1" else name
+    kind, key = type(owner.raw).__name__, "betas" if name == "beta1" else name
     if any(key not in group for group in owner.initial):
         raise ConfigError(f"'schedules.{name}' cannot apply: {kind} has no setting '{name}'.")
-    cycled = name in ("momentum", "beta1") and getattr(owner.scheduler, "cycle_momentum", False)
-    if owner.scheduler is not None and (name == "lr" or cycled):
+    scheduler = owner.scheduler.raw
+    cycled = name in ("momentum", "beta1") and getattr(scheduler, "cycle_momentum", False)
+    if scheduler is not None and (name == "lr" or cycled):
         raise ConfigError(
-            f"'schedules.{name}' and the scheduler {type(owner.scheduler).__name__} would both set "
+            f"'schedules.{name}' and the scheduler {type(scheduler).__name__} would both set "
             f"{name}. Keep one of them."
         )
 
@@ -123,7 +126,7 @@ def _ratios(name: str, owner: Scheduled) -> tuple[float, list[float]]:
         return float(group[key][0] if name == "beta1" else group[key])
 
     own = [read(group) for group in owner.initial]
-    default = read(owner.optimizer.defaults)
+    default = read(owner.raw.defaults)
     usual = default if default and default in own else max(own)
     if usual:
         return usual, [value / usual for value in own]

@@ -1,8 +1,7 @@
 """Tensors as pictures: grids, and PNG bytes."""
 
+import io
 import math
-import struct
-import zlib
 from typing import Any
 
 import numpy as np
@@ -51,19 +50,8 @@ def _as_bytes(batch: Tensor, value_range: tuple[float, float] | None) -> Tensor:
 
 
 def png(pixels: Pixels) -> bytes:
-    """Encode by hand, since Pillow is not among the dependencies."""
+    from PIL import Image  # Only runs that draw need it.
 
-    def chunk(kind: bytes, body: bytes) -> bytes:
-        return (
-            struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
-        )
-
-    height, width, _ = pixels.shape
-    # PNG's filter 2 stores each row as its difference from the one above, which packs faster.
-    lines = pixels.reshape(height, -1)
-    rows = np.full((height, 1 + 3 * width), 2, np.uint8)
-    rows[0, 1:] = lines[0]
-    np.subtract(lines[1:], lines[:-1], out=rows[1:, 1:])
-    header = struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
-    parts = chunk(b"IHDR", header), chunk(b"IDAT", zlib.compress(rows.data, 3)), chunk(b"IEND", b"")
-    return b"\x89PNG\r\n\x1a\n" + b"".join(parts)
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "PNG", compress_level=1)
+    return file.getvalue()

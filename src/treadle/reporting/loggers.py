@@ -12,6 +12,7 @@ import torch
 from treadle.config import TrainConfig
 from treadle.reporting import images
 from treadle.reporting.jsonl import JsonlLogger
+from treadle.state import State
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,8 @@ def file_name(name: str) -> str:
 class Loggers:
     """Until `start`, and on other ranks than 0, everything is dropped."""
 
-    def __init__(self) -> None:
+    def __init__(self, state: State) -> None:
+        self._state = state
         self._loggers: list[Any] = []
         self._run_dir: Path | None = None
         self._failed: set[tuple[str, str]] = set()
@@ -58,34 +60,31 @@ class Loggers:
         self._send("log_scalars", step, values)
 
     def images(
-        self,
-        step: int,
-        name: str,
-        batch: Any,
-        columns: int | None,
-        value_range: tuple[float, float] | None,
+        self, name: str, batch: Any, columns: int | None, value_range: tuple[float, float] | None
     ) -> None:
         if self._run_dir is not None:
             pixels = images.grid(batch, columns, value_range)
-            png = images.png(pixels)
-            self._try(self, "_save_png", step, name, png)
-            self._send("_log_png", step, name, png, pixels.shape)  # So it is encoded only once.
-            self._send("log_image", step, name, pixels)
+            path = self._run_dir / "images" / f"{file_name(name)}-{self._step():08d}.png"
+            self._try(self, "_save", pixels, path)
+            self._send("log_image", self._step(), name, pixels)
 
-    def _save_png(self, step: int, name: str, png: bytes) -> None:
-        assert self._run_dir is not None
-        (folder := self._run_dir / "images").mkdir(exist_ok=True)
-        (folder / f"{file_name(name)}-{step:08d}.png").write_bytes(png)
+    def _save(self, pixels: Any, path: Path) -> None:
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(images.png(pixels))
 
-    def histogram(self, step: int, name: str, values: Any) -> None:
+    def histogram(self, name: str, values: Any) -> None:
         if self._loggers:
             flat = torch.as_tensor(values).detach().cpu().flatten()
             flat = (flat.abs() if flat.is_complex() else flat).double()
             if len(finite := flat[flat.isfinite()]):
-                self._send("log_histogram", step, name, finite.numpy())
+                self._send("log_histogram", self._step(), name, finite.numpy())
 
-    def text(self, step: int, name: str, text: str) -> None:
-        self._send("log_text", step, name, text)
+    def text(self, name: str, text: str) -> None:
+        self._send("log_text", self._step(), name, text)
+
+    def _step(self) -> int:
+        """What happens within a step belongs to the row that follows it."""
+        return self._state.step + (self._state.phase is not None)
 
     def close(self) -> None:
         self._send("close")

@@ -1,4 +1,4 @@
-"""What a person sees: a bar on a terminal or in a notebook, and plain lines anywhere else."""
+"""How a run is getting on: a bar on a terminal or in a notebook, plain lines elsewhere."""
 
 import contextlib
 import datetime
@@ -9,7 +9,12 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from treadle.config import TrainConfig
+from treadle.config.length import limits
+from treadle.state import State
+
 log = logging.getLogger(__name__)
+_SECONDS_BEFORE_JUDGING = 10.0
 
 
 class _Console(logging.Handler):
@@ -59,30 +64,26 @@ class Progress:
             terminal = sys.stderr is not None and sys.stderr.isatty()
             mode = "bar" if terminal or _in_notebook() else "lines"
         self._mode, self._total = mode, total
-        self._bar: Any = None
+        self.bar: Any = None
         if mode == "bar" and step != total:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # Without ipywidgets it warns, and draws text.
                 from tqdm.auto import tqdm
-            self._bar = _console.bar = tqdm(
+            self.bar = _console.bar = tqdm(
                 initial=step, total=total, unit="step", dynamic_ncols=True, smoothing=0.05
             )
-
-    def step(self) -> None:
-        if self._bar is not None:
-            self._bar.update()
 
     def show(self, step: int, epoch: int, row: Mapping[str, float]) -> None:
         trained = {k: v for k, v in row.items() if k.startswith("train/") and k.endswith("/loss")}
         validated = {
             k: v for k, v in row.items() if not k.startswith("train/") and not is_detail(k)
         }
-        if self._bar is not None and trained:
-            self._bar.set_description_str(f"epoch {epoch}", refresh=False)
-            self._bar.set_postfix_str(_figures(trained).replace("train/", ""), refresh=False)
+        if self.bar is not None and trained:
+            self.bar.set_description_str(f"epoch {epoch}", refresh=False)
+            self.bar.set_postfix_str(_in_words(trained).replace("train/", ""), refresh=False)
         if self._mode == "lines" or (self._mode == "bar" and validated):
             position = f"step {step}" + (f"/{self._total}" if self._total else "")
-            parts = [position, f"epoch {epoch}", _figures(trained | validated)]
+            parts = [position, f"epoch {epoch}", _in_words(trained | validated)]
             if self._mode == "lines" and "train/samples_per_second" in row:
                 parts.append(f"{row['train/samples_per_second']:.0f} samples/s")
             if self._mode == "lines" and "train/seconds_left" in row:
@@ -90,11 +91,46 @@ class Progress:
             log.info("%s", "  ".join(part for part in parts if part))
 
     def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
-            self._bar = _console.bar = None
+        if self.bar is not None:
+            self.bar.close()
+            self.bar = _console.bar = None
 
 
-def _figures(values: Mapping[str, float], most: int = 12) -> str:
+def _in_words(values: Mapping[str, float], most: int = 12) -> str:
     shown = [f"{name} {value:.4g}" for name, value in list(values.items())[:most]]
     return "  ".join(shown + [f"and {len(values) - most} more"] * (len(values) > most))
+
+
+class Speed:
+    """Throughput, the wait for data, and the time left."""
+
+    def __init__(self, state: State, config: TrainConfig, total_steps: int | None) -> None:
+        self._state = state
+        self._goals = [(unit, amount) for _, unit, amount in limits(config)]
+        self._goals += [("steps", total_steps)] if total_steps else []
+        self._began = {unit: state.count(unit) for unit in ("seconds", *dict(self._goals))}
+        self._busy = self._waiting = 0.0
+        self._warned = False
+
+    def metrics(self, samples: float, busy: float, waiting: float) -> dict[str, float]:
+        """For steps that took `busy` seconds, of which `waiting` went to loading."""
+        metrics = {"samples_per_second": samples / busy, "data_wait": waiting / busy}
+        elapsed = self._state.seconds - self._began["seconds"]
+        estimates = [
+            max(0.0, amount - self._state.count(unit)) * elapsed / gained
+            for unit, amount in self._goals
+            if (gained := self._state.count(unit) - self._began[unit]) > 0
+        ]
+        if estimates:
+            metrics["seconds_left"] = min(estimates)
+        self._busy += busy
+        self._waiting += waiting
+        share = self._waiting / self._busy
+        if self._busy > _SECONDS_BEFORE_JUDGING and share > 0.5 and not self._warned:
+            self._warned = True
+            log.warning(
+                "The run spends %.0f%% of its time waiting for data. Give the DataLoader more "
+                "num_workers, or prepare the samples beforehand.",
+                100 * share,
+            )
+        return metrics

@@ -36,10 +36,8 @@ class TensorBoardLogger:
         entries = [Summary.Value(tag=name, simple_value=value) for name, value in values.items()]
         self._write(step, summary=Summary(value=entries))
 
-    def _log_png(self, step: int, name: str, png: bytes, shape: tuple[int, int, int]) -> None:
-        height, width, _ = shape
-        image = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=png)
-        self._write(step, summary=Summary(value=[Summary.Value(tag=name, image=image)]))
+    def log_image(self, step: int, name: str, pixels: np.ndarray[Any, Any]) -> None:
+        self._write(step, summary=summary.image(name, pixels, dataformats="HWC"))
 
     def log_histogram(self, step: int, name: str, values: np.ndarray[Any, Any]) -> None:
         self._write(step, summary=summary.histogram(name, values, bins=64))

@@ -1,1 +1,1 @@
-"""The process's surroundings: devices, random generators and signals."""
+"""The process's surroundings: devices, random generators, signals and torch itself."""

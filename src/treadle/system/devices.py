@@ -1,11 +1,9 @@
 """Choosing a device, reading from it, its memory, and torch's global switches."""
 
-import contextlib
 import functools
 import gc
 import os
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +11,7 @@ import torch
 from torch import Tensor
 
 from treadle.errors import ConfigError, TreadleError
+from treadle.system.snapshot import Snapshot
 
 
 def choose_device(name: str, local_rank: int | None) -> torch.device:
@@ -46,14 +45,9 @@ def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
-def read(values: Tensor) -> list[float]:
-    """Wait for the device and fetch a vector. The meta device has no values, and gives zeros."""
-    return [0.0] * len(values) if values.is_meta else values.tolist()
-
-
-def host_copy(tensor: Tensor) -> Tensor:
-    """A copy that takes no memory on the device."""
-    return tensor if tensor.is_meta else tensor.detach().to("cpu", copy=True)
+def read(value: Tensor | float) -> float:
+    """Wait for the device and fetch a scalar. The meta device has no values, and gives zero."""
+    return 0.0 if getattr(value, "is_meta", False) else float(value)
 
 
 def synchronize(device: torch.device) -> None:
@@ -91,25 +85,25 @@ def keep_freed_host_memory() -> None:
 
 
 def release_memory(device: torch.device) -> None:
-    """Call it outside the `except` block, whose traceback keeps the activations alive."""
+    """Within an `except` block this frees little, as the traceback holds the activations."""
     gc.collect()
     if device.type in ("cuda", "mps"):
         getattr(torch, device.type).empty_cache()
 
 
-def memory_figures(device: torch.device) -> dict[str, float]:
+def memory_metrics(device: torch.device) -> dict[str, float]:
     """Megabytes that this process holds, and its peak on the device."""
-    figures = {}
+    metrics = {}
     if sys.platform == "linux":
         pages = int(Path("/proc/self/statm").read_text().split()[1])
-        figures["memory_mb"] = pages * os.sysconf("SC_PAGE_SIZE") / 1e6
+        metrics["memory_mb"] = pages * os.sysconf("SC_PAGE_SIZE") / 1e6
     elif peak := peak_process_memory_mb():
-        figures["memory_mb"] = peak
+        metrics["memory_mb"] = peak
     if device.type == "cuda":
-        figures["device_memory_mb"] = torch.cuda.max_memory_allocated(device) / 1e6
+        metrics["device_memory_mb"] = torch.cuda.max_memory_allocated(device) / 1e6
     elif device.type == "mps":
-        figures["device_memory_mb"] = torch.mps.driver_allocated_memory() / 1e6
-    return figures
+        metrics["device_memory_mb"] = torch.mps.driver_allocated_memory() / 1e6
+    return metrics
 
 
 def peak_process_memory_mb() -> float:
@@ -121,24 +115,20 @@ def peak_process_memory_mb() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
 
 
-@contextlib.contextmanager
-def global_settings(matmul_precision: str | None, deterministic: bool) -> Iterator[None]:
-    with contextlib.ExitStack() as undo:
-        if matmul_precision is not None:
-            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            torch.set_float32_matmul_precision(matmul_precision)
-        if deterministic:
-            undo.callback(
-                torch.use_deterministic_algorithms,
-                torch.are_deterministic_algorithms_enabled(),
-                warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
-            )
-            undo.callback(
-                setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark
-            )
-            if "CUBLAS_WORKSPACE_CONFIG" not in os.environ:
-                undo.callback(os.environ.pop, "CUBLAS_WORKSPACE_CONFIG", None)
-                os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-            torch.use_deterministic_algorithms(True)
-            torch.backends.cudnn.benchmark = False
-        yield
+def switched(matmul_precision: str | None, deterministic: bool) -> Snapshot:
+    """Set torch's global switches. Restoring the snapshot sets them back."""
+    before = Snapshot()
+    if matmul_precision is not None:
+        before.on_restore(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision(matmul_precision)
+    if deterministic:
+        warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+        set_back = functools.partial(torch.use_deterministic_algorithms, warn_only=warn_only)
+        before.on_restore(set_back, torch.are_deterministic_algorithms_enabled())
+        before.attributes([(torch.backends.cudnn, "benchmark")])
+        if "CUBLAS_WORKSPACE_CONFIG" not in os.environ:
+            before.on_restore(os.environ.pop, "CUBLAS_WORKSPACE_CONFIG", None)
+            os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        torch.use_deterministic_algorithms(True)
+        torch.backends.cudnn.benchmark = False
+    return before

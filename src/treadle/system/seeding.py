@@ -1,10 +1,8 @@
 """Randomness as a function of a run's position, so that no stream has to be saved."""
 
-import contextlib
 import functools
 import hashlib
 import random
-from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -47,20 +45,3 @@ def seed_all(seed: int, device: torch.device) -> None:
         torch.cuda.default_generators[device.index].manual_seed(seed)
     elif device.type == "mps":
         torch.mps.manual_seed(seed)
-
-
-@contextlib.contextmanager
-def preserved(device: torch.device) -> Iterator[None]:
-    """Leave the global generators as they were found."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    backend = getattr(torch, device.type) if device.type in ("cuda", "mps") else None
-    host_state = torch.get_rng_state()
-    device_state = backend.get_rng_state(device) if backend else None
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        torch.set_rng_state(host_state)
-        if backend:
-            backend.set_rng_state(device_state, device)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.distributed.world import World
+from treadle.plugins import Plugin
 
 
 class Objective(NamedTuple):
@@ -46,7 +46,7 @@ def gradient_penalty(score: Callable[[Tensor], Tensor], real: Tensor, fake: Tens
     return (slopes - 1).square().mean()
 
 
-class PathLength:
+class PathLength(Plugin):
     """Pulls the generator's sensitivity to its latents towards a running mean."""
 
     def __init__(self, decay: float) -> None:
@@ -60,10 +60,11 @@ class PathLength:
         self._lengths.append(lengths.detach())
         return (lengths - self.mean).square().mean()
 
-    def update_mean(self, world: World) -> None:
+    def on_step_end(self, trainer: Any) -> None:
         """Once a step and over all ranks, so that it does not depend on how the batch was split."""
         lengths, self._lengths = self._lengths, []
-        total, count = world.sum([sum(float(x.sum()) for x in lengths), sum(map(len, lengths))])
+        own = [sum(float(x.sum()) for x in lengths), sum(map(len, lengths))]
+        total, count = trainer.world.sum(own)
         if count and math.isfinite(total):
             self.mean += self._decay * (total / count - self.mean)
 

@@ -1,6 +1,5 @@
 """A GAN as two phases of the ordinary loop."""
 
-import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -8,24 +7,26 @@ import torch
 from torch import Tensor, nn
 
 from treadle.compute.calling import inherits
-from treadle.config.loading import Source
-from treadle.data import batches
+from treadle.config.loading import ConfigSource
+from treadle.data import batches, opening
 from treadle.errors import ConfigError, listing
-from treadle.loop import preflight
-from treadle.loop.recipe import Recipe
+from treadle.loop.checks import check_model
+from treadle.loop.monitor import main_mode
 from treadle.optim import factory
 from treadle.optim.phase import Phase
+from treadle.plugins import Plugin
 from treadle.trainer import Loader, Trainer, ValidLoaders
 from treadle.trainers import adversarial
 from treadle.trainers.options import GANConfig
 
+Evaluate = Callable[[nn.Module, Iterable[Any]], Mapping[str, Any]]
 _DEFAULT_OPTIMIZER = {"class": "Adam", "lr": 2e-4, "betas": [0.5, 0.999]}
 
 
 class GANTrainer(Trainer):
     """The discriminator goes first in each step, and the generator sees it updated.
 
-    `self.model` is a ModuleDict of the two. `evaluate(generator, loader)` returns more figures
+    `self.model` is a ModuleDict of the two. `evaluate(generator, loader)` returns more metrics
     for each validation set.
     """
 
@@ -38,9 +39,9 @@ class GANTrainer(Trainer):
         discriminator: nn.Module,
         train_loader: Loader | None = None,
         valid_loader: ValidLoaders | None = None,
-        config: Source = None,
+        config: ConfigSource = None,
         *,
-        evaluate: Callable[[nn.Module, Iterable[Any]], Mapping[str, Any]] | None = None,
+        evaluate: Evaluate | None = None,
         callbacks: Iterable[Any] = (),
     ) -> None:
         _check_networks(generator, discriminator)
@@ -51,7 +52,7 @@ class GANTrainer(Trainer):
             raise ConfigError("evaluate is called with each validation set. Pass a valid_loader.")
         if inherits(self.generate, GANTrainer) and inherits(self.latents, GANTrainer):
             self.__latent_dim()
-        self.__evaluate = evaluate
+        self.__plugin = _GeneratorPlugin(evaluate)
         if self.config.path_length:
             self.path_length = adversarial.PathLength(self.config.path_length_decay)
         self.__latents: Tensor | None = None
@@ -119,14 +120,19 @@ class GANTrainer(Trainer):
             _correct_for_laziness(optimizer, lazy_every)
         clip = getattr(config, f"{side}_grad_clip")
         phase = Phase(name, optimizer, every, clip, double_backward=penalised)
-        if own := getattr(config, option := f"{side}_scheduler"):
-            phase.scheduler = self._treadle.build_scheduler(
-                config, option, optimizer, self.valid_loader
-            )
-            phase.frequency = own.get("frequency")
+        if section := getattr(config, f"{side}_scheduler"):
+            phase.scheduler = self.__scheduler(section, optimizer, f"{side}_scheduler")
+            phase.frequency = section.get("frequency")
         return phase
 
+    def __scheduler(self, section: Any, optimizer: torch.optim.Optimizer, option: str) -> Any:
+        reader = opening.make_reader(self.train_loader, self.world, 0, "train_loader")
+        length = opening.measure_run(self.config, reader, self.world)
+        mode = main_mode(self.config, list(opening.named_sets(self.valid_loader)))
+        return factory.build_scheduler(section, optimizer, length, mode, option)
+
     def train_step(self, batch: Any) -> Any:
+        _refuse_replaced_networks(self)
         if self.state.phase == "discriminator":
             return self.__discriminator_step(batch)
         self.__latents = None
@@ -222,26 +228,30 @@ class GANTrainer(Trainer):
             return False
         return self.state.step // self.config.d_steps % self.config.path_length_every == 0
 
-    def _treadle_recipe(self) -> Recipe:
-        recipe = super()._treadle_recipe()
-        self.__refuse_replaced_networks()
-        recipe.averaged, recipe.after_step = self.generator, self.__after_step
-        if self.__evaluate is not None:
-            recipe.whole_set = functools.partial(self.__evaluate, self.generator)
-        return recipe
 
-    def __after_step(self) -> None:
-        self.__refuse_replaced_networks()
-        if self.config.path_length:
-            self.path_length.update_mean(self.world)
+class _GeneratorPlugin(Plugin):
+    """The EMA and `evaluate` are of the generator alone."""
 
-    def __refuse_replaced_networks(self) -> None:
-        for name, network in self.model.named_children():
-            if getattr(self, name, network) is not network:
-                raise ConfigError(
-                    f"self.{name} was replaced, but checkpoints and the average follow the one "
-                    "that was passed. Pass the new one to another trainer."
-                )
+    def __init__(self, evaluate: Evaluate | None) -> None:
+        self._evaluate = evaluate
+
+    def ema_module(self, trainer: GANTrainer) -> nn.Module:
+        return trainer.model.get_submodule("generator")
+
+    def prepare(self, trainer: GANTrainer, batches: Iterable[Any]) -> None:
+        _refuse_replaced_networks(trainer)
+
+    def set_metrics(self, trainer: GANTrainer, batches: Iterable[Any]) -> Mapping[str, Any]:
+        return self._evaluate(trainer.generator, batches) if self._evaluate else {}
+
+
+def _refuse_replaced_networks(trainer: GANTrainer) -> None:
+    for name, network in trainer.model.named_children():
+        if getattr(trainer, name, network) is not network:
+            raise ConfigError(
+                f"self.{name} was replaced, but checkpoints and the EMA follow the one that was "
+                "passed. Pass the new one to another trainer."
+            )
 
 
 def _checked(fake: Tensor, real: Tensor) -> Tensor:
@@ -254,8 +264,8 @@ def _checked(fake: Tensor, real: Tensor) -> Tensor:
 
 
 def _check_networks(generator: nn.Module, discriminator: nn.Module) -> None:
-    preflight.check_model(generator)
-    preflight.check_model(discriminator)
+    check_model(generator)
+    check_model(discriminator)
     theirs = set(map(id, discriminator.parameters()))
     if shared := [
         n for n, p in generator.named_parameters() if id(p) in theirs and p.requires_grad

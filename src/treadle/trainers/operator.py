@@ -12,14 +12,13 @@ from torch.optim import Optimizer
 from treadle.checkpoint.files import ATTRIBUTE
 from treadle.checkpoint.finding import saved_modules
 from treadle.compute.calling import Signatures, check_loss, inherits, named_functions
-from treadle.compute.steps import Illustrated
-from treadle.config.loading import Source
+from treadle.config.loading import ConfigSource
 from treadle.data import batches
+from treadle.data.opening import named_sets
 from treadle.errors import ConfigError, listing, suggest
-from treadle.loop import preflight
-from treadle.loop.recipe import Recipe, Survey
 from treadle.losses import H1Loss, LpLoss
 from treadle.optim.phase import Phase
+from treadle.plugins import Illustrated, Plugin
 from treadle.reporting import fields
 from treadle.trainer import Loader, Trainer, ValidLoaders
 from treadle.trainers.normalizer import Normalizer
@@ -45,7 +44,7 @@ class OperatorTrainer(Trainer):
         model: nn.Module,
         train_loader: Loader | None = None,
         valid_loader: ValidLoaders | None = None,
-        config: Source = None,
+        config: ConfigSource = None,
         *,
         optimizer: Optimizer | None = None,
         scheduler: Any = None,
@@ -71,6 +70,7 @@ class OperatorTrainer(Trainer):
         self.processor, self.regularizer = processor, regularizer
         self.normalizer = Normalizer(self.config.normalize)
         self.__signatures = Signatures()
+        self.__plugin = _OperatorPlugin()
         if processor is not None:
             _check_has(processor, "processor", "preprocess", "postprocess")
             if hasattr(processor, "to"):  # Module.to on a parent would not call an override of it.
@@ -79,7 +79,7 @@ class OperatorTrainer(Trainer):
             _check_has(regularizer, "regularizer", "reset")
         if self.config.unroll and processor is not None and not self.__surrogate().processor_steps:
             raise ConfigError("unroll needs normalize, or a processor whose methods take 'step'.")
-        sets = preflight.named_sets(valid_loader)
+        sets = named_sets(valid_loader)
         if sets and (name := next((n for n in self.config.rollout if n not in sets), None)):
             raise ConfigError(f"'rollout.{name}' names no validation set. {suggest(name, sets)}")
 
@@ -137,46 +137,49 @@ class OperatorTrainer(Trainer):
             *_, frame = surrogate.valid_frames(batch, self.state.valid_set)
         return surrogate.sketch(batch, frame)
 
-    def _treadle_recipe(self) -> Recipe:
-        recipe = super()._treadle_recipe()
-        recipe.inherit, recipe.prepare = self.__inherit_statistics, self.__find_statistics
-        recipe.draw_figures = self.__draw_rollout_error
-        return recipe
-
     def __surrogate(self) -> Surrogate:
         parts = self.model, self.processor, self.normalizer, self.config, self.__signatures
         return Surrogate(*parts, learning=self.state.phase is not None)
 
-    def __find_statistics(self, survey: Survey) -> None:
-        if self.normalizer.keys != self.config.normalize:
+
+class _OperatorPlugin(Plugin):
+    """Finds the normaliser's statistics, and draws the error of rollouts."""
+
+    def on_init_from(self, trainer: OperatorTrainer, checkpoint: dict[str, Any]) -> None:
+        """The weights expect their own statistics, whatever the new data's are."""
+        source = trainer.config.init_from
+        if "processor" in saved_modules(checkpoint) and trainer.processor is None:
+            log.warning("%s was trained with a processor, but this trainer has none.", source)
+        theirs, ours = checkpoint.get("config", {}).get("normalize", []), trainer.config.normalize
+        if set(theirs) != set(ours):
+            log.warning("normalize is %s, but %s was saved with %s.", ours, source, theirs)
+        trainer.normalizer.adopt(checkpoint.pop(f"{ATTRIBUTE}normalizer", {}))
+
+    def prepare(self, trainer: OperatorTrainer, batches: Iterable[tuple[int, Any]]) -> None:
+        normalizer, config = trainer.normalizer, trainer.config
+        if normalizer.keys != config.normalize:
             raise ConfigError("'normalize' cannot change once the trainer is made.")
-        if self.normalizer.fitted:
+        if normalizer.fitted:
             return
-        if self.train_loader is None:
+        if trainer.train_loader is None:
             raise ConfigError(
                 "normalize needs statistics: pass a train_loader, or set init_from to a run or a "
                 "checkpoint that has them. An exported state dict has none."
             )
-        chosen = self.__surrogate().fields_to_normalize
-        self.normalizer.fit(((n, chosen(batch)) for n, batch in survey()), self.world)
+        parts = trainer.model, trainer.processor, normalizer, config, Signatures()
+        chosen = Surrogate(*parts, learning=False).fields_to_normalize
+        normalizer.fit(((number, chosen(batch)) for number, batch in batches), trainer.world)
 
-    def __inherit_statistics(self, content: dict[str, Any]) -> None:
-        """The weights expect these, whatever the new data's own are."""
-        source = self.config.init_from
-        if "processor" in saved_modules(content) and self.processor is None:
-            log.warning("%s was trained with a processor, but this trainer has none.", source)
-        theirs, ours = content.get("config", {}).get("normalize", []), self.config.normalize
-        if set(theirs) != set(ours):
-            log.warning("normalize is %s, but %s was saved with %s.", ours, source, theirs)
-        self.normalizer.adopt(content.pop(f"{ATTRIBUTE}normalizer", {}))
-
-    def __draw_rollout_error(self, name: str, figures: Mapping[str, float]) -> None:
-        if name in self.config.rollout and importlib.util.find_spec("matplotlib"):
+    def on_valid_end(self, trainer: OperatorTrainer, metrics: Mapping[str, float]) -> None:
+        if not (trainer.config.pictures.batches and importlib.util.find_spec("matplotlib")):
+            return
+        for name in trainer.config.rollout:
             curves = {
-                metric: [v for key, v in figures.items() if key.startswith(f"{metric}/step")]
-                for metric in self.metrics or ["loss"]
+                metric: [v for k, v in metrics.items() if k.startswith(f"{name}/{metric}/step")]
+                for metric in trainer.metrics or ["loss"]
             }
-            self.log_images(f"{name}/rollout_error", fields.error_curves(curves))
+            if any(curves.values()):
+                trainer.log_images(f"{name}/rollout_error", fields.error_curves(curves))
 
 
 def _mean(values: list[Tensor]) -> Tensor:

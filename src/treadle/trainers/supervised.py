@@ -7,10 +7,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from treadle.compute.calling import Signatures, check_loss, named_functions, pick
-from treadle.config.loading import Source
+from treadle.config.loading import ConfigSource
 from treadle.data import batches
 from treadle.errors import ConfigError, listing, suggest
 from treadle.metrics import Gathered
+from treadle.optim import factory
 from treadle.trainer import Loader, Trainer, ValidLoaders
 from treadle.trainers.options import SupervisedConfig
 
@@ -33,7 +34,7 @@ class SupervisedTrainer(Trainer):
         model: nn.Module,
         train_loader: Loader | None = None,
         valid_loader: ValidLoaders | None = None,
-        config: Source = None,
+        config: ConfigSource = None,
         *,
         optimizer: Optimizer | None = None,
         scheduler: Any = None,
@@ -89,7 +90,9 @@ class SupervisedTrainer(Trainer):
     def build_optimizer(self) -> Optimizer:
         """Over the model, and any parameters that a loss has of its own."""
         learned = {f"losses.{n}": f for n, f in self.losses.items() if isinstance(f, nn.Module)}
-        return self._treadle.given.optimizer_for(self.config, self.model, besides=learned)
+        if self.optimizer is None:
+            return factory.build_optimizer(self.config.optimizer, self.model, besides=learned)
+        return super().build_optimizer()
 
     def __forward(self, batch: Any, needs_target: bool = True) -> tuple[Any, Any]:
         if isinstance(batch, Mapping):

@@ -1,0 +1,100 @@
+"""A private copy of the state, which the writer can save while training goes on."""
+
+import codecs
+import hashlib
+import io
+from collections import Counter, OrderedDict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from treadle.distributed.collectives import PLACEHOLDER
+from treadle.distributed.world import World
+from treadle.errors import CheckpointError
+from treadle.system.torch_private import is_sharded
+
+_ATOMS = {type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, torch.device}
+_DICTS = (dict, OrderedDict, Counter)
+_SEQUENCES = (list, tuple, set)
+
+
+class _NoBytes(bytes):
+    """Pickle writes b"" as a call that `weights_only` refuses. This is how it writes the others."""
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        return codecs.encode, ("", "latin1")
+
+
+class Staging:
+    """Copies tensors into buffers that it keeps: fresh memory costs ten times the copy itself."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[str, Tensor] = {}
+        self._seen: dict[Any, Tensor] = {}
+        self._spare: dict[str, Tensor] = {}
+        self._copying = True
+        #: The sharded tensors of the last `take`, by the name that stands in their place.
+        self.sharded: dict[str, Tensor] = {}
+
+    def take(self, state: dict[str, Any], copy: bool = True) -> dict[str, Any]:
+        """Raises for anything that `torch.load(weights_only=True)` would not give back."""
+        self._spare, self._buffers, self.sharded, self._copying = self._buffers, {}, {}, copy
+        try:
+            taken = {key: self._visit(value, key) for key, value in state.items()}
+        finally:
+            self._spare, self._seen = {}, {}
+        return taken
+
+    def _visit(self, node: Any, path: str) -> Any:
+        kind = type(node)
+        if kind in _ATOMS:
+            return _NoBytes() if kind is bytes and not node else node
+        if kind in (Tensor, nn.Parameter):
+            return self._tensor(node.detach(), path) if self._copying else node
+        if kind in _DICTS:
+            copied: Any = kind()
+            for key, value in node.items():
+                copied[self._visit(key, path)] = self._visit(value, f"{path}.{key}")
+            if hasattr(node, "_metadata"):  # The versions of a state dict's modules.
+                copied._metadata = self._visit(node._metadata, path)
+            return copied
+        if kind in _SEQUENCES:
+            return kind([self._visit(item, f"{path}.{i}") for i, item in enumerate(node)])
+        if is_sharded(node):
+            self.sharded[path] = node.detach()
+            return {PLACEHOLDER: path}
+        raise CheckpointError(
+            f"cannot save '{path}': it is a {kind.__module__}.{kind.__name__}, which could only be "
+            "loaded by unpickling. Use tensors, strings, lists, dicts and Python's own numbers, as "
+            "from float(). An attribute with a leading underscore is kept out of checkpoints."
+        )
+
+    def _tensor(self, tensor: Tensor, path: str) -> Tensor:
+        if tensor.is_meta:
+            return tensor
+        if tensor.layout != torch.strided or tensor.is_quantized:
+            return tensor.to("cpu", copy=True)
+        identity = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj()
+        if identity in self._seen:  # Tied weights are stored once.
+            return self._seen[identity]
+        buffer = self._spare.pop(path, None)
+        if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
+            buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        self._seen[identity] = self._buffers[path] = buffer.copy_(tensor)
+        return buffer
+
+
+def rank_differences(state: dict[str, Any], keys: list[str], world: World) -> list[dict[str, Any]]:
+    """For each rank, those of its entries under `keys` that are not the same as rank 0's."""
+    if world.size == 1:
+        return [{}]
+    copied = world.jointly(lambda: Staging().take({k: state[k] for k in keys if k in state}))
+    digests = {name: _digest(value) for name, value in copied.items()}
+    main = world.broadcast(digests)
+    return world.gather({n: value for n, value in copied.items() if digests[n] != main.get(n)})
+
+
+def _digest(value: Any) -> bytes:
+    torch.save(value, buffer := io.BytesIO())
+    return hashlib.sha256(buffer.getbuffer()).digest()

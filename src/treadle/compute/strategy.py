@@ -1,0 +1,156 @@
+"""Where and how the model runs: its device, sharding, precision, compiling and reduction."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import nn
+
+from treadle.compute.modules import Modules
+from treadle.config import TrainConfig
+from treadle.data import batches
+from treadle.distributed.reducers import DDP, AllReduce, Reducer
+from treadle.distributed.world import World
+from treadle.errors import ConfigError
+from treadle.system import torch_private
+from treadle.system.snapshot import Snapshot
+
+Step = Callable[[Any], Any]
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Strategy:
+    """Puts the modules on the device or shards them, with rank 0's weights on every rank."""
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        device: torch.device,
+        world: World,
+        roots: Mapping[str, nn.Module],
+    ) -> None:
+        _check_options(config)
+        self.config, self.device, self.world = config, device, world
+        self._model = roots["model"]
+        self._wire_dtype = _DTYPES.get(config.distributed.gradient_dtype or "")
+        #: Moves a batch to the device.
+        self.place: Step = functools.partial(
+            batches.to_device, device=device, channels_last=config.channels_last
+        )
+        #: Gives the context for a forward pass.
+        self.autocast = _autocast(device, config.precision)
+
+        # A model to be sharded may not fit the device whole: FSDP moves it block by block.
+        shards = config.strategy == "fsdp" and world.size > 1
+        staying = set(self._model.modules()) if shards else set()
+        for root in roots.values():
+            self._prepare(root, move=root not in staying)
+        roots = self._on_all_ranks(roots)
+        self.modules = Modules(roots)
+        self.modules.adopt_main_rank(world)
+        #: The model's `fsdp.Sharded`, if it is sharded.
+        self.sharded: Any = None
+        if config.strategy == "fsdp":
+            self.sharded = self._shard()
+            self.modules.index(roots)
+
+    def adopt(self, roots: Mapping[str, nn.Module]) -> None:
+        """Take in those modules that have been made since."""
+        known = set(self.modules.submodules.values())
+        for root in roots.values():
+            if root not in known:
+                self._prepare(root, move=True)
+        roots = self._on_all_ranks(roots)
+        new = {name: root for name, root in roots.items() if root not in known}
+        Modules(new).adopt_main_rank(self.world)
+        self.modules.index(roots)
+
+    def _on_all_ranks(self, roots: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
+        """Without the private modules that only some ranks have, such as rank 0's scorer."""
+        everywhere = set.intersection(*self.world.gather(set(roots)))
+        return {n: root for n, root in roots.items() if n in everywhere or not n.startswith("_")}
+
+    def _prepare(self, root: nn.Module, move: bool) -> None:
+        if lazy := [n for n, p in root.named_parameters() if nn.parameter.is_lazy(p)]:
+            raise ConfigError(f"'{lazy[0]}' is lazy. Run one batch through the model first.")
+        if self.config.distributed.sync_batchnorm and self.world.size > 1:
+            if self.device.type != "cuda":
+                raise ConfigError("distributed.sync_batchnorm needs CUDA. Turn it off on the CPU.")
+            nn.SyncBatchNorm.convert_sync_batchnorm(root)
+        if move:
+            root.to(self.device)
+        if self.config.channels_last:
+            for param in root.parameters():
+                if param.ndim == 4 and not param.is_complex():
+                    param.data = param.data.to(memory_format=torch.channels_last)
+
+    def _shard(self) -> Any:
+        if torch.__version__ < "2.13":
+            raise ConfigError(f"strategy: fsdp needs torch 2.13 or later, not {torch.__version__}.")
+        from treadle.distributed import fsdp  # Slow to import.
+
+        options = self.config.distributed
+        blocks = fsdp.find_blocks(self._model, options.blocks)
+        if self.world.size == 1:
+            return None
+        sharded = fsdp.shard(self._model, blocks, self.world, self.device, self._wire_dtype)
+        sharded.reduce_each_batch = options.reduce_each_batch
+        return sharded
+
+    def make_reducer(self, suits_ddp: bool) -> Reducer:
+        """`suits_ddp` says that a step is one dense backward over the model."""
+        config = self.config
+        if self.world.size == 1 or self.sharded:
+            return self.sharded or Reducer(self.world)
+        simple = suits_ddp and config.on_oom == "raise" and self._wire_dtype is None
+        wanted = config.strategy == "ddp" or (config.strategy == "auto" and simple)
+        # An older DDP fails on complex gradients, and all-reduce gives the same result.
+        has_complex = any(map(torch.is_complex, self.modules.parameters.values()))
+        if wanted and not (has_complex and torch.__version__ < "2.13"):
+            return DDP(self.world)
+        return AllReduce(self.world, self._wire_dtype)
+
+    def wrap(self, step: Step) -> Step:
+        """`step`, with a sharded model's parameters gathered while it runs."""
+        return self.sharded.wrap(step) if self.sharded else step
+
+    def idle(self) -> None:
+        """A rank without a batch still has to lend its shards to the others' forward pass."""
+        if self.sharded:
+            self.sharded.idle()
+
+    def compile(self) -> Snapshot:
+        """Compile in place, so the model and its keys stay the user's. The snapshot undoes it."""
+        undo = Snapshot()
+        if self.config.compile:
+            is_container = isinstance(self._model, nn.ModuleDict | nn.ModuleList)
+            for part in self._model.children() if is_container else [self._model]:
+                undo.on_restore(torch_private.compile_in_place(part))
+        return undo
+
+    def eager(self, wanted: bool) -> AbstractContextManager[Any]:
+        """Compiled code cannot be differentiated twice."""
+        stance: Any = torch.compiler.set_stance
+        return stance("force_eager") if wanted and self.config.compile else contextlib.nullcontext()
+
+
+def _autocast(device: torch.device, precision: str) -> Callable[[], AbstractContextManager[Any]]:
+    if precision not in _DTYPES or device.type == "meta":  # Autocast does not know that device.
+        return contextlib.nullcontext
+    # The cache would hand casts made under no_grad to a later forward, with no graph.
+    return functools.partial(torch.autocast, device.type, _DTYPES[precision], cache_enabled=False)
+
+
+def _check_options(config: TrainConfig) -> None:
+    if config.strategy in ("ddp", "fsdp") and config.on_oom != "raise":
+        raise ConfigError(
+            f"strategy: {config.strategy} cannot recover from running out of memory, so it "
+            f"cannot have on_oom: {config.on_oom}. Use strategy: allreduce, or on_oom: raise."
+        )
+    if config.distributed.gradient_dtype and config.strategy == "ddp":
+        raise ConfigError("distributed.gradient_dtype needs strategy: allreduce or fsdp.")
+    if config.distributed.blocks and config.strategy != "fsdp":
+        raise ConfigError("distributed.blocks names what to shard: set strategy: fsdp too.")

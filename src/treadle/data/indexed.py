@@ -1,0 +1,224 @@
+"""Reads a plain DataLoader by index, so that its order and its augmentation can be repeated."""
+
+import copy
+import itertools
+import zlib
+from collections import deque
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    StackDataset,
+    Subset,
+    SubsetRandomSampler,
+    TensorDataset,
+    default_collate,
+)
+
+from treadle.data.order import Order, length_of, nested_samplers
+from treadle.data.readers import Loaded, Reader, start_workers
+from treadle.distributed.world import World
+from treadle.system import seeding, torch_private
+from treadle.system.snapshot import Snapshot
+
+Rows = NDArray[np.int64]
+Columns = tuple[Tensor, ...] | dict[str, Tensor]
+# The pass that each dataset last heard of. Validation may share one with training.
+_announced: dict[int, int] = {}
+
+
+class Request(NamedTuple):
+    indices: list[Any]
+    seed: int
+    pass_number: int
+
+
+class IndexedReader(Reader):
+    """Takes indices from the loader's sampler, and loads them here or in its own worker pool."""
+
+    def __init__(self, loader: DataLoader[Any], world: World, seed: int, name: str) -> None:
+        super().__init__(loader, world, seed, name)
+        self.order = Order(loader, world.size, seed)
+        self.shared, self.announcer = self.order.shared, self.order.announcer
+        self.batch_size = self.order.batch_size if self.order.collated else None
+        self.remembers, self.stateful = self.order.remembers, False
+        self._fetcher = Fetcher(loader)
+        self._requests = _Requests()
+        self._pool = self._make_pool(loader) if loader.num_workers else None
+
+    def _make_pool(self, loader: DataLoader[Any]) -> DataLoader[Any]:
+        kept = ("num_workers", "pin_memory", "timeout", "worker_init_fn", "prefetch_factor")
+        kept += ("multiprocessing_context", "persistent_workers")  # type: ignore[assignment]
+        return DataLoader(
+            self._fetcher,
+            batch_size=None,
+            sampler=self._requests,
+            collate_fn=_unchanged,
+            generator=torch.Generator().manual_seed(seeding.derive(self._seed, self._world.rank)),
+            **{name: getattr(loader, name) for name in kept},
+        )
+
+    def batches(self, number: int, position: int = 0, saved: Any = None) -> Iterator[Loaded]:
+        self._fetcher.begin_pass(number)
+        requests = self._deal(number, position)
+        if self._pool is None:
+            pairs: Iterable[Any] = ((request, self._fetcher[request]) for request in requests)
+        else:
+            self._requests.plan(requests)
+            self._iterator = start_workers(self._pool, dataset=self.loader.dataset)
+            pairs = ((self._requests.sent.popleft(), batch) for batch in self._iterator)
+        numbers = itertools.count(self._world.rank, self._world.size)
+        collated = self.order.collated
+        for request, batch in pairs:
+            count = len(request.indices)
+            yield Loaded(batch, count, count if collated else None, next(numbers), request.indices)
+
+    def begin_at(self, number: int) -> None:
+        self.order.begin_at(number)
+
+    def _deal(self, number: int, position: int) -> Iterator[Request]:
+        rank, size = (self._world.rank, self._world.size) if self.shared else (0, 1)
+        stream = seeding.derive(self._seed, "batch", number, self._world.rank - rank)
+        for turn, indices in enumerate(self.order.batches(number, position)):
+            if turn % size == rank:
+                yield Request(indices, seeding.nth(stream, position), number)
+            position += len(indices)
+
+    def snapshot(self) -> Snapshot:
+        """A sampler has no state to load back, so a copy of it is used from here on."""
+        dataset = self.loader.dataset
+        self.order.sampler = copy.deepcopy(self.order.sampler, {id(dataset): dataset})
+        return Snapshot()
+
+    def batch_count(self) -> int | None:
+        count = self.order.batch_count()
+        return -(-count // self._world.size) if count and self.shared else count
+
+    def sample_count(self) -> int | None:
+        return self.order.index_count() if self.shared and self.order.collated else None
+
+    def selection(self) -> Hashable:
+        if not self.shared:
+            return None
+        samplers = nested_samplers(
+            self.loader.batch_sampler if self.order.collated else self.loader.sampler
+        )
+        return tuple(map(_selection, [self.loader.dataset, *samplers]))
+
+    def close(self) -> None:
+        if self._pool is not None:
+            torch_private.stop_workers(self._pool, self._iterator)
+        self._iterator = None
+
+
+def _selection(part: Any) -> Hashable:
+    """Of a dataset or a sampler, as far as that shows without loading a sample."""
+    if isinstance(part, ConcatDataset):
+        return tuple(map(_selection, part.datasets))
+    if isinstance(part, Subset | SubsetRandomSampler):
+        keys: Any = part.indices
+        listed = repr(keys.tolist() if hasattr(keys, "tolist") else list(keys))
+        return zlib.crc32(listed.encode()), _selection(getattr(part, "dataset", None))
+    return length_of(part) if isinstance(part, Dataset) else None
+
+
+class _Requests:
+    """The pool's sampler. It remembers what was sent, since workers return the batch alone."""
+
+    def plan(self, requests: Iterator[Request]) -> None:
+        self._planned = requests
+        self.sent: deque[Request] = deque()
+
+    def __iter__(self) -> Iterator[Request]:
+        for request in self._planned:
+            self.sent.append(request)
+            yield request
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+class Fetcher(Dataset[Any]):
+    """A dataset whose items are whole batches. It pickles, for spawned workers."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.dataset: Any = loader.dataset
+        self._collate = loader.collate_fn
+        self._collated = loader.batch_sampler is not None
+        self._fetches_many = _fetches_many(type(self.dataset))
+        self._pass_number: int | None = None
+        self._gather: tuple[Columns, Rows | None] | None = None
+
+    def begin_pass(self, number: int) -> None:
+        self._pass_number = number
+        if callable(getattr(self.dataset, "set_epoch", None)):
+            self.dataset.set_epoch(number)
+        _announced[id(self.dataset)] = number
+        plain = self._collated and self._collate is default_collate
+        self._gather = _underlying_tensors(self.dataset) if plain else None
+
+    def __getitem__(self, request: Request) -> Any:
+        indices, seed, number = request
+        if number != self._pass_number or number != _announced.get(id(self.dataset)):
+            self.begin_pass(number)
+        if self._gather is not None:
+            tensors, lookup = self._gather
+            rows = np.array(indices, dtype=np.int64)
+            rows = rows if lookup is None else lookup[rows]
+            return _rows_of(tensors, torch.from_numpy(rows))
+        seeding.seed_loading(seed)
+        dataset = self.dataset
+        if not self._collated:
+            return self._collate(dataset[indices[0]])
+        if self._fetches_many:
+            return self._collate(dataset.__getitems__(indices))
+        return self._collate([dataset[index] for index in indices])
+
+
+def _rows_of(tensors: Columns, rows: Tensor) -> Any:
+    if isinstance(tensors, dict):
+        return dict(zip(tensors, _rows_of(tuple(tensors.values()), rows), strict=True))
+    try:
+        return [tensor.index_select(0, rows) for tensor in tensors]
+    except (IndexError, RuntimeError):  # Slower, but takes negative rows and other devices.
+        return [tensor[rows] for tensor in tensors]
+
+
+def _fetches_many(kind: type) -> bool:
+    """An inherited `__getitems__` would bypass a subclass's own `__getitem__`."""
+    for cls in kind.__mro__:
+        if "__getitems__" in vars(cls):
+            return vars(cls)["__getitems__"] is not None
+        if "__getitem__" in vars(cls):
+            return False
+    return False
+
+
+def _underlying_tensors(dataset: Any) -> tuple[Columns, Rows | None] | None:
+    """The tensors behind a TensorDataset, a StackDataset or Subsets of one, and their rows."""
+
+    def behaves_as(base: type) -> bool:
+        return isinstance(dataset, base) and all(
+            getattr(type(dataset), name, None) is getattr(base, name, None)
+            for name in ("__getitem__", "__getitems__")
+        )
+
+    lookup: Rows | None = None
+    while behaves_as(Subset):
+        rows = torch.as_tensor(dataset.indices, dtype=torch.long, device="cpu").numpy()
+        lookup = rows if lookup is None else rows[lookup]
+        dataset = dataset.dataset
+    if not (behaves_as(TensorDataset) or behaves_as(StackDataset)):
+        return None
+    columns = dataset.tensors if isinstance(dataset, TensorDataset) else dataset.datasets
+    tensors = columns.values() if isinstance(columns, dict) else columns
+    dense = all(isinstance(t, Tensor) and t.layout == torch.strided for t in tensors)
+    return (columns, lookup) if dense else None

@@ -1,0 +1,319 @@
+"""Builds the parts of the loop for each call of a trainer, and takes them down afterwards."""
+
+import contextlib
+import copy
+import functools
+import itertools
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from treadle.checkpoint import attributes, weights
+from treadle.checkpoint.finding import read_source
+from treadle.checkpoint.folder import find_start
+from treadle.compute.strategy import Strategy
+from treadle.config import TrainConfig, edits, make_config, to_plain
+from treadle.data import batches, opening
+from treadle.data.readers import Reader
+from treadle.data.stream import DataStream
+from treadle.errors import ConfigError
+from treadle.loop import checks, hooks, trials
+from treadle.loop.checkpoint_contents import Contents
+from treadle.loop.checkpointer import Checkpointer
+from treadle.loop.control import Control
+from treadle.loop.evaluator import Evaluator
+from treadle.loop.hooks import Hooks
+from treadle.loop.monitor import Monitor
+from treadle.loop.run import Run
+from treadle.optim import schedules
+from treadle.optim.ema import Ema
+from treadle.optim.fusing import has_sparse_gradients
+from treadle.optim.optimizers import OptimizerAdapter
+from treadle.optim.phase import Phase, needs_closure
+from treadle.optim.schedulers import attach_schedulers
+from treadle.optim.updater import Updater
+from treadle.reporting import progress
+from treadle.reporting.loggers import make_loggers
+from treadle.reporting.metrics import MetricLogger
+from treadle.system import devices
+from treadle.system.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from treadle.trainer import Trainer
+
+# These decide when the ranks meet, so rank 0's hold for all.
+_SHARED_OPTIONS = (
+    *("max_epochs", "max_steps", "max_samples", "max_time", "steps_per_epoch", "max_bad_steps"),
+    *("log_every", "validate_every", "save_every", "validation", "pictures", "ema"),
+    *("monitor", "mode", "patience", "min_delta", "top_k", "keep_last"),
+)
+
+
+@contextlib.contextmanager
+def for_fit(trainer: "Trainer") -> Iterator[tuple[Run, Checkpointer]]:
+    """Lock the run folder, build the parts, restore them, and start the logs."""
+    config, world, kept = trainer.config, trainer.world, trainer._treadle
+    with _call(trainer) as stack:
+        checks.check_training(config, trainer.train_loader)
+        start = find_start(config, kept.run_dir, kept.seed, world, stack)
+        kept.seed = start.seed
+        kept.has_weights |= start.checkpoint is not None
+        strategy = _build_strategy(trainer, stack)
+        valid_sets = stack.enter_context(opening.open_sets(trainer.valid_loader, world))
+        run = _build_run(trainer, strategy, valid_sets, stack)
+        plateau = any(optimizer.scheduler.on_plateau for optimizer in run.optimizers)
+        checks.check_validation(config, list(valid_sets), plateau)
+        loggers = world.jointly(lambda: make_loggers(config) if world.is_main else [])
+
+        stack.enter_context(run.control.signals.watching())
+        stack.callback(run.metrics.loggers.close)
+        contents = Contents(trainer, run)
+        checkpointer = Checkpointer(start, contents, run)
+        stack.callback(checkpointer.store.close)
+        kept.run_dir = start.run_dir
+        if world.is_main:
+            first_new = trainer.state.step + (start.checkpoint is not None)
+            run.metrics.loggers.start(loggers, start.run_dir, contents.config, first_new)
+            checkpointer.announce()
+            for metric, mode in run.control.monitor.modes().items():
+                checks.warn_of_mode(metric, mode)
+        stack.enter_context(run.metrics.showing(config, trainer.total_steps))
+        if config.profile and world.is_main:
+            stack.enter_context(trials.profiled(run, config.profile, start.run_dir))
+        _prepare_plugins(trainer)
+        yield run, checkpointer
+
+
+@contextlib.contextmanager
+def for_trial(trainer: "Trainer") -> Iterator[Run]:
+    """A run without a folder, after which the trainer is put back as it was."""
+    with _call(trainer) as stack:
+        checks.check_training(trainer.config, trainer.train_loader)
+        strategy = _build_strategy(trainer, stack)
+        kept, state = trainer._treadle, trainer.state
+        before = stack.enter_context(strategy.modules.snapshot())
+        for owner in (trainer, state, kept, kept.given):
+            before.entries(vars(owner))
+        before.entries(trainer.scheduled)
+        before.on_restore(edits.undo_edits, trainer.config, to_plain(trainer.config))
+        state.extra = copy.deepcopy(state.extra)
+        run = _build_run(trainer, strategy, {}, stack)
+        stack.enter_context(attributes.snapshot(Contents(trainer, run).stateful_attributes()))
+        for optimizer in run.optimizers:
+            stack.enter_context(optimizer.snapshot())
+        _prepare_plugins(trainer)
+        yield run
+
+
+@contextlib.contextmanager
+def for_evaluation(trainer: "Trainer") -> Iterator[Evaluator]:
+    """Within a fit, this is the fit's own evaluator."""
+    config, world, kept = trainer.config, trainer.world, trainer._treadle
+    if kept.evaluator is not None:
+        yield kept.evaluator
+        return
+    with _call(trainer) as stack:
+        if world.is_main and not (kept.has_weights or config.init_from):
+            checks.warn_of_unloaded_run(config.run_dir, trainer.model)
+        strategy = _build_strategy(trainer, stack)
+        if kept.ema and world.max([kept.ema.outdated()])[0]:
+            kept.ema = None  # Other weights were loaded since, and those are the ones meant.
+        own_hooks = Hooks(trainer, kept.seed, sync=None)
+        kept.evaluator = Evaluator(trainer, strategy, kept.metrics, own_hooks, kept.ema, kept.seed)
+        trainer.scheduled.update(schedules.final_values(config.schedules) | trainer.scheduled)
+        _prepare_plugins(trainer)
+        yield kept.evaluator
+
+
+@contextlib.contextmanager
+def _call(trainer: "Trainer") -> Iterator[ExitStack]:
+    """Check the trainer again, as it may have been edited, and set up the process."""
+    config, kept = trainer.config, trainer._treadle
+    if kept.evaluator is not None:
+        raise ConfigError("this trainer is already running. Call this outside its hooks.")
+    checks.check_attributes(vars(trainer))
+    vars(config).update(vars(make_config(config, type(config))))
+    shared = {name: getattr(config, name) for name in _SHARED_OPTIONS}
+    vars(config).update(trainer.world.broadcast(shared))
+    for option, value in kept.fixed_options.items():
+        if getattr(config, option) != value:
+            raise ConfigError(f"'{option}' cannot change any more. Make another trainer.")
+    checks.check_trainer(trainer)
+    if config.seed is not None:
+        kept.seed = config.seed
+    devices.keep_freed_host_memory()
+    with (
+        progress.messages(verbose=config.progress != "off"),
+        Snapshot().generators(trainer.device),
+        Snapshot().attributes((kept, name) for name in ("run", "evaluator", "metrics")),
+        devices.switched(config.matmul_precision, config.deterministic),
+        torch.enable_grad(),
+        ExitStack() as stack,
+    ):
+        kept.metrics = MetricLogger(trainer.state, trainer.world)
+        yield stack
+
+
+def _build_strategy(trainer: "Trainer", stack: ExitStack) -> Strategy:
+    config, kept, roots = trainer.config, trainer._treadle, modules_of(trainer)
+    if config.init_from and not kept.has_weights:
+        content = read_source(config.init_from)
+        for plugin in hooks.plugins_of(trainer):
+            plugin.on_init_from(trainer, content)
+        weights.initialize(roots, content, config.init_from, config.init_strict, kept.made_at)
+    kept.has_weights = True
+    kept.fixed_options["init_from"] = config.init_from
+    strategy = Strategy(config, trainer.device, trainer.world, roots)
+    stack.enter_context(strategy.compile())
+    return strategy
+
+
+def _build_run(
+    trainer: "Trainer", strategy: Strategy, valid_sets: dict[str, Reader], stack: ExitStack
+) -> Run:
+    """Each part in turn, from those before it."""
+    config, state, world, kept = trainer.config, trainer.state, trainer.world, trainer._treadle
+    state.reset()
+    stack.callback(setattr, state, "phase", None)
+    if not trainer.model.training:  # Otherwise its submodules keep the modes they were given.
+        trainer.model.train()
+
+    data = DataStream(open_train_reader(trainer), config, world, trainer.batch_weight)
+    stack.callback(data.close)
+    opening.check_not_empty(data.reader, world)
+    length = kept.length = opening.measure_run(config, data.reader, world)
+    trainer.total_steps = length.total("steps")
+
+    phases = _build_phases(trainer, strategy)
+    adapters: dict[int, OptimizerAdapter] = {}
+    for phase in phases:
+        if id(phase.optimizer) not in adapters:
+            adapters[id(phase.optimizer)] = OptimizerAdapter(phase, strategy.modules.parameters)
+            stack.callback(adapters[id(phase.optimizer)].close)
+    optimizers = list(adapters.values())
+    scheduled = schedules.Schedules(config.schedules, length, optimizers, trainer.scheduled)
+    scheduled.apply(state)
+    ema = kept.ema = _build_ema(trainer, stack)
+
+    plateau = any(optimizer.scheduler.on_plateau for optimizer in optimizers)
+    control = Control(config, state, world, Monitor(config, list(valid_sets), plateau))
+    own_hooks = Hooks(trainer, kept.seed, control.sync)
+    before_update = functools.partial(own_hooks.call, "before_update")
+    one_backward = len(phases) == 1 and not needs_closure(phases[0].optimizer)
+    reducer = strategy.make_reducer(one_backward and not has_sparse_gradients(trainer.model))
+    stack.callback(reducer.close)
+    updaters = [
+        _updater_class(phase, config)(
+            phase=phase,
+            index=index,
+            phase_count=len(phases),
+            optimizer=adapters[id(phase.optimizer)],
+            strategy=strategy,
+            reducer=reducer,
+            data=data,
+            metrics=kept.metrics,
+            state=state,
+            seed=kept.seed,
+            train_step=strategy.wrap(trainer.train_step),
+            before_update=before_update if "before_update" in own_hooks else None,
+            control_flags=control.flags,
+            usual_weight=length.step_samples or 1,
+        )
+        for index, phase in enumerate(phases)
+    ]
+    twice = any(phase.double_backward for phase in phases)
+    kept.evaluator = Evaluator(
+        trainer, strategy, kept.metrics, own_hooks, ema, kept.seed, twice, in_run=True
+    )
+
+    if world.is_main:
+        checks.warn_of_setup(trainer, phases, strategy.modules)
+    has_schedule = bool(config.schedules) or any(phase.scheduler for phase in phases)
+    fixed = ("model", "valid_loader", "optimizer", "scheduler")
+    kept.run = Run(
+        state=state,
+        control=control,
+        data=data,
+        strategy=strategy,
+        updaters=updaters,
+        optimizers=optimizers,
+        schedules=scheduled,
+        ema=ema,
+        evaluator=kept.evaluator,
+        valid_sets=valid_sets,
+        metrics=kept.metrics,
+        hooks=own_hooks,
+        checks=checks.RunningChecks(trainer, has_schedule),
+        began_with={name: getattr(trainer, name) for name in fixed},
+    )
+    return kept.run
+
+
+def _build_phases(trainer: "Trainer", strategy: Strategy) -> list[Phase]:
+    given = trainer._treadle.given
+    given.recall(trainer)
+    phases = checks.check_phases(trainer.phases(), trainer.config, trainer.world)
+    attach_schedulers(phases, trainer.build_scheduler, trainer.config.scheduler)
+    given.check_used(trainer, phases)
+    if len(phases) == 1:
+        trainer.optimizer, trainer.scheduler = phases[0].optimizer, phases[0].scheduler
+    given.note(trainer)
+    if strategy.sharded:  # An optimiser may have been made before the model was sharded.
+        for group in (group for phase in phases for group in phase.optimizer.param_groups):
+            group["params"][:] = map(strategy.sharded.current, group["params"])
+    return phases
+
+
+def _updater_class(phase: Phase, config: TrainConfig) -> type[Updater]:
+    """Each kind overrides some stages of the update, so several can be combined."""
+    kinds: list[type[Updater]] = []
+    if config.on_oom != "raise":
+        from treadle.optim.out_of_memory import RecoveringUpdater
+
+        kinds.append(RecoveringUpdater)
+    if needs_closure(phase.optimizer):
+        from treadle.optim.closure import ClosureUpdater
+
+        kinds.append(ClosureUpdater)
+    return type("Updater", (*kinds, Updater), {}) if kinds else Updater
+
+
+def _build_ema(trainer: "Trainer", stack: ExitStack) -> Ema | None:
+    if not trainer.config.ema:
+        return None
+    chosen = [plugin.ema_module(trainer) for plugin in hooks.plugins_of(trainer)]
+    part = next((module for module in chosen if module is not None), trainer.model)
+    ema = Ema(trainer.config.ema, trainer.model, part)
+    stack.callback(ema.seal)
+    return ema
+
+
+def _prepare_plugins(trainer: "Trainer") -> None:
+    def one_epoch() -> Generator[tuple[int, Any], None, None]:
+        config, reader = trainer.config, open_train_reader(trainer)
+        count = config.steps_per_epoch and config.steps_per_epoch * config.accumulate
+        with contextlib.closing(reader), reader.snapshot():
+            for loaded in itertools.islice(reader.batches(0), count):
+                yield loaded.number, batches.to_device(loaded.batch, trainer.device)
+
+    for plugin in hooks.plugins_of(trainer):
+        with contextlib.closing(one_epoch()) as numbered:
+            plugin.prepare(trainer, numbered)
+
+
+def modules_of(trainer: "Trainer") -> dict[str, nn.Module]:
+    """The model, and the modules that the trainer holds just now."""
+    return {"model": trainer.model} | attributes.find_modules(vars(trainer), trainer.callbacks)
+
+
+def open_train_reader(trainer: "Trainer") -> Reader:
+    """A one-shot iterator cannot start again, so its reader lasts from one fit to the next."""
+    kept, loader = trainer._treadle, trainer.train_loader
+    reader = kept.train_reader
+    if not (isinstance(loader, Iterator) and reader and reader.loader is loader):
+        reader = opening.open_reader(loader, trainer.world, kept.seed, "train_loader")
+    kept.train_reader = reader
+    return reader

@@ -1,0 +1,207 @@
+"""What a checkpoint holds, and how a run is restored from it. docs/checkpoints.md has the keys."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch import nn
+
+from treadle.checkpoint import attributes, files, staging
+from treadle.checkpoint.weights import load_into, module_state
+from treadle.config import edits, to_plain
+from treadle.errors import ConfigError
+from treadle.loop.run import Run
+from treadle.optim import resuming
+
+if TYPE_CHECKING:
+    from treadle.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+class Restored(NamedTuple):
+    """What a resume needs once more, for the attributes that `on_fit_start` creates."""
+
+    #: The checkpoint's state for each attribute, and the objects that have been given theirs.
+    states: dict[str, Any]
+    objects: dict[str, Any]
+    flags: dict[str, bool]
+    #: If not, the checkpoint cannot say what these hooks did to the config, and they do it again.
+    has_config_edits: bool
+
+
+class Contents:
+    """Maps the parts of a run to the stored format, whose keys stay when parts are renamed."""
+
+    def __init__(self, trainer: "Trainer", run: Run) -> None:
+        self._trainer, self._run = trainer, run
+        self._state, self._world, self._modules = trainer.state, trainer.world, run.strategy.modules
+        control, length = run.control, trainer._treadle.length
+        assert length is not None
+        self._triggers = {
+            "cadence.log": control.log,
+            "cadence.save": control.save,
+            "cadence.epoch": control.epoch_end,
+            "cadence.pictures": control.pictures,
+            **{f"cadence.set.{name}": trigger for name, trigger in control.validation.items()},
+            "copy_back": control.copy_back,
+        }
+        self._initial_flags = self._modules.flags()
+        self._initial_config = to_plain(trainer.config)
+        #: The config that the run was started with.
+        self.config = self._initial_config | {"seed": trainer._treadle.seed}
+        self.facts = {
+            "device": trainer.device.type,
+            "world_size": trainer.world.size,
+            "strategy": run.updaters[0].reducer.name,
+            "batch_size": run.data.reader.batch_size,
+            "global_batch": length.step_samples,
+            "samples_per_pass": length.pass_samples,
+        }
+        #: The keys that `state.extra` had before the first step, or that `on_fit_start` added.
+        self.set_up_keys: list[Any] = []
+
+    def collect(self) -> dict[str, Any]:
+        """The checkpoint. The store adds `ledger`, and `shards` for a sharded model."""
+        run, control, flags = self._run, self._run.control, self._modules.flags()
+        checkpoint = {
+            "format": files.FORMAT,
+            **self.users_state(),  # The model, the optimisers, state.extra and attributes.
+            "ema": run.ema and run.ema.weights,
+            "ema_state": run.ema and {"updates": run.ema.updates},
+            **self._state.counters(),
+            "stop_reason": None if control.signal else control.stop_reason(),
+            "config": self.config,
+            "facts": self.facts,
+            "guards": {updater.phase.name: updater.guard.state_dict() for updater in run.updaters},
+            "rates": {u.prefix: to_plain(u.rates) for u in run.updaters if u.rates},
+            "micro_batch": [self.config["micro_batch"], run.data.micro_batch],
+            "epoch_start": control.epoch_start,
+            **{key: trigger.state_dict() for key, trigger in self._triggers.items()},
+            "monitor": control.monitor.state_dict(),
+            "reporter": run.metrics.state_dict(),  # The logged metrics.
+            "flags": {  # The requires_grad and training flags that hooks have switched.
+                name: on for name, on in flags.items() if on != self._initial_flags.get(name)
+            },
+            "feed": run.data.state_dict(),  # The position in the data.
+            "averages": run.metrics.means.state_dict(),  # Of metrics, since the last log.
+            "extra_on_device": attributes.extra_on_device(self._state.extra),
+            "extra_set_up": self.set_up_keys,
+        }
+        edited = edits.edited_options(self._trainer.config, self._initial_config)
+        run.checks.check_config_edits(edited)
+        if edited or "on_fit_start" in run.hooks or "on_epoch_start" in run.hooks:
+            checkpoint["config_edits"] = edited
+        # These may differ between ranks. The checkpoint has rank 0's, and how the others differ.
+        own = ["extra", "extra_on_device", "extra_set_up", "feed", "averages", "config_edits"]
+        for name, value in self.stateful_attributes().items():
+            if not isinstance(value, nn.Module):
+                own.append(files.ATTRIBUTE + name)
+        return checkpoint | {"ranks": staging.rank_differences(checkpoint, own, self._world)}
+
+    def users_state(self) -> dict[str, Any]:
+        """The part that comes from the user's objects, which may hold what cannot be saved."""
+        stateful = self.stateful_attributes().items()
+        return {
+            "model": module_state(self._trainer.model),
+            "optimizers": {one.name: one.state_dict() for one in self._run.optimizers},
+            "extra": self._state.extra,
+            **{files.ATTRIBUTE + name: attributes.state_of(value) for name, value in stateful},
+        }
+
+    def stateful_attributes(self) -> dict[str, Any]:
+        trainer = self._trainer
+        elsewhere = [x for one in self._run.optimizers for x in (one.raw, one.scheduler.raw)]
+        elsewhere += trainer.model.modules()
+        return attributes.find_stateful(vars(trainer), trainer.callbacks, elsewhere)
+
+    def restore(self, path: Path, saved: dict[str, Any]) -> Restored:
+        run, state, device = self._run, self._state, self._trainer.device
+        sharded = run.strategy.sharded
+        if saved.get("shards"):
+            from treadle.distributed import shards  # Slow to import.
+
+            saved = shards.load(saved, path, saved, sharded and sharded.mesh)
+        same_ranks = len(saved["ranks"]) == self._world.size
+        if same_ranks:  # Otherwise every rank takes rank 0's state.
+            saved = saved | saved["ranks"][self._world.rank]
+
+        vars(state).update({name: saved[name] for name in state.counters()})
+        run.control.epoch_start = saved["epoch_start"]
+        run.control.monitor.load_state_dict(saved["monitor"], saved["ledger"])
+        for key, trigger in self._triggers.items():
+            if key in saved:  # A validation set may be new.
+                trigger.load_state_dict(saved[key])
+        run.metrics.load_state_dict(saved["reporter"])
+        if same_ranks or self._world.is_main:
+            run.metrics.means.load_state_dict(saved["averages"])
+        run.data.load_state_dict(saved["feed"])
+        configured, found = saved["micro_batch"]
+        if configured == self.config["micro_batch"] and self.config["on_oom"] == "split":
+            run.data.micro_batch = found
+
+        # Before the weights, as it may write to a view of one.
+        extra = attributes.placed_extra(saved["extra"], saved["extra_on_device"], device)
+        attributes.refill_extra(state.extra, extra)
+        self.set_up_keys = saved["extra_set_up"]
+        load_into(self._trainer.model, saved["model"], str(path))
+        changes = edits.describe_changes(saved["config"], self.config)
+        changes += edits.describe_changes(saved["facts"], self.facts)
+        changes += self._restore_updaters(saved)
+        restored = self._restore_attributes(saved, str(path))
+        edited = saved["config"] | saved.get("config_edits", {})
+        edits.apply_edits(self._trainer.config, saved["config"], edited)
+        run.schedules.apply(state)
+        if self._world.is_main:
+            log.info("Continuing from %s, at step %d.", path, state.step)
+            if changes:
+                log.warning("Changed since the checkpoint: %s.", "; ".join(changes))
+        return restored
+
+    def _restore_updaters(self, saved: dict[str, Any]) -> list[str]:
+        """Returns the optimisers' changed settings, in words."""
+        run, states = self._run, saved["optimizers"]
+        optimizers = {optimizer.name: optimizer for optimizer in run.optimizers}
+        if list(states) != list(optimizers):
+            raise ConfigError(
+                f"the phases cannot change from {list(states)} to {list(optimizers)} in a run. "
+                "Use a new run_dir with init_from."
+            )
+        for name, optimizer in optimizers.items():
+            resuming.align(states[name], optimizer)
+        if run.strategy.sharded:
+            from treadle.distributed import shards
+
+            raw = {name: optimizer.raw for name, optimizer in optimizers.items()}
+            shards.fit_to_model(saved, self._trainer.model, raw)
+
+        before, now = (set(map(str.lower, c["schedules"])) for c in (saved["config"], self.config))
+        unscheduled = ["betas" if name == "beta1" else name for name in before - now]
+        changes = [
+            f"{name} optimiser's {change}"
+            for name, optimizer in optimizers.items()
+            for change in resuming.load(states[name], optimizer, self._state, unscheduled)
+        ]
+        for updater in run.updaters:
+            updater.rates = saved["rates"].get(updater.prefix, [])
+            if updater.phase.name in saved["guards"]:
+                updater.guard.load_state_dict(saved["guards"][updater.phase.name])
+        if run.ema and saved["ema"]:
+            run.ema.load(saved["ema"], saved["ema_state"]["updates"])
+        elif run.ema:
+            run.ema.restart()
+        return changes
+
+    def _restore_attributes(self, saved: Mapping[str, Any], origin: str) -> Restored:
+        self._modules.set_flags(saved["flags"])
+        for name, flag in saved["flags"].items():
+            if self._initial_flags.get(name) == flag:  # An earlier fit of this trainer switched it.
+                del self._initial_flags[name]
+        keys = [key for key in saved if key.startswith(files.ATTRIBUTE)]
+        states = {key.removeprefix(files.ATTRIBUTE): saved[key] for key in keys}
+        objects = self.stateful_attributes()
+        attributes.restore(objects, states, origin)
+        for module, name in self._modules.filled_buffers():  # Some were None, and are on the CPU.
+            setattr(module, name, getattr(module, name).to(self._trainer.device))
+        return Restored(states, objects, saved["flags"], "config_edits" in saved)

@@ -1,0 +1,317 @@
+"""Checks on what a trainer is given, made as early as each can be. Some refuse, and some warn."""
+
+import inspect
+import itertools
+import logging
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer, lr_scheduler
+
+from treadle.checkpoint import files, weights
+from treadle.compute.modules import Modules
+from treadle.config import TrainConfig
+from treadle.config.edits import READ_AT_START
+from treadle.config.length import limits
+from treadle.config.options import DEFAULT_OPTIMIZER
+from treadle.data import batches
+from treadle.data.opening import named_sets
+from treadle.data.readers import Loaded, Reader
+from treadle.distributed.world import World
+from treadle.errors import ConfigError, listing, suggest
+from treadle.loop import hooks
+from treadle.optim import factory
+from treadle.optim.phase import Phase
+from treadle.optim.schedules import ScheduledValues
+from treadle.state import State
+
+if TYPE_CHECKING:
+    from treadle.trainer import Trainer
+
+log = logging.getLogger(__name__)
+_OWN_ATTRIBUTES = {
+    "config": TrainConfig,
+    "device": torch.device,
+    "state": State,
+    "world": World,
+    "scheduled": ScheduledValues,
+    "callbacks": list,
+}
+_OTHER_SPELLINGS = {
+    "valid_step": "validation_step val_step eval_step",
+    "build_optimizer": "configure_optimizers",
+    "on_fit_start": "on_train_start on_train_begin",
+    "on_epoch_start": "on_train_epoch_start on_epoch_begin",
+    "on_step_end": "on_train_batch_end on_batch_end",
+    "on_valid_end": "on_validation_epoch_end on_validation_end",
+    "on_epoch_end": "on_train_epoch_end",
+    "on_fit_end": "on_train_end",
+}
+_HIGHER_IS_BETTER = re.compile(r"(^|[/_])(acc|accuracy|auc|auroc|bleu|f1|m?iou|psnr)$", re.I)
+_CALLED = ("phases", "batch_weight", "valid_metrics", "log_pictures")
+
+
+def check_attributes(attributes: Mapping[str, Any]) -> None:
+    for name, kind in _OWN_ATTRIBUTES.items():
+        if name in attributes and not isinstance(attributes[name], kind):
+            raise ConfigError(
+                f"self.{name} is the trainer's own {kind.__name__}, but was replaced by a "
+                f"{type(attributes[name]).__name__}. Keep yours under another name."
+            )
+    for name in _CALLED:
+        if name in attributes and not callable(attributes[name]):
+            raise ConfigError(f"self.{name} hides a method. Keep yours under another name.")
+
+
+def check_trainer(trainer: "Trainer") -> None:
+    check_model(trainer.model)
+    for step in (trainer.train_step, trainer.valid_step, trainer.predict_step):
+        _check_step(step)
+    _check_callbacks(trainer.callbacks)
+    for name in hooks.NAMES:
+        _check_hook(name, hooks.methods_of(trainer, name))
+    _check_sections(trainer.config)
+    named_sets(trainer.valid_loader)
+    if trainer.train_loader is not None:
+        check_training(trainer.config, trainer.train_loader)
+
+
+def check_model(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"the model must be a torch.nn.Module, not {model!r:.60}.")
+    for module in model.modules():
+        if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            raise ConfigError(
+                f"the model is already wrapped in {type(module).__name__}. Pass the plain module "
+                "(its .module): Treadle handles DDP itself."
+            )
+    if hasattr(model, "_orig_mod"):
+        raise ConfigError(
+            "the model is wrapped by torch.compile, which would prefix every checkpoint key. Pass "
+            "the plain module, with compile: true or after model.compile()."
+        )
+
+
+def _check_step(step: Callable[..., Any]) -> None:
+    try:
+        inspect.signature(step).bind("batch")
+    except TypeError:
+        raise ConfigError(
+            f"{step.__name__}{inspect.signature(step)} must take the batch alone. In place of a "
+            "batch_idx, read self.state.step; in place of an optimiser's index, self.state.phase."
+        ) from None
+
+
+def _check_hook(name: str, methods: list[Callable[..., Any]]) -> None:
+    arguments = ["metrics"] if name == "on_valid_end" else []
+    try:
+        for method in methods:
+            inspect.signature(method).bind(*arguments)
+    except (TypeError, ValueError):
+        rest = "".join(f", {argument}" for argument in arguments)
+        raise ConfigError(
+            f"{name} has the wrong arguments. It is {name}(self{rest}) on a trainer, and "
+            f"{name}(self, trainer{rest}) on a callback. Counters are in its state."
+        ) from None
+
+
+def _check_callbacks(callbacks: Sequence[Any]) -> None:
+    for callback in callbacks:
+        if isinstance(callback, type) or not (
+            any(hasattr(callback, name) for name in (*hooks.NAMES, "state_dict"))
+        ):
+            raise ConfigError(
+                f"{callback!r} is no callback. Pass an instance with any of: "
+                f"{listing(hooks.NAMES)}."
+            )
+
+
+def _check_sections(config: TrainConfig) -> None:
+    if "class" in config.optimizer:
+        factory.read_optimizer(config.optimizer, "optimizer")
+    if config.scheduler and "class" in config.scheduler:
+        factory.read_scheduler(config.scheduler, "scheduler")
+
+
+def check_training(config: TrainConfig, loader: Any) -> None:
+    if loader is None:
+        raise ConfigError("there is no train_loader. Pass one as the trainer's second argument.")
+    only_epochs = len(limits(config)) == 1 and not config.steps_per_epoch
+    if isinstance(loader, Iterator) and only_epochs and (config.max_epochs or 0) > 1:
+        raise ConfigError(
+            f"train_loader is a one-shot iterator, which cannot give {config.max_epochs} epochs. "
+            "Pass a DataLoader or a list; or, if it is endless, set steps_per_epoch."
+        )
+
+
+def check_validation(config: TrainConfig, sets: Sequence[str], plateau: bool) -> None:
+    for name in config.validation:
+        if name not in sets:
+            advice = suggest(name, sets) if sets else "There is no valid_loader."
+            raise ConfigError(f"'validation.{name}' names no validation set. {advice}")
+    needs = {"monitor": config.monitor, "patience": config.patience, "a plateau scheduler": plateau}
+    for name, is_set in needs.items():
+        if is_set and not sets:
+            raise ConfigError(f"{name} needs validation metrics. Pass a valid_loader.")
+
+
+def check_not_replaced(trainer: "Trainer", began_with: Mapping[str, Any]) -> None:
+    """The loop would go on with the old ones, and say nothing."""
+    for name, value in began_with.items():
+        if getattr(trainer, name) is not value:
+            raise ConfigError(
+                f"self.{name} was replaced during the run, which goes on with the one that it "
+                "began with. Set it before fit. For a second stage, make another trainer."
+            )
+
+
+def check_phases(phases: Any, config: TrainConfig, world: World) -> list[Phase]:
+    if (
+        not isinstance(phases, Sequence)
+        or not phases
+        or not all(isinstance(p, Phase) for p in phases)
+    ):
+        raise ConfigError(f"phases() must return a list of Phase, not {phases!r:.80}.")
+    if len({phase.name for phase in phases}) < len(phases):
+        raise ConfigError(f"phases need distinct names, but have {[p.name for p in phases]}.")
+    if config.strategy == "fsdp" and (twice := [p.name for p in phases if p.double_backward]):
+        raise ConfigError(
+            f"strategy: fsdp cannot do the double backward that phase '{twice[0]}' needs, for a "
+            "gradient penalty or input gradients. Use strategy: allreduce."
+        )
+    if world.size > 1 and any(isinstance(p.optimizer, torch.optim.SparseAdam) for p in phases):
+        raise ConfigError("SparseAdam cannot train on several ranks, which make gradients dense.")
+    return list(phases)
+
+
+# Warnings about what is allowed, but most likely not meant
+
+
+def warn_of_setup(trainer: "Trainer", phases: Sequence[Phase], modules: Modules) -> None:
+    _warn_of_other_spellings([trainer, *trainer.callbacks])
+    _warn_of_parameters(phases, modules)
+    _warn_of_settings(phases, trainer.config, trainer.total_steps)
+    _warn_of_idle_attributes(phases, vars(trainer))
+
+
+def _warn_of_other_spellings(owners: Sequence[Any]) -> None:
+    for owner, (ours, others) in itertools.product(owners, _OTHER_SPELLINGS.items()):
+        for other in others.split():
+            if hasattr(owner, other) and not hooks.overrides(owner, ours):
+                log.warning("%s.%s is never called. Name it %s.", type(owner).__name__, other, ours)
+
+
+def _warn_of_parameters(phases: Sequence[Phase], modules: Modules) -> None:
+    owned = {id(p) for phase in phases for g in phase.optimizer.param_groups for p in g["params"]}
+    idle = [n for n, p in modules.parameters.items() if p.requires_grad and id(p) not in owned]
+    if idle := [name for name in idle if not name.startswith(("model.", "_"))]:
+        names = listing(idle, 3)
+        log.warning("No optimiser trains %s. Add that to the model, or freeze it.", names)
+    if strays := owned - set(map(id, modules.parameters.values())):
+        log.warning(
+            "%d optimised parameter(s) are in no module or attribute of the trainer, and so are "
+            "not saved. Make them one.",
+            len(strays),
+        )
+
+
+def _warn_of_settings(
+    phases: Sequence[Phase], config: TrainConfig, total_steps: int | None
+) -> None:
+    asked, used = config.optimizer.get("lr"), phases[0].optimizer.defaults.get("lr")
+    if len(phases) == 1 and asked not in (None, DEFAULT_OPTIMIZER["lr"], used):
+        log.warning(
+            "optimizer.lr is %s, but the trainer built its own optimiser with %s.", asked, used
+        )
+    lengths = [getattr(p.scheduler, "T_max", 0) for p in phases if p.frequency is None]
+    if config.max_epochs in lengths and config.max_epochs != total_steps:
+        log.warning(
+            "The scheduler's T_max equals max_epochs, but it is stepped at every step. Set "
+            "scheduler.frequency to epoch, or to step if that is meant."
+        )
+
+
+def _warn_of_idle_attributes(phases: Sequence[Phase], attributes: Mapping[str, Any]) -> None:
+    used = {phase.optimizer for phase in phases}
+    scheduled = {phase.optimizer for phase in phases if phase.scheduler is not None}
+    for name, value in attributes.items():
+        if isinstance(value, Optimizer) and value not in used:
+            log.warning(
+                "self.%s is never stepped. Name it self.optimizer, or give it a Phase.", name
+            )
+        elif isinstance(value, lr_scheduler.LRScheduler) and value.optimizer not in scheduled:
+            log.warning("Treadle does not step self.%s. Name it self.scheduler for that.", name)
+
+
+def warn_of_unloaded_run(run_dir: str | None, model: nn.Module) -> None:
+    holds_run = run_dir and files.newest_first(Path(run_dir, files.CHECKPOINTS))
+    if holds_run and not weights.has_been_loaded(model):
+        log.warning(
+            "%s holds a run, but only fit reads it: this uses the model's weights as they are. To "
+            "use the run's, set init_from to it, or call load_weights.",
+            run_dir,
+        )
+
+
+def warn_of_mode(metric: str, mode: str) -> None:
+    if mode == "min" and _HIGHER_IS_BETTER.search(metric):
+        log.warning("The lowest %s counts as the best. Set mode: max for the highest.", metric)
+
+
+class RunningChecks:
+    """For what shows only once steps are taken. Each warning comes once, on rank 0."""
+
+    def __init__(self, trainer: "Trainer", has_schedule: bool) -> None:
+        config, model = trainer.config, trainer.model
+        networks = {"self.model": model}
+        if isinstance(model, nn.ModuleDict):
+            networks |= {f"self.model['{name}']": part for name, part in model.items()}
+        speaks = trainer.world.is_main
+        self._networks = {name: part for name, part in networks.items() if speaks and part.training}
+        self._unedited = set(READ_AT_START if speaks else ())
+        length_is_loaders = not (config.max_steps or config.steps_per_epoch)
+        self._trusts_length = speaks and has_schedule and length_is_loaders
+        slices = config.micro_batch or config.on_oom == "split"
+        self._trusts_rows = speaks and bool(slices or not hooks.overrides(trainer, "batch_weight"))
+
+    def check_new_loader(self, old: Reader, new: Reader) -> None:
+        if self._trusts_length and old.batch_count() != new.batch_count():
+            self._trusts_length = False
+            log.warning(
+                "The new train_loader has another length, but total_steps and the schedules go by "
+                "the first one. Set max_steps or steps_per_epoch to fix the run's length."
+            )
+
+    def check_rows(self, window: Sequence[Loaded]) -> None:
+        if self._trusts_rows and window:
+            self._trusts_rows = False
+            if rows := packed_rows(window[0]):
+                log.warning(
+                    "A batch of %d samples has %d rows, and the default batch_weight and "
+                    "micro_batch go by rows. If samples are packed, define batch_weight and use "
+                    "accumulate.",
+                    window[0].samples,
+                    rows,
+                )
+
+    def check_config_edits(self, edited: Mapping[str, Any]) -> None:
+        for name in self._unedited & edited.keys():
+            self._unedited.remove(name)
+            log.warning("config.%s is read when a run starts, so changing it had no effect.", name)
+
+    def check_modes(self) -> None:
+        for name, part in self._networks.items():
+            if not part.training and any(param.requires_grad for param in part.parameters()):
+                log.warning("%s is training in eval mode. Did a hook leave out .train()?", name)
+                self._networks = {}
+                return
+
+
+def packed_rows(loaded: Loaded) -> int | None:
+    """The rows of a batch's tensors, if those are not its samples."""
+    rows = batches.sample_count(loaded.batch)
+    return rows if loaded.samples not in (None, rows) else None

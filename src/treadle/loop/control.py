@@ -1,0 +1,160 @@
+"""What is due after a step and when the run ends, decided alike on every rank."""
+
+import logging
+import math
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from treadle.config import Interval, TrainConfig
+from treadle.config.length import limits
+from treadle.config.options import SetConfig
+from treadle.distributed.world import World
+from treadle.loop.monitor import Monitor
+from treadle.state import COUNTER_OF_UNIT, State
+from treadle.system.signals import WATCHED, Signals
+
+log = logging.getLogger(__name__)
+
+
+class Trigger:
+    """Something that recurs. It is due until it is done, so an interruption cannot lose it."""
+
+    def __init__(self, every: str, state: State, at_start: bool = False) -> None:
+        self._interval, self._state, self._at_start = Interval.parse(every), state, at_start
+        self.never = self._interval.unit == "never"
+        self._counter = COUNTER_OF_UNIT.get(self._interval.unit, "step")
+        #: The last step at which it was done, on schedule or not.
+        self.last_step = -1
+        self._count_from(State().counters())
+
+    def _count_from(self, counters: dict[str, float]) -> None:
+        every = self._interval.amount
+        self._counters = counters
+        self._next = math.inf if self.never else (counters[self._counter] // every + 1) * every
+
+    def due(self) -> bool:
+        if self._at_start and self._state.step == 0 and self.last_step < 0:
+            return True
+        return bool(getattr(self._state, self._counter) >= self._next)
+
+    def done(self) -> None:
+        self.last_step = self._state.step
+        if getattr(self._state, self._counter) >= self._next:
+            self._count_from(self._state.counters())
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"counters": self._counters, "last_step": self.last_step}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.last_step = state["last_step"]
+        self._count_from(state["counters"])
+
+
+class Control:
+    """The counters, the triggers, the limits and the reasons to stop.
+
+    No rank acts on what it alone knows, such as a signal or its clock. It puts that into `flags`,
+    which are all-reduced with the gradients, and every rank then `accept`s the same sums.
+    """
+
+    def __init__(self, config: TrainConfig, state: State, world: World, monitor: Monitor) -> None:
+        self._config, self._state, self._world = config, state, world
+        self.monitor = monitor
+        self._limits = [(name, COUNTER_OF_UNIT[unit], n) for name, unit, n in limits(config)]
+
+        self.log = Trigger(config.log_every, state)
+        self.save = Trigger(config.save_every, state)
+        self.epoch_end = Trigger("1 epoch", state)
+        self.copy_back = Trigger(config.ema.copy_back_every if config.ema else "never", state)
+        usual = "never" if monitor.sets else config.validate_every
+        self.pictures = Trigger(config.pictures.train_every or usual, state)
+        self.validation: dict[str, Trigger] = {}
+        for name in monitor.sets:
+            own = config.validation.get(name, SetConfig())
+            self.validation[name] = Trigger(own.every or config.validate_every, state, own.at_start)
+        self.triggers = [self.log, self.save, self.epoch_end, self.pictures]
+        self.triggers += self.validation.values()
+
+        #: The counters when the latest epoch began, under which a resume repeats its hook.
+        self.epoch_start: dict[str, float] = {}
+        #: By this call of `fit`.
+        self.steps_taken = 0
+        self._steps_without_loss = 0
+
+        # What this rank knows.
+        self.signals = Signals(launched=world.size > 1)
+        self.wants_to_stop = self.own_save_failed = False
+        self._timed_until = time.monotonic()
+        # What all ranks know.
+        self.signal = 0
+        self.stop_requested = self.save_failed = False
+
+    # Agreeing with the other ranks
+
+    def flags(self) -> list[float]:
+        elapsed = time.monotonic() - self._timed_until if self._world.is_main else 0.0
+        signalled = [self.signals.received == number for number in WATCHED]
+        return [elapsed, self.wants_to_stop, self.own_save_failed, *signalled]
+
+    def accept(self, sums: Sequence[float]) -> None:
+        elapsed, stop, save_failed, *signalled = sums
+        self._state.seconds += elapsed
+        self._timed_until += elapsed
+        self.stop_requested, self.save_failed = bool(stop), bool(save_failed)
+        if any(signalled):
+            self.signal = next(n for n, ranks in zip(WATCHED, signalled, strict=True) if ranks)
+
+    def sync(self) -> None:
+        """All-reduce the flags on their own, between steps."""
+        self.accept(self._world.sum(self.flags()))
+
+    # Counting
+
+    def begin_epoch(self) -> None:
+        self.epoch_start = {k: v for k, v in self._state.counters().items() if k != "seconds"}
+
+    def count_step(self, samples: int, skipped: bool, had_loss: bool) -> None:
+        state = self._state
+        state.step += 1
+        state.epoch_step += 1
+        state.samples += samples
+        state.skipped_steps += skipped
+        self.steps_taken += 1
+        self._steps_without_loss = 0 if had_loss else self._steps_without_loss + 1
+        if self._steps_without_loss == self._config.max_bad_steps and self._world.is_main:
+            count = self._steps_without_loss
+            log.warning("%d steps in a row had no loss. Does train_step return one?", count)
+
+    def count_validation(self, sets: Sequence[str], metrics: Mapping[str, float]) -> float | None:
+        """Rank the metrics. Returns the monitored value, if it counts for patience and plateaus.
+
+        One that only closes the run does not count, so a stopped run continues as if unbroken.
+        """
+        on_schedule = [name for name in sets if self.validation[name].due()]
+        for name in sets:
+            self.validation[name].done()
+        self.monitor.rank(metrics, self._state.step)
+        return self.monitor.count(metrics, on_schedule)
+
+    # Deciding
+
+    def stop_reason(self) -> str | None:
+        for name, counter, limit in self._limits:
+            if getattr(self._state, counter) >= limit:
+                return name
+        patience = self._config.patience
+        if patience is not None and self.monitor.waited >= patience:
+            return "patience"
+        return "requested" if self.stop_requested else None
+
+    def anything_due(self) -> bool:
+        """False after most steps. The first step is followed by checks."""
+        if self.signal or self.save_failed or self.steps_taken <= 1 or self.stop_reason():
+            return True
+        return any([trigger.due() for trigger in self.triggers])
+
+    def is_due(self, trigger: Trigger) -> bool:
+        """Also if the run ends at a step that has not had it."""
+        owed = self.stop_reason() is not None and trigger.last_step != self._state.step
+        return trigger.due() or owed

@@ -1,0 +1,252 @@
+"""Validation, pictures and prediction, in which each sample counts once on any ranks."""
+
+import contextlib
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from treadle.compute.calling import advise
+from treadle.compute.strategy import Step, Strategy
+from treadle.data import batches
+from treadle.data.readers import Loaded, Reader
+from treadle.data.stream import warn_if_duplicated
+from treadle.errors import ConfigError
+from treadle.loop import joining
+from treadle.loop.hooks import Hooks, overrides, plugins_of
+from treadle.optim.ema import Ema
+from treadle.plugins import Illustrated
+from treadle.reporting.metrics import Means, MetricLogger, scalar
+from treadle.system import devices, seeding
+from treadle.system.signals import Signals
+from treadle.system.snapshot import Snapshot
+
+Visit = Callable[[Loaded, Any], None]
+# A batch is seeded by its number. These stand for what all ranks do alike.
+_START, _WHOLE_SET, _END = -1, -2, -3
+
+
+class Interrupted(Exception):
+    """Some rank has been signalled. Raised on all of them."""
+
+
+@dataclass(eq=False)
+class Evaluator:
+    """Runs the trainer's steps in eval mode with the EMA weights, leaving no trace on training."""
+
+    trainer: Any
+    strategy: Strategy
+    metrics: MetricLogger
+    hooks: Hooks
+    ema: Ema | None
+    seed: int
+    #: Whether some phase differentiates twice. Validation may then do the same.
+    double_backward: bool = False
+    #: Whether there is a run for pictures to go to.
+    in_run: bool = False
+
+    def __post_init__(self) -> None:
+        self._config, self._world = self.strategy.config, self.strategy.world
+        self._state = self.trainer.state
+        self._draws = self.in_run and overrides(self.trainer, "log_pictures")
+        self._seeds = seeding.derive(self.seed, "evaluation")
+        # Apart from training's, or validating more often could change the weights.
+        self._micro_batch = self._config.micro_batch
+        self._read_before: set[str] = set()
+        #: How often hooks have called `predict` at each place.
+        self.predictions: Counter[tuple[int, ...]] = Counter()
+
+    def validate(
+        self, readers: Mapping[str, Reader], own_sets: Sequence[str], signals: Signals | None = None
+    ) -> dict[str, float]:
+        """`own_sets` names all the trainer's sets, if `readers` are among them."""
+        metrics: dict[str, float] = {}
+        with self._evaluating(seeding.derive(self.seed, "evaluation")):
+            self.hooks.call("on_valid_start")
+            for name, reader in readers.items():
+                self._state.valid_set = name
+                own = self._config.validation.get(name) if own_sets else None
+                found = self._measure(name, reader, own.max_batches if own else None, signals)
+                metrics |= {f"{name}/{key}": value for key, value in found.items()}
+            self._state.valid_set = None
+            known = self.metrics.latest | metrics
+            metrics |= self._means_over_sets(known, readers, own_sets or list(readers))
+            self._reseed(_END)
+            self.hooks.call("on_valid_end", metrics)
+        # Rank 0's metrics decide, even if a hook has added some of its own rank's.
+        return self._world.broadcast(joining.flatten("", metrics))
+
+    def predict(self, reader: Reader, name: str | None, seed: int) -> Any:
+        predictions = joining.Predictions()
+
+        def visit(loaded: Loaded, piece: Any) -> None:
+            predictions.add(loaded, self._run(self.trainer.predict_step, piece))
+
+        with self._evaluating(seeding.derive(seed, "prediction", name or "")):
+            self._state.valid_set = name
+            self._visit_all(reader, visit, None, None)
+        return predictions.join(self._world)
+
+    def draw_training(self, window: Sequence[Loaded]) -> None:
+        if self._draws and (first := self._world.broadcast(window[:1])):
+            with self._evaluating(self._seeds):
+                self._draw(first[0].batch, "train")
+
+    @contextlib.contextmanager
+    def _evaluating(self, seeds: int) -> Iterator[None]:
+        before = Snapshot().generators(self.strategy.device)
+        with (
+            before.attributes([(self._state, "valid_set"), (self, "_seeds")]),
+            self.strategy.modules.eval(),
+            self.ema.apply() if self.ema else contextlib.nullcontext(),
+            self.strategy.eager(self.double_backward),
+            torch.no_grad(),
+        ):
+            self._seeds = seeds
+            self._reseed(_START)
+            yield
+
+    def _reseed(self, number: int) -> None:
+        seeding.seed_all(seeding.nth(self._seeds, number), self.strategy.device)
+
+    def _run(self, step: Step, batch: Any) -> Any:
+        batch = self.strategy.place(batch)
+        with self.strategy.autocast():
+            return self.strategy.wrap(step)(batch)
+
+    # One validation set
+
+    def _measure(
+        self, name: str, reader: Reader, limit: int | None, signals: Signals | None
+    ) -> dict[str, float]:
+        objects = self.trainer.valid_metrics()
+        for metric in objects.values():
+            metric.reset()
+        means = Means()
+        drawn = self._config.pictures.batches if self._draws else []
+        to_draw: dict[int, Any] = {}
+
+        def visit(loaded: Loaded, piece: Any) -> None:
+            draws = loaded.number in drawn and loaded.number not in to_draw
+            as_loaded = batches.clone(loaded.batch) if draws else None
+            values = self._valid_step(piece, means)
+            if draws:
+                sketched = isinstance(values, Illustrated)
+                to_draw[loaded.number] = values.sketch() if sketched else as_loaded
+
+        self._visit_all(reader, visit, limit, signals)
+        found = means.compute(self._world)
+        for key, metric in objects.items():
+            found |= joining.flatten(key, joining.compute(metric, self._world))
+        for plugin in plugins_of(self.trainer):
+            share = joining.Share(lambda: self._load(reader, limit), self.strategy.place)
+            self._reseed(_WHOLE_SET)
+            values = self._run(functools.partial(plugin.set_metrics, self.trainer), share)
+            found |= share.average(joining.flatten("", values), self._world)
+        if drawn:  # All ranks draw each batch, whichever of them had it.
+            everyones = {n: b for theirs in self._world.gather(to_draw) for n, b in theirs.items()}
+            for number in sorted(everyones):
+                self._draw(everyones[number], f"{name}/batch{number}")
+        return found
+
+    def _valid_step(self, batch: Any, means: Means) -> Any:
+        """Add what the step returns and logs to `means`, and return its values."""
+        weight = batches.weight_of(batch, self.trainer.batch_weight)
+        if not weight:
+            self.strategy.idle()
+            return {}
+        logged: list[Any] = []
+        with Snapshot().attributes([(self.metrics, "pending"), (self.metrics, "weight")]):
+            self.metrics.pending, self.metrics.weight = logged, weight
+            output = self._run(self.trainer.valid_step, batch)
+        values = {} if output is None else output
+        if not isinstance(values, Mapping):
+            values = {"loss": output}
+        for name, value, own_weight in logged:
+            if name not in values:
+                means.add(name, value, own_weight)
+        for name, value in values.items():
+            means.add(str(name), scalar(value, name), weight)
+        return values
+
+    def _draw(self, batch: Any, name: str) -> None:
+        self._reseed(_WHOLE_SET)
+        self._run(lambda placed: self.trainer.log_pictures(placed, name), batch)
+
+    def _means_over_sets(
+        self, known: Mapping[str, float], validated: Iterable[str], sets: Sequence[str]
+    ) -> dict[str, float]:
+        """From each set's latest value, once all sets have one."""
+        means = {}
+        for key in self._config.mean_over_sets:
+            if lacking := [name for name in validated if f"{name}/{key}" not in known]:
+                raise ConfigError(
+                    f"mean_over_sets names '{key}', which '{lacking[0]}' does not give."
+                )
+            if all(f"{name}/{key}" in known for name in sets):
+                means[f"mean/{key}"] = sum(known[f"{name}/{key}"] for name in sets) / len(sets)
+        return means
+
+    # One pass over a loader
+
+    def _visit_all(
+        self, reader: Reader, visit: Visit, limit: int | None, signals: Signals | None
+    ) -> None:
+        """The ranks keep pace, so that all see a signal, and a sharded model is always at hand."""
+        loading = self._load(reader, limit)
+        first = next(loading, None)
+        self._check(reader, first)
+        slices = (
+            (loaded, piece)
+            for loaded in itertools.chain([first] if first else [], loading)
+            for piece in batches.split(loaded.batch, self._micro_batch)
+        )
+        while True:
+            item = next(slices, None)
+            received = signals.received if signals else 0
+            anyone, signalled = self._world.max([item is not None, received])
+            if signalled:
+                raise Interrupted
+            if not anyone:
+                return
+            if item is None:
+                self.strategy.idle()
+            else:
+                self._visit(visit, *item)
+
+    def _load(self, reader: Reader, limit: int | None) -> Iterator[Loaded]:
+        """This rank's batches. Each pass has the same order, and each batch the same seed."""
+        for loaded in reader.batches(0):
+            if limit is not None and loaded.number >= limit:
+                return
+            self._reseed(loaded.number)
+            yield loaded
+
+    def _check(self, reader: Reader, first: Loaded | None) -> None:
+        was_read = reader.name in self._read_before
+        if not self._world.max([first is not None])[0]:
+            again = " It was not before: is it a one-shot iterator?" if was_read else ""
+            raise ConfigError(f"{reader.name} is empty.{again} Pass a loader that gives batches.")
+        if not was_read:
+            self._read_before.add(reader.name)
+            warn_if_duplicated(reader, first, self._world)
+
+    def _visit(self, visit: Visit, loaded: Loaded, piece: Any) -> None:
+        """Dropping a batch would bias the metrics, so `on_oom: skip` splits here too."""
+        try:
+            return visit(loaded, piece)
+        except (RuntimeError, MemoryError) as error:
+            if self._config.on_oom == "raise" or not devices.is_out_of_memory(error):
+                advise(error, self._config.compile)
+                raise
+        devices.release_memory(self.strategy.device)
+        size = batches.sliceable_size(piece) or 1
+        if size == 1:
+            raise devices.UnrecoverableMemoryError
+        self._micro_batch = min((size + 1) // 2, self._micro_batch or size)
+        for part in batches.split(piece, self._micro_batch):
+            self._visit(visit, loaded, part)

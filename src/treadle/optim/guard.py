@@ -1,0 +1,118 @@
+"""Decides whether a gradient may reach the weights, and when to give up."""
+
+import logging
+import math
+import statistics
+from collections import deque
+from typing import Any
+
+import numpy as np
+import torch
+
+from treadle.config import TrainConfig
+from treadle.config.options import ScalerConfig
+from treadle.errors import DivergedError
+
+SMALLEST_SCALE = 2.0**-10
+#: The normal search for a loss scale, which is no sign of trouble.
+OVERFLOW = "the scaled gradient overflowed"
+NO_LOSS = "every batch was left out"
+log = logging.getLogger(__name__)
+
+
+class LossScale:
+    """GradScaler's rule for fp16: shrink on an overflow, and grow after a run of good steps.
+
+    GradScaler itself refuses complex and sharded parameters and closures, and its unscaling would
+    cost one more pass over the gradients and one more read of the device.
+    """
+
+    def __init__(self, config: ScalerConfig) -> None:
+        self._config = config
+        self.value = config.init_scale
+        self._good_steps = 0
+
+    def update(self, overflowed: bool) -> None:
+        self._good_steps = 0 if overflowed else self._good_steps + 1
+        if overflowed:
+            self.value *= self._config.backoff_factor
+        elif self._good_steps >= self._config.growth_interval:
+            self._good_steps = 0
+            if self.value * self._config.growth_factor < torch.finfo(torch.float32).max:
+                self.value *= self._config.growth_factor
+        self.value = float(np.float32(self.value))  # As GradScaler holds it.
+
+    def state_dict(self) -> dict[str, Any]:
+        return vars(self._config) | {"scale": self.value, "_growth_tracker": self._good_steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["init_scale"] == self._config.init_scale:  # A new one is meant to take effect.
+            self.value, self._good_steps = state["scale"], state["_growth_tracker"]
+
+
+class Guard:
+    """One phase's loss scale, recent gradient norms and run of bad steps."""
+
+    def __init__(self, name: str, config: TrainConfig, speaks: bool) -> None:
+        self._speaks = speaks
+        self._name, self._most_bad, self._spikes = name, config.max_bad_steps, config.spike_guard
+        self.scale = LossScale(config.grad_scaler) if config.precision == "fp16" else None
+        self._norms: deque[float] = deque(maxlen=self._spikes.window if self._spikes else 0)
+        self.bad_in_a_row = 0
+
+    @property
+    def loss_scale(self) -> float:
+        return self.scale.value if self.scale else 1.0
+
+    def skip_reason(self, loss: float, norm: float) -> str | None:
+        """Why this gradient must not be used, if there is a reason."""
+        if not math.isfinite(loss):
+            return "the loss is not finite"
+        if not math.isfinite(norm):
+            return OVERFLOW if self.scale else "the gradient is not finite"
+        if self._spikes is None:
+            return None
+        settled = len(self._norms) >= min(10, self._spikes.window)
+        usual = statistics.median(self._norms) if settled else 0
+        self._norms.append(norm)  # Spikes too, so that a lasting change becomes the usual.
+        if usual and norm > self._spikes.factor * usual:
+            return f"the gradient norm spiked to {norm:.3g} from about {usual:.3g}"
+        return None
+
+    def record(self, skip_reason: str | None, step: int) -> None:
+        """Count an update, made or skipped. Raises DivergedError after too many bad ones."""
+        if skip_reason == NO_LOSS:
+            return
+        if skip_reason and self._speaks:
+            level = logging.INFO if skip_reason == OVERFLOW else logging.WARNING
+            log.log(level, "Skipped the %s update of step %d: %s.", self._name, step, skip_reason)
+        if self.scale and skip_reason in (None, OVERFLOW):
+            self.scale.update(overflowed=skip_reason is not None)
+            if self.scale.value < SMALLEST_SCALE:
+                self._give_up(step, f"the loss scale collapsed to {self.scale.value:.3g}")
+        if skip_reason is None:
+            self.bad_in_a_row = 0
+        elif skip_reason != OVERFLOW:
+            self.bad_in_a_row += 1
+            if self.bad_in_a_row >= self._most_bad:
+                count = f"{self.bad_in_a_row} updates in a row were skipped (max_bad_steps)"
+                self._give_up(step, f"{count}, the last because {skip_reason}")
+
+    def _give_up(self, step: int, reason: str) -> None:
+        raise DivergedError(
+            f"phase '{self._name}' diverged at step {step}: {reason}. Earlier checkpoints are "
+            "kept. Check the data, lower the learning rate, or use a wider precision."
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "scaler": self.scale.state_dict() if self.scale else None,
+            "norms": list(self._norms),
+            "bad_in_a_row": self.bad_in_a_row,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.scale and state["scaler"]:
+            self.scale.load_state_dict(state["scaler"])
+        self._norms.extend(state["norms"])
+        self.bad_in_a_row = state["bad_in_a_row"]

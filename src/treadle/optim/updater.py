@@ -1,0 +1,289 @@
+"""One phase's update of the weights. `Updater.update` is the heart of the loop."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from treadle.compute.calling import advise
+from treadle.compute.strategy import Strategy
+from treadle.data import batches
+from treadle.data.stream import DataStream, Window
+from treadle.distributed.collectives import equalize
+from treadle.distributed.reducers import Losses, Reducer, Totals
+from treadle.errors import ConfigError, listing
+from treadle.optim.guard import NO_LOSS, Guard
+from treadle.optim.optimizers import OptimizerAdapter
+from treadle.optim.phase import Phase
+from treadle.reporting.metrics import MetricLogger, scalar
+from treadle.state import State
+from treadle.system import seeding, torch_private
+from treadle.system.snapshot import Snapshot
+
+
+class MicroBatch(NamedTuple):
+    batch: Any
+    #: What its loss is a mean over. 0 for a pass that only keeps pace with other ranks.
+    weight: float
+    last: bool
+
+
+@dataclass(eq=False)
+class Updater:
+    """Updates one phase's weights from a window, as if all ranks' micro-batches were one batch.
+
+    Another way to make or apply the gradient is a subclass that overrides stages: see `closure.py`.
+    """
+
+    phase: Phase
+    #: Its place among the run's phases, and how many there are.
+    index: int
+    phase_count: int
+    optimizer: OptimizerAdapter
+    strategy: Strategy
+    reducer: Reducer
+    data: DataStream
+    metrics: MetricLogger
+    state: State
+    seed: int
+    train_step: Callable[[Any], Any]
+    before_update: Callable[[], None] | None
+    control_flags: Callable[[], list[float]]
+    #: The samples of a full step on all ranks, or any other number that the ranks share.
+    usual_weight: float
+
+    def __post_init__(self) -> None:
+        config = self.strategy.config
+        self.world = self.strategy.world
+        self.modules = self.strategy.modules
+        self.guard = Guard(self.phase.name, config, speaks=self.world.is_main)
+        self.prefix = f"train/{self.phase.name}/" if self.phase_count > 1 else "train/"
+        #: The learning rates of the latest update, for the log.
+        self.rates: list[Any] = []
+        #: The micro-batch that is in forward or backward.
+        self.running: MicroBatch | None = None
+        #: The buffers as they were before this update's first forward.
+        self.buffers: Snapshot | None = None
+        #: Whether a batch may be run again, and so must be kept from a step's in-place edits.
+        self.reuses_batches = self.phase_count > 1
+        self._max_norm = self.phase.grad_clip or config.grad_clip
+        self._averages_buffers = config.distributed.buffers == "average"
+        self._step_seeds = seeding.derive(self.seed, "step")
+        self._update_seeds = seeding.derive(self.seed, "update")
+        # Seeding takes time, and torch's own optimisers draw no random numbers.
+        known = type(self.optimizer.raw).__module__.startswith(("torch.", "treadle."))
+        self._seeds_update = bool(self.before_update) or not known or self.world.size > 1
+        self._has_fp16 = "fp16" in (config.precision, config.distributed.gradient_dtype) or any(
+            param.dtype == torch.float16 for param in self.modules.parameters.values()
+        )
+        self._complex_params = [param for param in self.optimizer.params if param.is_complex()]
+
+    def update(self, window: Window) -> Totals:
+        params = self.optimizer.trainable()
+        self.zero_grad(params)
+        micro_batches, expected_weight = self.split(window)
+        # Each loss is a mean, so it counts by its weight. The loss scale is 1 unless under fp16.
+        scale = self.guard.loss_scale / expected_weight
+        losses = []
+        for micro_batch in micro_batches:
+            with self.strategy.autocast():
+                loss = self.forward(micro_batch)
+            self.backward(loss, micro_batch.weight * scale, micro_batch.last)
+            if loss is not None:
+                losses.append((loss.detach().to(self.strategy.device), micro_batch.weight))
+        # Reduce before judging, so that a NaN on one rank makes every rank skip the update.
+        totals = self.reduce(window, params, losses, scale)
+        totals.skip_reason = self.check(params, totals)
+        if totals.skip_reason is None:
+            self.unscale_and_clip(params, totals)
+            self.step(window, totals)
+        return totals
+
+    # The stages of `update`, in order
+
+    def zero_grad(self, params: list[Tensor]) -> None:
+        """Also reseeds from the step's number, so that checkpoints need no random state."""
+        self.reducer.begin(self.phase.name, params)  # First, as setting up DDP leaves gradients.
+        for param in params:
+            param.grad = None
+        self.metrics.pending = []
+        turn = self.state.step * self.phase_count + self.index
+        own = seeding.nth(self._step_seeds, turn * self.world.size + self.world.rank)
+        seeding.seed_all(own, self.strategy.device)
+
+    def split(self, window: Window) -> tuple[list[MicroBatch], float]:
+        """The passes to make, and the weight to divide by until the true one has been reduced."""
+        pieces = self.data.micro_batches(window)
+        if self.modules.synced_norms:
+            # SyncBatchNorm would wait for ever for a rank that has fewer batches in this step.
+            most, negated_fewest = self.world.max([len(pieces), -len(pieces)])
+            self.modules.sync_norms(most == -negated_fewest)
+        # Any weight that the ranks share gives the same result. The true one costs a round trip,
+        # and is worth that only where it keeps fp16 gradients in range.
+        expected = self.usual_weight
+        if self.world.size == 1 or self._has_fp16:
+            own = sum([weight for _, weight in pieces])
+            expected = (own if self.world.size == 1 else self.world.sum([own])[0]) or 1.0
+        passes = self.reducer.passes(len(pieces))
+        pieces += [(None, 0.0)] * (passes - len(pieces))
+        return [MicroBatch(*piece, n == passes) for n, piece in enumerate(pieces, 1)], expected
+
+    def forward(self, micro_batch: MicroBatch) -> Tensor | None:
+        self.running = micro_batch
+        if not micro_batch.weight:
+            self.strategy.idle()
+            return None
+        self.metrics.weight = micro_batch.weight
+        batch = self.strategy.place(micro_batch.batch)
+        output = self.train_step(batches.clone(batch) if self.reuses_batches else batch)
+        if output is None:
+            return None
+        if type(output) is Tensor or not isinstance(output, Mapping):
+            return _checked_loss(output)
+        if "loss" not in output:
+            raise ConfigError(
+                f"train_step returned a dict without 'loss'. It has: {listing(output)}."
+            )
+        loss = _checked_loss(output["loss"])
+        for name, value in output.items():
+            if name != "loss":
+                self.metrics.log(name, value)
+        return loss
+
+    def backward(self, loss: Tensor | None, factor: float, last: bool) -> None:
+        """Add the gradient of `loss * factor`. DDP starts to reduce during the last one."""
+        self.reducer.backward(loss, factor, last)
+        self.running = None
+
+    def reduce(self, window: Window, params: list[Tensor], losses: Losses, scale: float) -> Totals:
+        for param in self._complex_params:
+            if param.grad is not None:  # Several kernels refuse one that is conjugated lazily.
+                param.grad = param.grad.resolve_conj()
+        return self.reducer.reduce(params, losses, scale, [*window.counts, *self.control_flags()])
+
+    def check(self, params: list[Tensor], totals: Totals) -> str | None:
+        """Show the gradient to the `before_update` hooks. Returns any reason to skip the update."""
+        if not totals.weight:
+            return NO_LOSS
+        if self._seeds_update:  # The same on all ranks, or noise would drive the replicas apart.
+            turn = self.state.step * self.phase_count + self.index
+            seeding.seed_all(seeding.nth(self._update_seeds, turn), self.strategy.device)
+        if self.before_update and math.isfinite(totals.loss + totals.grad_norm):
+            _multiply_gradients(params, totals.unscale)
+            totals.unscale = 1.0
+            self.metrics.weight = totals.weight
+            self.before_update()
+            totals.grad_norm = self.reducer.norm(params)
+        return self.skip_reason(totals)
+
+    def skip_reason(self, totals: Totals) -> str | None:
+        return self.guard.skip_reason(totals.loss, totals.grad_norm)
+
+    def unscale_and_clip(self, params: list[Tensor], totals: Totals) -> None:
+        """Both in one pass over the gradients."""
+        factor = totals.unscale
+        if self._max_norm is not None:
+            factor *= min(1.0, self._max_norm / (totals.grad_norm + 1e-6))
+        _multiply_gradients(params, factor)
+
+    def step(self, window: Window, totals: Totals) -> None:
+        self.optimizer.step()
+
+    # What surrounds `update`
+
+    def is_due(self) -> bool:
+        return self.state.step % self.phase.every == 0
+
+    def run(self, window: Window) -> Totals:
+        """`update`, and its bookkeeping. A skip leaves the weights and buffers as they were."""
+        self.state.phase = self.phase.name
+        self.buffers = self.modules.snapshot_buffers() if self.modules.buffer_places else None
+        isolated = self._other_params or self.phase.double_backward or self.modules.synced_norms
+        try:
+            with self._isolation() if isolated else contextlib.nullcontext():
+                totals = self.update(window)
+        except (RuntimeError, MemoryError) as error:
+            if self.running is not None:
+                advise(error, self.strategy.config.compile)
+            raise
+        if totals.skip_reason is None:
+            self._log(totals)
+            if self.world.size > 1:
+                equalize(list(self.modules.buffers().values()), self._averages_buffers)
+        elif self.buffers:
+            self.buffers.restore()
+        for param in self.optimizer.params:
+            param.grad = None
+        self.rates = self.optimizer.rates()
+        self.state.phase = self.metrics.pending = self.buffers = None
+        self.guard.record(totals.skip_reason, self.state.step)
+        return totals
+
+    @functools.cached_property
+    def _other_params(self) -> list[Tensor]:
+        """Found at the first update, since `on_fit_start` may add modules."""
+        own = set(map(id, self.optimizer.params))
+        return [param for param in self.modules.parameters.values() if id(param) not in own]
+
+    @contextlib.contextmanager
+    def _isolation(self) -> Iterator[None]:
+        """Only this phase's parameters take gradients."""
+        thawed = [param for param in self._other_params if param.requires_grad]
+        before = Snapshot().attributes((param, "requires_grad") for param in thawed)
+        before.on_restore(self.modules.sync_norms, True)
+        with before, self.strategy.eager(self.phase.double_backward):
+            for param in thawed:
+                param.requires_grad = False
+            yield
+
+    def _log(self, totals: Totals) -> None:
+        means = self.metrics.means
+        for name, value, weight in self.metrics.pending or ():
+            if name not in ("loss", "grad_norm"):
+                means.add(self.prefix + name, value, weight / totals.weight)
+        if self.world.is_main:  # These two are over all ranks already.
+            means.add(self.prefix + "loss", totals.loss, 1.0)
+            means.add(self.prefix + "grad_norm", totals.grad_norm, 1.0)
+
+    def settings(self) -> dict[str, float]:
+        """For the log: the latest update's learning rates, and the loss scale."""
+        found = {}
+        groups = self.optimizer.raw.param_groups
+        rates = self.rates or self.optimizer.rates()
+        for index, (group, rate) in enumerate(zip(groups, rates, strict=False)):
+            suffix = f"/{group.get('name', index)}" if len(groups) > 1 else ""
+            if rate is not None:
+                found[f"{self.prefix}lr{suffix}"] = float(rate)
+        if self.guard.scale:
+            found[f"{self.prefix}loss_scale"] = self.guard.loss_scale
+        return found
+
+
+def _multiply_gradients(params: list[Tensor], factor: float) -> None:
+    if factor != 1:
+        grads = [torch_private.local(param.grad) for param in params if param.grad is not None]
+        torch_private.each("mul_", grads, factor)
+
+
+def _checked_loss(loss: object) -> Tensor:
+    if not isinstance(loss, Tensor):
+        is_float = isinstance(loss, float)
+        advice = "the loss tensor, without .item()" if is_float else "a dict with a 'loss' key"
+        raise ConfigError(
+            f"train_step returned a {type(loss).__name__} as its loss. Return {advice}."
+        )
+    if loss.numel() != 1 or loss.is_complex():
+        scalar(loss, "loss")  # Raises, with the remedy.
+    if not loss.requires_grad:
+        raise ConfigError(
+            "train_step returned a loss that has no graph, so there is no gradient. Check for "
+            ".detach() and no_grad, and that it depends on parameters of this phase's optimiser."
+        )
+    loss = loss.reshape(()) if loss.ndim else loss
+    # In 16 bits, the loss could hold neither its weight nor its scale.
+    return loss.float() if loss.element_size() < 4 else loss

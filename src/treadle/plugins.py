@@ -1,0 +1,48 @@
+"""For a trainer that is itself meant to be subclassed, as the built-in ones are."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from torch import nn
+
+__all__ = ["Illustrated", "Plugin"]
+
+
+class Plugin:
+    """Behaviour that a trainer's subclasses cannot switch off by overriding a hook.
+
+    Keep an instance in any attribute of the trainer. It may have a callback's hooks, which run
+    before the trainer's own, and it may override the methods below.
+    """
+
+    def ema_module(self, trainer: Any) -> nn.Module | None:
+        """The submodule of the model that `ema` follows, if not the whole model."""
+        return None
+
+    def on_init_from(self, trainer: Any, checkpoint: dict[str, Any]) -> None:
+        """Take from `init_from`'s checkpoint whatever belongs with the model's weights."""
+
+    def prepare(self, trainer: Any, batches: Iterable[tuple[int, Any]]) -> None:
+        """Runs at the start of every call, such as `fit` or `predict`, after weights are loaded.
+
+        `batches` is this rank's share of a training epoch, on the device, and each has its number
+        among all ranks' batches. Nothing is loaded unless it is iterated.
+        """
+
+    def set_metrics(self, trainer: Any, batches: Iterable[Any]) -> Mapping[str, Any]:
+        """More metrics of a validation set, from this rank's batches on the device.
+
+        It runs after the set's `valid_step`s. The ranks' results are averaged by their samples.
+        """
+        return {}
+
+
+class Illustrated(dict[str, Any]):
+    """A validation step's values. `sketch()` draws what they were measured on.
+
+    If the batch is one for pictures, `log_pictures` gets that in its place, and needs no model.
+    """
+
+    def __init__(self, values: Mapping[str, Any], sketch: Callable[[], Any]) -> None:
+        super().__init__(values)
+        self.sketch = sketch

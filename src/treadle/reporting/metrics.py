@@ -1,0 +1,155 @@
+"""Logged values on their way from a step to the history, the loggers and the screen."""
+
+import contextlib
+import json
+import numbers
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle.config import TrainConfig
+from treadle.distributed.world import World
+from treadle.errors import ConfigError
+from treadle.reporting.loggers import Loggers
+from treadle.reporting.progress import Progress, Speed
+from treadle.state import State
+from treadle.system import devices
+
+Scalar = Tensor | float
+
+
+class MetricLogger:
+    """Keeps the means since the last log step, and makes one row of metrics for each step."""
+
+    def __init__(self, state: State, world: World) -> None:
+        self._state, self._world = state, world
+        self.means = Means()
+        #: What a running step has logged, with weights. It counts only if the step does.
+        self.pending: list[tuple[str, Scalar, float]] | None = None
+        #: The weight of the batch that is being run.
+        self.weight = 1.0
+        self.latest: dict[str, float] = {}
+        self.loggers = Loggers(state)
+        self.progress = Progress("off", 0, None)
+        self._speed: Speed | None = None
+        self._samples = self._busy = self._waiting = 0.0
+        self._row: dict[str, float] = {}
+        # As text, which a checkpoint copies at once however long the run has been.
+        self._history: list[str] = []
+        self._last_step = -1
+
+    @contextlib.contextmanager
+    def showing(self, config: TrainConfig, total_steps: int | None) -> Iterator[None]:
+        """Measure speed from the current step on, and show progress on rank 0."""
+        self._speed = Speed(self._state, config, total_steps)
+        if self._world.is_main:
+            self.progress = Progress(config.progress, self._state.step, total_steps)
+        with contextlib.closing(self.progress):
+            yield
+
+    def log(self, name: str, value: Any) -> None:
+        if self.pending is None:
+            self.means.add(f"train/{name}", scalar(value, name), 1.0)
+        else:
+            self.pending.append((name, scalar(value, name), self.weight))
+
+    def count_step(self, samples: float, began: float, data_ready: float) -> None:
+        self._samples += samples
+        self._busy += time.perf_counter() - began
+        self._waiting += data_ready - began
+        if self.progress.bar is not None:
+            self.progress.bar.update()
+
+    def add(self, metrics: Mapping[str, float]) -> None:
+        """To this step's row."""
+        self._row.update(metrics)
+        self.latest.update(metrics)
+
+    def add_training(self, settings: Mapping[str, float], device: torch.device) -> None:
+        """The means, the given `settings`, the counters, the speed and the memory."""
+        own = {name: getattr(self._state, name) for name in ("epoch", "samples", "skipped_steps")}
+        if self._speed and self._busy:
+            own |= self._speed.metrics(self._samples, self._busy, self._waiting)
+        self._samples = self._busy = self._waiting = 0.0
+        own |= devices.memory_metrics(device)
+        self.add(self.means.compute(self._world))
+        self.add(settings)
+        self.add({f"train/{name}": value for name, value in own.items()})
+
+    def flush(self) -> None:
+        if not self._row:
+            return
+        step, row, self._row = self._state.step, self._row, {}
+        earlier = json.loads(self._history.pop()) if step == self._last_step else {"step": step}
+        self._history.append(json.dumps(earlier | row))
+        self._last_step = step
+        self.loggers.scalars(step, row)
+        self.progress.show(step, self._state.epoch, row)
+
+    def history(self) -> list[dict[str, float]]:
+        return [json.loads(line) for line in self._history]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"latest": self.latest, "history": "\n".join(self._history)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.latest, self._history = state["latest"], state["history"].splitlines()
+        self._last_step = json.loads(self._history[-1])["step"] if self._history else -1
+
+
+def scalar(value: Any, name: str) -> Scalar:
+    """A copy of a value to log. A tensor stays on its device."""
+    if isinstance(value, Tensor):
+        if value.numel() != 1 or value.is_complex():
+            raise ConfigError(
+                f"'{name}' must be a real scalar, but is a {value.dtype} tensor of shape "
+                f"{tuple(value.shape)}. Reduce it, for instance with .mean()."
+            )
+        return (value.reshape(()) if value.ndim else value).detach().clone()
+    if isinstance(value, numbers.Real) or getattr(value, "shape", None) == ():
+        return float(value)
+    raise ConfigError(f"'{name}' must be a number or a scalar tensor, not {type(value).__name__}.")
+
+
+class Means:
+    """Weighted means. Tensors are summed on their device, which is read only in `compute`."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, tuple[Scalar, float]] = {}
+
+    def add(self, name: str, value: Scalar, weight: float) -> None:
+        if isinstance(value, Tensor):
+            value = value.to(devices.widest_float(value.device))
+        total, weights = self._sums.get(name, (0.0, 0.0))
+        self._sums[name] = total + value * weight, weights + weight
+
+    def compute(self, world: World) -> dict[str, float]:
+        """The means over all ranks, matched by name."""
+        totals: Counter[str] = Counter()
+        weights: Counter[str] = Counter()
+        for theirs in world.gather(self.state_dict()):
+            for name, mean in theirs.items():
+                totals[name] += mean["total"]
+                weights[name] += mean["weight"]
+        return {name: totals[name] / weight for name, weight in weights.items() if weight}
+
+    def clear(self) -> None:
+        self._sums.clear()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            name: {"total": devices.read(total), "weight": weight, "values": [], "weights": []}
+            for name, (total, weight) in self._sums.items()
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.clear()
+        for name, mean in state.items():
+            # The format allows for tensors that have not been added to the total yet.
+            pending = zip(mean["values"], mean["weights"], strict=True)
+            total = mean["total"] + sum(float(value) * weight for value, weight in pending)
+            self._sums[name] = total, mean["weight"]

@@ -1,0 +1,111 @@
+"""Remembering things as they are, and putting them back."""
+
+import copy
+import functools
+import random
+from collections.abc import Callable, Iterable, MutableMapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treadle.system.torch_private import local
+
+
+class Snapshot(AbstractContextManager["Snapshot"]):
+    """Each method remembers something. `restore`, or leaving a `with` block, puts all of it back.
+
+        with Snapshot().generators(device).values(model.parameters()):
+            ...
+
+    A snapshot that is `on_host` takes no memory on the device.
+    """
+
+    def __init__(self, on_host: bool = False) -> None:
+        self._on_host = on_host
+        self._undo: list[Callable[[], object]] = []
+
+    def __exit__(self, *exception: object) -> None:
+        self.restore()
+
+    def restore(self) -> None:
+        """In reverse order. It may be called again and again."""
+        for undo in reversed(self._undo):
+            undo()
+
+    def on_restore(self, function: Callable[..., object], *arguments: Any) -> "Snapshot":
+        self._undo.append(functools.partial(function, *arguments))
+        return self
+
+    def attributes(self, places: Iterable[tuple[Any, str]]) -> "Snapshot":
+        """Which object each `(owner, name)` holds."""
+        held = [(owner, name, getattr(owner, name)) for owner, name in places]
+        return self.on_restore(_set_attributes, held)
+
+    def entries(self, mapping: MutableMapping[Any, Any]) -> "Snapshot":
+        """Which object each key holds."""
+        return self.on_restore(_set_entries, mapping, dict(mapping))
+
+    def values(self, tensors: Iterable[Tensor]) -> "Snapshot":
+        """The numbers in tensors. They go back in place, so views and compiled code see them."""
+        live = [local(tensor) for tensor in tensors]
+        to_host = self._on_host and not any(tensor.is_meta for tensor in live)
+        copies = [t.detach().to("cpu" if to_host else t.device, copy=True) for t in live]
+        return self.on_restore(_set_values, live, copies)
+
+    def tensors(self, places: list[tuple[Any, str]]) -> "Snapshot":
+        """Attributes that hold a tensor or None: both the object and its numbers."""
+        held = [getattr(owner, name) for owner, name in places]
+        return self.attributes(places).values(tensor for tensor in held if tensor is not None)
+
+    def tree(self, node: Any) -> "Snapshot":
+        """Nested dicts and lists, and the numbers of the tensors in them."""
+        if isinstance(node, Tensor):
+            self.values([node])
+        elif isinstance(node, dict):
+            self.entries(node)
+            self.tree(tuple(node.values()))
+        elif isinstance(node, list):
+            self.on_restore(node.__setitem__, slice(None), list(node))
+            self.tree(tuple(node))
+        elif isinstance(node, tuple):
+            for item in node:
+                self.tree(item)
+        return self
+
+    def state(self, stateful: Any) -> "Snapshot":
+        """Anything with `state_dict` and `load_state_dict`."""
+        saved = copy.deepcopy(stateful.state_dict())
+        return self.on_restore(lambda: stateful.load_state_dict(copy.deepcopy(saved)))
+
+    def generators(self, device: torch.device) -> "Snapshot":
+        """The global random generators of Python, NumPy and torch."""
+        self.on_restore(random.setstate, random.getstate())
+        self.on_restore(np.random.set_state, np.random.get_state())
+        self.on_restore(torch.set_rng_state, torch.get_rng_state())
+        if device.type in ("cuda", "mps"):
+            backend = getattr(torch, device.type)
+            self.on_restore(backend.set_rng_state, backend.get_rng_state(device), device)
+        return self
+
+
+def _set_attributes(held: list[tuple[Any, str, Any]]) -> None:
+    for owner, name, value in held:
+        if getattr(owner, name) is not value:
+            setattr(owner, name, value)
+
+
+def _set_entries(mapping: MutableMapping[Any, Any], entries: dict[Any, Any]) -> None:
+    mapping.clear()
+    mapping.update(entries)
+
+
+@torch.no_grad()
+def _set_values(tensors: list[Tensor], copies: list[Tensor]) -> None:
+    for tensor, saved in zip(tensors, copies, strict=True):
+        if tensor.shape == saved.shape:
+            tensor.copy_(saved)
+        else:
+            tensor.data = saved.to(tensor.device, copy=True)

@@ -1,0 +1,200 @@
+"""The private names of torch that Treadle uses, mostly for speed.
+
+Each is looked up when it is used. If a later torch has dropped it, the public call takes over.
+"""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn, optim
+
+_OPTIMIZER_MODULE: Any = importlib.import_module("torch.optim.optimizer")
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
+
+
+# One kernel for many tensors
+
+
+def norms(tensors: Sequence[Tensor]) -> list[Tensor]:
+    if tensors and hasattr(torch, "_foreach_norm"):
+        return list(torch._foreach_norm(list(tensors)))
+    return [torch.linalg.vector_norm(tensor) for tensor in tensors]
+
+
+def each(operation: str, tensors: Sequence[Tensor], *arguments: Any) -> None:
+    """An in-place operation, such as `mul_`, on every tensor. A list has an argument for each."""
+    fast = getattr(torch, f"_foreach_{operation}", None)
+    if fast and tensors:
+        fast(tensors, *arguments)
+        return
+    for index, tensor in enumerate(tensors):
+        own = [value[index] if isinstance(value, list) else value for value in arguments]
+        getattr(tensor, operation)(*own)
+
+
+# Sharded tensors, told by attribute because importing DTensor takes half a second
+
+
+def is_sharded(tensor: object) -> bool:
+    return type(tensor) is not Tensor and hasattr(tensor, "to_local")
+
+
+def local(tensor: Any) -> Tensor:
+    """The part of a tensor that this rank holds, sharing its memory."""
+    if is_sharded(tensor):
+        with torch.no_grad():
+            tensor = tensor._local_tensor if hasattr(tensor, "_local_tensor") else tensor.to_local()
+    return tensor  # type: ignore[no-any-return]
+
+
+def leaves(tree: Any) -> list[Any]:
+    """As FSDP itself finds the tensors among a block's inputs and outputs."""
+    return list(importlib.import_module("torch.utils._pytree").tree_leaves(tree))
+
+
+# Optimisers
+
+
+def step(optimizer: Any) -> None:
+    """`optimizer.step()`, without torch's wrapper for hooks and profiling if nothing uses that.
+
+    For a small model, the Python around the update costs more than the update.
+    """
+    if not _wrapper_is_idle(optimizer):
+        optimizer.step()
+    elif not _step_fused_adam(optimizer):
+        optimizer.step.__wrapped__(optimizer.step.__self__)
+
+
+def has_step_pre_hooks(optimizer: Any) -> bool:
+    return bool(getattr(optimizer, "_optimizer_step_pre_hooks", True))
+
+
+def _wrapper_is_idle(optimizer: Any) -> bool:
+    try:
+        return optimizer.step.__code__ is _wrapper_code() and not (
+            optimizer._optimizer_step_pre_hooks
+            or optimizer._optimizer_step_post_hooks
+            or _OPTIMIZER_MODULE._global_optimizer_pre_hooks
+            or _OPTIMIZER_MODULE._global_optimizer_post_hooks
+            or torch._C._autograd._profiler_enabled()
+        )
+    except AttributeError:
+        return False
+
+
+@functools.cache
+def _wrapper_code() -> Any:
+    return optim.Optimizer.profile_hook_step(len).__code__
+
+
+def _step_fused_adam(optimizer: Any) -> bool:
+    """Step a fused Adam that has one group of float32 CPU parameters. False for any other."""
+    group, *others = optimizer.param_groups
+    if type(optimizer) not in (optim.Adam, optim.AdamW) or others or not group["fused"]:
+        return False
+    params = [param for param in group["params"] if param.grad is not None]
+    states = [optimizer.state.get(param) for param in params]
+    kinds = {(type(param), param.is_cpu, param.dtype) for param in params}
+    if kinds != {(nn.Parameter, True, torch.float32)} or not all(states):
+        return False
+    fused_adam(optimizer, group, params, [param.grad for param in params], states)
+    return True
+
+
+def fused_adam(
+    optimizer: optim.Optimizer,
+    group: Mapping[str, Any],
+    params: list[Tensor],
+    grads: list[Tensor],
+    states: Sequence[Mapping[str, Tensor]],
+) -> None:
+    """Run Adam's or AdamW's fused kernel on real CPU tensors."""
+    decoupled = group.get("decoupled_weight_decay", isinstance(optimizer, optim.AdamW))
+    name = "adamw" if decoupled else "adam"
+    steps = [state["step"] for state in states]
+    kernel = getattr(torch, f"_fused_{name}_", None)
+    if kernel is None:
+        functional = getattr(importlib.import_module(f"torch.optim.{name}"), name)
+        kernel = functools.partial(functional, fused=True)
+    else:
+        each("add_", steps, [_ONE] * len(steps))
+    with torch.no_grad():
+        kernel(
+            params,
+            grads,
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
+            [state["max_exp_avg_sq"] for state in states] if group["amsgrad"] else [],
+            steps,
+            lr=group["lr"],
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            amsgrad=group["amsgrad"],
+            maximize=group["maximize"],
+        )
+
+
+def count_as_stepped(optimizer: Any) -> None:
+    """Keep a scheduler from warning that the optimiser has not been stepped before it."""
+    optimizer._opt_called = True
+
+
+# Modules
+
+
+def buffer_names(module: Any) -> list[str]:
+    """A module's own buffers that belong in its state dict, also those that are still None."""
+    try:
+        transient = module._non_persistent_buffers_set
+        return [name for name, _ in module._buffers.items() if name not in transient]
+    except AttributeError:
+        saved = module.state_dict()
+        return [name for name, _ in module.named_buffers(recurse=False) if name in saved]
+
+
+def compile_in_place(module: Any) -> Callable[[], None]:
+    """Compile calls of a module, unless they are compiled already. Returns the way back.
+
+    The public `module.compile()` is for good, and skips torch's own classes, such as Sequential.
+    """
+    if not (hasattr(module, "_compiled_call_impl") and hasattr(module, "_call_impl")):
+        module.compile()
+        return lambda: None
+
+    def call(*arguments: Any, **options: Any) -> Any:
+        return module._call_impl(*arguments, **options)
+
+    before = module._compiled_call_impl
+    module._compiled_call_impl = before or torch.compile(call)
+    return functools.partial(setattr, module, "_compiled_call_impl", before)
+
+
+# Data loaders
+
+
+def iterates_as_usual(loader: Any) -> bool:
+    """Whether a subclass of DataLoader leaves the making of batches to torch."""
+    base = torch.utils.data.DataLoader
+    names = ("__iter__", "_get_iterator")
+    return all(getattr(type(loader), name, None) is getattr(base, name, None) for name in names)
+
+
+def stop_workers(loader: Any, iterator: Any) -> None:
+    """Torch leaves this to the garbage collector, which a held traceback can delay for ever."""
+    if hasattr(iterator, "_shutdown_workers"):
+        with contextlib.suppress(RuntimeError):  # A worker that died has been reported already.
+            iterator._shutdown_workers()
+    for worker in getattr(iterator, "_workers", ()):
+        if worker.is_alive():
+            with contextlib.suppress(RuntimeError):
+                worker.kill()
+                worker.join()
+    if loader.persistent_workers:
+        loader._iterator = None
