@@ -30,7 +30,7 @@ def signature(function):
 
 def public_api():
     found = {f"treadle.{name}": getattr(treadle, name) for name in treadle.__all__}
-    for name in ("callbacks", "losses", "metrics", "samplers", "testing"):
+    for name in ("callbacks", "losses", "metrics", "plugins", "samplers", "testing"):
         module = importlib.import_module(f"treadle.{name}")
         found |= {f"treadle.{name}.{key}": getattr(module, key) for key in module.__all__}
     for name, value in found.items():
