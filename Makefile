@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
 
-.PHONY: demo test lint bench soak
+.PHONY: demo test lint bench soak gpu gpu-packages
 
 demo: $(VENV)/.with-examples
 	$(BIN)/python examples/mnist.py
@@ -21,6 +21,19 @@ bench: $(VENV)/.with-peers
 
 soak: $(VENV)/.with-examples
 	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+# With the machine's own Python and torch, and whatever gpu-packages has brought along.
+gpu:
+	PYTHONPATH="$(CURDIR)/src:$(CURDIR)/.gpu-packages$${PYTHONPATH:+:$$PYTHONPATH}" \
+		$(PYTHON) -m benchmarks.gpu $(ARGS)
+
+# Run this where there is a network. Torch and NumPy stay the other machine's own.
+GPU_PYTHON ?= 3.12
+gpu-packages:
+	$(PYTHON) -m pip install --quiet --upgrade --target .gpu-packages --only-binary :all: \
+		--python-version $(GPU_PYTHON) --no-deps \
+		pytest iniconfig packaging pluggy pygments pytest-timeout \
+		absl-py google-crc32c pillow protobuf pyyaml tensorboard tqdm
 
 # Torch goes in first, so that no other package chooses its version.
 $(VENV)/.torch: constraints.txt

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from treadle.distributed import world
 from treadle.errors import ConfigError, import_extra
-from treadle.system import devices
+from treadle.system import backends
 
 __all__ = ["ConfusionMatrix", "FrechetDistance", "Gathered"]
 
@@ -126,7 +126,7 @@ class FrechetDistance:
     @torch.no_grad()
     def update(self, samples: Tensor, real: bool) -> None:
         rows = (samples if self._features is None else self._features(samples)).flatten(1)
-        rows = (rows if devices.widest_float(rows.device) is torch.float64 else rows.cpu()).double()
+        rows = (rows if backends.has_float64(rows.device) else rows.cpu()).double()
         # With a column of ones, one product holds the count, the sum and the sum of squares.
         rows = torch.cat([rows, rows.new_ones(len(rows), 1)], 1)
         self._moments[real] = rows.T @ rows + self._moments.get(real, 0)

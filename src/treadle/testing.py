@@ -18,7 +18,7 @@ from treadle.checkpoint import attributes, files
 from treadle.data import batches
 from treadle.errors import ConfigError, listing
 from treadle.loop.checks import packed_rows
-from treadle.system import seeding
+from treadle.system import backends, devices, seeding
 from treadle.system.snapshot import Snapshot
 from treadle.trainer import Trainer
 
@@ -60,7 +60,10 @@ def check_trainer(make_trainer: Callable[[], Trainer], steps: int = 6) -> Report
         raise ConfigError(
             "check_trainer needs a function that builds a trainer, and 2 or more steps."
         )
-    with tempfile.TemporaryDirectory() as scratch, Snapshot().generators(torch.device("cpu")):
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Snapshot().generators(torch.device("cpu")) as before,
+    ):
         made: list[Trainer] = []
 
         def make(name: str, callback: Any = None, **options: Any) -> Trainer:
@@ -70,6 +73,8 @@ def check_trainer(make_trainer: Callable[[], Trainer], steps: int = 6) -> Report
             if any(trainer.model is earlier.model for earlier in made):
                 raise ConfigError("make_trainer must build a new model each time it is called.")
             made.append(trainer)
+            if backends.is_accelerator(trainer.device):  # Or no two runs would have equal bits.
+                before.on_restore(devices.switched(None, True, strict=False).restore)
             _shorten(trainer, Path(scratch) / name, **{"max_steps": steps, **options})
             trainer.callbacks += [callback or _Halt(None)]
             return trainer
@@ -208,10 +213,9 @@ def _check_split(make: Callable[..., Trainer]) -> tuple[bool | None, str]:
 
 
 def _random_state(device: torch.device) -> tuple[Any, ...]:
-    states = [torch.get_rng_state()]
-    if device.type in ("cuda", "mps"):
-        states.append(getattr(torch, device.type).get_rng_state(device))
-    return random.getstate(), repr(np.random.get_state()), [s.tolist() for s in states]
+    states = [torch.get_rng_state(), backends.generator_state(device)]
+    listed = [state.tolist() for state in states if state is not None]
+    return random.getstate(), repr(np.random.get_state()), listed
 
 
 def _without_dropout(model: nn.Module) -> Snapshot:

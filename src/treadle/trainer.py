@@ -74,8 +74,9 @@ class Trainer:
         checks.check_attributes(vars(self))
         checks.check_trainer(self)
         self.world = world.join(self.device, Interval.parse(self.config.distributed.timeout).amount)
+        checks.warn_of_shared_device(self.device, self.world)
         if self.config.strategy != "fsdp":
-            model.to(self.device)
+            devices.move(model, self.device)
         self._treadle = Carryover(
             seed=self.__draw_seed(),
             given=given.Given(self),
@@ -187,7 +188,7 @@ class Trainer:
                     run.hooks.call("on_epoch_start")
                     starting_hooks.after_epoch_start(self, run)
                 window = run.data.next_window()
-                if window is None:  # Only after a resume with less data.
+                if window is None:  # The last step could not know that it was the last.
                     self.__end_epoch(run)
                 else:
                     # For each phase: train_step, backward, before_update and the optimiser's step.
@@ -205,13 +206,16 @@ class Trainer:
     def __advance(self, run: Run, window: Window, updates: dict[Updater, Totals]) -> None:
         """Move the data position, the counters, the schedules and the EMA on by one step."""
         state, control = self.state, run.control
+        run.data.load_next_window()
+        for updater, totals in updates.items():
+            updater.finish(totals)  # On an accelerator, the step's first wait for it.
         if updates:
             flags = [*updates.values()][-1].flags
         else:
             flags = self.world.sum([*window.counts, *control.flags()])
         counts = Counts(*flags[: len(window.counts)])
         control.accept(flags[len(window.counts) :])
-        run.data.advance(window, counts)
+        pass_is_over = run.data.advance(window, counts)
 
         # The step counts as skipped if any phase's update was refused, or if none had a loss.
         reasons = {totals.skip_reason for totals in updates.values()}
@@ -219,7 +223,7 @@ class Trainer:
         control.count_step(int(counts.samples), skipped, had_loss=bool(reasons - {NO_LOSS}))
         self.__step_schedulers(run, "step")
         per_epoch = self.config.steps_per_epoch
-        if state.epoch_step >= per_epoch if per_epoch else not counts.more:
+        if state.epoch_step >= per_epoch if per_epoch else pass_is_over:
             self.__end_epoch(run)
         if self.config.schedules:
             run.schedules.apply(state)

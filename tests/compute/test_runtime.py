@@ -1,4 +1,6 @@
-"""What matters on an accelerator, as far as the CPU can show it; and the tests that need one."""
+"""Placing, global switches and compiling. tests/device has what needs an accelerator."""
+
+from unittest import mock
 
 import pytest
 import torch
@@ -7,13 +9,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, TensorDataset
 
-import treadle
-from tests.distributed.ranks import strategy_options, whole
 from tests.support import (
     Regression,
-    assert_identical,
     distance,
-    final_state,
     hook,
     loader,
     make,
@@ -165,58 +163,12 @@ def test_phase_with_double_backward_runs_eagerly_under_compile():
     assert distance(*(trainer.model for trainer in trainers)) < 1e-9
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_resume_on_a_gpu_is_exact(precision):
-    def run(run_dir, steps):
-        train = loader(dtype=torch.float32, shuffle=True, pin_memory=True, num_workers=1)
-        options = {
-            "device": "cuda",
-            "precision": precision,
-            "deterministic": True,
-            "ema": True,
-            "seed": 0,
-        }
-        make(
-            Logging,
-            mlp(dtype=torch.float32, noisy=True),
-            train,
-            run_dir=run_dir,
-            max_steps=steps,
-            **options,
-        ).fit()
-        return final_state(run_dir)
+def test_each_compiled_module_keeps_its_own_fixed_shapes():
+    from torch._dynamo.testing import CompileCounter
 
-    run("run", 7)
-    assert_identical(run("run", 12), run("whole", 12))
-
-
-@pytest.mark.gpu
-def test_tensor_of_extra_comes_back_on_the_gpu():
-    trainers = [make(device="cuda", run_dir="run") for _ in range(2)]
-    trainers[0].state.extra["centre"] = torch.ones(2, device="cuda")
-    for trainer in trainers:
-        trainer.fit()
-    assert trainers[1].state.extra["centre"].is_cuda
-
-
-@pytest.mark.gpu
-def test_overlapped_copies_give_the_result_of_the_cpu():
-    trainers = [make(device=device, accumulate=2) for device in ("cpu", "cuda")]
-    for trainer in trainers:
-        trainer.fit()
-    assert distance(trainers[0].model, trainers[1].model.cpu()) < 1e-9
-
-
-def on_gpus(strategy):
-    trainer = make(device="cuda", **strategy_options(strategy))
-    trainer.fit()
-    return {key: value.cpu() for key, value in whole(trainer.model).items()}
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
-@pytest.mark.parametrize("strategy", ["ddp", "allreduce", "fsdp"])
-def test_two_gpus_equal_one_process(strategy):
-    (alone := make(accumulate=2)).fit()
-    assert distance(treadle.launch(on_gpus, 2, strategy), alone.model) < 1e-9
+    counter, compile_ = CompileCounter(), torch.compile
+    with mock.patch("torch.compile", lambda function: compile_(function, backend=counter)):
+        for width in range(2, 13):
+            model = nn.Sequential(nn.Linear(4, width), nn.Linear(width, 1)).double()
+            make(model=model, compile=True, max_steps=1).fit()
+    assert counter.frame_count == 11

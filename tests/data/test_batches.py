@@ -9,6 +9,7 @@ from torch.utils.data import default_collate
 
 from treadle import ConfigError
 from treadle.data import batches
+from treadle.data.transfer import Transfer
 
 Pair = collections.namedtuple("Pair", "x y")
 
@@ -38,7 +39,7 @@ def test_batches_move_with_their_types_and_are_not_mutated():
         user=collections.UserDict(x=x),
         packed=pack_sequence([x]),
     )
-    moved = batches.to_device(batch, torch.device("meta"))
+    moved = Transfer(torch.device("meta"))(batch)
     assert [type(v) for v in moved.values()] == [type(v) for v in batch.values()] and type(
         moved
     ) is type(batch)

@@ -5,6 +5,8 @@ import errno
 import json
 import os
 import re
+import sys
+import time
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -52,12 +54,22 @@ def write_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:
             write(file)
             file.flush()
             os.fsync(file.fileno())
-        staged.replace(path)
+        patiently(staged.replace, path)
     except BaseException:
         with contextlib.suppress(OSError):
             staged.unlink()
         raise
     sync_folder(path.parent)
+
+
+def patiently(action: Callable[..., object], *arguments: Any) -> None:
+    """Windows refuses to replace or delete a file while another program is reading it."""
+    for pause in (0.05, 0.2, 1.0, 4.0) if sys.platform == "win32" else ():
+        with contextlib.suppress(PermissionError):
+            action(*arguments)
+            return
+        time.sleep(pause)
+    action(*arguments)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -1,6 +1,7 @@
 """A private copy of the state, which the writer can save while training goes on."""
 
 import codecs
+import contextlib
 import hashlib
 import io
 from collections import Counter, OrderedDict
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from treadle.distributed.collectives import PLACEHOLDER
 from treadle.distributed.world import World
 from treadle.errors import CheckpointError
+from treadle.system import backends, devices
 from treadle.system.torch_private import is_sharded
 
 _ATOMS = {type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, torch.device}
@@ -34,6 +36,7 @@ class Staging:
         self._seen: dict[Any, Tensor] = {}
         self._spare: dict[str, Tensor] = {}
         self._copying = True
+        self._queued_on: set[torch.device] = set()
         #: The sharded tensors of the last `take`, by the name that stands in their place.
         self.sharded: dict[str, Tensor] = {}
 
@@ -44,6 +47,8 @@ class Staging:
             taken = {key: self._visit(value, key) for key, value in state.items()}
         finally:
             self._spare, self._seen = {}, {}
+            while self._queued_on:
+                devices.synchronize(self._queued_on.pop())
         return taken
 
     def _visit(self, node: Any, path: str) -> Any:
@@ -81,7 +86,14 @@ class Staging:
         buffer = self._spare.pop(path, None)
         if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
             buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-        self._seen[identity] = self._buffers[path] = buffer.copy_(tensor)
+            if backends.has_pinning(tensor.device):
+                with contextlib.suppress(RuntimeError):  # The system limits such memory.
+                    buffer = buffer.pin_memory()
+        # Copies to pinned memory are queued, and `take` waits once for all of them.
+        queues = not tensor.is_cpu and buffer.is_pinned()
+        if queues:
+            self._queued_on.add(tensor.device)
+        self._seen[identity] = self._buffers[path] = buffer.copy_(tensor, non_blocking=queues)
         return buffer
 
 

@@ -122,7 +122,7 @@ class Store:
         if files.read_index(self.folder) != index:
             files.write_text(self.folder / files.INDEX, json.dumps(index, indent=1))
         for name in obsolete:
-            (self.folder / name).unlink(missing_ok=True)
+            files.patiently((self.folder / name).unlink, True)
             self._remove_shards(name)
 
     def _remove_shards(self, name: str, but: str = "") -> None:

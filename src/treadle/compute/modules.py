@@ -42,10 +42,6 @@ class Modules:
     def filled_buffers(self) -> list[tuple[nn.Module, str]]:
         return [place for place in self.buffer_places.values() if getattr(*place) is not None]
 
-    def snapshot_buffers(self) -> Snapshot:
-        """A forward changes buffers, which an update that is then skipped must take back."""
-        return Snapshot().tensors(self.filled_buffers())
-
     def snapshot(self) -> Snapshot:
         """The parameters, their gradients, the buffers and the flags."""
         params = self.parameters.values()

@@ -1,7 +1,7 @@
 """Where and how the model runs: its device, sharding, precision, compiling and reduction."""
 
 import contextlib
-import functools
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -9,17 +9,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from treadle.compute import precision
 from treadle.compute.modules import Modules
 from treadle.config import TrainConfig
-from treadle.data import batches
-from treadle.distributed.reducers import DDP, AllReduce, Reducer
+from treadle.data.transfer import Transfer
+from treadle.distributed.ddp import DDP
+from treadle.distributed.reducers import AllReduce, Reducer
 from treadle.distributed.world import World
 from treadle.errors import ConfigError
-from treadle.system import torch_private
+from treadle.system import backends, devices, torch_private
 from treadle.system.snapshot import Snapshot
 
 Step = Callable[[Any], Any]
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Strategy:
@@ -35,13 +36,11 @@ class Strategy:
         _check_options(config)
         self.config, self.device, self.world = config, device, world
         self._model = roots["model"]
-        self._wire_dtype = _DTYPES.get(config.distributed.gradient_dtype or "")
+        self._wire_dtype = precision.DTYPES.get(config.distributed.gradient_dtype or "")
+        #: Whether the device's work is queued, so that the host can go on meanwhile.
+        self.queues = backends.is_accelerator(device)
         #: Moves a batch to the device.
-        self.place: Step = functools.partial(
-            batches.to_device, device=device, channels_last=config.channels_last
-        )
-        #: Gives the context for a forward pass.
-        self.autocast = _autocast(device, config.precision)
+        self.place = Transfer(device, config.channels_last)
 
         # A model to be sharded may not fit the device whole: FSDP moves it block by block.
         shards = config.strategy == "fsdp" and world.size > 1
@@ -56,6 +55,10 @@ class Strategy:
         if config.strategy == "fsdp":
             self.sharded = self._shard()
             self.modules.index(roots)
+        # A compiler finds repeated casts itself, and FSDP frees a block's weights after each call.
+        plain = () if config.compile or self.sharded else self.modules.submodules.values()
+        #: Gives the context for a forward pass.
+        self.autocast = precision.autocast(device, config.precision, plain)
 
     def adopt(self, roots: Mapping[str, nn.Module]) -> None:
         """Take in those modules that have been made since."""
@@ -77,18 +80,20 @@ class Strategy:
         if lazy := [n for n, p in root.named_parameters() if nn.parameter.is_lazy(p)]:
             raise ConfigError(f"'{lazy[0]}' is lazy. Run one batch through the model first.")
         if self.config.distributed.sync_batchnorm and self.world.size > 1:
-            if self.device.type != "cuda":
-                raise ConfigError("distributed.sync_batchnorm needs CUDA. Turn it off on the CPU.")
+            if not self.queues:
+                raise ConfigError(
+                    "distributed.sync_batchnorm needs CUDA or the like. Turn it off on the CPU."
+                )
             nn.SyncBatchNorm.convert_sync_batchnorm(root)
         if move:
-            root.to(self.device)
+            devices.move(root, self.device)
         if self.config.channels_last:
             for param in root.parameters():
                 if param.ndim == 4 and not param.is_complex():
                     param.data = param.data.to(memory_format=torch.channels_last)
 
     def _shard(self) -> Any:
-        if torch.__version__ < "2.13":
+        if not backends.torch_is_at_least(2, 13):
             raise ConfigError(f"strategy: fsdp needs torch 2.13 or later, not {torch.__version__}.")
         from treadle.distributed import fsdp  # Slow to import.
 
@@ -109,8 +114,11 @@ class Strategy:
         wanted = config.strategy == "ddp" or (config.strategy == "auto" and simple)
         # An older DDP fails on complex gradients, and all-reduce gives the same result.
         has_complex = any(map(torch.is_complex, self.modules.parameters.values()))
-        if wanted and not (has_complex and torch.__version__ < "2.13"):
-            return DDP(self.world)
+        wanted &= not has_complex or backends.torch_is_at_least(2, 13)
+        # SyncBatchNorm communicates in backward too. A parameter that only some ranks use would
+        # put DDP's buckets before that on some ranks, and after it on others.
+        if wanted and not self.modules.synced_norms:
+            return DDP(self.world, self.modules.parameters)
         return AllReduce(self.world, self._wire_dtype)
 
     def wrap(self, step: Step) -> Step:
@@ -127,8 +135,11 @@ class Strategy:
         undo = Snapshot()
         if self.config.compile:
             is_container = isinstance(self._model, nn.ModuleDict | nn.ModuleList)
-            for part in self._model.children() if is_container else [self._model]:
-                undo.on_restore(torch_private.compile_in_place(part))
+            for network in self._model.children() if is_container else [self._model]:
+                # One graph would give all its gradients at once, when backward is over.
+                blocks = repeated_blocks(network) if self.world.size > 1 else []
+                for part in blocks or [network]:
+                    undo.on_restore(torch_private.compile_in_place(part))
         return undo
 
     def eager(self, wanted: bool) -> AbstractContextManager[Any]:
@@ -137,11 +148,27 @@ class Strategy:
         return stance("force_eager") if wanted and self.config.compile else contextlib.nullcontext()
 
 
-def _autocast(device: torch.device, precision: str) -> Callable[[], AbstractContextManager[Any]]:
-    if precision not in _DTYPES or device.type == "meta":  # Autocast does not know that device.
-        return contextlib.nullcontext
-    # The cache would hand casts made under no_grad to a later forward, with no graph.
-    return functools.partial(torch.autocast, device.type, _DTYPES[precision], cache_enabled=False)
+def repeated_blocks(module: nn.Module) -> list[nn.Module]:
+    """The outermost members of lists that hold several of one class with layers of its own."""
+    children = list(module.children())
+    blocks = [child for child in children if _has_layers(child)]
+    kinds = Counter(map(type, blocks))
+    found = []
+    for child in children:
+        is_listed = isinstance(module, nn.ModuleList | nn.Sequential) and child in blocks
+        if (
+            is_listed
+            and kinds[type(child)] > 1
+            and not isinstance(child, nn.ModuleList | nn.ModuleDict)
+        ):
+            found.append(child)
+        else:
+            found += repeated_blocks(child)
+    return found
+
+
+def _has_layers(module: nn.Module) -> bool:
+    return any("." in name for name, _ in module.named_parameters())
 
 
 def _check_options(config: TrainConfig) -> None:

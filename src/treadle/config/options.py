@@ -164,5 +164,8 @@ class TrainConfig:
     profile: ProfileConfig | None = None
     extra: dict[str, Any] = field(default_factory=dict)
 
+    # Later options are keyword-only, so that a subclass's own keep their positions.
+    read_ahead: bool = field(default=True, kw_only=True)
+
     def __post_init__(self) -> None:
         clean_fields(self)

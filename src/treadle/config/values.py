@@ -37,7 +37,15 @@ def _keep(value: object) -> int | str:
 def _device(value: object) -> str:
     name = str(value).strip().lower()
     if not re.fullmatch(r"auto|cpu|mps|meta|cuda(:\d+)?", name):
-        raise ValueError("expected auto, cpu, cuda, cuda:N, mps or meta")
+        import torch  # It knows the rarer ones.
+
+        try:
+            torch.device(name)
+        except RuntimeError:
+            raise ValueError(
+                "expected auto, cpu, cuda, cuda:N, mps, xpu, meta, or the device of a plug-in "
+                "that has been imported"
+            ) from None
     return name
 
 

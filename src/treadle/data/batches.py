@@ -32,7 +32,7 @@ def _rebuild(node: Any, children: dict[Any, Any]) -> Any:
         return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
     if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
         return type(node)(children)  # type: ignore[call-arg]
-    rebuilt = _shallow_copy(node)
+    rebuilt = shallow_copy(node)
     for key, value in children.items():
         if isinstance(node, Mapping):
             rebuilt[key] = value
@@ -41,7 +41,7 @@ def _rebuild(node: Any, children: dict[Any, Any]) -> Any:
     return rebuilt
 
 
-def _shallow_copy(node: Any) -> Any:
+def shallow_copy(node: Any) -> Any:
     """A copy that can be changed, also where the object keeps its fields in an inner dict."""
     duplicate = copy.copy(node)
     inner = getattr(duplicate, "__dict__", {})
@@ -79,30 +79,6 @@ def leaves(node: Any, is_leaf: Callable[[Any], bool] | None = None) -> Iterator[
 
 def moves_itself(node: Any) -> bool:
     return not isinstance(node, Tensor) and callable(getattr(node, "to", None))
-
-
-def _move_object(node: Any, device: torch.device) -> Any:
-    # Many such objects move in place.
-    duplicate = _shallow_copy(node)
-    moved = duplicate.to(device)
-    return duplicate if moved is None else moved
-
-
-def to_device(batch: Any, device: torch.device, channels_last: bool = False) -> Any:
-    """`batch` on the device, in containers of its own, which a step is free to change."""
-    if type(batch) is list and not channels_last:
-        there = [type(item) is Tensor and item.device == device for item in batch]
-        if all(there):  # The usual batch, without the cost of walking a tree.
-            return batch.copy()
-
-    def place(leaf: Any) -> Any:
-        if not isinstance(leaf, Tensor):
-            return _move_object(leaf, device) if moves_itself(leaf) else leaf
-        if channels_last and leaf.ndim == 4 and leaf.is_floating_point():
-            return leaf.to(device, memory_format=torch.channels_last)
-        return leaf.to(device)
-
-    return map_leaves(place, batch, moves_itself)
 
 
 def clone(batch: Any) -> Any:

@@ -49,7 +49,9 @@ class Reader:
         if isinstance(loader, DataLoader):
             self._parts += [loader.dataset, loader.sampler, *nested_samplers(loader.batch_sampler)]
         self.announcer = Announcer(self._parts)
-        self._latest: tuple[int, Any] | None = None
+        #: Of a one-shot iterator: how many of its batches were used, and those read beyond them.
+        self._used = 0
+        self._unused: list[Any] = []
         self._iterator: Any = None
 
     def batches(self, number: int, position: int = 0, saved: Any = None) -> Iterator[Loaded]:
@@ -64,12 +66,10 @@ class Reader:
                 "%s resumes its workers' random numbers only if its state has them.", self.name
             )
         first = position if restored else 0
-        if self._latest is not None and number == 0 and not restored:
-            # An earlier fit has drawn from this one-shot iterator, and read one batch ahead.
-            index, batch = self._latest
-            if index >= position:
-                self._iterator = itertools.chain([batch], self._iterator)
-            first = min(position, index + 1)
+        if restored:
+            self._unused = []
+        elif self._one_shot and number == 0:  # An earlier fit may have drawn from it.
+            first = min(position, self._used)
         if first < position and self._world.is_main:
             log.warning(
                 "%s has no state_dict, so resuming replays %d batches.", self.name, position
@@ -78,17 +78,21 @@ class Reader:
             for index in itertools.count(first):
                 seeding.seed_loading(seeding.nth(stream, index))
                 try:
-                    batch = next(self._iterator)
+                    batch = self._unused.pop(0) if self._unused else next(self._iterator)
                 except StopIteration:
-                    self._latest = None
                     return
-                if self._one_shot:
-                    self._latest = index, batch
+                self._used = index + 1
                 if index >= position:
                     yield Loaded(batch, 1, None, (index - position) * size + rank, None)
         finally:
             # Persistent workers too: their random state would carry over, and cannot be saved.
             self.close()
+
+    def give_back(self, unused: list[Loaded]) -> None:
+        """Batches that were read ahead, which a one-shot iterator could not give again."""
+        if self._one_shot:
+            self._unused[:0] = [loaded.batch for loaded in unused]
+            self._used -= len(unused)
 
     def _begin(self, number: int, saved: Any) -> None:
         loader = self.loader

@@ -1,20 +1,18 @@
 """The training data, one window at a time, and the position that a checkpoint keeps."""
 
-import itertools
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
-
-import torch
-from torch import Tensor
 
 from treadle.config import TrainConfig
 from treadle.data import batches
+from treadle.data.read_ahead import ReadAhead, checksums
 from treadle.data.readers import Loaded, Reader
-from treadle.distributed.collectives import checksum
+from treadle.data.transfer import Transfer
 from treadle.distributed.world import World
 from treadle.errors import ConfigError
+from treadle.state import State
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +23,7 @@ class Counts(NamedTuple):
     samples: float
     #: How far it advances the position.
     length: float
-    #: Whether the pass has batches left after it.
+    #: Whether the pass has batches left after it, or may have.
     more: float
 
 
@@ -40,13 +38,21 @@ class Window(NamedTuple):
 
 
 class DataStream:
-    """Reads one batch ahead, so that the last step of a pass is known to be the last."""
+    """Gives windows. `overlaps` says that the host is free to load while the device computes."""
 
     def __init__(
-        self, reader: Reader, config: TrainConfig, world: World, batch_weight: Callable[[Any], Any]
+        self,
+        reader: Reader,
+        config: TrainConfig,
+        state: State,
+        world: World,
+        batch_weight: Callable[[Any], Any],
+        transfer: Transfer,
+        overlaps: bool,
     ) -> None:
         self.reader = reader
-        self._config, self._world, self._batch_weight = config, world, batch_weight
+        self._config, self._state, self._world = config, state, world
+        self._batch_weight, self._transfer, self._overlaps = batch_weight, transfer, overlaps
         #: The most samples in a micro-batch. `on_oom: split` lowers it.
         self.micro_batch = config.micro_batch
         #: The batches of the latest window.
@@ -61,62 +67,88 @@ class DataStream:
         self._loader_state: Any = None
         #: What a restored position counts, until the loader is opened at it.
         self._saved_unit: str | None = None
-        self._batches: Iterator[Loaded] | None = None
-        #: The batch that has been read ahead.
-        self.following: Loaded | None = None
-        #: Whether a batch has been seen to outlast the loading of the next.
-        self._holds_still = False
+        #: The pass that is being read, and whether it is known to have another window.
+        self._pass: ReadAhead | None = None
+        self._has_window = False
+        self._checked: Reader | None = None
+        #: The latest window's slices by their size; and its batches on the device, by their id.
+        self._slices: dict[int | None, list[Any]] = {}
+        self._placed: dict[int, Any] = {}
+        self._placed_ahead: dict[int, Any] = {}
 
     def next_window(self) -> Window | None:
-        """None if the epoch is over without another step, as after a resume with less data."""
+        """None if the epoch turns out to be over without another step."""
         began = time.perf_counter()
-        while self._batches is None and not self._open():
+        while not (self._has_window or self._find_window()):
             if not self._config.steps_per_epoch:
                 return None
-        self.latest = self._take(self._config.accumulate)
+        assert self._pass is not None
+        self.latest = self._pass.take(self._config.accumulate)
+        self._slices, self._placed, self._placed_ahead = {}, self._placed_ahead, {}
+        # One batch more tells whether this is the last step. Ranks must know before they reduce.
+        if self._reads_ahead() and (self._world.size > 1 or not self._overlaps):
+            self._pass.fill(1)
         samples = length = 0
         for loaded in self.latest:
             samples += loaded.samples or self._count_samples(loaded.batch)
             length += loaded.length
-        counts = Counts(samples, length, self.following is not None)
+        counts = Counts(samples, length, self._pass.has_more())
         return Window(self.latest, counts, began, time.perf_counter())
+
+    def load_next_window(self) -> None:
+        """For the time in which the device works. A second call does nothing.
+
+        Only its first batch is placed, to save memory: each other is copied beside the one before.
+        """
+        if not (self._overlaps and self._pass and self._reads_ahead()):
+            return
+        self._pass.fill(self._config.accumulate + (self._world.size > 1))
+        runs_whole = self.micro_batch is None and self._config.on_oom == "raise"
+        if runs_whole and self._pass.waiting and not self._placed_ahead:
+            batch = self._pass.waiting[0].batch
+            self._placed_ahead[id(batch)] = self._transfer(batch)
+
+    def _reads_ahead(self) -> bool:
+        """Never into the next epoch, since `on_epoch_start` may change the data."""
+        config = self._config
+        return config.read_ahead and self._state.epoch_step + 1 != config.steps_per_epoch
 
     def micro_batches(self, window: Window) -> list[tuple[Any, float]]:
         """The window's batches, in slices of `micro_batch` if that is set, with their weights."""
+        most = self.micro_batch
+        if most not in self._slices:
+            self._slices[most] = [
+                x for one in window.loaded for x in batches.split(one.batch, most)
+            ]
         found = []
-        for loaded in window.loaded:
-            for piece in batches.split(loaded.batch, self.micro_batch):
-                # A mean over nothing is NaN, so a piece without weight is never run.
-                if weight := batches.weight_of(piece, self._batch_weight):
-                    found.append((piece, weight))
+        for piece in self._slices[most]:
+            # A mean over nothing is NaN, so a piece without weight is never run.
+            if weight := batches.weight_of(piece, self._batch_weight):
+                found.append((piece, weight))
         return found
 
-    def advance(self, window: Window, everyones: Counts) -> None:
-        """Count a window as consumed."""
-        self._position += int(everyones.length if self.reader.shared else window.counts.length)
-        if not everyones.more:
-            self._end_pass()
+    def place(self, batch: Any, keep: bool) -> Any:
+        """A micro-batch on the device. With `keep`, each call gets a copy of one transfer."""
+        placed = self._placed.pop(id(batch)) if id(batch) in self._placed else self._transfer(batch)
+        if not keep:
+            return placed
+        self._placed[id(batch)] = placed
+        return batches.clone(placed)
 
-    def _take(self, count: int) -> list[Loaded]:
-        assert self._batches is not None
-        if self.following is None:
-            return []
-        loaded = [self.following]
-        before = None if self._holds_still else _checksums(loaded[0])
-        loaded += itertools.islice(self._batches, count - 1)
-        stateful = self.reader.stateful
-        # Taken before reading ahead, since that batch must come again after a resume.
-        self._loader_state = self.reader.loader_state() if stateful else None
-        self.following = next(self._batches, None)
-        if self.following is None:
-            self._loader_state, self._finished = self.reader.loader_state(), True
-        if before is not None and before != _checksums(loaded[0]):
-            raise ConfigError(
-                "train_loader overwrites a batch when it makes the next, and Treadle reads ahead. "
-                "Have it yield new tensors, as with .clone()."
-            )
-        self._holds_still = True
-        return loaded
+    def free_device(self) -> None:
+        self._placed = {}
+
+    def advance(self, window: Window, everyones: Counts) -> bool:
+        """Count a window as consumed. Returns whether that is known to end the pass."""
+        assert self._pass is not None
+        self._position += int(everyones.length if self.reader.shared else window.counts.length)
+        self._finished = not self._pass.has_more()
+        self._loader_state = self._pass.loader_state()
+        self._has_window = self._reads_ahead()
+        over = self._finished if self._world.size == 1 else not everyones.more
+        if over:
+            self._end_pass()
+        return over
 
     def _count_samples(self, batch: Any) -> int:
         count = batches.sample_count(batch)
@@ -124,23 +156,31 @@ class DataStream:
 
     def _end_pass(self) -> None:
         self._pass_number += 1
-        self._position, self._batches, self._finished = 0, None, False
+        self._position, self._finished = 0, False
+        self._pass, self._has_window = None, False
 
-    def _open(self) -> bool:
+    def _open(self) -> ReadAhead:
         saved = self._take_up_saved()
         self.reader.begin_at(self._first_pass or 0)
         if saved is not None and self._finished:  # Iterating would start its next pass.
             self.reader.restore_finished(saved)
-            self._batches = iter(())
-        else:
-            self._batches = self.reader.batches(self._pass_number, self._position, saved)
-        self.following = next(self._batches, None)
-        has_data, midway = self._world.max([self.following is not None, self._position > 0])
+            return ReadAhead(self.reader, iter(()))
+        config, source = self._config, self.reader.batches(self._pass_number, self._position, saved)
+        checks = self._checked is not self.reader and (config.read_ahead or config.accumulate > 1)
+        self._checked = self.reader
+        return ReadAhead(self.reader, source, checks)
+
+    def _find_window(self) -> bool:
+        """Whether any rank has a batch left. If none has, the pass is over."""
+        self._pass = self._pass or self._open()
+        first = self._pass.peek()
+        has_data, midway = self._world.max([first is not None, self._position > 0])
         if has_data:
             if self._pass_number == 0 and not midway:
-                warn_if_duplicated(self.reader, self.following, self._world)
+                warn_if_duplicated(self.reader, first, self._world)
             return True
         if midway:
+            self._loader_state = self._pass.loader_state()
             self._end_pass()
             return False
         if self._pass_number:
@@ -177,7 +217,7 @@ class DataStream:
             self._switched = True
             self._first_pass = self._pass_number if reader.remembers else None
         self.close()
-        self.reader, self._holds_still = reader, False
+        self.reader = reader
 
     @property
     def switch_matters(self) -> bool:
@@ -185,7 +225,10 @@ class DataStream:
         return self._first_pass is not None or (self._switched and self._position > 0)
 
     def close(self) -> None:
-        self._batches = self.following = None
+        if self._pass is not None:
+            self.reader.give_back(self._pass.waiting)
+        self._pass, self._has_window = None, False
+        self._placed, self._placed_ahead = {}, {}
         self.reader.close()
 
     def state_dict(self) -> dict[str, Any]:
@@ -211,16 +254,10 @@ class DataStream:
         return f"its own share on {self._world.size} rank(s)"
 
 
-def _checksums(loaded: Loaded) -> list[int]:
-    tensors = [leaf for leaf in batches.leaves(loaded.batch) if type(leaf) is Tensor]
-    dense = [t for t in tensors if t.layout == torch.strided and not (t.is_meta or t.is_nested)]
-    return [int(checksum(tensor)) for tensor in dense]
-
-
 def warn_if_duplicated(reader: Reader, first: Loaded | None, world: World) -> None:
     if world.size == 1 or reader.shared:
         return
-    sums = _checksums(first) if first else []
+    sums = checksums(first.batch) if first else []
     if all(other == sums for other in world.gather(sums)) and sums and world.is_main:
         log.warning(
             "%s gives every rank the same data. Treadle shards only a plain DataLoader: make this "

@@ -8,11 +8,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from treadle.distributed.world import host_group
-from treadle.system import torch_private
+from treadle.system import backends, torch_private
 
 BUCKET_BYTES = 25 * 2**20
 #: The key of the dict that stands in a checkpoint's file for a sharded tensor.
 PLACEHOLDER = "__sharded__"
+_WORDS = {1: torch.uint8, 2: torch.int16}
 
 
 def as_real(tensor: Tensor) -> Tensor:
@@ -40,7 +41,7 @@ def equalize(tensors: Sequence[Tensor], average: bool = False) -> None:
         group = host_group() if flat.is_cpu else None
         if average and (flat.is_floating_point() or flat.is_complex()):
             # In double precision the mean of equal values is that value, so constants stay put.
-            flat = flat.to(torch.promote_types(flat.dtype, torch.float64))
+            flat = flat.to(torch.promote_types(flat.dtype, backends.widest_float(flat.device)))
             dist.all_reduce(as_real(flat), group=group)
             flat /= dist.get_world_size()
         else:
@@ -54,4 +55,6 @@ def checksum(tensor: Tensor) -> Tensor:
     """The sum of a tensor's bits, taken on its device."""
     flat = tensor.detach().resolve_conj().contiguous().reshape(-1)
     flat = flat.as_strided(flat.shape, (1,))  # With one element or none, it may have any stride.
-    return flat.view(torch.int32 if flat.element_size() >= 4 else torch.uint8).sum()
+    words = flat.view(_WORDS.get(flat.element_size(), torch.int32))
+    # In pieces, since summing first widens all that it is given to 64 bits.
+    return torch.stack([piece.sum() for piece in words.split(2**20)]).sum()

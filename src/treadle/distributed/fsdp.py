@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from treadle.distributed.reducers import AllReduce, squared_norm_of_shards
+from treadle.distributed.reducers import AllReduce, norm_of_shards
 from treadle.distributed.world import World
 from treadle.errors import ConfigError, listing
 from treadle.system.torch_private import is_sharded, leaves
@@ -249,7 +249,7 @@ class Sharded(AllReduce):
         return super().all_reduce([param for param in params if not is_sharded(param)], packed)
 
     def norm(self, params: list[Tensor]) -> float:
-        (shards,) = self.world.sum([float(squared_norm_of_shards(params))])
+        (shards,) = self.world.sum([float(norm_of_shards(params)) ** 2])
         return math.hypot(super().norm(params), math.sqrt(shards))
 
 

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from treadle.distributed.world import leave_group
+from treadle.distributed.world import HAS_LIBUV, leave_group
 from treadle.errors import ConfigError, TreadleError
 from treadle.system.signals import Signals
 
@@ -38,7 +38,9 @@ def launch(fn: Callable[..., T], n: int, *args: Any) -> T:
             "Define the function at the top level of a module."
         ) from None
     # Holding the store here leaves no moment in which another program could take its port.
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    store = dist.TCPStore(
+        "127.0.0.1", 0, is_master=True, wait_for_workers=False, use_libuv=HAS_LIBUV
+    )
     context = multiprocessing.get_context("spawn")
     ranks: dict[Any, Any] = {}
     signals = Signals(launched=False)

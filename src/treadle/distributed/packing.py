@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from treadle.distributed.world import World
+from treadle.system import backends
 
 _NUMBERS = 16
 _DIGITS = 4 * _NUMBERS
@@ -30,23 +31,27 @@ def pack(
     on_host: list[float],
     used: list[bool],
 ) -> Tensor:
-    """`on_device` is a float64 vector. `used` says which parameters this rank gave a gradient."""
+    """`used` says which parameters this rank gave a gradient."""
     on_cpu = np.zeros(world.size * _DIGITS + len(used), np.float32)
     start = world.rank * _DIGITS
     middle = start + 4 * len(on_device)
     assert len(on_device) + len(on_host) <= _NUMBERS
     on_cpu[middle : middle + 4 * len(on_host)] = np.array(on_host, np.float64).view(np.int16)
     on_cpu[world.size * _DIGITS :] = used
-    packed = blank(params, world).copy_(torch.from_numpy(on_cpu), non_blocking=True)
-    packed[start:middle] = on_device.view(torch.int16)
+    source, packed = torch.from_numpy(on_cpu), blank(params, world)
+    if backends.has_pinning(packed.device):  # From any other memory, the copy may wait.
+        source = source.to(packed.dtype).pin_memory()
+    packed.copy_(source, non_blocking=True)
+    packed[start:middle] = _where_float64_is(on_device).double().view(torch.int16)
     return packed
 
 
-def unpack(summed: Sequence[float], world: World, divisor: int) -> tuple[list[float], list[bool]]:
-    """The sums of the ranks' numbers, and which parameters any rank used."""
-    whole = np.rint(np.array(summed) * divisor)
-    numbers = (
-        whole[: world.size * _DIGITS].astype(np.int16).view(np.float64).reshape(world.size, -1)
-    )
-    with np.errstate(invalid="ignore"):
-        return numbers.sum(0).tolist(), (whole[world.size * _DIGITS :] > 0).tolist()
+def unpack(summed: Tensor, world: World, divisor: int) -> tuple[Tensor, Tensor]:
+    """The sums of the ranks' numbers, and how many ranks used each parameter."""
+    whole = _where_float64_is(summed).mul(divisor).round_()
+    digits, users = whole.tensor_split([world.size * _DIGITS])
+    return digits.to(torch.int16).view(torch.float64).view(world.size, -1).sum(0), users
+
+
+def _where_float64_is(tensor: Tensor) -> Tensor:
+    return tensor if backends.has_float64(tensor.device) else tensor.cpu()

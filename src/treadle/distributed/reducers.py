@@ -1,19 +1,21 @@
 """Backward, and the reduction that makes one gradient out of all ranks' gradients."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from treadle.distributed import packing
 from treadle.distributed.collectives import as_real, buckets
+from treadle.distributed.watchdog import waiting
 from treadle.distributed.world import World
-from treadle.errors import ConfigError
-from treadle.system import torch_private
+from treadle.system import backends, torch_private
 from treadle.system.torch_private import is_sharded, local
 
 #: Each micro-batch's mean loss, still on the device, with its weight.
@@ -23,23 +25,45 @@ Flags = list[float]
 
 @dataclass(slots=True)
 class Totals:
-    """What came of an update, over all micro-batches and ranks. Every rank has the same."""
+    """What came of an update, over all micro-batches and ranks. Every rank has the same.
+
+    Until `read`, any of the numbers may be a tensor that the device has yet to compute.
+    """
 
     #: The window's counts and `Control.flags`, summed over the ranks.
-    flags: list[float]
-    weight: float = 0.0
-    loss: float = 0.0
-    grad_norm: float = 0.0
+    flags: Any
+    weight: Any = 0.0
+    loss: Any = 0.0
+    grad_norm: Any = 0.0
     #: What the gradients still have to be multiplied by, to be those of the mean loss.
-    unscale: float = 1.0
+    unscale: Any = 1.0
     #: Why the weights were left alone, if they were.
     skip_reason: str | None = None
+    #: The parameters that this rank gave no gradient, and how many ranks gave each of them one.
+    unused: Sequence[Tensor] = ()
+    users: Any = ()
 
     @staticmethod
-    def of(flags: list[float], weight: float, loss: float, norm: float, scale: float) -> "Totals":
+    def of(flags: Any, weight: Any, loss: Any, norm: Any, scale: float) -> "Totals":
         """`loss` is the sum of weight times loss, and `norm` is of its gradient times `scale`."""
-        unscale = 1 / (weight * scale) if weight else 0.0
-        return Totals(flags, weight, loss / (weight or 1), norm * unscale, unscale)
+        divisor = weight + (weight == 0)
+        unscale = 1 / (divisor * scale)
+        return Totals(flags, weight, loss / divisor, norm * unscale, unscale)
+
+    def read(self) -> None:
+        """Turn the tensors into numbers. This is an update's one wait for the device."""
+        if not isinstance(self.loss, Tensor):
+            return
+        fields = {name: getattr(self, name) for name in Totals.__slots__}
+        unread = {name: value for name, value in fields.items() if isinstance(value, Tensor)}
+        # NCCL's collectives are only queued, so this is where a rank waits for a late one.
+        with waiting if isinstance(self.flags, Tensor) else contextlib.nullcontext():
+            values = iter(torch.hstack(list(unread.values())).tolist())
+        for name, tensor in unread.items():
+            setattr(self, name, list(islice(values, len(tensor))) if tensor.ndim else next(values))
+        for param, users in zip(self.unused, self.users, strict=True):
+            if not users:
+                param.grad = None  # Or weight decay and momentum would move it.
 
 
 class Reducer:
@@ -68,12 +92,22 @@ class Reducer:
             loss.backward(None if coefficient == 1 else torch.full_like(loss, coefficient))
 
     def reduce(self, params: list[Tensor], losses: Losses, scale: float, flags: Flags) -> Totals:
-        """Sum the gradients and the numbers over the ranks. This is the one read of the device."""
+        """Sum the gradients and the numbers over the ranks, without waiting for the device."""
         norms = _norms([param.grad for param in params])
+        weight = sum([weight for _, weight in losses])
+        device = params[0].device
+        if not params[0].is_cpu and backends.is_accelerator(device):
+            return Totals.of(flags, weight, _weighted(losses, device), _joint(norms, device), scale)
+        # Python's arithmetic is quicker, where there is nothing to wait for.
         values = _read([loss for loss, _ in losses] + norms)
         weighted = [value * weight for value, (_, weight) in zip(values, losses, strict=False)]
-        weight = sum([weight for _, weight in losses])
         return Totals.of(flags, weight, sum(weighted), math.hypot(*values[len(losses) :]), scale)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Whatever decides the order in which gradients are added."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
     def norm(self, params: list[Tensor]) -> float:
         """Of a gradient that has been reduced already."""
@@ -98,9 +132,23 @@ def _read(scalars: list[Tensor]) -> list[float]:
     return torch.stack(scalars).tolist()
 
 
-def squared_norm_of_shards(params: list[Tensor]) -> Tensor | float:
+def _weighted(losses: Losses, device: torch.device) -> Tensor:
+    total = torch.zeros((), dtype=backends.widest_float(device), device=device)
+    for loss, weight in losses:
+        total.add_(loss, alpha=weight)
+    return total
+
+
+def _joint(norms: list[Tensor], device: torch.device) -> Tensor:
+    """The norm of all gradients together, from the norm of each."""
+    stacked = torch.stack(norms) if norms else torch.zeros(1, device=device)
+    norm: Tensor = torch.linalg.vector_norm(stacked, dtype=backends.widest_float(device))
+    return norm
+
+
+def norm_of_shards(params: list[Tensor]) -> Tensor:
     shards = [local(p.grad) for p in params if is_sharded(p) and p.grad is not None]
-    return torch.stack(_norms(shards)).double().square().sum() if shards else 0.0
+    return _joint(_norms(shards), params[0].device)
 
 
 class AllReduce(Reducer):
@@ -115,23 +163,23 @@ class AllReduce(Reducer):
         self._wire_dtype = wire_dtype
 
     def reduce(self, params: list[Tensor], losses: Losses, scale: float, flags: Flags) -> Totals:
-        on_device = torch.zeros(2, dtype=torch.float64, device=params[0].device)
-        for loss, weight in losses:
-            on_device[0].add_(loss, alpha=weight)
-        on_device[1] = squared_norm_of_shards(params)
+        device = params[0].device
+        on_device = torch.stack([_weighted(losses, device), norm_of_shards(params).square()])
         on_host = [sum(weight for _, weight in losses), *flags]
-        packed = packing.pack(params, self.world, on_device, on_host, self.used(params))
-        packed = self.all_reduce(params, packed)
+        used = self.used(params)
+        packed = packing.pack(params, self.world, on_device, on_host, used)
+        with waiting:
+            packed = self.all_reduce(params, packed)
+        sums, users = packing.unpack(packed, self.world, self.divisor)
 
-        norms = _norms([param.grad for param in params if not is_sharded(param)])
-        values = (torch.cat([packed, torch.stack(norms)]) if norms else packed).tolist()
-        sums, used = packing.unpack(values[: len(packed)], self.world, self.divisor)
-        for param, is_used in zip(params, used, strict=True):
-            if not is_used:
-                param.grad = None  # Or weight decay and momentum would move it.
-        weighted_loss, squared_shards, weight, *flag_sums = sums
-        norm = math.hypot(math.sqrt(squared_shards), *values[len(packed) :])
-        return Totals.of(flag_sums[: len(flags)], weight, weighted_loss, norm, scale)
+        weighted_loss, squared_shards, weight = sums[:3]
+        whole = _joint(_norms([param.grad for param in params if not is_sharded(param)]), device)
+        norm = torch.hypot(squared_shards.sqrt(), whole.to(sums.device).to(sums.dtype))
+        totals = Totals.of(sums[3 : 3 + len(flags)], weight, weighted_loss, norm, scale)
+        if places := [index for index, is_used in enumerate(used) if not is_used]:
+            totals.unused = [params[index] for index in places]
+            totals.users = torch.stack([users[index] for index in places])
+        return totals
 
     def used(self, params: list[Tensor]) -> list[bool]:
         """Which parameters got a gradient from this rank."""
@@ -144,12 +192,12 @@ class AllReduce(Reducer):
         narrow = self._wire_dtype
         # The packed digits would not survive a narrower dtype, so they then go in a bucket alone.
         groups = [*buckets(params), [carrier]] if narrow else buckets([*params, carrier])
-        waiting = []
+        started = []
         for bucket in groups:
             flat = as_real(_gather_gradients(bucket))
             wire = flat.to(narrow) if narrow and bucket[0] is not carrier else flat
-            waiting.append((flat, wire, dist.all_reduce(wire, async_op=True)))
-        for flat, wire, work in waiting:
+            started.append((flat, wire, dist.all_reduce(wire, async_op=True)))
+        for flat, wire, work in started:
             work.wait()
             if wire is not flat:
                 flat.copy_(wire)
@@ -175,112 +223,3 @@ def _gather_gradients(params: Sequence[Tensor]) -> Tensor:
         param.grad = view
         offset += param.numel()
     return flat
-
-
-class _Gate(nn.Module):
-    """What DDP wraps. It shares the parameters, and a call arms the reduction for one backward.
-
-    The step itself runs outside, so it may call any method of any module.
-    """
-
-    def __init__(self, params: list[Tensor]) -> None:
-        super().__init__()
-        self.params = nn.ParameterList(params)
-
-    def forward(self) -> None:
-        return None
-
-
-class _Touch(torch.autograd.Function):
-    """A zero that reaches a parameter's hooks without giving it a gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, param: Tensor) -> Tensor:
-        return torch.zeros((), device=param.device)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> None:
-        return None
-
-
-def _touch(params: Sequence[Tensor]) -> None:
-    apply: Any = _Touch.apply
-    torch.autograd.backward([apply(param) for param in params])
-
-
-class _Wrapper:
-    """A DDP wrapper that is told of unused parameters, so it need not search the graph for them."""
-
-    def __init__(self, params: list[Tensor], world: World) -> None:
-        self.params = params
-        #: A made-up parameter, whose gradient is the step's packed totals and flags.
-        self.carrier = nn.Parameter(packing.blank(params, world))
-        carried: list[Tensor] = [self.carrier, *params]  # First, and so in the last bucket.
-        self.arm = nn.parallel.DistributedDataParallel(_Gate(carried), gradient_as_bucket_view=True)
-        # DDP lays its buckets out by its first backward. Were that a real step, a resumed run
-        # would add in another order.
-        self.arm()
-        _touch(carried)
-        self.reached: set[int] = set()
-        note = self.reached.add
-        self.hooks = [p.register_post_accumulate_grad_hook(lambda p: note(id(p))) for p in params]
-
-    def close(self) -> None:
-        for hook in self.hooks:
-            hook.remove()
-        del self.arm
-
-
-class DDP(AllReduce):
-    """DistributedDataParallel, which reduces while the last backward is still running."""
-
-    name = "ddp"
-
-    def __init__(self, world: World) -> None:
-        super().__init__(world)
-        self.divisor = world.size
-        self._wrappers: dict[str, _Wrapper] = {}
-        self._used: set[int] = set()
-
-    def begin(self, phase: str, params: list[Tensor]) -> None:
-        known = self._wrappers.get(phase)
-        if known is None or list(map(id, known.params)) != list(map(id, params)):
-            if known is not None:
-                self._wrappers.pop(phase).close()
-            taken = {id(param) for other in self._wrappers.values() for param in other.params}
-            if taken & set(map(id, params)):
-                raise ConfigError("phases that share parameters need strategy: allreduce.")
-            self._wrappers[phase] = _Wrapper(params, self.world)
-        self._wrapper = self._wrappers[phase]
-        self._wrapper.reached.clear()
-
-    def passes(self, micro_batches: int) -> int:
-        return max(micro_batches, 1)
-
-    def backward(self, loss: Tensor | None, coefficient: float, last: bool) -> None:
-        coefficient *= self.divisor
-        if not last:
-            return super().backward(loss, coefficient, last)
-        wrapper = self._wrapper
-        self._used = set(wrapper.reached)
-        wrapper.reached.clear()
-        wrapper.arm()
-        super().backward(loss, coefficient, last)
-        self._used |= wrapper.reached
-        if len(wrapper.reached) < len(wrapper.params):  # DDP waits to hear of every one.
-            _touch([param for param in wrapper.params if id(param) not in wrapper.reached])
-        wrapper.reached.clear()
-
-    def used(self, params: list[Tensor]) -> list[bool]:
-        return [id(param) in self._used for param in params]
-
-    def all_reduce(self, params: list[Tensor], packed: Tensor) -> Tensor:
-        carrier = self._wrapper.carrier
-        carrier.grad = None
-        carrier.backward(packed)  # The last that DDP was waiting for.
-        assert carrier.grad is not None
-        return carrier.grad
-
-    def close(self) -> None:
-        while self._wrappers:
-            self._wrappers.popitem()[1].close()

@@ -12,7 +12,7 @@ def environment() -> dict[str, str]:
     """torchrun's variables for a task that `srun` started; otherwise nothing."""
     env = os.environ
     # A batch script has SLURM_NTASKS too, but is one process: only a step has this variable.
-    if int(env.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
+    if int(env.get("SLURM_STEP_NUM_TASKS", 1)) == 1 or _typed_into_shell():
         return {}
     port = 15000 + (int(env["SLURM_JOB_ID"]) * 31 + int(env.get("SLURM_STEP_ID", 0))) % 15000
     nodes = env.get("SLURM_STEP_NODELIST") or env["SLURM_JOB_NODELIST"]
@@ -25,6 +25,16 @@ def environment() -> dict[str, str]:
     }
 
 
+def _typed_into_shell() -> bool:
+    """After `srun -n 8 --pty bash`, a command runs once, as a job of that shell's own."""
+    if "SLURM_PTY_PORT" not in os.environ:
+        return False
+    try:
+        return os.getpgid(int(os.environ["SLURM_TASK_PID"])) != os.getpgrp()
+    except (KeyError, OSError):
+        return True
+
+
 def first_host(nodes: str) -> str:
     """`gpu[03-05,09],cpu1` gives `gpu03`."""
     return re.sub(r"\[([^-,\]]+)[^\]]*\]", r"\1", nodes).split(",")[0]
@@ -33,6 +43,8 @@ def first_host(nodes: str) -> str:
 def requeue() -> None:
     if (job := os.environ.get("SLURM_JOB_ID")) is None:
         return
+    if "SLURM_ARRAY_TASK_ID" in os.environ:  # One task's own id is also that of the whole array.
+        job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
     try:
         subprocess.run(["scontrol", "requeue", job], check=True, capture_output=True, timeout=60)
     except (OSError, subprocess.SubprocessError) as error:

@@ -2,6 +2,7 @@
 
 import atexit
 import datetime
+import functools
 import os
 import sys
 import time
@@ -13,9 +14,12 @@ import torch
 import torch.distributed as dist
 
 from treadle.distributed import slurm
+from treadle.distributed.watchdog import waiting
 from treadle.errors import ConfigError, TreadleError, listing
+from treadle.system import backends
 
 T = TypeVar("T")
+HAS_LIBUV = sys.platform != "win32"
 
 
 class World:
@@ -39,7 +43,8 @@ class World:
         if self.size == 1:
             return list(values)
         tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
-        dist.all_reduce(tensor, getattr(dist.ReduceOp, operation), group=self._control)
+        with waiting:
+            dist.all_reduce(tensor, getattr(dist.ReduceOp, operation), group=self._control)
         return tensor.tolist()
 
     def gather(self, value: T) -> list[T]:
@@ -47,14 +52,16 @@ class World:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self._control)
+        with waiting:
+            dist.all_gather_object(values, value, group=self._control)
         return values
 
     def broadcast(self, value: T, source: int = 0) -> T:
         if self.size == 1:
             return value
         box = [value if self.rank == source else None]
-        dist.broadcast_object_list(box, source, group=self._control)
+        with waiting:
+            dist.broadcast_object_list(box, source, group=self._control)
         return box[0]  # type: ignore[return-value]
 
     def jointly(self, action: Callable[[], T]) -> T:
@@ -98,6 +105,20 @@ def host_group() -> Any:
     return current()._control
 
 
+def start_sum(world: World, values: Sequence[float]) -> Callable[[], list[float]]:
+    """`world.sum`, which travels while the caller goes on. The result waits for it."""
+    tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
+    work = dist.all_reduce(tensor, group=world._control, async_op=True)
+
+    @functools.cache
+    def sums() -> list[float]:
+        with waiting:
+            work.wait()
+        return tensor.tolist()
+
+    return sums
+
+
 def local_rank() -> int | None:
     """This process's place on its node, if a launcher started it."""
     value = os.environ.get("LOCAL_RANK") or slurm.environment().get("LOCAL_RANK")
@@ -129,16 +150,24 @@ def _start_group(device: torch.device, timeout: datetime.timedelta) -> None:
             f"WORLD_SIZE is set but {', '.join(missing)} is not. Start the script with torchrun "
             "or srun, or unset WORLD_SIZE."
         )
-    if device.type not in ("cpu", "cuda"):
-        raise ConfigError(f"several ranks cannot train on {device.type}. Set device: cpu or cuda.")
-    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-    dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
-        store=dist.PrefixStore(_fresh_prefix(store, rank, size, timeout), store),
-        rank=rank,
-        world_size=size,
-        timeout=timeout,
-    )
+    backend = backend_for(device)
+    os.environ.setdefault("USE_LIBUV", str(int(HAS_LIBUV)))
+    with waiting:
+        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+        store = dist.PrefixStore(_fresh_prefix(store, rank, size, timeout), store)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+
+
+def backend_for(device: torch.device) -> str:
+    own = dist.Backend.default_device_backend_map.get(device.type)
+    if device.type == "cpu" or (device.type == "cuda" and not dist.is_nccl_available()):
+        return "gloo"
+    if own in (None, "gloo"):
+        raise ConfigError(
+            f"several ranks cannot train on {device.type}, which has no distributed back end. "
+            "Set device: cpu, or start one process."
+        )
+    return f"cpu:gloo,{device.type}:{own}"
 
 
 def _fresh_prefix(store: Any, rank: int, size: int, timeout: datetime.timedelta) -> str:
@@ -153,13 +182,11 @@ def _fresh_prefix(store: Any, rank: int, size: int, timeout: datetime.timedelta)
         prefix: str = store.get(f"treadle/reply/{token}").decode()
         store.set(f"{prefix}/ready/{rank}", "")
         return prefix
-    waiting, deadline = set(range(1, size)), time.monotonic() + timeout.total_seconds()
-    while waiting := {other for other in waiting if not store.check([f"{token}/ready/{other}"])}:
+    late, deadline = set(range(1, size)), time.monotonic() + timeout.total_seconds()
+    while late := {other for other in late if not store.check([f"{token}/ready/{other}"])}:
         if time.monotonic() > deadline:
-            raise TreadleError(
-                f"rank(s) {listing(sorted(waiting))} did not start within {timeout}."
-            )
-        for other in waiting:  # A greeting may be a dead rank's, and is then replaced later.
+            raise TreadleError(f"rank(s) {listing(sorted(late))} did not start within {timeout}.")
+        for other in late:  # A greeting may be a dead rank's, and is then replaced later.
             store.set(f"treadle/reply/{store.get(f'treadle/hello/{other}').decode()}", token)
         time.sleep(0.01)
     return token
@@ -178,6 +205,7 @@ def leave_group() -> None:
     default, world = _joined
     if default is dist.group.WORLD and (_made_group or world._control is not None):
         dist.destroy_process_group(None if _made_group else world._control)
-    if torch.__version__ < "2.13":  # Its destructor waits for the threads while it holds the GIL.
+    if not backends.torch_is_at_least(2, 13):
+        # Its destructor waits for the threads while it holds the GIL.
         _never_freed.append((default, world._control))
     _joined, _made_group, world._control = None, False, None

@@ -14,11 +14,13 @@ from torch import nn
 from treadle.checkpoint import attributes, weights
 from treadle.checkpoint.finding import read_source
 from treadle.checkpoint.folder import find_start
+from treadle.compute import precision
 from treadle.compute.strategy import Strategy
-from treadle.config import TrainConfig, edits, make_config, to_plain
-from treadle.data import batches, opening
+from treadle.config import edits, make_config, to_plain
+from treadle.data import opening
 from treadle.data.readers import Reader
 from treadle.data.stream import DataStream
+from treadle.data.transfer import Transfer
 from treadle.errors import ConfigError
 from treadle.loop import checks, hooks, trials
 from treadle.loop.checkpoint_contents import Contents
@@ -30,7 +32,7 @@ from treadle.loop.monitor import Monitor
 from treadle.loop.run import Run
 from treadle.optim import schedules
 from treadle.optim.ema import Ema
-from treadle.optim.fusing import has_sparse_gradients
+from treadle.optim.fusing import can_skip_on_device, has_sparse_gradients
 from treadle.optim.optimizers import OptimizerAdapter
 from treadle.optim.phase import Phase, needs_closure
 from treadle.optim.schedulers import attach_schedulers
@@ -38,7 +40,7 @@ from treadle.optim.updater import Updater
 from treadle.reporting import progress
 from treadle.reporting.loggers import make_loggers
 from treadle.reporting.metrics import MetricLogger
-from treadle.system import devices
+from treadle.system import backends, devices
 from treadle.system.snapshot import Snapshot
 
 if TYPE_CHECKING:
@@ -168,6 +170,7 @@ def _build_strategy(trainer: "Trainer", stack: ExitStack) -> Strategy:
     kept.fixed_options["init_from"] = config.init_from
     strategy = Strategy(config, trainer.device, trainer.world, roots)
     stack.enter_context(strategy.compile())
+    stack.enter_context(precision.fp32_transforms(trainer.device, config.precision))
     return strategy
 
 
@@ -181,7 +184,8 @@ def _build_run(
     if not trainer.model.training:  # Otherwise its submodules keep the modes they were given.
         trainer.model.train()
 
-    data = DataStream(open_train_reader(trainer), config, world, trainer.batch_weight)
+    reader, weigh = open_train_reader(trainer), trainer.batch_weight
+    data = DataStream(reader, config, state, world, weigh, strategy.place, strategy.queues)
     stack.callback(data.close)
     opening.check_not_empty(data.reader, world)
     length = kept.length = opening.measure_run(config, data.reader, world)
@@ -206,7 +210,7 @@ def _build_run(
     reducer = strategy.make_reducer(one_backward and not has_sparse_gradients(trainer.model))
     stack.callback(reducer.close)
     updaters = [
-        _updater_class(phase, config)(
+        _updater_class(phase, strategy, "before_update" in own_hooks)(
             phase=phase,
             index=index,
             phase_count=len(phases),
@@ -267,10 +271,10 @@ def _build_phases(trainer: "Trainer", strategy: Strategy) -> list[Phase]:
     return phases
 
 
-def _updater_class(phase: Phase, config: TrainConfig) -> type[Updater]:
+def _updater_class(phase: Phase, strategy: Strategy, has_hook: bool) -> type[Updater]:
     """Each kind overrides some stages of the update, so several can be combined."""
     kinds: list[type[Updater]] = []
-    if config.on_oom != "raise":
+    if strategy.config.on_oom != "raise":
         from treadle.optim.out_of_memory import RecoveringUpdater
 
         kinds.append(RecoveringUpdater)
@@ -278,6 +282,11 @@ def _updater_class(phase: Phase, config: TrainConfig) -> type[Updater]:
         from treadle.optim.closure import ClosureUpdater
 
         kinds.append(ClosureUpdater)
+    on_device = strategy.queues and backends.has_float64(strategy.device) and not has_hook
+    if on_device and can_skip_on_device(phase.optimizer):
+        from treadle.optim.queued import QueuedUpdater
+
+        kinds.append(QueuedUpdater)
     return type("Updater", (*kinds, Updater), {}) if kinds else Updater
 
 
@@ -294,10 +303,11 @@ def _build_ema(trainer: "Trainer", stack: ExitStack) -> Ema | None:
 def _prepare_plugins(trainer: "Trainer") -> None:
     def one_epoch() -> Generator[tuple[int, Any], None, None]:
         config, reader = trainer.config, open_train_reader(trainer)
+        place = Transfer(trainer.device)
         count = config.steps_per_epoch and config.steps_per_epoch * config.accumulate
         with contextlib.closing(reader), reader.snapshot():
             for loaded in itertools.islice(reader.batches(0), count):
-                yield loaded.number, batches.to_device(loaded.batch, trainer.device)
+                yield loaded.number, place(loaded.batch)
 
     for plugin in hooks.plugins_of(trainer):
         with contextlib.closing(one_epoch()) as numbered:

@@ -89,6 +89,8 @@ class Contents:
             "extra_on_device": attributes.extra_on_device(self._state.extra),
             "extra_set_up": self.set_up_keys,
         }
+        if order := run.updaters[0].reducer.state_dict():
+            checkpoint["gradient_order"] = order
         edited = edits.edited_options(self._trainer.config, self._initial_config)
         run.checks.check_config_edits(edited)
         if edited or "on_fit_start" in run.hooks or "on_epoch_start" in run.hooks:
@@ -183,6 +185,7 @@ class Contents:
             for name, optimizer in optimizers.items()
             for change in resuming.load(states[name], optimizer, self._state, unscheduled)
         ]
+        run.updaters[0].reducer.load_state_dict(saved.get("gradient_order", {}))
         for updater in run.updaters:
             updater.rates = saved["rates"].get(updater.prefix, [])
             if updater.phase.name in saved["guards"]:

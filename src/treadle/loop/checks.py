@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import logging
+import platform
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -28,6 +29,7 @@ from treadle.optim import factory
 from treadle.optim.phase import Phase
 from treadle.optim.schedules import ScheduledValues
 from treadle.state import State
+from treadle.system import backends, devices
 
 if TYPE_CHECKING:
     from treadle.trainer import Trainer
@@ -254,6 +256,19 @@ def warn_of_unloaded_run(run_dir: str | None, model: nn.Module) -> None:
             "%s holds a run, but only fit reads it: this uses the model's weights as they are. To "
             "use the run's, set init_from to it, or call load_weights.",
             run_dir,
+        )
+
+
+def warn_of_shared_device(device: torch.device, world: World) -> None:
+    if not backends.is_accelerator(device):
+        return
+    everyones = world.gather((platform.node(), devices.identity(device)))
+    sharing = [r for r, own in enumerate(everyones) if own[1] and everyones.count(own) > 1]
+    if sharing and world.is_main:
+        log.warning(
+            "Ranks %s share a device, which NCCL refuses. Use device: auto, and start no more "
+            "ranks than there are devices.",
+            listing(sharing),
         )
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -84,6 +85,7 @@ class Evaluator:
         predictions = joining.Predictions()
 
         def visit(loaded: Loaded, piece: Any) -> None:
+            predictions.fetch()  # Only now, so that the loading was done while the device worked.
             predictions.add(loaded, self._run(self.trainer.predict_step, piece))
 
         with self._evaluating(seeding.derive(seed, "prediction", name or "")):
@@ -196,7 +198,10 @@ class Evaluator:
     def _visit_all(
         self, reader: Reader, visit: Visit, limit: int | None, signals: Signals | None
     ) -> None:
-        """The ranks keep pace, so that all see a signal, and a sharded model is always at hand."""
+        """The ranks meet about once a second, so that all see a signal.
+
+        With a sharded model they meet for each batch, since all must lend their shards to it.
+        """
         loading = self._load(reader, limit)
         first = next(loading, None)
         self._check(reader, first)
@@ -205,14 +210,22 @@ class Evaluator:
             for loaded in itertools.chain([first] if first else [], loading)
             for piece in batches.split(loaded.batch, self._micro_batch)
         )
-        while True:
+        began, meeting = time.monotonic(), 0
+        for turn in itertools.count():
             item = next(slices, None)
-            received = signals.received if signals else 0
-            anyone, signalled = self._world.max([item is not None, received])
-            if signalled:
-                raise Interrupted
-            if not anyone:
-                return
+            if turn == meeting:
+                own = [
+                    item is not None,
+                    signals.received if signals else 0,
+                    time.monotonic() - began,
+                ]
+                anyone, signalled, seconds = self._world.max(own)
+                if signalled:
+                    raise Interrupted
+                if not anyone:
+                    return
+                every_turn = self.strategy.sharded or self._world.size == 1
+                meeting += 1 if every_turn else max(1, int(turn / max(seconds, 1)))
             if item is None:
                 self.strategy.idle()
             else:

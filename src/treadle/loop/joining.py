@@ -77,12 +77,20 @@ class Predictions:
     def __init__(self) -> None:
         #: By the batch's number: its dataset indices, and an output for each of its slices.
         self._batches: dict[int, tuple[list[Any], list[Any]]] = {}
+        self._on_device: list[tuple[Loaded, Any]] = []
 
     def add(self, loaded: Loaded, output: Any) -> None:
-        _, outputs = self._batches.setdefault(loaded.number, (loaded.indices or [], []))
-        outputs.append(batches.map_tensors(lambda tensor: tensor.detach().cpu(), output))
+        self._on_device.append((loaded, output))
+
+    def fetch(self) -> None:
+        """Bring what has been added to the CPU."""
+        while self._on_device:
+            loaded, output = self._on_device.pop(0)
+            _, outputs = self._batches.setdefault(loaded.number, (loaded.indices or [], []))
+            outputs.append(batches.map_tensors(lambda tensor: tensor.detach().cpu(), output))
 
     def join(self, world: World) -> Any:
+        self.fetch()
         everyones = {n: own for theirs in world.gather(self._batches) for n, own in theirs.items()}
         keys, outputs = [], []
         for number in sorted(everyones):

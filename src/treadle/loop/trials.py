@@ -18,7 +18,7 @@ from treadle.errors import ConfigError, DivergedError
 from treadle.loop.run import Run
 from treadle.optim.settings import assign
 from treadle.reporting.plots import new_figure
-from treadle.system import devices
+from treadle.system import backends, devices
 from treadle.system.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
@@ -45,13 +45,13 @@ def benchmark(
 
     @contextlib.contextmanager
     def timing(stage: str) -> Iterator[None]:
-        began = clock()
+        began, nested = clock(), sum(spent.values())
         yield
-        spent[stage if stage in spent else "update"] += clock() - began
+        nested = sum(spent.values()) - nested  # The next window is loaded within the update.
+        spent[stage if stage in spent else "update"] += clock() - began - nested
 
     timed(warmup)
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
+    backends.call(device, "reset_peak_memory_stats", device)
     samples = state.samples
     seconds = timed(steps)
     metrics = {"steps_per_second": steps / seconds}
@@ -130,6 +130,8 @@ def find_lr(step: Callable[[], None], run: Run, start: float, end: float, steps:
 def _watch_stages(run: Run, around: Callable[[str], AbstractContextManager[Any]]) -> Snapshot:
     """Run each stage within `around(stage)`, until the snapshot is restored."""
     watched: list[tuple[Any, str, str]] = [(run.data, "next_window", "data")]
+    if run.strategy.queues:
+        watched.append((run.data, "load_next_window", "data"))
     watched += [(optimizer, "step", "update") for optimizer in run.optimizers]
     for updater in run.updaters:
         stages = ("forward", "backward", "reduce", "check", "unscale_and_clip")

@@ -49,8 +49,7 @@ class ClosureUpdater(Updater):
                 totals.skip_reason = str(reason)
 
     def _evaluate_again(self, window: Window) -> Totals:
-        if self.buffers:
-            self.buffers.restore()
+        self.buffers.restore()
         totals = self.update(window)
         if totals.skip_reason:
             raise _Abandon(totals.skip_reason)

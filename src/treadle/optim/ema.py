@@ -79,8 +79,8 @@ class Ema:
             targets, sources = moving if averaged and decay else copied
             targets.append(as_real(average))
             sources.append(as_real(live if live.dtype == average.dtype else live.to(average.dtype)))
-        torch_private.each("lerp_", *moving, 1 - decay)
-        torch_private.each("copy_", *copied)
+        torch_private.each_by_dtype("lerp_", *moving, 1 - decay)
+        torch_private.each_by_dtype("copy_", *copied)
 
     def _decay(self, batch: int, samples: int) -> float:
         config = self._config

@@ -98,8 +98,6 @@ def build_optimizer(
     elif not chosen and not fusing.has_sparse_gradients(model):
         cls = fusing.for_complex(cls, [*params.values()])
     optimizer: Optimizer = _construct(cls, groups, arguments, path)
-    if cls is torch.optim.SGD and arguments.get("fused") and not chosen:
-        optimizer.register_step_pre_hook(fusing.start_momentum)
     return optimizer
 
 

@@ -1,5 +1,6 @@
 """Torch's fused optimiser kernels: where they can be used, and what they need."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,17 +9,54 @@ from torch import Tensor, nn, optim
 
 from treadle.distributed.collectives import as_real
 from treadle.optim.settings import parameters_of
+from treadle.system import backends
 from treadle.system.torch_private import fused_adam, is_sharded
 
-_DEVICES = dict.fromkeys([optim.Adam, optim.AdamW, optim.SGD], ("cpu", "cuda", "mps"))
+_FUSED = (optim.Adam, optim.AdamW, optim.SGD)
 
 
 def can_fuse(cls: Any, model: nn.Module, params: Sequence[Tensor]) -> bool:
     """Whether `cls` can be given `fused=True`."""
-    supported = ("cpu",) if cls is optim.Adagrad else _DEVICES.get(cls, ())
-    return not has_sparse_gradients(model) and all(
-        p.device.type in supported and p.is_floating_point() and _suits_kernels(p) for p in params
+    if cls is optim.SGD and any(map(is_sharded, params)):  # DTensor has no such kernel.
+        return False
+    if cls is optim.Adagrad:
+        has_kernel = all(param.is_cpu for param in params)
+    else:
+        has_kernel = cls in _FUSED and all(_has_kernel(cls, param.device) for param in params)
+    suited = all(param.is_floating_point() and _suits_kernels(param) for param in params)
+    return has_kernel and suited and not has_sparse_gradients(model)
+
+
+def can_skip_on_device(optimizer: optim.Optimizer) -> bool:
+    """Whether its step does nothing if `found_inf` is set."""
+    cls, params = type(optimizer), parameters_of(optimizer)
+    return (
+        cls in _FUSED
+        and all(group["fused"] and not group.get("dampening") for group in optimizer.param_groups)
+        and all(not is_sharded(param) and _can_skip(cls, param.device) for param in params)
     )
+
+
+@functools.cache
+def _has_kernel(cls: Any, device: torch.device) -> bool:
+    if not backends.is_accelerator(device):
+        return device.type == "cpu"
+    return backends.works(lambda: _stepped(cls, device, found_inf=None) < 1)
+
+
+@functools.cache
+def _can_skip(cls: Any, device: torch.device) -> bool:
+    return backends.works(lambda: _stepped(cls, device, torch.ones((), device=device)) == 1)
+
+
+def _stepped(cls: Any, device: torch.device, found_inf: Tensor | None) -> float:
+    """What a fused step makes of a weight of 1. Torch takes every plug-in to have the kernels."""
+    weight = torch.ones(1, dtype=torch.float32, device=device)
+    weight.grad = torch.ones_like(weight)
+    optimizer = cls([weight], lr=0.1, fused=True)
+    optimizer.found_inf = optimizer.grad_scale = found_inf
+    optimizer.step()
+    return float(weight)
 
 
 def for_complex(cls: Any, params: Sequence[Tensor]) -> Any:
@@ -53,10 +91,12 @@ def _suits_kernels(param: Tensor) -> bool:
     )
 
 
-def start_momentum(optimizer: optim.Optimizer, *_: Any) -> None:
+def start_momentum(optimizer: optim.Optimizer) -> None:
     """Fused SGD fails on a parameter whose first gradient comes late. Undampened, zero is exact."""
     for group in optimizer.param_groups:
-        for param in group["params"] if group["momentum"] else ():
+        if group["dampening"] or not group["momentum"]:
+            continue
+        for param in group["params"]:
             if param.grad is not None and "momentum_buffer" not in optimizer.state[param]:
                 optimizer.state[param]["momentum_buffer"] = torch.zeros_like(param)
 

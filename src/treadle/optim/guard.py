@@ -3,6 +3,7 @@
 import logging
 import math
 import statistics
+import sys
 from collections import deque
 from typing import Any
 
@@ -72,12 +73,19 @@ class Guard:
             return OVERFLOW if self.scale else "the gradient is not finite"
         if self._spikes is None:
             return None
-        settled = len(self._norms) >= min(10, self._spikes.window)
-        usual = statistics.median(self._norms) if settled else 0
+        usual = self._usual_norm()
         self._norms.append(norm)  # Spikes too, so that a lasting change becomes the usual.
         if usual and norm > self._spikes.factor * usual:
             return f"the gradient norm spiked to {norm:.3g} from about {usual:.3g}"
         return None
+
+    def largest_good_norm(self) -> float:
+        usual = self._usual_norm()
+        return self._spikes.factor * usual if self._spikes and usual else sys.float_info.max
+
+    def _usual_norm(self) -> float:
+        settled = self._spikes and len(self._norms) >= min(10, self._spikes.window)
+        return statistics.median(self._norms) if settled else 0
 
     def record(self, skip_reason: str | None, step: int) -> None:
         """Count an update, made or skipped. Raises DivergedError after too many bad ones."""

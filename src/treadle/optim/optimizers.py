@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from treadle.errors import ConfigError
@@ -33,6 +34,7 @@ class OptimizerAdapter:
         self.params = parameters_of(self.raw)
         #: Each group's parameters by name. One that is in no module goes by place and shape.
         self.names = _names(self.raw, known)
+        _move_state_to_parameters(self.raw)
         self._strides = fusing.match_layouts(self.raw) if fusing.is_fused(self.raw) else None
 
     def __str__(self) -> str:
@@ -60,11 +62,21 @@ class OptimizerAdapter:
             torch_private.step(self.raw)
             return
         self._follow_layouts()
+        if type(self.raw) is torch.optim.SGD:
+            fusing.start_momentum(self.raw)
         if torch_private.has_step_pre_hooks(self.raw):  # They may assign too, so ours runs last.
             with self.raw.register_step_pre_hook(self._follow_layouts):
                 self.raw.step()
         else:
             torch_private.step(self.raw)
+
+    def step_unless(self, found_inf: Tensor | None, grad_scale: Tensor | None) -> None:
+        """For a fused optimiser, which reads these two as GradScaler would set them."""
+        self.raw.found_inf, self.raw.grad_scale = found_inf, grad_scale
+        try:
+            self.step()
+        finally:
+            del self.raw.found_inf, self.raw.grad_scale
 
     def _follow_layouts(self, *_: Any) -> None:
         """User code may assign a `.data` or `.grad` of another layout, such as a factor of a QR."""
@@ -104,6 +116,18 @@ class OptimizerAdapter:
 
     def close(self) -> None:
         given.note_fit(self.raw, self.initial, self.scheduler.raw, self.scheduler.initial)
+
+
+def _move_state_to_parameters(optimizer: Any) -> None:
+    """Adagrad, for one, makes its state at once, which may be before the model is moved."""
+    for group in optimizer.param_groups:
+        counts_on_host = not (group.get("fused") or group.get("capturable"))
+        for param in group["params"]:
+            state = getattr(optimizer, "state", {}).get(param, {})
+            for key, value in state.items():
+                left_behind = isinstance(value, Tensor) and value.is_cpu and not param.is_cpu
+                if left_behind and not (key == "step" and counts_on_host):
+                    state[key] = value.to(param.device)
 
 
 def _names(optimizer: Any, known: Mapping[str, Tensor]) -> list[list[str]]:

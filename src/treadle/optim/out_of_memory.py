@@ -59,6 +59,6 @@ class RecoveringUpdater(Updater):
         self.running = None
         for param in self.optimizer.params:
             param.grad = None
-        if self.buffers:
-            self.buffers.restore()
+        self.buffers.restore()
+        self.data.free_device()
         devices.release_memory(self.strategy.device)

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from treadle.data.batches import map_tensors
 from treadle.errors import CheckpointError, listing
 from treadle.optim import fusing
 from treadle.optim.optimizers import OptimizerAdapter
@@ -71,7 +72,7 @@ def load(
     scheduler.steps = saved["scheduler_steps"]
     before, now = saved["initial_scheduler"] or {}, scheduler.initial or {}
     # Versions of torch differ in which keys there are.
-    edited = {k: v for k, v in now.items() if k in before and repr(v) != repr(before[k])}
+    edited = {k: v for k, v in now.items() if k in before and _text(v) != _text(before[k])}
     same_kind = str(scheduler) == saved["scheduler_class"]
     unchanged = same_kind and not edited and not rate_changed
     if not (unchanged or (same_kind and scheduler.on_plateau)):
@@ -81,6 +82,11 @@ def load(
     if not unchanged:
         changes.append(f"scheduler: now {scheduler}, at the saved position")
     return list(dict.fromkeys(changes))
+
+
+def _text(value: Any) -> str:
+    """For comparing. A tensor's own text names its device, and a checkpoint's are on the CPU."""
+    return repr(map_tensors(Tensor.tolist, value))
 
 
 def _load_optimizer(

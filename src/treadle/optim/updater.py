@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from treadle.compute.buffers import BufferBackup
 from treadle.compute.calling import advise
 from treadle.compute.strategy import Strategy
-from treadle.data import batches
 from treadle.data.stream import DataStream, Window
 from treadle.distributed.collectives import equalize
 from treadle.distributed.reducers import Losses, Reducer, Totals
+from treadle.distributed.world import start_sum
 from treadle.errors import ConfigError, listing
 from treadle.optim.guard import NO_LOSS, Guard
 from treadle.optim.optimizers import OptimizerAdapter
@@ -68,10 +69,11 @@ class Updater:
         #: The micro-batch that is in forward or backward.
         self.running: MicroBatch | None = None
         #: The buffers as they were before this update's first forward.
-        self.buffers: Snapshot | None = None
+        self.buffers = BufferBackup(self.modules)
+        self._logged: list[tuple[str, Any, float]] = []
         #: Whether a batch may be run again, and so must be kept from a step's in-place edits.
         self.reuses_batches = self.phase_count > 1
-        self._max_norm = self.phase.grad_clip or config.grad_clip
+        self.max_norm = self.phase.grad_clip or config.grad_clip
         self._averages_buffers = config.distributed.buffers == "average"
         self._step_seeds = seeding.derive(self.seed, "step")
         self._update_seeds = seeding.derive(self.seed, "update")
@@ -86,20 +88,19 @@ class Updater:
     def update(self, window: Window) -> Totals:
         params = self.optimizer.trainable()
         self.zero_grad(params)
-        micro_batches, expected_weight = self.split(window)
-        # Each loss is a mean, so it counts by its weight. The loss scale is 1 unless under fp16.
-        scale = self.guard.loss_scale / expected_weight
+        micro_batches, scale = self.split(window)
         losses = []
         for micro_batch in micro_batches:
             with self.strategy.autocast():
                 loss = self.forward(micro_batch)
-            self.backward(loss, micro_batch.weight * scale, micro_batch.last)
-            if loss is not None:
-                losses.append((loss.detach().to(self.strategy.device), micro_batch.weight))
+            # Each loss is a mean, so it counts by its weight.
+            self.backward(loss, micro_batch.weight * scale(), micro_batch.last)
+            if loss is not None:  # A copy, since a CUDA graph would write the next loss over it.
+                kept = loss.detach().to(self.strategy.device, copy=self.strategy.queues)
+                losses.append((kept, micro_batch.weight))
         # Reduce before judging, so that a NaN on one rank makes every rank skip the update.
-        totals = self.reduce(window, params, losses, scale)
-        totals.skip_reason = self.check(params, totals)
-        if totals.skip_reason is None:
+        totals = self.reduce(window, params, losses, scale())
+        if self.check(params, totals):
             self.unscale_and_clip(params, totals)
             self.step(window, totals)
         return totals
@@ -116,22 +117,27 @@ class Updater:
         own = seeding.nth(self._step_seeds, turn * self.world.size + self.world.rank)
         seeding.seed_all(own, self.strategy.device)
 
-    def split(self, window: Window) -> tuple[list[MicroBatch], float]:
-        """The passes to make, and the weight to divide by until the true one has been reduced."""
+    def split(self, window: Window) -> tuple[list[MicroBatch], Callable[[], float]]:
+        """The passes to make, and their scale: fp16's loss scale over the window's weight.
+
+        Any weight that the ranks share will do, since `reduce` corrects it. The true one keeps
+        fp16 gradients in range, and comes from the other ranks during the first forward.
+        """
         pieces = self.data.micro_batches(window)
+        own = sum([weight for _, weight in pieces])
+        loss_scale, count = self.guard.loss_scale, len(pieces)
+        passes = self.reducer.passes(count)
+        pieces += [(None, 0.0)] * (passes - count)
+        micro_batches = [MicroBatch(*piece, n == passes) for n, piece in enumerate(pieces, 1)]
+        if self.world.size == 1 or not (self._has_fp16 or self.modules.synced_norms):
+            scale = loss_scale / (own or 1.0 if self.world.size == 1 else self.usual_weight)
+            return micro_batches, lambda: scale
+        sums = start_sum(self.world, [own, count, count**2])
         if self.modules.synced_norms:
             # SyncBatchNorm would wait for ever for a rank that has fewer batches in this step.
-            most, negated_fewest = self.world.max([len(pieces), -len(pieces)])
-            self.modules.sync_norms(most == -negated_fewest)
-        # Any weight that the ranks share gives the same result. The true one costs a round trip,
-        # and is worth that only where it keeps fp16 gradients in range.
-        expected = self.usual_weight
-        if self.world.size == 1 or self._has_fp16:
-            own = sum([weight for _, weight in pieces])
-            expected = (own if self.world.size == 1 else self.world.sum([own])[0]) or 1.0
-        passes = self.reducer.passes(len(pieces))
-        pieces += [(None, 0.0)] * (passes - len(pieces))
-        return [MicroBatch(*piece, n == passes) for n, piece in enumerate(pieces, 1)], expected
+            _, total, squares = sums()
+            self.modules.sync_norms(total**2 == squares * self.world.size)
+        return micro_batches, lambda: loss_scale / (sums()[0] or 1.0)
 
     def forward(self, micro_batch: MicroBatch) -> Tensor | None:
         self.running = micro_batch
@@ -139,8 +145,7 @@ class Updater:
             self.strategy.idle()
             return None
         self.metrics.weight = micro_batch.weight
-        batch = self.strategy.place(micro_batch.batch)
-        output = self.train_step(batches.clone(batch) if self.reuses_batches else batch)
+        output = self.train_step(self.data.place(micro_batch.batch, keep=self.reuses_batches))
         if output is None:
             return None
         if type(output) is Tensor or not isinstance(output, Mapping):
@@ -166,20 +171,32 @@ class Updater:
                 param.grad = param.grad.resolve_conj()
         return self.reducer.reduce(params, losses, scale, [*window.counts, *self.control_flags()])
 
-    def check(self, params: list[Tensor], totals: Totals) -> str | None:
-        """Show the gradient to the `before_update` hooks. Returns any reason to skip the update."""
+    def check(self, params: list[Tensor], totals: Totals) -> bool:
+        """Wait for the gradient, and show it to `before_update`. Returns whether it is good."""
+        self.wait_for(totals)
         if not totals.weight:
-            return NO_LOSS
-        if self._seeds_update:  # The same on all ranks, or noise would drive the replicas apart.
-            turn = self.state.step * self.phase_count + self.index
-            seeding.seed_all(seeding.nth(self._update_seeds, turn), self.strategy.device)
+            totals.skip_reason = NO_LOSS
+            return False
+        if self._seeds_update:
+            self.seed_update()
         if self.before_update and math.isfinite(totals.loss + totals.grad_norm):
-            _multiply_gradients(params, totals.unscale)
+            multiply_gradients(params, totals.unscale)
             totals.unscale = 1.0
             self.metrics.weight = totals.weight
             self.before_update()
             totals.grad_norm = self.reducer.norm(params)
-        return self.skip_reason(totals)
+        totals.skip_reason = self.skip_reason(totals)
+        return totals.skip_reason is None
+
+    def wait_for(self, totals: Totals) -> None:
+        if self.strategy.queues:
+            self.data.load_next_window()  # The host loads while the device works.
+        totals.read()
+
+    def seed_update(self) -> None:
+        """The same on all ranks, or noise would drive the replicas apart."""
+        turn = self.state.step * self.phase_count + self.index
+        seeding.seed_all(seeding.nth(self._update_seeds, turn), self.strategy.device)
 
     def skip_reason(self, totals: Totals) -> str | None:
         return self.guard.skip_reason(totals.loss, totals.grad_norm)
@@ -187,9 +204,9 @@ class Updater:
     def unscale_and_clip(self, params: list[Tensor], totals: Totals) -> None:
         """Both in one pass over the gradients."""
         factor = totals.unscale
-        if self._max_norm is not None:
-            factor *= min(1.0, self._max_norm / (totals.grad_norm + 1e-6))
-        _multiply_gradients(params, factor)
+        if self.max_norm is not None:
+            factor *= min(1.0, self.max_norm / (totals.grad_norm + 1e-6))
+        multiply_gradients(params, factor)
 
     def step(self, window: Window, totals: Totals) -> None:
         self.optimizer.step()
@@ -200,9 +217,9 @@ class Updater:
         return self.state.step % self.phase.every == 0
 
     def run(self, window: Window) -> Totals:
-        """`update`, and its bookkeeping. A skip leaves the weights and buffers as they were."""
+        """`update`, with only this phase's parameters taking gradients. `finish` must follow."""
         self.state.phase = self.phase.name
-        self.buffers = self.modules.snapshot_buffers() if self.modules.buffer_places else None
+        self.buffers.take()
         isolated = self._other_params or self.phase.double_backward or self.modules.synced_norms
         try:
             with self._isolation() if isolated else contextlib.nullcontext():
@@ -211,18 +228,30 @@ class Updater:
             if self.running is not None:
                 advise(error, self.strategy.config.compile)
             raise
-        if totals.skip_reason is None:
-            self._log(totals)
-            if self.world.size > 1:
-                equalize(list(self.modules.buffers().values()), self._averages_buffers)
-        elif self.buffers:
-            self.buffers.restore()
+        self.settle_buffers(totals)
         for param in self.optimizer.params:
             param.grad = None
         self.rates = self.optimizer.rates()
-        self.state.phase = self.metrics.pending = self.buffers = None
-        self.guard.record(totals.skip_reason, self.state.step)
+        self._logged = self.metrics.pending or []
+        self.state.phase = self.metrics.pending = None
         return totals
+
+    def settle_buffers(self, totals: Totals) -> None:
+        """A skipped update leaves them as they were. After any other, all ranks get the same."""
+        if totals.skip_reason is None:
+            self.share_buffers()
+        else:
+            self.buffers.restore()
+
+    def share_buffers(self) -> None:
+        if self.world.size > 1:
+            equalize(list(self.modules.buffers().values()), self._averages_buffers)
+
+    def finish(self, totals: Totals) -> None:
+        """Log and count the update, once every phase of the step has been run."""
+        if totals.skip_reason is None:
+            self._log(totals)
+        self.guard.record(totals.skip_reason, self.state.step)
 
     @functools.cached_property
     def _other_params(self) -> list[Tensor]:
@@ -243,7 +272,7 @@ class Updater:
 
     def _log(self, totals: Totals) -> None:
         means = self.metrics.means
-        for name, value, weight in self.metrics.pending or ():
+        for name, value, weight in self._logged:
             if name not in ("loss", "grad_norm"):
                 means.add(self.prefix + name, value, weight / totals.weight)
         if self.world.is_main:  # These two are over all ranks already.
@@ -264,8 +293,8 @@ class Updater:
         return found
 
 
-def _multiply_gradients(params: list[Tensor], factor: float) -> None:
-    if factor != 1:
+def multiply_gradients(params: list[Tensor], factor: float | Tensor) -> None:
+    if isinstance(factor, Tensor) or factor != 1:
         grads = [torch_private.local(param.grad) for param in params if param.grad is not None]
         torch_private.each("mul_", grads, factor)
 

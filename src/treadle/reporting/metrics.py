@@ -17,7 +17,7 @@ from treadle.errors import ConfigError
 from treadle.reporting.loggers import Loggers
 from treadle.reporting.progress import Progress, Speed
 from treadle.state import State
-from treadle.system import devices
+from treadle.system import backends, devices
 
 Scalar = Tensor | float
 
@@ -123,7 +123,7 @@ class Means:
 
     def add(self, name: str, value: Scalar, weight: float) -> None:
         if isinstance(value, Tensor):
-            value = value.to(devices.widest_float(value.device))
+            value = value.to(backends.widest_float(value.device))
         total, weights = self._sums.get(name, (0.0, 0.0))
         self._sums[name] = total + value * weight, weights + weight
 
@@ -141,9 +141,10 @@ class Means:
         self._sums.clear()
 
     def state_dict(self) -> dict[str, Any]:
+        totals = devices.read([total for total, _ in self._sums.values()])
         return {
-            name: {"total": devices.read(total), "weight": weight, "values": [], "weights": []}
-            for name, (total, weight) in self._sums.items()
+            name: {"total": total, "weight": weight, "values": [], "weights": []}
+            for total, (name, (_, weight)) in zip(totals, self._sums.items(), strict=True)
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -1,18 +1,25 @@
 """TensorBoard event files, written without a background thread so that a kill loses nothing."""
 
 import re
+import struct
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import google_crc32c
 import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary
 
 from treadle.config.schema import to_yaml
+
+
+def _checked(data: bytes) -> bytes:
+    """With TFRecord's masked checksum. TensorBoard's own takes 0.3 s for a megabyte of picture."""
+    crc = google_crc32c.value(data)
+    return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
 class TensorBoardLogger:
@@ -22,7 +29,6 @@ class TensorBoardLogger:
         stamps = [int(m[1]) for name in names if (m := re.search(r"tfevents\.(\d+)", name))]
         stamp = max([int(time.time()), *(earlier + 1 for earlier in stamps)])
         self._file = (run_dir / f"events.out.tfevents.{stamp}.treadle").open("wb", buffering=0)
-        self._records = RecordWriter(self._file)
         self._write(0, file_version="brain.Event:2")
         # Readers take the first START as the run's own. A later one discards from its step on.
         self._write(step, session_log=SessionLog(status=SessionLog.START))
@@ -30,7 +36,8 @@ class TensorBoardLogger:
         self.log_text(step, "config", f"```yaml\n{text}```")
 
     def _write(self, step: int, **content: Any) -> None:
-        self._records.write(Event(wall_time=time.time(), step=step, **content).SerializeToString())
+        event = Event(wall_time=time.time(), step=step, **content).SerializeToString()
+        self._file.write(_checked(struct.pack("<Q", len(event))) + _checked(event))
 
     def log_scalars(self, step: int, values: Mapping[str, float]) -> None:
         entries = [Summary.Value(tag=name, simple_value=value) for name, value in values.items()]

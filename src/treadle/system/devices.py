@@ -4,55 +4,80 @@ import functools
 import gc
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from treadle.errors import ConfigError, TreadleError
+from treadle.system import backends, cuda
 from treadle.system.snapshot import Snapshot
 
 
 def choose_device(name: str, local_rank: int | None) -> torch.device:
-    if name == "auto":
-        # Ranks cannot talk over MPS, so launched ones use the CPU.
-        mps = local_rank is None and torch.backends.mps.is_available()
-        name = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"
-    device = torch.device(name)
-    if device.type == "mps":
-        if not torch.backends.mps.is_available():
-            raise ConfigError("device 'mps' is not available here. Use device: auto or cpu.")
-        return torch.device("mps", 0)
-    if device.type != "cuda":
+    backends.accelerator.cache_clear()  # A plug-in may have been imported since.
+    device = _usual_device(local_rank) if name == "auto" else torch.device(name)
+    if not backends.is_accelerator(device):
         return device
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    count = _count(device)
     index: int | None = device.index
     if index is None and count:
         # A scheduler may show each task only its own GPU.
-        index = torch.cuda.current_device() if local_rank is None or count == 1 else local_rank
+        alone = local_rank is None or count == 1
+        index = backends.call(device, "current_device") or 0 if alone else local_rank
     if index is None or index >= count:
         rank = "" if local_rank is None else f" for local rank {local_rank}"
         raise ConfigError(
-            f"device '{name}' is not available{rank}: torch {torch.__version__} sees {count} CUDA "
-            "device(s). Use device: auto or cpu, or start no more ranks than there are GPUs."
+            f"device '{name}' is not available{rank}: torch {torch.__version__} sees {count} "
+            f"{device.type.upper()} device(s). Use device: auto or cpu, or start no more ranks "
+            "than there are devices."
         )
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+    backends.call(device, "set_device", index)
+    return torch.device(device.type, index)
 
 
-def widest_float(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
+def _usual_device(local_rank: int | None) -> torch.device:
+    found = backends.accelerator()
+    # Ranks cannot talk over MPS, so launched ones use the CPU.
+    if found is None or not _count(found) or (found.type == "mps" and local_rank is not None):
+        return torch.device("cpu")
+    return torch.device(found.type)
 
 
-def read(value: Tensor | float) -> float:
-    """Wait for the device and fetch a scalar. The meta device has no values, and gives zero."""
-    return 0.0 if getattr(value, "is_meta", False) else float(value)
+def _count(device: torch.device) -> int:
+    if not backends.call(device, "is_available"):
+        return 0
+    return int(backends.call(device, "device_count") or 1)
+
+
+def move(module: nn.Module, device: torch.device) -> None:
+    """In place. On some plug-ins `to` makes new parameters, which no optimiser would know."""
+    swaps = torch.__future__.get_swap_module_params_on_conversion()
+    with Snapshot().on_restore(torch.__future__.set_swap_module_params_on_conversion, swaps):
+        if backends.is_accelerator(device) and not backends.takes_over_tensors(device):
+            torch.__future__.set_swap_module_params_on_conversion(True)
+        module.to(device)
+
+
+def identity(device: torch.device) -> str | None:
+    """The same for two processes only if they share an accelerator. None if there is no telling."""
+    found = getattr(backends.call(device, "get_device_properties", device), "uuid", None)
+    return None if found is None else str(found)
+
+
+def read(scalars: Sequence[Tensor | float]) -> list[float]:
+    """With one wait for the device. The meta device has no values, and gives zeros."""
+    queued = [x for x in scalars if isinstance(x, Tensor) and not x.is_cpu]
+    has_values = queued and not queued[0].is_meta
+    fetched = iter(torch.stack(queued).tolist() if has_values else [0.0] * len(queued))
+    return [next(fetched) if isinstance(x, Tensor) and not x.is_cpu else float(x) for x in scalars]
 
 
 def synchronize(device: torch.device) -> None:
-    if device.type in ("cuda", "mps"):
-        getattr(torch, device.type).synchronize()
+    own = backends.call(device, "current_device") in (None, device.index)
+    backends.call(device, "synchronize", *[] if own else [device])  # MPS's takes no argument.
 
 
 class UnrecoverableMemoryError(TreadleError, torch.OutOfMemoryError):
@@ -68,7 +93,7 @@ class UnrecoverableMemoryError(TreadleError, torch.OutOfMemoryError):
 
 def is_out_of_memory(error: BaseException) -> bool:
     # The CPU and MPS allocators raise a plain RuntimeError.
-    signs = ("DefaultCPUAllocator:", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    signs = ("DefaultCPUAllocator:", "out of memory", cuda.OUT_OF_MEMORY)
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
         isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     )
@@ -87,8 +112,7 @@ def keep_freed_host_memory() -> None:
 def release_memory(device: torch.device) -> None:
     """Within an `except` block this frees little, as the traceback holds the activations."""
     gc.collect()
-    if device.type in ("cuda", "mps"):
-        getattr(torch, device.type).empty_cache()
+    backends.call(device, "empty_cache")
 
 
 def memory_metrics(device: torch.device) -> dict[str, float]:
@@ -99,10 +123,9 @@ def memory_metrics(device: torch.device) -> dict[str, float]:
         metrics["memory_mb"] = pages * os.sysconf("SC_PAGE_SIZE") / 1e6
     elif peak := peak_process_memory_mb():
         metrics["memory_mb"] = peak
-    if device.type == "cuda":
-        metrics["device_memory_mb"] = torch.cuda.max_memory_allocated(device) / 1e6
-    elif device.type == "mps":
-        metrics["device_memory_mb"] = torch.mps.driver_allocated_memory() / 1e6
+    held = backends.call(device, "max_memory_allocated", device)
+    if held := held or backends.call(device, "driver_allocated_memory"):
+        metrics["device_memory_mb"] = held / 1e6
     return metrics
 
 
@@ -115,20 +138,18 @@ def peak_process_memory_mb() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
 
 
-def switched(matmul_precision: str | None, deterministic: bool) -> Snapshot:
-    """Set torch's global switches. Restoring the snapshot sets them back."""
+def switched(matmul_precision: str | None, deterministic: bool, strict: bool = True) -> Snapshot:
+    """Set torch's global switches. Restoring the snapshot sets them back.
+
+    Unless `strict`, an operation that has no deterministic kernel only warns.
+    """
     before = Snapshot()
     if matmul_precision is not None:
-        before.on_restore(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-        torch.set_float32_matmul_precision(matmul_precision)
+        before.on_restore(cuda.matmul_precision(matmul_precision).restore)
     if deterministic:
         warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
         set_back = functools.partial(torch.use_deterministic_algorithms, warn_only=warn_only)
         before.on_restore(set_back, torch.are_deterministic_algorithms_enabled())
-        before.attributes([(torch.backends.cudnn, "benchmark")])
-        if "CUBLAS_WORKSPACE_CONFIG" not in os.environ:
-            before.on_restore(os.environ.pop, "CUBLAS_WORKSPACE_CONFIG", None)
-            os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-        torch.use_deterministic_algorithms(True)
-        torch.backends.cudnn.benchmark = False
+        before.on_restore(cuda.deterministic().restore)
+        torch.use_deterministic_algorithms(True, warn_only=not strict)
     return before

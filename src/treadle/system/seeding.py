@@ -7,6 +7,8 @@ import random
 import numpy as np
 import torch
 
+from treadle.system import backends
+
 
 @functools.lru_cache(maxsize=64)
 def derive(*parts: int | str) -> int:
@@ -33,15 +35,21 @@ def seed_host(seed: int) -> None:
 
 
 def seed_loading(seed: int) -> None:
-    """A loader in the main process may augment on the GPU."""
+    """A loader in the main process may augment on the accelerator."""
     seed_host(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.default_generators[torch.cuda.current_device()].manual_seed(seed)
+    device = backends.accelerator()
+    if device is not None and backends.call(device, "is_initialized"):
+        _seed_device(seed, device)
 
 
 def seed_all(seed: int, device: torch.device) -> None:
     seed_host(seed)
-    if device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(seed)
-    elif device.type == "mps":
-        torch.mps.manual_seed(seed)
+    if device.type != "cpu":
+        _seed_device(seed, device)
+
+
+def _seed_device(seed: int, device: torch.device) -> None:
+    if backends.lookup(device, "manual_seed"):
+        backends.call(device, "manual_seed", seed)
+    else:
+        backends.call(device, "manual_seed_all", seed)

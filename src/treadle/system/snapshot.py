@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treadle.system import backends
 from treadle.system.torch_private import local
 
 
@@ -85,9 +86,8 @@ class Snapshot(AbstractContextManager["Snapshot"]):
         self.on_restore(random.setstate, random.getstate())
         self.on_restore(np.random.set_state, np.random.get_state())
         self.on_restore(torch.set_rng_state, torch.get_rng_state())
-        if device.type in ("cuda", "mps"):
-            backend = getattr(torch, device.type)
-            self.on_restore(backend.set_rng_state, backend.get_rng_state(device), device)
+        if (state := backends.generator_state(device)) is not None:
+            self.on_restore(backends.call, device, "set_rng_state", state, device)
         return self
 
 

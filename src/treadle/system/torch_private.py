@@ -6,13 +6,15 @@ Each is looked up when it is used. If a later torch has dropped it, the public c
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
 
 _OPTIMIZER_MODULE: Any = importlib.import_module("torch.optim.optimizer")
+_COMPILED = itertools.count()
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
@@ -34,6 +36,25 @@ def each(operation: str, tensors: Sequence[Tensor], *arguments: Any) -> None:
     for index, tensor in enumerate(tensors):
         own = [value[index] if isinstance(value, list) else value for value in arguments]
         getattr(tensor, operation)(*own)
+
+
+def each_by_dtype(operation: str, targets: list[Tensor], sources: list[Tensor], *rest: Any) -> None:
+    """A list of mixed dtypes would take a kernel for each tensor."""
+    groups: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
+    for target, source in zip(targets, sources, strict=True):
+        own_targets, own_sources = groups.setdefault(target.dtype, ([], []))
+        own_targets.append(target)
+        own_sources.append(source)
+    for group in groups.values():
+        each(operation, *group, *rest)
+
+
+def version(tensor: Tensor) -> tuple[int, int] | None:
+    """Changes when torch writes to the tensor, or another takes its place. None if unknown."""
+    try:
+        return id(tensor), tensor._version
+    except (AttributeError, RuntimeError):  # An inference tensor has none.
+        return None
 
 
 # Sharded tensors, told by attribute because importing DTensor takes half a second
@@ -74,14 +95,22 @@ def has_step_pre_hooks(optimizer: Any) -> bool:
     return bool(getattr(optimizer, "_optimizer_step_pre_hooks", True))
 
 
-def _wrapper_is_idle(optimizer: Any) -> bool:
+def has_step_hooks(optimizer: Any) -> bool:
     try:
-        return optimizer.step.__code__ is _wrapper_code() and not (
+        return bool(
             optimizer._optimizer_step_pre_hooks
             or optimizer._optimizer_step_post_hooks
             or _OPTIMIZER_MODULE._global_optimizer_pre_hooks
             or _OPTIMIZER_MODULE._global_optimizer_post_hooks
-            or torch._C._autograd._profiler_enabled()
+        )
+    except AttributeError:
+        return True
+
+
+def _wrapper_is_idle(optimizer: Any) -> bool:
+    try:
+        return optimizer.step.__code__ is _wrapper_code() and not (
+            has_step_hooks(optimizer) or torch._C._autograd._profiler_enabled()
         )
     except AttributeError:
         return False
@@ -171,9 +200,28 @@ def compile_in_place(module: Any) -> Callable[[], None]:
     def call(*arguments: Any, **options: Any) -> Any:
         return module._call_impl(*arguments, **options)
 
+    # Dynamo keeps its graphs, its limit on them and its guesses at shapes by the code's name.
+    call.__code__ = call.__code__.replace(co_name=f"call_{type(module).__name__}_{next(_COMPILED)}")
     before = module._compiled_call_impl
     module._compiled_call_impl = before or torch.compile(call)
     return functools.partial(setattr, module, "_compiled_call_impl", before)
+
+
+@contextlib.contextmanager
+def autocast_kernels(device_type: str, kernels: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """For the time being, run aten's operations of these names so, unless autocast has a rule."""
+    built_in = device_type in ("cuda", "xpu", "mps", "mtia", "hpu", "xla")
+    key = "Autocast" + (device_type.upper() if built_in else "PrivateUse1")
+    has_rule = getattr(torch._C, "_dispatch_has_kernel_for_dispatch_key", lambda *_: False)
+    library = torch.library.Library("aten", "IMPL")
+    for name, kernel in kernels.items():
+        if not has_rule(f"aten::{name}", key):
+            library.impl(name, kernel, key)
+    try:
+        yield
+    finally:
+        if hasattr(library, "_destroy"):  # Otherwise the garbage collector does it.
+            library._destroy()
 
 
 # Data loaders

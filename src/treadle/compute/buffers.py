@@ -1,0 +1,91 @@
+"""A forward changes buffers, which an update that is then skipped must take back."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle.compute.modules import Modules
+from treadle.system import torch_private
+from treadle.system.snapshot import Snapshot
+
+_LARGE_BYTES = 2**20
+_UPDATES_BETWEEN_COMPARISONS = 100
+
+
+class BufferBackup:
+    """Copies the buffers before each update, into memory that it keeps, with a kernel per dtype.
+
+    A large one that an update has left as it was, such as a mask or a mesh, is not copied again
+    until torch counts a write to it. Writes through `.data` are not counted, so it is also
+    compared with its copy now and then.
+    """
+
+    def __init__(self, modules: Modules) -> None:
+        self._modules = modules
+        self._places: list[tuple[Any, str]] = []
+        self._live: list[Tensor] = []
+        self._copies: list[Tensor] = []
+        #: The versions of the constant ones, by their place in those lists.
+        self._constant: dict[int, object] = {}
+        self._taken = 0
+
+    def take(self) -> None:
+        if not self._modules.buffer_places:
+            return
+        self._places = self._modules.filled_buffers()
+        self._live = live = [getattr(*place) for place in self._places]
+        self._identities = Snapshot().attributes(self._places)
+        if list(map(_form, live)) != list(map(_form, self._copies)):
+            self._copies = [tensor.detach().clone() for tensor in live]
+            self._constant, self._taken = {}, 0
+        elif self._taken % _UPDATES_BETWEEN_COMPARISONS == 1:
+            self._constant = {
+                index: torch_private.version(tensor)
+                for index, (tensor, copy) in enumerate(zip(live, self._copies, strict=True))
+                if tensor.nbytes > _LARGE_BYTES and not tensor.is_meta and torch.equal(tensor, copy)
+            }
+        self._taken += 1
+        live, copies = self._changing()
+        _copy(copies, live)
+
+    def _changing(self) -> tuple[list[Tensor], list[Tensor]]:
+        for index, version in list(self._constant.items()):
+            if version is None or version != torch_private.version(self._live[index]):
+                del self._constant[index]
+        chosen = [index for index in range(len(self._live)) if index not in self._constant]
+        return [self._live[i] for i in chosen], [self._copies[i] for i in chosen]
+
+    def restore(self) -> None:
+        if not self._live:
+            return
+        self._identities.restore()
+        for index in list(self._constant):
+            if not self._live[index].isfinite().all():
+                del self._constant[index]
+        live, copies = self._changing()
+        for tensor, copy in zip(live, copies, strict=True):
+            if tensor.shape != copy.shape:
+                tensor.data = torch.empty_like(copy)
+        _copy(live, copies)
+
+    def can_restore_on_device(self) -> bool:
+        """Not if a forward has given one another shape."""
+        now = [getattr(*place) for place in self._places]
+        return list(map(_form, now)) == list(map(_form, self._copies))
+
+    @torch.no_grad()
+    def restore_where(self, condition: Tensor) -> None:
+        """Without waiting to learn whether the condition holds."""
+        self._live = [getattr(*place) for place in self._places]
+        for tensor, copy in zip(*self._changing(), strict=True):
+            tensor.copy_(torch.where(condition, copy, tensor))
+
+
+def _form(tensor: Tensor | None) -> tuple[Any, ...]:
+    return () if tensor is None else (tensor.shape, tensor.dtype)
+
+
+@torch.no_grad()
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch_private.each_by_dtype("copy_", targets, sources)

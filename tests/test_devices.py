@@ -1,0 +1,26 @@
+"""Runs tests/device in processes of their own, since a simulated device cannot be removed."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.support import ROOT, child_environment, python
+
+
+@pytest.mark.skipif(not hasattr(torch._C, "_acc"), reason="needs back ends written in Python")
+@pytest.mark.parametrize("device", ["sim", "bare"])
+def test_on_a_simulated_device(device):
+    environment = child_environment() | {"TREADLE_TEST_DEVICE": device}
+    done = python("-m", "pytest", "-q", "--tb=short", ROOT / "tests/device", env=environment)
+    assert done.returncode == 0, done.stdout[-8000:]
+
+
+def test_make_gpu_runs_at_toy_size_on_the_cpu():
+    command = ["make", "-C", ROOT, "gpu", f"PYTHON={sys.executable}", "ARGS=--device cpu --toy"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, (done.stdout + done.stderr)[-8000:]
+    assert re.search(r"Resume is exact +3 passed", done.stdout)
+    assert re.search(r"GPT-2-small, bf16 +\d\.\d+ ", done.stdout)
