@@ -19,7 +19,7 @@ lint: $(VENV)/.with-dev
 bench: $(VENV)/.with-peers
 	$(BIN)/python -m benchmarks $(ARGS)
 
-soak: $(VENV)/.with-examples
+soak: $(VENV)/.with-dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 # With the machine's own Python and torch, and whatever gpu-packages has brought along.

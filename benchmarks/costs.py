@@ -15,8 +15,9 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import treadle
-from benchmarks import tasks
+from benchmarks import object_store, tasks
 from benchmarks.harness import report, take_turns, timed
+from treadle.checkpoint.urls import locate
 from treadle.system import devices
 
 
@@ -35,9 +36,8 @@ class Heavy(tasks.Classifier):
     def train_step(self, batch):
         if self._began:
             self._pauses.append(time.perf_counter() - self._began)
-            while not Path(
-                self.config.run_dir, f"checkpoints/step-{self.state.step:08d}.pt"
-            ).exists():
+            path = locate(self.config.run_dir) / "checkpoints" / f"step-{self.state.step:08d}.pt"
+            while not path.exists():
                 self._memory.append(_resident())
                 time.sleep(0.05)
             time.sleep(0.5)
@@ -50,22 +50,28 @@ class Heavy(tasks.Classifier):
         self._began = time.perf_counter()
 
 
-def pause(options):
+def _pause(options, run_dir, title):
     task = tasks.mlp(options.device)
     model = task.model()
     model[0].ballast = nn.ParameterList(
         nn.Parameter(torch.rand(1_250_000), False) for _ in range(100)
     )
-    with tempfile.TemporaryDirectory() as folder:
-        config = {"max_steps": options.repeats + 2, "save_every": "1 step", "run_dir": folder}
-        trainer = Heavy(model, task.loader(), config=config | {"device": options.device})
-        trainer.fit()
+    config = {"max_steps": options.repeats + 2, "save_every": "1 step", "run_dir": run_dir}
+    trainer = Heavy(model, task.loader(), config=config | {"device": options.device})
+    trainer.fit()
     results = {
         "torch.save": trainer._plain[1:],
         "Treadle's pause, after the first": trainer._pauses[1:],
     }
-    report("A 500 MB checkpoint", results)
+    report(title, results)
     print(f"  extra memory: {max(trainer._memory) - trainer._memory[0]:.0f} MB")
+
+
+def pause(options):
+    with tempfile.TemporaryDirectory() as folder:
+        _pause(options, folder, "A 500 MB checkpoint")
+    with object_store.serving():
+        _pause(options, f"{object_store.BUCKET}/run", "The same, in an object store")
 
 
 def importing(options):

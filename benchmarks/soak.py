@@ -1,105 +1,184 @@
-"""Kills one run at random moments, and compares its end with that of an unbroken run.
+"""Mixes faults into one run in an object store, and compares its end with an unbroken run's.
 
-python -m benchmarks.soak [--kills 200]
+python -m benchmarks.soak [--faults 200]
 """
 
 import argparse
+import collections
+import contextlib
 import json
+import logging
 import multiprocessing
 import os
 import random
+import resource
+import shutil
 import signal
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from treadle import SupervisedTrainer
+from benchmarks import object_store
+from treadle import CheckpointError, SupervisedTrainer
+
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+RAISING = ("loader", "validation", "step", "hook")
+KINDS = ("kill", "signal", "exception", "full disk", "outage", "wiped disk")
+STEPS_FOR_EACH_FAULT = 30
+EXPECTED = 77
+
+
+class Planted(Exception):
+    pass
 
 
 class Noisy(Dataset):
+    def __init__(self, raises):
+        self.raises = raises
+
     def __len__(self):
         return 500
 
     def __getitem__(self, index):
+        if self.raises.value:
+            raise Planted
         x = torch.linspace(0, index, 16).sin()
         return x + 0.1 * (torch.randn(16) + np.random.rand() + random.random()), index % 4
 
 
-def train(run_dir, steps, started):
-    os.setsid()  # A group of its own, so that the kill takes its worker too and nothing else.
+class Victim(SupervisedTrainer):
+    """After `delay` steps it brings `fault` on itself, or tells the parent to strike."""
+
+    def reach(self, place):
+        if self._taken > self._delay and self._fault == place:
+            raise Planted
+
+    def train_step(self, batch):
+        self.reach("step")
+        return super().train_step(batch)
+
+    def valid_step(self, batch):
+        self.reach("validation")
+        return super().valid_step(batch)
+
+    def on_step_end(self):
+        self._taken += 1
+        self.reach("hook")
+        if self._taken == self._delay:
+            self._ripe.send(True)
+            self.train_loader.dataset.raises.value = self._fault == "loader"
+            if self._fault == "full disk":
+                resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, resource.RLIM_INFINITY))
+
+
+def train(place, steps, fault, delay, ripe):
+    os.setsid()  # A group of its own, so that a signal takes its worker too and nothing else.
+    logging.disable()
     torch.set_num_threads(1)
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(16, 64), nn.BatchNorm1d(64), nn.Dropout(0.2), nn.Linear(64, 4))
-    config = {"run_dir": run_dir, "max_steps": steps, "accumulate": 2, "ema": True, "top_k": 2}
+    config = place | {"max_steps": steps, "accumulate": 2, "ema": True, "top_k": 2}
     config |= {"save_every": "7 steps", "log_every": "10 steps", "validate_every": "25 steps"}
     config |= {"schedules": {"lr": {"warmup": "5%"}}, "progress": "off", "device": "cpu"}
+    data = [Noisy(multiprocessing.RawValue("b")) for _ in range(2)]
     loaders = (
-        DataLoader(Noisy(), 16, shuffle=True, num_workers=1, multiprocessing_context="fork"),
-        DataLoader(Noisy(), 250),
+        DataLoader(data[0], 16, shuffle=True, num_workers=1, multiprocessing_context="fork"),
+        DataLoader(data[1], 250),
     )
-    trainer = SupervisedTrainer(model, *loaders, config, loss=F.cross_entropy)
-    started.send(True)
-    trainer.fit()
+    trainer = Victim(model, *loaders, config, loss=F.cross_entropy)
+    trainer._fault, trainer._delay, trainer._ripe, trainer._taken = fault, delay, ripe, 0
+    try:
+        history = trainer.fit().history
+    except (Planted, KeyboardInterrupt, SystemExit):
+        os._exit(EXPECTED)
+    except CheckpointError:
+        if fault == "full disk":
+            os._exit(EXPECTED)
+        raise
+    ripe.send([(row["step"], row.get("train/loss"), row.get("valid/loss")) for row in history])
 
 
-def attempt(context, run_dir, steps, lifetime=None):
-    """Returns whether the run was killed before it finished."""
-    listening, started = context.Pipe(duplex=False)
-    process = context.Process(target=train, args=(run_dir, steps, started))
+def attempt(context, place, steps, kind=None, chooser=None, relay=None):
+    """Returns the run's history if it has finished, and None if the fault has ended it."""
+    fault = chooser.choice(RAISING) if kind == "exception" else kind
+    delay = chooser.randint(1, STEPS_FOR_EACH_FAULT) if kind else 0
+    listening, ripe = context.Pipe(duplex=False)
+    process = context.Process(target=train, args=(place, steps, fault, delay, ripe))
     process.start()
-    started.close()
-    listening.recv()
-    process.join(lifetime)
-    if process.is_alive():
-        os.killpg(process.pid, signal.SIGKILL)
-        process.join()
-    if process.exitcode not in (0, -signal.SIGKILL):
-        sys.exit(f"The run failed with status {process.exitcode}.")
-    return process.exitcode != 0
+    ripe.close()
+    history = None
+    with contextlib.suppress(EOFError):
+        while (history := listening.recv()) is True:
+            history = None
+            strike(process.pid, kind, chooser, relay)
+    process.join()
+    if kind == "wiped disk":
+        shutil.rmtree(place["local_dir"])
+    if process.exitcode not in (0, EXPECTED, -signal.SIGKILL):
+        sys.exit(f"The run failed with status {process.exitcode}, under: {fault}.")
+    return history
 
 
-def outcome(run_dir):
-    saved = torch.load(max(Path(run_dir).glob("checkpoints/step-*.pt")), weights_only=True)
+def strike(group, kind, chooser, relay):
+    time.sleep(chooser.uniform(0, 0.05))
+    if kind == "outage":  # It passes while a signalled run waits to upload.
+        relay.down = True
+        time.sleep(0.05)
+    if kind in ("signal", "outage"):
+        os.killpg(group, chooser.choice(SIGNALS))
+    if kind == "outage":
+        time.sleep(chooser.uniform(0, 0.5))
+        relay.down = False
+    if kind in ("kill", "wiped disk"):
+        os.killpg(group, signal.SIGKILL)
+
+
+def outcome(run_dir, history):
+    paths = sorted(Path(run_dir).glob("checkpoints/step-*.pt"))
+    saved = torch.load(paths[-1], weights_only=True)
     moments = saved["optimizers"]["train"]["optimizer"]["state"].values()
     tensors = [t for part in (saved["model"], saved["ema"], *moments) for t in part.values()]
     rows = map(json.loads, Path(run_dir, "metrics.jsonl").read_text().splitlines())
-    logs = [(row["step"], row.get("train/loss"), row.get("valid/loss")) for row in rows]
-    files = sorted(path.name for path in Path(run_dir, "checkpoints").iterdir())
     return {
-        "weights, average and optimiser": [t.tolist() for t in tensors],
-        "logs": logs,
-        "files": files,
+        "weights, EMA and optimiser": [t.tolist() for t in tensors],
+        "logs": [(row["step"], row.get("train/loss"), row.get("valid/loss")) for row in rows],
+        "history": history,
+        "checkpoints": [path.name for path in paths],
     }
 
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("--kills", type=int, default=200)
-    kills = parser.parse_args().kills
+    parser.add_argument("--faults", "--kills", type=int, default=200)
+    wanted = parser.parse_args().faults
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        ["treadle.trainer", "treadle.reporting.tensorboard", "torch._dynamo"]
-    )
-    steps, chooser = 50 * kills + 100, random.Random(0)
-    with tempfile.TemporaryDirectory() as unbroken, tempfile.TemporaryDirectory() as killed:
-        began = time.perf_counter()
-        attempt(context, unbroken, steps)
-        # Lives that add up to most of the run, so that the kills fall all over it.
-        longest = 1.3 * (time.perf_counter() - began) / kills
-        done = 0
-        while done < kills and attempt(context, killed, steps, chooser.uniform(0, longest)):
-            done += 1
-        reached = max(Path(killed).glob("checkpoints/step-*.pt"), default=Path("the start")).stem
-        attempt(context, killed, steps)
-        ours, theirs = outcome(killed), outcome(unbroken)
-    print(f"{done} kills in a run of {steps} steps, the last after {reached}.")
+    slow = ["treadle.trainer", "treadle.reporting.tensorboard", "torch._dynamo", "s3fs"]
+    context.set_forkserver_preload(slow)
+    steps, chooser = STEPS_FOR_EACH_FAULT * wanted + 100, random.Random(0)
+    done = collections.Counter()
+    with tempfile.TemporaryDirectory() as scratch, object_store.serving() as relay:
+        unbroken, copy = f"{scratch}/unbroken", f"{scratch}/copy"
+        theirs = outcome(unbroken, attempt(context, {"run_dir": unbroken}, steps))
+        place = {"run_dir": f"{object_store.BUCKET}/run", "local_dir": f"{scratch}/disk"}
+        while done.total() < wanted:
+            if attempt(context, place, steps, kind := chooser.choice(KINDS), chooser, relay):
+                break
+            done[kind] += 1
+        store = fsspec.filesystem("s3", use_listings_cache=False)
+        reached = max(store.glob(f"{place['run_dir']}/checkpoints/step-*.pt"), default="the start")
+        history = attempt(context, place, steps)
+        store.get(place["run_dir"], copy, recursive=True)
+        ours = outcome(copy, history)
+    print(f"{done.total()} faults in a run of {steps} steps, up to {Path(reached).stem}:")
+    print("  " + ", ".join(f"{count} x {kind}" for kind, count in done.items()))
     for name in ours:
         print(f"  {name}: {'identical' if ours[name] == theirs[name] else 'DIFFERENT'}")
     sys.exit(ours != theirs)

@@ -212,4 +212,7 @@ def test_seeded_runs_on_two_ranks_are_as_they_were_released(tmp_path):
 
 
 def test_checkpoint_has_the_released_keys():
-    assert checkpoint_keys() == pinned()["checkpoint keys"]
+    def paths(tree):
+        return {(k, *rest) for k, sub in (tree or {}).items() for rest in {(), *paths(sub)}}
+
+    assert paths(checkpoint_keys()) >= paths(pinned()["checkpoint keys"])

@@ -66,7 +66,7 @@ def sharded(**config):
 def continued(fixture, build):
     """The trainer after continuing to step 12, and what it held when it began."""
     shutil.copytree(FIXTURES / fixture, "old")
-    assert newest("old")["format"] == 1 and main(["show", "old"]) == 0
+    assert newest("old")["format"] == int(fixture.split("-")[1]) and main(["show", "old"]) == 0
     trainer, began = build(run_dir="old", max_steps=12, seed=0), {}
     treadle.load_config("old/config.yaml", config_class=trainer.config_class)
     treadle.load_weights(build(max_steps=1).model, "old", "last", ema=bool(trainer.config.ema))
@@ -87,6 +87,8 @@ def continued(fixture, build):
         ("format-1", plain),
         ("format-1-operator", operator),
         pytest.param("format-1-sharded", sharded, marks=needs_fsdp),
+        ("format-2", plain),
+        pytest.param("format-2-sharded", sharded, marks=needs_fsdp),
     ],
 )
 def test_stored_run_ends_like_an_unbroken_one(fixture, build, caplog):
@@ -101,8 +103,17 @@ def test_stored_run_ends_like_an_unbroken_one(fixture, build, caplog):
     assert trainer.state.extra == unbroken.state.extra
 
 
-def test_stored_logs_and_their_half_filled_averages_continue():
-    continued("format-1", plain)
+@pytest.mark.parametrize("fixture", ["format-1", "format-2"])
+def test_stored_history_stays_whole_without_the_log(fixture):
+    shutil.copytree(FIXTURES / fixture, "old", ignore=shutil.ignore_patterns("metrics.jsonl"))
+    for steps in (10, 12):
+        history = plain(run_dir="old", max_steps=steps, seed=0).fit().history
+    assert [row["step"] for row in history] == [4, 5, 7, 8, 10, 12] and newest("old")["format"] == 2
+
+
+@pytest.mark.parametrize("fixture", ["format-1", "format-2"])
+def test_stored_logs_and_their_half_filled_averages_continue(fixture):
+    continued(fixture, plain)
     plain(run_dir="new", max_steps=12, seed=0).fit()
     assert [row["step"] for row in rows("old")] == [4, 5, 7, 8, 10, 12]
     assert rows("old")[3] == pytest.approx(rows("new")[2], abs=1e-9)

@@ -9,6 +9,8 @@ from typing import Any
 
 from treadle import __version__
 from treadle.checkpoint import files
+from treadle.checkpoint.history import earlier_rows
+from treadle.checkpoint.urls import Location, locate, same
 from treadle.errors import CheckpointError, ConfigError, TreadleError, import_extra, listing
 from treadle.reporting import jsonl, plots
 
@@ -19,11 +21,11 @@ def make_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="command")
 
     show = commands.add_parser("show", help="a run's state, checkpoints and latest metrics")
-    show.add_argument("run", type=Path, metavar="RUN")
+    show.add_argument("run", type=str, metavar="RUN")
     show.set_defaults(action=_show)
 
     plot = commands.add_parser("plot", help="draw the curves of one or more runs to a PNG file")
-    plot.add_argument("runs", type=Path, nargs="+", metavar="RUN")
+    plot.add_argument("runs", type=str, nargs="+", metavar="RUN")
     plot.add_argument(
         "-o", "--out", type=Path, default=Path("curves.png"), help="default: curves.png"
     )
@@ -33,8 +35,8 @@ def make_parser() -> argparse.ArgumentParser:
     plot.set_defaults(action=_plot)
 
     export = commands.add_parser("export", help="write weights as a plain state dict")
-    export.add_argument("run", type=Path, metavar="RUN", help="a run folder or a checkpoint")
-    export.add_argument("out", type=Path, metavar="OUT", help="a .pt or a .safetensors file")
+    export.add_argument("run", type=str, metavar="RUN", help="a run folder or a checkpoint")
+    export.add_argument("out", type=str, metavar="OUT", help="a .pt or a .safetensors file")
     export.add_argument("--which", default="best", help="best (default), last, a set or a metric")
     export.add_argument("--ema", action="store_true", help="the averaged weights")
     export.add_argument("--part", help="an attribute of the trainer, or a submodule of the model")
@@ -54,46 +56,53 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _is_run(path: Path) -> bool:
+def _is_run(path: Location) -> bool:
     return (path / files.CHECKPOINTS).is_dir() or (path / jsonl.NAME).is_file()
 
 
-def _check_run(run: Path) -> Path:
+def _check_run(run: Location) -> Location:
     if _is_run(run):
         return run
-    if inside := sorted(filter(_is_run, run.glob("*"))):
+    if inside := sorted(map(str, filter(_is_run, run.glob("*")))):
         raise CheckpointError(f"{run} is not a run, but holds these: {listing(inside, 20)}.")
     raise CheckpointError(f"{run} is not a run folder: it has no checkpoints or {jsonl.NAME}.")
 
 
-def _newest(run: Path) -> dict[str, Any] | None:
+def _newest(run: Location) -> tuple[Location, dict[str, Any]] | None:
     from treadle.checkpoint.store import newest_good
 
-    found = newest_good(run / files.CHECKPOINTS)
-    return found and found[1]
+    return newest_good(run / files.CHECKPOINTS)
 
 
-def _rows(run: Path) -> list[dict[str, Any]]:
-    if (rows := jsonl.read_rows(_check_run(run))) or not (saved := _newest(run)):
+def _rows(run: Location) -> list[dict[str, Any]]:
+    if (rows := jsonl.read_rows(_check_run(run))) or not (found := _newest(run)):
         return rows
-    return [json.loads(line) for line in saved["reporter"]["history"].splitlines()]
+    logged = found[1]["reporter"]
+    lines = (earlier_rows(found[0], logged) or []) + logged["history"].splitlines()
+    return [json.loads(line) for line in lines]
 
 
 def _show(options: argparse.Namespace) -> None:
-    rows, folder = _rows(options.run), options.run / files.CHECKPOINTS
-    print(f"run      {options.run}")
-    if saved := _newest(options.run):
+    run = locate(options.run)
+    rows, folder = _rows(run), run / files.CHECKPOINTS
+    print(f"run      {run}")
+    if found := _newest(run):
+        saved = found[1]
         ending = f"finished ({saved['stop_reason']})" if saved["stop_reason"] else "not finished"
         print(f"state    {ending}, saved at step {saved['step']}, epoch {saved['epoch']}")
         work = f"{saved['samples']} samples in {saved['seconds']:.0f} s"
         print(f"         {work}, {saved['skipped_steps']} skipped steps")
         for name in saved["ledger"]["newest"][:1]:
             print(f"newest   {folder / name}")
+        for name in set(saved["ledger"].get("healthy", [])[:1]) - {found[0].name}:
+            print(f"healthy  {folder / name}")
         for metric, top in saved["ledger"]["best"].items():
             for entry in top:
                 print(f"best     {folder / entry['name']}  {metric} {entry['score']:.6g}")
     else:
         print("state    no checkpoint yet")
+    for path in folder.glob(files.RESCUES):
+        print(f"rescue   {path}")
     latest = {name: (row["step"], value) for row in rows for name, value in row.items()}
     latest.pop("step", None)
     print("metrics" if latest else "metrics  none yet")
@@ -103,7 +112,7 @@ def _show(options: argparse.Namespace) -> None:
 
 
 def _plot(options: argparse.Namespace) -> None:
-    plots.plot_runs({str(run): _rows(run) for run in options.runs}, options.out, options.metric)
+    plots.plot_runs({run: _rows(locate(run)) for run in options.runs}, options.out, options.metric)
     print(f"Wrote {options.out}")
 
 
@@ -112,18 +121,16 @@ def _export(options: argparse.Namespace) -> None:
 
     from treadle.checkpoint.finding import read_source, saved_modules, select_weights
 
-    out: Path = options.out
-    if out.resolve() == options.run.resolve() or (
-        out.exists() and files.step_of(out.name) is not None
-    ):
+    out = locate(options.out)
+    if same(out, locate(options.run)) or (out.exists() and files.step_of(out.name) is not None):
         raise ConfigError(
             f"{out} is a checkpoint, which exporting would overwrite. Choose another name."
         )
-    if not out.parent.is_dir():
+    if isinstance(out, Path) and not out.parent.is_dir():
         raise ConfigError(f"there is no folder {out.parent} to write to.")
     content = read_source(options.run, options.which)
     weights = select_weights(content, str(options.run), options.ema, options.part)
-    if out.suffix == ".safetensors":
+    if out.name.endswith(".safetensors"):
         if others := [key for key, value in weights.items() if not isinstance(value, torch.Tensor)]:
             raise ConfigError(
                 f"safetensors cannot hold '{others[0]}', which is no tensor. Export to .pt."

@@ -45,3 +45,14 @@ def import_extra(module: str, extra: str) -> Any:
         raise ConfigError(
             f"this needs {package}, which is in the extra treadle[{extra}]: pip install {package}"
         ) from error
+
+
+def annotate(error: BaseException, place: str, state_is_whole: bool) -> None:
+    """Say where in the run a user's exception arose. It stays the same object, with its text."""
+    vars(error).setdefault("__notes__", []).append(f"Treadle: raised {place}.")
+    vars(error)["_treadle_whole"] = state_is_whole
+
+
+def left_state_whole(error: BaseException) -> bool | None:
+    """None if it has not been annotated."""
+    return vars(error).get("_treadle_whole")

@@ -1,7 +1,6 @@
 """A run's counters, and what it returns."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 
@@ -46,6 +45,7 @@ class Result:
     skipped_steps: int
     stop_reason: str
     best_metric: float | None
-    best_checkpoint: Path | None
-    last_checkpoint: Path | None
-    run_dir: Path
+    #: Each is a `Path`; or for a run in an object store, its URL as a string.
+    best_checkpoint: Any
+    last_checkpoint: Any
+    run_dir: Any

@@ -18,9 +18,8 @@ from treadle.data.stream import Counts, Window
 from treadle.distributed import world
 from treadle.distributed.reducers import Totals
 from treadle.errors import ConfigError
-from treadle.loop import build, checks, starting_hooks, trials
+from treadle.loop import build, checks, failures, starting_hooks, trials
 from treadle.loop.checkpointer import Checkpointer
-from treadle.loop.evaluator import Interrupted
 from treadle.loop.monitor import main_mode
 from treadle.loop.run import Carryover, Run
 from treadle.optim import factory, given
@@ -31,6 +30,7 @@ from treadle.optim.updater import Updater
 from treadle.reporting.metrics import MetricLogger
 from treadle.state import Result, State
 from treadle.system import devices, seeding
+from treadle.system.signals import Interrupted
 from treadle.system.snapshot import Snapshot
 
 Loader = Iterable[Any]
@@ -145,6 +145,9 @@ class Trainer:
     def on_epoch_end(self) -> None: ...
     def on_fit_end(self) -> None: ...
 
+    def on_checkpoint(self, path: Any) -> None:
+        """On rank 0 alone, between steps, once the checkpoint at `path` is safely stored."""
+
     # For use in steps and hooks
 
     def log(self, name: str, value: Any) -> None:
@@ -173,8 +176,16 @@ class Trainer:
         if self._treadle.run is not None:
             self._treadle.run.control.wants_to_stop = True
 
+    def save(self, keep: bool = False) -> None:
+        """Ask, on any rank, for a checkpoint at the end of this step; with `keep`, for good."""
+        if self._treadle.run is None:
+            raise ConfigError("save needs a running fit. Call it in a step or a hook.")
+        self._treadle.run.control.wants_to_save = True
+        self._treadle.run.control.wants_to_keep |= keep
+
     # The loop
 
+    @failures.again_after_rewind
     def fit(self) -> Result:
         """Train until a limit is reached, continuing from the run's checkpoint if it has one."""
         with build.for_fit(self) as (run, checkpointer):
@@ -183,7 +194,7 @@ class Trainer:
             self.__do_what_is_due(run, checkpointer)  # Whatever an interruption left undone.
 
             while run.control.stop_reason() is None:
-                if self.state.epoch_step == 0:
+                if run.control.between_epochs():
                     run.control.begin_epoch()
                     run.hooks.call("on_epoch_start")
                     starting_hooks.after_epoch_start(self, run)
@@ -192,15 +203,16 @@ class Trainer:
                     self.__end_epoch(run)
                 else:
                     # For each phase: train_step, backward, before_update and the optimiser's step.
-                    updates = {u: u.run(window) for u in run.updaters if u.is_due()}
+                    updates = {}
+                    for updater in filter(Updater.is_due, run.updaters):
+                        updates[updater] = updater.run(window)
                     self.__advance(run, window, updates)
                     run.hooks.call("on_step_end")
                 self.__do_what_is_due(run, checkpointer)  # Validate, on_epoch_end, log, save.
 
             result = checkpointer.finish()
             run.hooks.call("on_fit_end")
-            run.control.sync()
-            checkpointer.leave_if_signalled()
+            checkpointer.save_if_asked()
             return result
 
     def __advance(self, run: Run, window: Window, updates: dict[Updater, Totals]) -> None:
@@ -216,6 +228,8 @@ class Trainer:
         counts = Counts(*flags[: len(window.counts)])
         control.accept(flags[len(window.counts) :])
         pass_is_over = run.data.advance(window, counts)
+        for updater, totals in updates.items():
+            updater.guard.record(totals.skip_reason, totals.loss, state.step)
 
         # The step counts as skipped if any phase's update was refused, or if none had a loss.
         reasons = {totals.skip_reason for totals in updates.values()}
@@ -248,6 +262,8 @@ class Trainer:
 
     def __do_what_is_due(self, run: Run, checkpointer: Checkpointer) -> None:
         control = run.control
+        if checkpointer.store.stored:
+            checkpointer.call_hooks()
         if not control.anything_due():
             return
         checks.check_not_replaced(self, run.began_with)
@@ -277,16 +293,12 @@ class Trainer:
         if not due or control.signal:
             return
         try:
-            metrics = run.evaluator.validate(due, list(sets), control.signals)
+            with failures.undone_if_abandoned(self, checkpointer, run):
+                metrics = run.evaluator.validate(due, list(sets), control.signals)
+                control.monitor.check(metrics, due)
         except Interrupted:
             control.sync()
             return
-        try:
-            control.monitor.check(metrics, due)
-        except ConfigError:
-            checkpointer.save()  # The steps so far are good, and need not be taken again.
-            checkpointer.store.wait()
-            raise
         monitored = control.count_validation(list(due), metrics)
         if monitored is not None and self.state.step:
             self.__step_schedulers(run, "validation", monitored)

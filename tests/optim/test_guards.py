@@ -63,7 +63,7 @@ def test_bad_steps_in_a_row_diverge_and_keep_the_last_good_checkpoint():
     )
     with pytest.raises(DivergedError, match="3 updates in a row"):
         trainer.fit()
-    assert checkpoints("run") == [4]
+    assert checkpoints("run") == [3, 4]
 
 
 def test_a_good_step_ends_the_run_of_bad_ones():
@@ -143,7 +143,7 @@ def test_weights_that_overflow_never_displace_a_good_checkpoint(steps):
     overflow = hook(on_step_end=lambda t: t.state.step == 3 and t.model[0].bias.data.mul_(math.inf))
     with pytest.raises(DivergedError, match=r"not finite at step 3 \(0\.bias\)"):
         make(callbacks=[overflow], run_dir="run", save_every="1 step", max_steps=steps).fit()
-    assert checkpoints("run") == [2]
+    assert checkpoints("run") == [1, 2]
 
 
 @pytest.mark.parametrize(
@@ -165,4 +165,4 @@ def test_attribute_that_overflows_never_displaces_a_good_checkpoint():
     trainer.head = torch.nn.Linear(1, 1)
     with pytest.raises(DivergedError, match=r"step 3 \(self.head.bias\)"):
         trainer.fit()
-    assert checkpoints("run") == [2]
+    assert checkpoints("run") == [1, 2]

@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import re
@@ -158,3 +159,34 @@ def test_wandb_gets_everything_and_continues_one_run(caplog, monkeypatch, tmp_pa
         word in written for word in (b"train/loss", b"max_epochs", b"pictures", b"histogram")
     )
     assert list(Path("run/wandb").rglob("*.png"))
+
+
+def test_disk_that_is_full_for_a_while_leaves_both_logs_whole():
+    script = """
+import resource
+from tests.support import *
+
+def fill(trainer):
+    limits = {20: 9000, 40: resource.RLIM_INFINITY}
+    if trainer.state.step in limits:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limits[trainer.state.step], -1))
+
+options = {"loggers": ["jsonl", "tensorboard"], "log_every": "1 step", "max_steps": 60}
+make(callbacks=[hook(on_step_end=fill)], run_dir="run", **options).fit()
+"""
+    assert "File too large" in succeed("-c", script).stderr
+    steps = [event.step for event in events("run").Scalars("train/loss")]
+    assert steps == [row["step"] for row in rows("run")] == list(range(1, 61))
+
+
+def test_bar_whose_terminal_has_gone_does_not_end_the_run(monkeypatch):
+    class Gone(io.StringIO):
+        def write(self, text):
+            if broken:
+                raise BrokenPipeError
+            return super().write(text)
+
+    broken = []
+    monkeypatch.setattr("sys.stderr", Gone())
+    cut = hook(on_step_end=lambda trainer: broken.append(time.sleep(0.02)))
+    assert make(valid=loader(), callbacks=[cut], progress="bar").fit().steps == 10

@@ -1,4 +1,5 @@
 import contextlib
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -7,9 +8,12 @@ import time
 from pathlib import Path
 
 import pytest
+from torch.utils.data import DataLoader
 
 from tests import job
 from tests.support import (
+    Augmented,
+    Regression,
     assert_identical,
     checkpoints,
     child_environment,
@@ -22,6 +26,7 @@ from tests.support import (
     signal_at,
     succeed,
 )
+from tests.trainers.test_gan import gan, pairs
 from treadle import CheckpointError
 
 
@@ -83,7 +88,6 @@ def test_signal_to_the_whole_group_saves_and_leaves(number, status, place, step,
     assert_ends_like_an_unbroken_run()
 
 
-@pytest.mark.skipif(not hasattr(signal, "sigwaitinfo"), reason="needs sigwaitinfo")
 def test_workers_hidden_in_a_generator_outlive_the_signal_too():
     with waiting_job("train", 2, "steps_per_epoch=5") as process:
         os.killpg(process.pid, signal.SIGTERM)
@@ -131,3 +135,138 @@ def test_signal_is_not_lost_to_a_hook_that_predicts():
     with pytest.raises(SystemExit):
         make(run_dir="run", callbacks=[signal_at(3), predicting]).fit()
     assert checkpoints("run") == [3]
+
+
+def test_sighup_saves_unless_it_is_ignored():
+    earlier = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    try:
+        with pytest.raises(SystemExit, match="129"):
+            make(run_dir="run", callbacks=[signal_at(3, signal.SIGHUP)]).fit()
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        assert make(callbacks=[signal_at(3, signal.SIGHUP)]).fit().steps == 10
+    finally:
+        signal.signal(signal.SIGHUP, earlier)
+    assert checkpoints("run") == [3]
+
+
+def signal_and_hang(parent):
+    os.kill(parent, signal.SIGTERM)
+    while True:
+        with contextlib.suppress(Exception):
+            time.sleep(600)
+
+
+class Stuck(Augmented):
+    def __init__(self, index):
+        super().__init__()
+        self.index, self.parent = index, os.getpid()
+
+    def __getitem__(self, index):
+        if index == self.index:
+            time.sleep(0.5)
+            signal_and_hang(self.parent)
+        return super().__getitem__(index)
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("workers", [0, 2])
+def test_signal_ends_the_wait_for_a_stuck_loader(workers):
+    def run(run_dir, stuck_at=None):
+        train = DataLoader(Stuck(stuck_at), 4, num_workers=workers)
+        make(train=train, run_dir=run_dir, seed=0).fit()
+        return final_state(run_dir)
+
+    with pytest.raises(SystemExit):
+        run("run", 12)
+    assert checkpoints("run") == [3]
+    assert_identical(run("run"), run("whole"))
+
+
+@pytest.mark.timeout(60)
+def test_signal_ends_a_long_replay():
+    class Slow:
+        def __iter__(self):
+            for number, batch in enumerate(loader(400)):
+                if slow and number == 5:
+                    signal_and_hang(os.getpid())
+                yield batch
+
+    slow = False
+    make(train=Slow(), max_steps=50, run_dir="run").fit()
+    slow = True
+    with pytest.raises(SystemExit):
+        make(train=Slow(), max_steps=60, run_dir="run").fit()
+    assert checkpoints("run") == [50]
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("uses_loader", [True, False])
+def test_signal_abandons_a_gans_evaluate(uses_loader):
+    seen = []
+
+    def evaluate(generator, batches):
+        for batch in batches if uses_loader else [signal_and_hang(os.getpid())]:
+            seen.append(batch)
+            os.kill(os.getpid(), signal.SIGTERM)
+        return {"loss": 1.0}
+
+    with pytest.raises(SystemExit):
+        gan(valid=pairs(1), evaluate=evaluate, run_dir="run").fit()
+    assert len(seen) == uses_loader and checkpoints("run") and "valid/loss" not in str(rows("run"))
+
+
+def test_abandoned_validation_takes_back_what_its_hook_did():
+    class Swapping(Regression):
+        def on_valid_start(self):
+            self.state.extra["rounds"] = self.state.extra.get("rounds", 0) + 1
+            self.model[0].bias.neg_()
+
+        def valid_step(self, batch):
+            if self.config.extra:
+                os.kill(os.getpid(), signal.SIGTERM)
+            return super().valid_step(batch)
+
+        def on_valid_end(self, metrics):
+            self.model[0].bias.neg_()
+
+    with pytest.raises(SystemExit):
+        make(Swapping, valid=loader(), run_dir="run", seed=0, extra={"signal": True}).fit()
+    for run_dir in ("run", "whole"):
+        make(Swapping, valid=loader(), run_dir=run_dir, seed=0).fit()
+    assert_identical(final_state("run"), final_state("whole"))
+
+
+def test_children_of_workers_and_of_hooks_can_be_terminated():
+    class Clips(Augmented):
+        def __getitem__(self, index):
+            with subprocess.Popen(["sleep", "30"]) as child:
+                child.terminate()
+            assert child.returncode == -signal.SIGTERM
+            return super().__getitem__(index)
+
+    def fork(trainer):
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(30,))
+        child.start()
+        time.sleep(0.5)
+        child.terminate()
+        child.join()
+        assert child.exitcode == -signal.SIGTERM
+
+    train = DataLoader(Clips(4), 4, num_workers=1, multiprocessing_context="fork")
+    assert make(train=train, callbacks=[hook(on_step_end=fork)], max_steps=1).fit().steps == 1
+
+
+def test_ranks_end_with_the_process_that_launched_them():
+    held = "extra={place: train, step: 1, action: wait}"
+    script = f"import treadle, tests.job as j; treadle.launch(j.main, 2, ['run_dir=run', {held!r}])"
+    options = {"env": child_environment(), "start_new_session": True, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], **options) as process:
+        try:
+            while not Path("run.reached").exists():
+                assert process.poll() is None
+                time.sleep(0.02)
+            process.kill()
+            process.communicate(timeout=30)  # The pipe closes when the last of them has ended.
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)

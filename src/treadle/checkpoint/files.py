@@ -5,18 +5,24 @@ import errno
 import json
 import os
 import re
+import shutil
 import sys
+import tempfile
 import time
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
+from treadle.checkpoint.urls import Location, Url, on_disk
 from treadle.errors import CheckpointError
 
-FORMAT = 1
+T = TypeVar("T")
+FORMAT = 2
 CHECKPOINTS = "checkpoints"
 INDEX = "index.json"
+RESCUES = "rescue-*.pt"
+HISTORY = "history.jsonl"
 #: Begins the key of each of the trainer's saved attributes.
 ATTRIBUTE = "self."
 STAGING_SUFFIX = ".staged"
@@ -31,22 +37,30 @@ def name_for(step: int) -> str:
     return f"step-{step:08d}.pt"
 
 
+def rescue_name(step: int) -> str:
+    return f"rescue-{step:08d}.pt"
+
+
 def step_of(name: str) -> int | None:
     match = re.fullmatch(r"step-(\d{8,})\.pt", name)
     return int(match[1]) if match else None
 
 
-def folder_of(path: Path) -> Path:
+def folder_of(path: Location) -> Location:
     """The checkpoints' folder, given that or the run's."""
     return path / CHECKPOINTS if (path / CHECKPOINTS).is_dir() else path
 
 
-def newest_first(folder: Path) -> list[Path]:
+def newest_first(folder: Location) -> list[Location]:
     found = [path for path in folder.glob("step-*.pt") if step_of(path.name) is not None]
     return sorted(found, key=lambda path: step_of(path.name) or 0, reverse=True)
 
 
-def write_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:
+def write_atomically(path: Location, write: Callable[[IO[bytes]], object]) -> None:
+    if isinstance(path, Url):
+        with tempfile.TemporaryDirectory() as folder:
+            write_atomically(local := Path(folder, path.name), write)
+            return path.put(local)
     # Beside the target, because a rename is atomic only within one file system.
     staged = path.with_name(f".{path.name}{STAGING_SUFFIX}")
     try:
@@ -72,8 +86,27 @@ def patiently(action: Callable[..., object], *arguments: Any) -> None:
     action(*arguments)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Location, text: str) -> None:
     write_atomically(path, lambda file: file.write(text.encode()))
+
+
+def remove_shards(checkpoint: Location, but: str = "") -> None:
+    for folder in checkpoint.parent.glob(f"{checkpoint.stem}-*{SHARDS_SUFFIX}"):
+        if folder.name != but:
+            folder.remove_tree() if isinstance(folder, Url) else shutil.rmtree(folder)
+
+
+def remove(checkpoint: Location) -> None:
+    patiently(checkpoint.unlink, True)
+    remove_shards(checkpoint)
+
+
+def tidy(folder: Location, index: dict[str, Any], obsolete: Iterable[str]) -> None:
+    """Follows a checkpoint that is safely stored."""
+    if read_index(folder) != index:
+        write_text(folder / INDEX, json.dumps(index, indent=1))
+    for name in obsolete:
+        remove(folder / name)
 
 
 def sync_folder(folder: Path) -> None:
@@ -111,21 +144,47 @@ def _verify(path: Path) -> None:
             raise ValueError("a member's attributes are wrong")
 
 
-def read_file(path: Path, verify: bool = True) -> Any:
-    """Any file of `torch.save`, without unpickling arbitrary objects."""
+def reading(path: Location, read: Callable[[], T]) -> T:
+    """A failure of the file system says nothing about the file, and often passes."""
+    for pause in (0.5, 2.0, None):
+        try:
+            return read()
+        except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+            raise CheckpointError(f"cannot read the checkpoint {path}: {error.strerror}.") from None
+        except OSError as error:
+            if pause is None:
+                raise CheckpointError(
+                    f"cannot read {path} just now: {error.strerror or error}. Nothing was changed. "
+                    "Check its file system or store, and try again."
+                ) from error
+            time.sleep(pause)
+    raise AssertionError
+
+
+def read_file(path: Location, verify: bool | None = True) -> Any:
+    """Any file of `torch.save`, without unpickling. None verifies it only if it is an archive."""
+
+    def read() -> Any:
+        with on_disk(path) as local:
+            local.open("rb").close()
+            return _load(local, path, zipfile.is_zipfile(local) if verify is None else verify)
+
+    return reading(path, read)
+
+
+def _load(local: Path, path: Location, verify: bool) -> Any:
     import torch
 
     try:
-        path.open("rb").close()
-    except OSError as error:
-        raise CheckpointError(f"cannot read the checkpoint {path}: {error.strerror}.") from None
-    try:
         if verify:
-            _verify(path)
-        return torch.load(path, map_location="cpu", weights_only=True)
+            _verify(local)
+        return torch.load(local, map_location="cpu", weights_only=True)
     except MemoryError:
         raise
     except Exception as error:
+        # A damaged archive can ask for a place before the file's start, which is EINVAL.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise
         if "DefaultCPUAllocator" in str(error):
             raise
         if "eights only" in str(error):
@@ -142,7 +201,7 @@ def is_checkpoint(content: Any) -> bool:
     return isinstance(content, dict) and type(content.get("format")) is int and "model" in content
 
 
-def check_format(content: Any, path: Path) -> dict[str, Any]:
+def check_format(content: Any, path: Location) -> dict[str, Any]:
     if not is_checkpoint(content):
         raise DamagedError(f"{path} is not a Treadle checkpoint. For plain weights, use init_from.")
     if content["format"] > FORMAT:
@@ -154,20 +213,21 @@ def check_format(content: Any, path: Path) -> dict[str, Any]:
     return checkpoint
 
 
-def read_checkpoint(path: Path, verify: bool = True) -> dict[str, Any]:
+def read_checkpoint(path: Location, verify: bool = True) -> dict[str, Any]:
     checkpoint = check_format(read_file(path, verify), path)
     if verify and checkpoint.get("shards"):
         from treadle.distributed import shards
 
-        if problem := shards.verify(path.with_name(checkpoint["shards"]["folder"]), checkpoint):
+        folder = path.with_name(checkpoint["shards"]["folder"])
+        if problem := reading(folder, lambda: shards.verify(folder, checkpoint)):
             raise DamagedError(f"{path} is damaged ({problem}).")
     return checkpoint
 
 
-def read_index(folder: Path) -> dict[str, Any] | None:
+def read_index(folder: Location) -> dict[str, Any] | None:
     """The index, or None if it is lost or unusable."""
     try:
-        index: dict[str, Any] = json.loads((folder / INDEX).read_text(encoding="utf-8"))
+        index: dict[str, Any] = json.loads((folder / INDEX).read_bytes())
         names = [*index["newest"], *(e["name"] for top in index["best"].values() for e in top)]
         usable = "monitor" in index and all(step_of(name) is not None for name in names)
     except (OSError, ValueError, KeyError, TypeError, AttributeError):

@@ -2,15 +2,14 @@
 
 import logging
 import os
-import zipfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from treadle.checkpoint import files
 from treadle.checkpoint.store import newest_good
+from treadle.checkpoint.urls import Location, locate
 from treadle.errors import CheckpointError, ConfigError, listing, suggest
 
 log = logging.getLogger(__name__)
@@ -21,11 +20,11 @@ def read_source(source: WeightsPath, which: str = "best") -> dict[str, Any]:
     """A checkpoint, with the model and its EMA whole. A plain state dict is dressed as one."""
     if not isinstance(source, str | os.PathLike):
         raise ConfigError(f"weights come from a checkpoint's or a run's path, not from {source!r}.")
-    path = Path(source).expanduser()
-    if path.is_dir():
+    path = locate(source)
+    if files.reading(path, path.is_dir):
         path, content = _choose(path, which)
     else:
-        content = files.read_file(path, verify=zipfile.is_zipfile(path))
+        content = files.read_file(path, verify=None)
     if not files.is_checkpoint(content):
         if not _holds_tensors(content):
             raise CheckpointError(f"{path} is neither a Treadle checkpoint nor a state dict.")
@@ -83,7 +82,7 @@ def _holds_tensors(state: Any) -> bool:
     return isinstance(state, dict) and any(isinstance(value, Tensor) for value in state.values())
 
 
-def _choose(run_dir: Path, which: str) -> tuple[Path, dict[str, Any]]:
+def _choose(run_dir: Location, which: str) -> tuple[Location, dict[str, Any]]:
     folder = files.folder_of(run_dir)
     if not files.newest_first(folder):
         raise CheckpointError(f"{run_dir} has no checkpoint.")

@@ -1,10 +1,8 @@
 """The run folder: claiming it, describing the run in it, and choosing where to continue."""
 
 import contextlib
-import errno
 import itertools
 import logging
-import os
 import platform
 import subprocess
 import sys
@@ -16,9 +14,11 @@ import numpy as np
 import torch
 
 import treadle
-from treadle.checkpoint import files
+from treadle.checkpoint import files, lock, urls
 from treadle.checkpoint.files import CHECKPOINTS
+from treadle.checkpoint.mirror import Mirror, folder_for
 from treadle.checkpoint.store import newest_good
+from treadle.checkpoint.urls import Location
 from treadle.config import TrainConfig
 from treadle.config.schema import to_yaml
 from treadle.distributed.world import World
@@ -26,43 +26,71 @@ from treadle.errors import CheckpointError, ConfigError
 
 log = logging.getLogger(__name__)
 _HEADER = "# Written by Treadle.\n"
-# The system's lock belongs to the whole process, so it cannot keep two threads apart.
-_held: dict[Path, object] = {}
+_LOG = "metrics.jsonl"
 
 
 class Start(NamedTuple):
-    """Where a fit begins, the same on every rank."""
+    """Where a fit begins, the same on every rank. Files are written to `run_dir`."""
 
     run_dir: Path
+    #: Only for a run in an object store.
+    mirror: Mirror | None
     seed: int
-    checkpoint: Path | None
+    checkpoint: Location | None
     saved: dict[str, Any]
+
+    @property
+    def home(self) -> Location:
+        return self.mirror.url if self.mirror else self.run_dir
 
 
 def find_start(
-    config: TrainConfig, own_dir: Path | None, seed: int, world: World, stack: contextlib.ExitStack
+    config: TrainConfig,
+    own_dir: Path | None,
+    resume: bool | str,
+    seed: int,
+    world: World,
+    stack: contextlib.ExitStack,
 ) -> Start:
     """Claim the folder and read its checkpoint. `own_dir` is that of this trainer's last fit."""
-    again = own_dir is not None and config.run_dir is None and config.resume is not False
+    again = own_dir is not None and config.run_dir is None and resume is not False
+    wanted = own_dir if again else config.run_dir
+    mirror = None
+    if urls.is_url(name := world.broadcast(config.run_dir)):
+        mirror = world.jointly(lambda: _mirror(str(name), config.local_dir))
+        wanted = mirror.local
     read: dict[str, Any] = {}
 
-    def on_main() -> tuple[Path, Path | None, int]:
-        run_dir = stack.enter_context(_claim(own_dir if again else config.run_dir))
-        path, saved = _find_checkpoint(run_dir, config.resume) or (None, {})
+    def on_main() -> tuple[Path, Location | None, int]:
+        run_dir = stack.enter_context(_claim(wanted))
+        if mirror:
+            mirror.open()
+        home = mirror.url if mirror else run_dir
+        found = files.reading(home, lambda: _find_checkpoint(home, run_dir, resume))
+        path, saved = found or (None, {})
         read.update(saved)
         kept = saved["config"]["seed"] if saved else config.seed
-        if config.seed not in (None, kept):
+        if config.seed not in (None, kept) and path and urls.same(path.parent, home / CHECKPOINTS):
             raise ConfigError(
-                f"'seed' cannot change from {kept} to {config.seed} in a run. Use a new run_dir."
+                f"'seed' cannot change from {kept} to {config.seed} in a run. To branch off with "
+                f"it, name a new run_dir and set resume: {path}"
             )
-        return run_dir, path, seed if kept is None else kept
+        return run_dir, path, next(x for x in (config.seed, kept, seed) if x is not None)
 
     run_dir, path, seed = world.on_main(on_main)
-    if path is not None and world.max([not path.exists()])[0]:
+    if path is not None and world.max([not (isinstance(path, Path) and path.exists())])[0]:
         read = world.broadcast(read)  # The nodes share no file system.
     elif path is not None and not world.is_main:
         read = files.read_checkpoint(path, verify=False)
-    return Start(run_dir, seed, path, read)
+    return Start(mirror.local if mirror else run_dir, mirror, seed, path, read)
+
+
+def _mirror(name: str, local_dir: str | None) -> Mirror:
+    url = urls.Url(name)
+    try:
+        return Mirror(url, folder_for(url, local_dir))
+    except OSError as error:
+        raise CheckpointError(f"cannot make local_dir: {error}. Name a writable one.") from None
 
 
 @contextlib.contextmanager
@@ -74,7 +102,8 @@ def _claim(run_dir: str | Path | None) -> Iterator[Path]:
             (path / CHECKPOINTS).mkdir(parents=True, exist_ok=True)
             if not run_dir:
                 stack.callback(_remove_if_unused, path)
-            stack.enter_context(_locked(path))
+            lock.take(path)
+            stack.callback(lock.release, path)
             probe = path / CHECKPOINTS / f".probe{files.STAGING_SUFFIX}"
             probe.touch()
             probe.unlink()
@@ -105,47 +134,83 @@ def _new_version(parent: Path) -> Path:
     return path
 
 
-def _find_checkpoint(run_dir: Path, resume: bool | str) -> tuple[Path, dict[str, Any]] | None:
+def _find_checkpoint(
+    home: Location, run_dir: Path, resume: bool | str
+) -> tuple[Location, dict[str, Any]] | None:
     """The checkpoint to continue from, if there is one."""
-    folder = run_dir / CHECKPOINTS
-    logged = (run_dir / "metrics.jsonl").exists() and (run_dir / "metrics.jsonl").stat().st_size
+    folder = home / CHECKPOINTS
+    logged = (run_dir / _LOG).exists() and (run_dir / _LOG).stat().st_size
     if resume is False:
         if logged or files.newest_first(folder) or (folder / files.INDEX).exists():
             raise ConfigError(
-                f"{run_dir} already holds a run, and resume is false. Use another run_dir, or "
+                f"{home} already holds a run, and resume is false. Use another run_dir, or "
                 "resume: true to continue it."
             )
         return None
     own = newest_good(folder)
-    # A requeued job still names the checkpoint it first came from, but has got further since.
-    if resume is True or (own and own[1]["config"]["resume"] == resume):
-        if own is None and logged:
-            log.warning("%s has logs but no checkpoint, so the run starts again.", run_dir)
+    if resume is True:
+        if own is None and logged and _is_described(run_dir):
+            log.warning("%s has logs but no checkpoint, so the run starts again.", home)
+        _mention_rescue(folder, own[1]["step"] if own else 0)
         return own
-    named = Path(resume).absolute()
+    if own and own[1]["config"]["resume"] == resume:  # A requeued job has got further since.
+        log.warning(
+            "This run has gone on from %s already, so it continues from its newest checkpoint. To "
+            "start from that one once more, name a new run_dir.",
+            resume,
+        )
+        return own
+    named = urls.locate(resume)
+    named = named.absolute() if isinstance(named, Path) else named
     if named.is_dir():
         found = newest_good(files.folder_of(named))
         if found is None:
             raise CheckpointError(f"resume names the folder {named}, which has no checkpoint.")
     else:
         found = named, files.read_checkpoint(named)
-    if own and found[0].resolve().parent != folder.resolve():
+    if own and not urls.same(found[0].parent, folder):
         raise ConfigError(
-            f"resume names {named}, but {run_dir} holds a run of its own. Use a new run_dir."
+            f"resume names {named}, but {home} holds a run of its own. Use a new run_dir."
         )
     return found
 
 
-def set_aside_later(run_dir: Path, step: int) -> None:
+def _mention_rescue(folder: Location, step: int) -> None:
+    for path in folder.glob(files.RESCUES):
+        if path.name > files.rescue_name(step):
+            log.warning(
+                "This goes on from step %d. To use a later rescue, set resume: %s", step, path
+            )
+
+
+def set_aside_later(folder: Location, step: int) -> None:
     """Going back to `step` must neither lose the later checkpoints nor leave them as newest."""
-    folder = run_dir / CHECKPOINTS
     if later := [p for p in files.newest_first(folder) if (files.step_of(p.name) or 0) > step]:
+        aside: Any
         aside = next(p for n in itertools.count() if not (p := folder / f"set-aside-{n}").exists())
         aside.mkdir()
+        for history in folder.glob(files.HISTORY):
+            (aside / history.name).write_bytes(history.read_bytes())
         for path in later:
             for part in [path, *folder.glob(f"{path.stem}-*{files.SHARDS_SUFFIX}")]:
                 part.rename(aside / part.name)
         log.warning("Moved %d later checkpoint(s) to %s.", len(later), aside)
+
+
+def _is_described(run_dir: Path) -> bool:
+    return any(map(_is_ours, run_dir.glob("config*.yaml")))
+
+
+def _is_ours(path: Path) -> bool:
+    return path.read_bytes().startswith(_HEADER.encode())
+
+
+def set_aside_foreign_log(run_dir: Path) -> None:
+    """The run would cut it back to its own first step."""
+    if (run_dir / _LOG).exists() and not _is_described(run_dir):
+        names = (run_dir / f"metrics.earlier-{n}.jsonl" for n in itertools.count())
+        (run_dir / _LOG).rename(aside := next(name for name in names if not name.exists()))
+        log.warning("%s was another program's, and is now %s.", _LOG, aside)
 
 
 def describe(run_dir: Path, config: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
@@ -164,7 +229,7 @@ def describe(run_dir: Path, config: Mapping[str, Any], facts: Mapping[str, Any])
     for name, content in (("config", config), ("environment", environment)):
         path = run_dir / f"{name}.yaml"
         try:
-            if path.exists() and not path.read_bytes().startswith(_HEADER.encode()):
+            if path.exists() and not _is_ours(path):
                 path = run_dir / f"{name}.treadle.yaml"  # That one is the user's.
             text = to_yaml(content)
             files.write_text(path, _HEADER + text)
@@ -183,37 +248,3 @@ def _git_state() -> dict[str, Any] | None:
             lines = done.stdout.decode(errors="replace").splitlines()
             return {"commit": lines[0].split()[-1], "dirty": any(s[0] != "#" for s in lines)}
     return None
-
-
-@contextlib.contextmanager
-def _locked(run_dir: Path) -> Iterator[None]:
-    """The system frees the lock when its process dies, however that happens."""
-    busy = CheckpointError(
-        f"another job is already using {run_dir}. Wait for it, stop it, or use another run_dir."
-    )
-    path, claim = run_dir.resolve() / ".lock", object()
-    if _held.setdefault(path, claim) is not claim:
-        raise busy
-    with contextlib.ExitStack() as undo:
-        undo.callback(_held.pop, path)
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        undo.callback(os.close, descriptor)
-        try:
-            _lock(descriptor)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN, errno.EDEADLK):
-                raise busy from None
-            log.warning("%s cannot be locked (%s): run only one job in it.", run_dir, error)
-        yield
-
-
-def _lock(descriptor: int) -> None:
-    if sys.platform == "win32":
-        import msvcrt
-
-        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-    else:
-        import fcntl
-
-        # Not flock: forked workers would inherit that, and hold it after the job is killed.
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -15,14 +15,14 @@ Key = tuple[str, str]
 
 
 class FiniteWeights:
-    """Watches the parameters that are finite now. Some models hold -inf on purpose, as a mask."""
+    """Watches the tensors that are finite now. Some models hold -inf on purpose, as a mask."""
 
     def __init__(self, roots: Mapping[str, nn.Module], world: World) -> None:
         self._world = world
         params = {
             (name, key): param
             for name, root in roots.items()
-            for key, param in root.named_parameters()
+            for key, param in [*root.named_parameters(), *root.named_buffers()]
         }
         masks = self._on_any_rank(key for key, p in params.items() if not _is_finite(local(p)))
         self._keys = [key for key in params if key not in masks]

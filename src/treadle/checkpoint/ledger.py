@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from treadle.checkpoint.files import FORMAT, name_for, step_of
 
@@ -12,8 +12,15 @@ def _first(items: list[Any], count: int | str) -> list[Any]:
     return items if isinstance(count, str) else items[:count]
 
 
+class Health(NamedTuple):
+    #: No update is being skipped, and no loss has jumped.
+    healthy: bool
+    #: Nor has a loss crept up from its lowest level.
+    steady: bool
+
+
 class Ledger:
-    """The newest checkpoints, and the best for each monitored metric, in that order.
+    """The newest checkpoints, the newest healthy ones, an older spare, and each metric's best.
 
     Only names that entered here are ever deleted. Each checkpoint carries the ledger, so the
     index is a convenience that can be rebuilt.
@@ -22,8 +29,14 @@ class Ledger:
     def __init__(self, keep_last: int | str, monitor: str | None) -> None:
         self._keep_last, self._monitor = keep_last, monitor
         self.newest: list[str] = []
+        self.healthy: list[str] = []
+        #: A blow-up starts before it shows, so the healthy ones may have it in them already.
+        self.spare: str | None = None
         self.best: dict[str, list[dict[str, Any]]] = {}
-        #: Written by us and perhaps still on disk.
+        #: The newest steady one, which is the next spare; and the newest that is kept for good.
+        self._steady: str | None = None
+        self._milestone: str | None = None
+        #: Written by us, perhaps still on disk, and ours to delete.
         self._written: list[str] = []
 
     def offer(self, metric: str, mode: str, top_k: int | str, step: int, score: float) -> None:
@@ -42,33 +55,55 @@ class Ledger:
         if metric in self.best:
             self.best[metric] = _first(self.best[metric], top_k)
 
-    def enter(self, step: int) -> bool:
+    def enter(self, step: int, health: Health, for_good: bool, ends_run: bool) -> bool:
         """Note a save. Returns whether anything wants the file."""
         name = name_for(step)
         self.newest = _first([name, *(n for n in self.newest if n != name)], self._keep_last)
-        if (wanted := name in self.kept()) and name not in self._written:
+        if health.healthy and self._keep_last:
+            earlier = [n for n in self.healthy if n != name]
+            self.healthy = [name] if self._keep_last == "all" else [name, *earlier]
+            self.healthy = _first(self.healthy, self._keep_last)
+            if self._steady not in (None, name):
+                self.spare = self._steady
+            if health.steady:
+                self._steady = name
+                self.spare = None if ends_run else self.spare
+        if for_good:
+            self._milestone = name
+        self._written = [n for n in self._written if n != name]
+        if name != self._milestone and name in self.kept():
             self._written.append(name)
-        return wanted
+        return name == self._milestone or name in self.kept()
 
     def kept(self) -> set[str]:
-        return {*self.newest, *(entry["name"] for top in self.best.values() for entry in top)}
+        best = [entry["name"] for top in self.best.values() for entry in top]
+        return {*self.newest, *self.healthy, *best, *filter(None, [self.spare])}
 
     def obsolete(self) -> list[str]:
         kept = self.kept()
         return [name for name in self._written if name not in kept]
 
     def forget(self, gone: Callable[[str], bool]) -> None:
-        self._written = [name for name in self._written if not gone(name)]
-        self.newest = [name for name in self.newest if not gone(name)]
+        for names in (self._written, self.newest, self.healthy):
+            names[:] = [name for name in names if not gone(name)]
+        self.spare, self._steady = (
+            None if not n or gone(n) else n for n in (self.spare, self._steady)
+        )
         self.best = {m: [e for e in top if not gone(e["name"])] for m, top in self.best.items()}
 
     def index(self) -> dict[str, Any]:
         index = {"format": FORMAT, "monitor": self._monitor, "newest": self.newest}
+        index |= {"healthy": self.healthy, "spare": self.spare}
         return copy.deepcopy(index) | {"best": {m: list(top) for m, top in self.best.items()}}
 
     def state_dict(self) -> dict[str, Any]:
-        return self.index() | {"written": list(self._written)}
+        own = {"written": list(self._written), "steady": self._steady, "milestone": self._milestone}
+        return self.index() | own
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.newest, self.best, self._written = state["newest"], state["best"], state["written"]
+        # Format 1 did not judge its checkpoints.
+        self.healthy = state.get("healthy", list(self.newest))
+        self._steady = state.get("steady", next(iter(self.newest), None))
+        self.spare, self._milestone = state.get("spare"), state.get("milestone")
         self.forget(lambda name: step_of(name) is None)  # A name from a file is never a path.

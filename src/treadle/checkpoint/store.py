@@ -1,17 +1,21 @@
 """Saves checkpoints in the background, one at a time, and finds the newest good one."""
 
-import json
+import contextlib
+import functools
 import logging
-import shutil
 import threading
 import uuid
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from treadle.checkpoint import files
 from treadle.checkpoint.ledger import Ledger
+from treadle.checkpoint.mirror import Mirror
 from treadle.checkpoint.staging import Staging
+from treadle.checkpoint.uploader import Uploader, retrying
+from treadle.checkpoint.urls import Location
 from treadle.distributed.world import World
 from treadle.errors import CheckpointError, DivergedError, TreadleError
 
@@ -19,10 +23,10 @@ log = logging.getLogger(__name__)
 Payload = dict[str, Any]
 
 
-def newest_good(folder: Path) -> tuple[Path, dict[str, Any]] | None:
+def newest_good(folder: Location) -> tuple[Location, dict[str, Any]] | None:
     """None only if the folder never had a checkpoint."""
     problems = []
-    for path in files.newest_first(folder):
+    for path in files.reading(folder, lambda: files.newest_first(folder)):
         try:
             return path, files.read_checkpoint(path)
         except files.DamagedError as error:
@@ -37,114 +41,158 @@ def newest_good(folder: Path) -> tuple[Path, dict[str, Any]] | None:
 
 
 class Store:
-    """Every rank keeps the ledger and calls every method. Rank 0 writes.
+    """Every rank keeps the ledger and calls every method. Rank 0 writes, into `local`.
 
-    `on_failure` is called from the writer's thread. The next `wait` then raises.
+    With a `mirror`, files are then uploaded, and given up after `patience` seconds of failures.
+    `on_failure` is called from another thread. The next `wait` then raises.
     """
 
     def __init__(
-        self, folder: Path, ledger: Ledger, world: World, on_failure: Callable[[], None]
+        self,
+        local: Path,
+        mirror: Mirror | None,
+        patience: float,
+        ledger: Ledger,
+        world: World,
+        on_failure: Callable[[], None],
     ) -> None:
-        self.folder, self._ledger, self._world = folder, ledger, world
-        self._on_failure = on_failure
+        self._local, self._mirror, self._patience = local, mirror, patience
+        self._ledger, self._world, self._on_failure = ledger, world, on_failure
+        #: Where checkpoints count as stored, and the names that have lately arrived there.
+        self.folder: Location = mirror.url / files.CHECKPOINTS if mirror else local
+        self.stored: deque[str] = deque()
         self._staging = Staging()
         self._writer: threading.Thread | None = None
+        self._uploader: Uploader | None = None
         self._failure: TreadleError | None = None
 
     def adopt(self) -> None:
-        """After a restore: drop what is not on disk, and finish what a kill left undone."""
+        """After a restore: drop what is not stored, and finish what a kill left undone."""
 
         def look() -> set[str]:
-            for leftover in self.folder.glob(f".*{files.STAGING_SUFFIX}"):
+            for leftover in self._local.glob(f".*{files.STAGING_SUFFIX}"):
                 leftover.unlink()
-            return {path.name for path in files.newest_first(self.folder)}
+            if self._mirror and not self._uploader:
+                retrying(self._mirror.claim, self._patience, self._mirror)
+                self._uploader = Uploader(
+                    self._mirror, self._patience, self.stored.append, self._fail
+                )
+            found = files.reading(self.folder, lambda: files.newest_first(self.folder))
+            return {path.name for path in found}
 
         present = self._world.on_main(look)
         self._ledger.forget(lambda name: name not in present)
         if self._ledger.kept() and self._world.is_main:
-            self._attempt(lambda: self._tidy(self._ledger.index(), self._ledger.obsolete()))
+            index, obsolete = self._ledger.index(), self._ledger.obsolete()
+            self._attempt(lambda: files.tidy(self.folder, index, obsolete))
         self.wait()
 
     def save(
-        self, step: int, collect: Callable[[], Payload], check: Callable[[Payload], None]
+        self, name: str, state: Payload, before: Callable[[Payload], None], alone: bool = False
     ) -> None:
-        """Returns once the state is copied. `collect` is called only if the file is wanted.
+        """Returns once the state is copied. A name that is no step's displaces nothing.
 
-        `check` sees the copy in the background, and raises to keep it from being written.
+        `before` sees the copy in the background, and raises to keep it from being written. With
+        `alone`, this rank writes without the others.
         """
-        self.wait()
-        if not self._ledger.enter(step):
-            return
-        state = collect() | {"ledger": self._ledger.state_dict()}
-        payload = self._world.jointly(lambda: self._staging.take(state, self._world.is_main))
-        path = self.folder / files.name_for(step)
-        index, obsolete = self._ledger.index(), set(self._ledger.obsolete())
-        self._ledger.forget(obsolete.__contains__)
-        finish_shards = None
+        world = World() if alone else self._world
+        state = state | {"ledger": self._ledger.state_dict()}
+        payload = world.jointly(lambda: self._staging.take(state, world.is_main))
+        index, obsolete = None, []
+        if files.step_of(name) is not None:
+            index, obsolete = self._ledger.index(), self._ledger.obsolete()
+            self._ledger.forget(set(obsolete).__contains__)
+        path = self._local / name
+        shards = None
         if self._staging.sharded:
-            from treadle.distributed import shards
+            from treadle.distributed.shards import Saving
 
             # A new name each time, so that saving a step again leaves its earlier shards whole.
-            name = f"{path.stem}-{self._world.broadcast(uuid.uuid4().hex[:8])}{files.SHARDS_SUFFIX}"
-            sharded = self._staging.sharded
-            finish_shards = shards.start_saving(sharded, self.folder / name, self._world)
+            folder = f"{path.stem}-{world.broadcast(uuid.uuid4().hex[:8])}{files.SHARDS_SUFFIX}"
+            shards = Saving(self._staging.sharded, self._local / folder, world)
 
         def write() -> None:
-            if finish_shards:
-                payload["shards"] = finish_shards()
-            if self._world.is_main:
-                check(payload)
-                files.write_checkpoint(path, payload)
-                self._tidy(index, sorted(obsolete))
-                if finish_shards:
-                    self._remove_shards(path.name, but=payload["shards"]["folder"])
+            if shards:
+                payload["shards"] = shards.finish()
+            if shards and self._mirror:  # Each rank sends its own: they may share no disk.
+                shards.on_every_rank(send_shards)
+            elif world.is_main:
+                before(payload)
+            if world.is_main:
+                self._write(path, payload, index, obsolete)
+
+        def send_shards() -> None:
+            assert shards is not None
+            if world.is_main:
+                before(payload)
+                files.write_checkpoint(path, payload)  # The local copy, should the upload fail.
+            for file in shards.own_files():
+                self._send(file)
 
         self._writer = threading.Thread(target=self._attempt, args=(write,), name="treadle-save")
         self._writer.start()
 
+    def _send(self, path: Path) -> None:
+        assert self._mirror is not None
+        retrying(functools.partial(self._mirror.send, path), self._patience, self._mirror)
+        path.unlink()
+
+    def _write(
+        self, path: Path, payload: Payload, index: dict[str, Any] | None, obsolete: list[str]
+    ) -> None:
+        with self._uploader.lock if self._uploader else contextlib.nullcontext():
+            files.write_checkpoint(path, payload)
+            if self._uploader:
+                self._uploader.submit(path.name, index, obsolete)
+        if self._mirror and not self._uploader:  # A rank other than 0, saving alone.
+            self._send(path)
+        elif not self._mirror:
+            if index is not None:
+                files.tidy(self.folder, index, obsolete)
+            self.stored.append(path.name)
+        if "shards" in payload:
+            if self._uploader:
+                self._uploader.wait()
+            if self._failure is None:
+                files.remove_shards(self.folder / path.name, but=payload["shards"]["folder"])
+
     def _attempt(self, write: Callable[[], None]) -> None:
         try:
             write()
-        except DivergedError as error:
-            self._failure = error
+        except (DivergedError, CheckpointError) as error:
+            self._fail(error)
         except BaseException as error:  # Distributed checkpoints do not raise an Exception.
             # torch.save hides the system's reason behind an error of its own.
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
-            self._failure = CheckpointError(
-                f"could not save a checkpoint in {self.folder}: {cause}. Earlier checkpoints are "
-                "intact. Check the disk's space and permissions, then run the same command again."
+            failure = CheckpointError(
+                f"could not save a checkpoint in {self._local}: {cause}. No earlier checkpoint was "
+                "touched. Check the disk's space and permissions, then run the same command again."
             )
-            self._failure.__cause__ = error
-        if self._failure is not None:
-            self._on_failure()
+            failure.__cause__ = error
+            self._fail(failure)
 
-    def _tidy(self, index: dict[str, Any], obsolete: list[str]) -> None:
-        if files.read_index(self.folder) != index:
-            files.write_text(self.folder / files.INDEX, json.dumps(index, indent=1))
-        for name in obsolete:
-            files.patiently((self.folder / name).unlink, True)
-            self._remove_shards(name)
+    def _fail(self, failure: TreadleError) -> None:
+        self._failure = self._failure or failure
+        self._on_failure()
 
-    def _remove_shards(self, name: str, but: str = "") -> None:
-        for folder in self.folder.glob(f"{Path(name).stem}-*{files.SHARDS_SUFFIX}"):
-            if folder.name != but:
-                shutil.rmtree(folder)
-
-    def wait(self) -> None:
+    def wait(self, for_upload: bool = True) -> None:
         """Block until the last save is durable. If it failed, raise on every rank."""
-        self._world.jointly(self._finish)
+        self._world.jointly(lambda: self.wait_alone(for_upload))
 
-    def _finish(self) -> None:
+    def wait_alone(self, for_upload: bool = True) -> None:
         if self._writer is not None:
             self._writer.join()
             self._writer = None
+        if self._uploader and for_upload:
+            self._uploader.wait()
         failure, self._failure = self._failure, None
         if failure is not None:
             raise failure
 
-    def close(self) -> None:
-        """For a run that is already failing: no rank is waited for, and nothing is raised."""
+    def close(self, for_upload: bool) -> bool:
+        """No rank is waited for, and nothing is raised. Returns whether all was uploaded."""
         try:
-            self._finish()
+            self.wait_alone(for_upload)
         except TreadleError as error:
             log.error("%s", error)
+        return self._uploader is not None and self._uploader.close()

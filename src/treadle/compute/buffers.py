@@ -1,11 +1,13 @@
 """A forward changes buffers, which an update that is then skipped must take back."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from treadle.compute.modules import Modules
+from treadle.distributed.collectives import as_real
 from treadle.system import torch_private
 from treadle.system.snapshot import Snapshot
 
@@ -29,6 +31,8 @@ class BufferBackup:
         #: The versions of the constant ones, by their place in those lists.
         self._constant: dict[int, object] = {}
         self._taken = 0
+        #: Those that must stay finite. A mask holds -inf on purpose, as does a new observer.
+        self._finite: list[int] = []
 
     def take(self) -> None:
         if not self._modules.buffer_places:
@@ -39,6 +43,7 @@ class BufferBackup:
         if list(map(_form, live)) != list(map(_form, self._copies)):
             self._copies = [tensor.detach().clone() for tensor in live]
             self._constant, self._taken = {}, 0
+            self._finite = [index for index, tensor in enumerate(live) if _is_finite(tensor)]
         elif self._taken % _UPDATES_BETWEEN_COMPARISONS == 1:
             self._constant = {
                 index: torch_private.version(tensor)
@@ -49,10 +54,13 @@ class BufferBackup:
         live, copies = self._changing()
         _copy(copies, live)
 
-    def _changing(self) -> tuple[list[Tensor], list[Tensor]]:
+    def _forget_written(self) -> None:
         for index, version in list(self._constant.items()):
             if version is None or version != torch_private.version(self._live[index]):
                 del self._constant[index]
+
+    def _changing(self) -> tuple[list[Tensor], list[Tensor]]:
+        self._forget_written()
         chosen = [index for index in range(len(self._live)) if index not in self._constant]
         return [self._live[i] for i in chosen], [self._copies[i] for i in chosen]
 
@@ -69,6 +77,15 @@ class BufferBackup:
                 tensor.data = torch.empty_like(copy)
         _copy(live, copies)
 
+    def nan_if_spoilt(self) -> Tensor | None:
+        """Zero, or NaN if the forward has left one that was finite no longer so."""
+        if not self._finite:
+            return None
+        self._forget_written()
+        now = [getattr(*self._places[i]) for i in self._finite if i not in self._constant]
+        real = [as_real(tensor.detach()) for tensor in now if tensor is not None and tensor.numel()]
+        return torch.stack(torch_private.norms(real, math.inf)).max() * 0 if real else None
+
     def can_restore_on_device(self) -> bool:
         """Not if a forward has given one another shape."""
         now = [getattr(*place) for place in self._places]
@@ -80,6 +97,12 @@ class BufferBackup:
         self._live = [getattr(*place) for place in self._places]
         for tensor, copy in zip(*self._changing(), strict=True):
             tensor.copy_(torch.where(condition, copy, tensor))
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    inexact = (tensor.is_floating_point() or tensor.is_complex()) and tensor.element_size() > 1
+    plain = tensor.layout == torch.strided and not tensor.is_meta
+    return inexact and plain and bool(tensor.isfinite().all())
 
 
 def _form(tensor: Tensor | None) -> tuple[Any, ...]:

@@ -15,6 +15,7 @@ READ_AT_START = (
     *("run_dir", "seed", "device", "strategy", "precision", "grad_scaler", "micro_batch"),
     *("grad_clip", "optimizer", "scheduler", "loggers", "progress"),
     *("compile", "channels_last", "matmul_precision", "deterministic"),
+    *("local_dir", "upload_timeout", "keep_every"),
 )
 
 
@@ -60,5 +61,5 @@ def describe_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[
     return [
         f"{key}: {old.get(key)} -> {new.get(key)}"
         for key in {**old, **new}
-        if old.get(key) != new.get(key) and key not in ("run_dir", "resume")
+        if old.get(key) != new.get(key) and key not in ("run_dir", "resume", "local_dir")
     ]

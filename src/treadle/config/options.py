@@ -166,6 +166,11 @@ class TrainConfig:
 
     # Later options are keyword-only, so that a subclass's own keep their positions.
     read_ahead: bool = field(default=True, kw_only=True)
+    local_dir: FilePath | None = field(default=None, kw_only=True)
+    upload_timeout: Duration = field(default="10 min", kw_only=True)
+    keep_every: Every = field(default="never", kw_only=True)
+    on_diverge: Literal["raise", "rewind"] = field(default="raise", kw_only=True)
+    max_rewinds: Count = field(default=3, kw_only=True)
 
     def __post_init__(self) -> None:
         clean_fields(self)

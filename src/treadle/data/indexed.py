@@ -25,7 +25,7 @@ from torch.utils.data import (
 from treadle.data.order import Order, length_of, nested_samplers
 from treadle.data.readers import Loaded, Reader, start_workers
 from treadle.distributed.world import World
-from treadle.system import seeding, torch_private
+from treadle.system import seeding, signals, torch_private
 from treadle.system.snapshot import Snapshot
 
 Rows = NDArray[np.int64]
@@ -114,7 +114,7 @@ class IndexedReader(Reader):
 
     def close(self) -> None:
         if self._pool is not None:
-            torch_private.stop_workers(self._pool, self._iterator)
+            torch_private.stop_workers(self._pool, self._iterator, at_once=signals.is_leaving())
         self._iterator = None
 
 

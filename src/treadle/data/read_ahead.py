@@ -10,6 +10,7 @@ from treadle.data import batches
 from treadle.data.readers import Loaded, Reader
 from treadle.distributed.collectives import checksum
 from treadle.errors import ConfigError
+from treadle.system.signals import Interrupted, interruptible
 
 
 class ReadAhead:
@@ -22,33 +23,27 @@ class ReadAhead:
         #: The loader's state after the last batch that was taken, and after each that is waiting.
         self._states: list[Any] = [None]
         self._exhausted = False
-        self._failure: Exception | None = None
+        self.failure: BaseException | None = None
         #: Until it has been seen to outlast the loading of the next.
         self._first: Loaded | None = None
 
     def fill(self, count: int) -> None:
         """Load until so many are waiting."""
-        while len(self.waiting) < count and not (self._exhausted or self._failure):
+        while len(self.waiting) < count and not (self._exhausted or self.failure):
             try:
                 self._load()
-            except Exception as error:
-                self._failure = error
-
-    def peek(self) -> Loaded | None:
-        self._need(1)
-        return self.waiting[0] if self.waiting else None
+            except (Exception, Interrupted) as error:
+                self.failure = error
 
     def take(self, count: int) -> list[Loaded]:
-        self._need(count)
         taken = self.waiting[:count]
         del self.waiting[:count], self._states[: len(taken)]
         return taken
 
-    def _need(self, count: int) -> None:
-        if len(self.waiting) < count:
-            self.fill(count)
-            if self._failure and len(self.waiting) < count:
-                raise self._failure
+    def fails_within(self, count: int) -> bool:
+        """Whether the loader raises before so many are waiting."""
+        self.fill(count)
+        return self.failure is not None and len(self.waiting) < count
 
     def has_more(self) -> bool:
         """True too if that is not known yet."""
@@ -60,7 +55,8 @@ class ReadAhead:
     def _load(self) -> None:
         first, self._first = self._first, None
         before = first and checksums(first.batch)
-        loaded = next(self._source, None)
+        with interruptible:
+            loaded = next(self._source, None)
         if loaded is None:
             self._exhausted = True
             return

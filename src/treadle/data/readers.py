@@ -150,7 +150,7 @@ class Reader:
     def close(self) -> None:
         iterator, self._iterator = self._iterator, None
         if iterator is not None and isinstance(self.loader, DataLoader):
-            torch_private.stop_workers(self.loader, iterator)
+            torch_private.stop_workers(self.loader, iterator, at_once=signals.is_leaving())
 
 
 class _WorkerStart:

@@ -10,8 +10,8 @@ from treadle.data import batches
 from treadle.data.read_ahead import ReadAhead, checksums
 from treadle.data.readers import Loaded, Reader
 from treadle.data.transfer import Transfer
-from treadle.distributed.world import World
-from treadle.errors import ConfigError
+from treadle.distributed.world import World, raise_together
+from treadle.errors import ConfigError, annotate
 from treadle.state import State
 
 log = logging.getLogger(__name__)
@@ -25,6 +25,8 @@ class Counts(NamedTuple):
     length: float
     #: Whether the pass has batches left after it, or may have.
     more: float
+    #: Whether the loader has raised in the next window.
+    fails_next: float
 
 
 class Window(NamedTuple):
@@ -83,16 +85,21 @@ class DataStream:
             if not self._config.steps_per_epoch:
                 return None
         assert self._pass is not None
+        if self._pass.fails_within(self._config.accumulate):
+            raise self._annotated_failure()
         self.latest = self._pass.take(self._config.accumulate)
         self._slices, self._placed, self._placed_ahead = {}, self._placed_ahead, {}
-        # One batch more tells whether this is the last step. Ranks must know before they reduce.
-        if self._reads_ahead() and (self._world.size > 1 or not self._overlaps):
-            self._pass.fill(1)
+        fails_next = False
+        if self._reads_ahead() and self._world.size > 1:
+            # The ranks learn with this step's gradients whether all can take another.
+            fails_next = self._pass.fails_within(self._config.accumulate)
+        elif self._reads_ahead() and not self._overlaps:
+            self._pass.fill(1)  # To know whether this step is the last.
         samples = length = 0
         for loaded in self.latest:
             samples += loaded.samples or self._count_samples(loaded.batch)
             length += loaded.length
-        counts = Counts(samples, length, self._pass.has_more())
+        counts = Counts(samples, length, self._pass.has_more(), fails_next)
         return Window(self.latest, counts, began, time.perf_counter())
 
     def load_next_window(self) -> None:
@@ -102,7 +109,7 @@ class DataStream:
         """
         if not (self._overlaps and self._pass and self._reads_ahead()):
             return
-        self._pass.fill(self._config.accumulate + (self._world.size > 1))
+        self._pass.fill(self._config.accumulate * (2 if self._world.size > 1 else 1))
         runs_whole = self.micro_batch is None and self._config.on_oom == "raise"
         if runs_whole and self._pass.waiting and not self._placed_ahead:
             batch = self._pass.waiting[0].batch
@@ -144,7 +151,7 @@ class DataStream:
         self._position += int(everyones.length if self.reader.shared else window.counts.length)
         self._finished = not self._pass.has_more()
         self._loader_state = self._pass.loader_state()
-        self._has_window = self._reads_ahead()
+        self._has_window = self._reads_ahead() and not everyones.fails_next
         over = self._finished if self._world.size == 1 else not everyones.more
         if over:
             self._end_pass()
@@ -173,8 +180,11 @@ class DataStream:
     def _find_window(self) -> bool:
         """Whether any rank has a batch left. If none has, the pass is over."""
         self._pass = self._pass or self._open()
-        first = self._pass.peek()
-        has_data, midway = self._world.max([first is not None, self._position > 0])
+        fails = self._pass.fails_within(self._config.accumulate)
+        first = self._pass.waiting[0] if self._pass.waiting else None
+        has_data, midway, anyone_fails = self._world.max([bool(first), self._position > 0, fails])
+        if anyone_fails:
+            raise_together(self._world, self._annotated_failure() if fails else None)
         if has_data:
             if self._pass_number == 0 and not midway:
                 warn_if_duplicated(self.reader, first, self._world)
@@ -192,6 +202,14 @@ class DataStream:
             "train_loader is empty. Check the dataset, and that drop_last does not drop its only "
             "batch."
         )
+
+    def _annotated_failure(self) -> BaseException:
+        assert self._pass is not None and self._pass.failure is not None
+        state, failure = self._state, self._pass.failure
+        batch = state.epoch_step * self._config.accumulate + len(self._pass.waiting)
+        place = f"by train_loader, for step {state.step}, at batch {batch} of epoch {state.epoch}"
+        annotate(failure, place, state_is_whole=True)
+        return failure
 
     def _take_up_saved(self) -> Any:
         """The loader's restored state. Only now is the loader known, as a hook may replace it."""

@@ -152,12 +152,18 @@ class Sharded(AllReduce):
 
     def _forward(self, step: Callable[[Any], Any], batch: Any) -> Any:
         output = None
+        failures: list[Exception] = []
 
         def run() -> Tensor:
             nonlocal output
             self._dummies, self._outputs, self._announcing = [], [], True
             try:
-                output = step(batch)
+                try:
+                    output = step(batch)
+                except Exception as error:
+                    if torch.is_grad_enabled():
+                        raise
+                    failures.append(error)  # An evaluation goes on until all ranks know of it.
                 self._wait_for(len(self._blocks), False)
             finally:
                 self._announcing = False
@@ -168,6 +174,8 @@ class Sharded(AllReduce):
         self._anchor = self._root(run)
         if not torch.is_grad_enabled():
             self._root.reshard()
+        if failures:
+            raise failures[0]
         return output
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

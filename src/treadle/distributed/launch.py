@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from treadle.distributed.world import HAS_LIBUV, leave_group
 from treadle.errors import ConfigError, TreadleError
-from treadle.system.signals import Signals
+from treadle.system.signals import Signals, end_with_parent
 
 T = TypeVar("T")
 _GRACE_SECONDS = 2
@@ -100,6 +100,7 @@ def _receive(receiver: Any, process: Any) -> Any:
 
 
 def _run_rank(work: bytes, rank: int, size: int, port: int, sender: Any) -> None:
+    end_with_parent()
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", TORCHELASTIC_RESTART_COUNT="0")

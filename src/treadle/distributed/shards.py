@@ -4,6 +4,7 @@ import pickle
 import shutil
 import warnings
 import zlib
+from collections import ChainMap
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,39 +13,59 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
-from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemReader
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from treadle.distributed.collectives import PLACEHOLDER
 from treadle.distributed.world import World
-from treadle.errors import CheckpointError
+from treadle.errors import CheckpointError, TreadleError
 from treadle.system.torch_private import is_sharded
 
 _groups: dict[World, Any] = {}
 
 
-def start_saving(tensors: Mapping[str, Tensor], folder: Path, world: World) -> Callable[[], Any]:
-    """Copy the shards and start writing. The result waits, and describes what was written."""
-    if world not in _groups:
-        # A background save on the training group would interleave with its collectives.
-        _groups[world] = dist.new_group(backend="gloo")
-    writer = dcp.FileSystemWriter(folder, sync_files=True)
-    future: Any = dcp.async_save(dict(tensors), storage_writer=writer, process_group=_groups[world])
+class Saving:
+    """Copies the shards and starts to write them. The methods are for a background thread."""
 
-    def finish() -> dict[str, Any] | None:
+    def __init__(self, tensors: Mapping[str, Tensor], folder: Path, world: World) -> None:
+        if world not in _groups:
+            # A background save on the training group would interleave with its collectives.
+            _groups[world] = dist.new_group(backend="gloo")
+        self._folder, self._world, self._group = folder, world, _groups[world]
+        writer = dcp.FileSystemWriter(folder, sync_files=True)
+        self._future: Any = dcp.async_save(
+            dict(tensors), storage_writer=writer, process_group=self._group
+        )
+
+    def finish(self) -> dict[str, Any]:
+        """Wait, and describe what all ranks have written."""
         try:
-            future.result()
+            self._future.result()
         except BaseException:
-            shutil.rmtree(folder, ignore_errors=True)
+            shutil.rmtree(self._folder, ignore_errors=True)
             raise
-        if not world.is_main:
-            return None
-        return {"folder": folder.name, "crc32": {f.name: _crc(f) for f in folder.iterdir()}}
+        sums = self.on_every_rank(lambda: {file.name: _crc(file) for file in self.own_files()})
+        return {"folder": self._folder.name, "crc32": dict(ChainMap(*sums))}
 
-    return finish
+    def own_files(self) -> list[Path]:
+        index = [self._folder / ".metadata"] if self._world.is_main else []
+        return [*self._folder.glob(f"__{self._world.rank}_*"), *index]
+
+    def on_every_rank(self, action: Callable[[], Any]) -> list[Any]:
+        """Each rank's result. If the action fails on one, it fails on all."""
+        outcomes: list[Any] = [None] * self._world.size
+        try:
+            own = action()
+        except (TreadleError, OSError) as error:
+            own = error
+        dist.all_gather_object(outcomes, own, group=self._group)
+        for outcome in [own, *outcomes]:
+            if isinstance(outcome, Exception):
+                raise outcome
+        return outcomes
 
 
-def _crc(path: Path) -> int:
+def _crc(path: Any) -> int:
     value = 0
     with path.open("rb") as file:
         while block := file.read(2**24):
@@ -52,8 +73,8 @@ def _crc(path: Path) -> int:
     return value
 
 
-def verify(folder: Path, checkpoint: Mapping[str, Any]) -> str | None:
-    """What is wrong with the shards, if anything."""
+def verify(folder: Any, checkpoint: Mapping[str, Any]) -> str | None:
+    """What is wrong with the shards, if anything. `folder` is a path or a URL's like of one."""
     for name, expected in checkpoint["shards"]["crc32"].items():
         if not (folder / name).is_file() or _crc(folder / name) != expected:
             return f"{folder.name}/{name} is missing or has a wrong checksum"
@@ -80,13 +101,27 @@ class _MetadataUnpickler(pickle.Unpickler):
         return found
 
 
+class _Files(FileSystem):
+    def __init__(self, folder: Any) -> None:
+        self._folder = folder
+
+    def create_stream(self, path: Any, mode: str) -> Any:
+        return (self._folder / Path(path).name).open(mode)
+
+
 class _Reader(FileSystemReader):
+    """Opens files through the folder's own methods. From a store, it fetches only what it needs."""
+
+    def __init__(self, folder: Any) -> None:
+        super().__init__(folder.name)
+        self.fs: Any = _Files(folder)
+
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-        with (Path(self.path) / ".metadata").open("rb") as file:
+        with self.fs.create_stream(".metadata", "rb") as file:
             return _MetadataUnpickler(file).load()
 
 
-def load(tree: Any, path: Path, checkpoint: Mapping[str, Any], mesh: Any = None) -> Any:
+def load(tree: Any, path: Any, checkpoint: Mapping[str, Any], mesh: Any = None) -> Any:
     """`tree` with its placeholders filled: as this rank's shards on `mesh`, or whole."""
     reader = _Reader(path.with_name(checkpoint["shards"]["folder"]))
     known = reader.read_metadata().state_dict_metadata

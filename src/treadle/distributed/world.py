@@ -15,8 +15,9 @@ import torch.distributed as dist
 
 from treadle.distributed import slurm
 from treadle.distributed.watchdog import waiting
-from treadle.errors import ConfigError, TreadleError, listing
+from treadle.errors import ConfigError, TreadleError, annotate, left_state_whole, listing
 from treadle.system import backends
+from treadle.system.signals import Interrupted
 
 T = TypeVar("T")
 HAS_LIBUV = sys.platform != "win32"
@@ -87,7 +88,10 @@ class World:
 def _portable(error: Exception, rank: int) -> Exception:
     if isinstance(error, TreadleError):
         return error
-    return TreadleError(f"rank {rank} failed with {type(error).__name__}: {error}")
+    portable = TreadleError(f"rank {rank} failed with {type(error).__name__}: {error}")
+    if (whole := left_state_whole(error)) is not None:
+        annotate(portable, f"on rank {rank}", whole)
+    return portable
 
 
 _joined: tuple[Any, World] | None = None
@@ -117,6 +121,18 @@ def start_sum(world: World, values: Sequence[float]) -> Callable[[], list[float]
         return tensor.tolist()
 
     return sums
+
+
+def raise_together(world: World, failure: BaseException | None) -> None:
+    """Each rank passes what it has caught, if anything. If any has, all raise."""
+
+    def fail() -> None:
+        if failure is not None:
+            raise failure
+
+    if world.max([isinstance(failure, Interrupted)])[0]:
+        raise Interrupted
+    world.jointly(fail)
 
 
 def local_rank() -> int | None:

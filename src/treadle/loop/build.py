@@ -22,7 +22,7 @@ from treadle.data.readers import Reader
 from treadle.data.stream import DataStream
 from treadle.data.transfer import Transfer
 from treadle.errors import ConfigError
-from treadle.loop import checks, hooks, trials
+from treadle.loop import checks, failures, hooks, trials
 from treadle.loop.checkpoint_contents import Contents
 from treadle.loop.checkpointer import Checkpointer
 from treadle.loop.control import Control
@@ -40,7 +40,7 @@ from treadle.optim.updater import Updater
 from treadle.reporting import progress
 from treadle.reporting.loggers import make_loggers
 from treadle.reporting.metrics import MetricLogger
-from treadle.system import backends, devices
+from treadle.system import backends, devices, signals
 from treadle.system.snapshot import Snapshot
 
 if TYPE_CHECKING:
@@ -51,6 +51,7 @@ _SHARED_OPTIONS = (
     *("max_epochs", "max_steps", "max_samples", "max_time", "steps_per_epoch", "max_bad_steps"),
     *("log_every", "validate_every", "save_every", "validation", "pictures", "ema"),
     *("monitor", "mode", "patience", "min_delta", "top_k", "keep_last"),
+    *("keep_every", "on_diverge", "max_rewinds", "read_ahead"),
 )
 
 
@@ -60,7 +61,11 @@ def for_fit(trainer: "Trainer") -> Iterator[tuple[Run, Checkpointer]]:
     config, world, kept = trainer.config, trainer.world, trainer._treadle
     with _call(trainer) as stack:
         checks.check_training(config, trainer.train_loader)
-        start = find_start(config, kept.run_dir, kept.seed, world, stack)
+        resume = kept.rewound or config.resume
+        start = find_start(config, kept.run_dir, resume, kept.seed, world, stack)
+        if kept.failed_at and start.checkpoint is None and world.is_main:
+            checks.warn_of_trained_weights(kept.failed_at)
+        kept.failed_at = None
         kept.seed = start.seed
         kept.has_weights |= start.checkpoint is not None
         strategy = _build_strategy(trainer, stack)
@@ -71,10 +76,10 @@ def for_fit(trainer: "Trainer") -> Iterator[tuple[Run, Checkpointer]]:
         loggers = world.jointly(lambda: make_loggers(config) if world.is_main else [])
 
         stack.enter_context(run.control.signals.watching())
-        stack.callback(run.metrics.loggers.close)
         contents = Contents(trainer, run)
-        checkpointer = Checkpointer(start, contents, run)
-        stack.callback(checkpointer.store.close)
+        checkpointer = Checkpointer(start, contents, run, hooks.checkpoint_hooks(trainer))
+        stack.push(checkpointer.close)
+        stack.callback(run.metrics.loggers.close)
         kept.run_dir = start.run_dir
         if world.is_main:
             first_new = trainer.state.step + (start.checkpoint is not None)
@@ -85,8 +90,9 @@ def for_fit(trainer: "Trainer") -> Iterator[tuple[Run, Checkpointer]]:
         stack.enter_context(run.metrics.showing(config, trainer.total_steps))
         if config.profile and world.is_main:
             stack.enter_context(trials.profiled(run, config.profile, start.run_dir))
-        _prepare_plugins(trainer)
-        yield run, checkpointer
+        with failures.handled(trainer, run, checkpointer):
+            _prepare_plugins(trainer)
+            yield run, checkpointer
 
 
 @contextlib.contextmanager
@@ -306,7 +312,7 @@ def _prepare_plugins(trainer: "Trainer") -> None:
         place = Transfer(trainer.device)
         count = config.steps_per_epoch and config.steps_per_epoch * config.accumulate
         with contextlib.closing(reader), reader.snapshot():
-            for loaded in itertools.islice(reader.batches(0), count):
+            for loaded in signals.until_signalled(itertools.islice(reader.batches(0), count)):
                 yield loaded.number, place(loaded.batch)
 
     for plugin in hooks.plugins_of(trainer):

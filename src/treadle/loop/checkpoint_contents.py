@@ -1,18 +1,21 @@
 """What a checkpoint holds, and how a run is restored from it. docs/checkpoints.md has the keys."""
 
+import json
 import logging
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import nn
 
 from treadle.checkpoint import attributes, files, staging
+from treadle.checkpoint.history import HistoryFile, earlier_rows
+from treadle.checkpoint.urls import Location
 from treadle.checkpoint.weights import load_into, module_state
 from treadle.config import edits, to_plain
 from treadle.errors import ConfigError
 from treadle.loop.run import Run
 from treadle.optim import resuming
+from treadle.reporting import jsonl
 
 if TYPE_CHECKING:
     from treadle.trainer import Trainer
@@ -42,6 +45,7 @@ class Contents:
         self._triggers = {
             "cadence.log": control.log,
             "cadence.save": control.save,
+            "cadence.keep": control.keep,
             "cadence.epoch": control.epoch_end,
             "cadence.pictures": control.pictures,
             **{f"cadence.set.{name}": trigger for name, trigger in control.validation.items()},
@@ -61,9 +65,15 @@ class Contents:
         }
         #: The keys that `state.extra` had before the first step, or that `on_fit_start` added.
         self.set_up_keys: list[Any] = []
+        self.history = HistoryFile()
+        #: The step that each of the run's rewinds went back to.
+        self.rewinds: list[int] = []
 
-    def collect(self) -> dict[str, Any]:
-        """The checkpoint. The store adds `ledger`, and `shards` for a sharded model."""
+    def collect(self, alone: bool = False) -> dict[str, Any]:
+        """The checkpoint. The store adds `ledger`, and `shards` for a sharded model.
+
+        With `alone`, the other ranks are not asked, and this rank's state stands for all.
+        """
         run, control, flags = self._run, self._run.control, self._modules.flags()
         checkpoint = {
             "format": files.FORMAT,
@@ -80,7 +90,7 @@ class Contents:
             "epoch_start": control.epoch_start,
             **{key: trigger.state_dict() for key, trigger in self._triggers.items()},
             "monitor": control.monitor.state_dict(),
-            "reporter": run.metrics.state_dict(),  # The logged metrics.
+            "reporter": {"latest": run.metrics.latest, **self.history.entry(run.metrics.rows)},
             "flags": {  # The requires_grad and training flags that hooks have switched.
                 name: on for name, on in flags.items() if on != self._initial_flags.get(name)
             },
@@ -88,6 +98,7 @@ class Contents:
             "averages": run.metrics.means.state_dict(),  # Of metrics, since the last log.
             "extra_on_device": attributes.extra_on_device(self._state.extra),
             "extra_set_up": self.set_up_keys,
+            "rewinds": self.rewinds,
         }
         if order := run.updaters[0].reducer.state_dict():
             checkpoint["gradient_order"] = order
@@ -95,6 +106,9 @@ class Contents:
         run.checks.check_config_edits(edited)
         if edited or "on_fit_start" in run.hooks or "on_epoch_start" in run.hooks:
             checkpoint["config_edits"] = edited
+        if alone:  # The other ranks' loaders cannot take this one's state, and replay instead.
+            checkpoint["feed"] |= {"loader": None, "finished": False}
+            return checkpoint | {"ranks": [{}]}
         # These may differ between ranks. The checkpoint has rank 0's, and how the others differ.
         own = ["extra", "extra_on_device", "extra_set_up", "feed", "averages", "config_edits"]
         for name, value in self.stateful_attributes().items():
@@ -118,7 +132,8 @@ class Contents:
         elsewhere += trainer.model.modules()
         return attributes.find_stateful(vars(trainer), trainer.callbacks, elsewhere)
 
-    def restore(self, path: Path, saved: dict[str, Any]) -> Restored:
+    def restore(self, path: Location, saved: dict[str, Any], in_place: bool) -> Restored:
+        """`in_place` says that the checkpoint is in the folder that the run goes on in."""
         run, state, device = self._run, self._state, self._trainer.device
         sharded = run.strategy.sharded
         if saved.get("shards"):
@@ -135,7 +150,10 @@ class Contents:
         for key, trigger in self._triggers.items():
             if key in saved:  # A validation set may be new.
                 trigger.load_state_dict(saved[key])
-        run.metrics.load_state_dict(saved["reporter"])
+        if saved["config"].get("keep_every") != self.config["keep_every"]:
+            run.control.keep.done()  # Milestones are counted from here on.
+        self._world.jointly(lambda: self._restore_history(path, saved, in_place))
+        self.rewinds = saved.get("rewinds", [])
         if same_ranks or self._world.is_main:
             run.metrics.means.load_state_dict(saved["averages"])
         run.data.load_state_dict(saved["feed"])
@@ -160,6 +178,25 @@ class Contents:
             if changes:
                 log.warning("Changed since the checkpoint: %s.", "; ".join(changes))
         return restored
+
+    def _restore_history(self, path: Location, saved: Mapping[str, Any], in_place: bool) -> None:
+        """Only rank 0 needs the earlier rows."""
+        logged = saved["reporter"]
+        own = logged["history"].splitlines()
+        earlier = earlier_rows(path, logged) if self._world.is_main else []
+        if earlier is None:
+            first = json.loads(own[0])["step"]
+            rows = jsonl.read_rows(path.parent.parent)
+            earlier, in_place = [json.dumps(row) for row in rows if row["step"] < first], False
+            if not earlier:
+                log.warning("%s has lost its %s, so history begins there.", path, files.HISTORY)
+        self.history.restore(earlier, logged, in_place)
+        self._run.metrics.restore(logged["latest"], earlier + own)
+
+    def undo_hooks(self) -> None:
+        """Set back the config and the flags, of which a checkpoint has only the changes."""
+        edits.undo_edits(self._trainer.config, self._initial_config)
+        self._modules.set_flags(self._initial_flags)
 
     def _restore_updaters(self, saved: dict[str, Any]) -> list[str]:
         """Returns the optimisers' changed settings, in words."""

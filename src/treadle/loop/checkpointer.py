@@ -1,16 +1,23 @@
 """A run's folder: continuing from it, and saving to it when that is due."""
 
+import contextlib
 import functools
 import logging
+import shutil
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
-from treadle.checkpoint import files, folder
+from treadle.checkpoint import files, folder, lock, urls
 from treadle.checkpoint.health import FiniteWeights
+from treadle.checkpoint.ledger import Health
 from treadle.checkpoint.staging import Staging
 from treadle.checkpoint.store import Store
+from treadle.checkpoint.urls import Location
+from treadle.config import Interval
 from treadle.distributed import slurm
+from treadle.errors import TreadleError, annotate
 from treadle.loop.checkpoint_contents import Contents
 from treadle.loop.run import Run
 from treadle.state import Result
@@ -22,31 +29,46 @@ log = logging.getLogger(__name__)
 class Checkpointer:
     """Restores the run, and only then writes to the folder: a refusal leaves that as it was."""
 
-    def __init__(self, start: folder.Start, contents: Contents, run: Run) -> None:
+    def __init__(
+        self, start: folder.Start, contents: Contents, run: Run, hooks: list[Callable[..., Any]]
+    ) -> None:
         self._run, self._control, self._state = run, run.control, run.state
         self._config, self._world = run.strategy.config, run.strategy.world
-        self._monitor = run.control.monitor
-        self.run_dir, self.contents = start.run_dir, contents
-        checkpoints = self.run_dir / files.CHECKPOINTS
+        self._monitor, self._hooks = run.control.monitor, hooks
+        self.contents, self.ledger, self._start = contents, self._monitor.ledger, start
+        self._local = start.run_dir / files.CHECKPOINTS
         on_failure = functools.partial(setattr, run.control, "own_save_failed", True)
-        self.store = Store(checkpoints, self._monitor.ledger, self._world, on_failure)
+        patience = Interval.parse(self._config.upload_timeout).amount
+        self.store = Store(
+            self._local, start.mirror, patience, self.ledger, self._world, on_failure
+        )
         self._finite = FiniteWeights({}, self._world)
 
         #: None if the run is new.
         self.restored = None
+        self._in_place = False
         if start.checkpoint is not None:
-            self.restored = contents.restore(start.checkpoint, start.saved)
+            self._in_place = urls.same(start.checkpoint.parent, self.store.folder)
+            self.restored = contents.restore(start.checkpoint, start.saved, self._in_place)
             start.saved.clear()
-            if start.checkpoint.parent.resolve() != checkpoints.resolve():
-                self._control.save.last_step = -1  # It is another folder that holds this step.
+            if not self._in_place or files.step_of(start.checkpoint.name) is None:
+                self._control.save.last_step = -1  # No checkpoint of this folder holds this step.
         self._done_when_saved = self._done()
         self._world.on_main(self._describe)
         self.store.adopt()
 
     def _describe(self) -> None:
+        if not self._in_place:
+            folder.set_aside_foreign_log(self._start.run_dir)
         if self.restored and not isinstance(self._config.resume, bool):
-            folder.set_aside_later(self.run_dir, self._state.step)
-        folder.describe(self.run_dir, self.contents.config, self.contents.facts)
+            folder.set_aside_later(self.store.folder, self._state.step)
+        folder.describe(self._start.run_dir, self.contents.config, self.contents.facts)
+
+    def close(self, kind: type[BaseException] | None, *_: object) -> None:
+        """A second Ctrl-C does not wait for the upload."""
+        all_sent = self.store.close(for_upload=kind is not KeyboardInterrupt)
+        if all_sent and not self._config.local_dir:
+            shutil.rmtree(self._start.run_dir, ignore_errors=True)
 
     def announce(self) -> None:
         run, size = self._run, self._world.size
@@ -60,7 +82,7 @@ class Checkpointer:
             run.strategy.device,
             f" ({size} ranks, {self.contents.facts['strategy']})" if size > 1 else "",
             self._config.precision,
-            self.run_dir,
+            self._start.home,
         )
 
     def check_initial_state(self, model: nn.Module) -> None:
@@ -81,16 +103,26 @@ class Checkpointer:
             self.store.wait()
         if control.steps_taken == 1 and self._config.keep_last:
             self._check_savable()  # Much state appears only with the first update.
-        if control.save.last_step == step:
+        if control.save_requested or control.keep.due():
+            wanted = True
+        elif control.save.last_step == step:
             wanted = self._done() != self._done_when_saved
         else:
-            # While updates are being skipped, the last checkpoint may be the last good one.
+            # While updates are being skipped, a checkpoint would hold nothing new.
             troubled = any(updater.guard.bad_in_a_row for updater in self._run.updaters)
             routine = control.save.due() and not troubled
             is_last = bool(control.signal or control.stop_reason())
-            wanted = routine or is_last or self._monitor.ledger.is_among_best(step)
+            wanted = routine or is_last or self.ledger.is_among_best(step)
         if wanted:
             self.save()
+
+    def save_if_asked(self) -> None:
+        """Follows `on_fit_end`, which may have asked for a checkpoint or met a signal."""
+        self._control.sync()
+        if self._control.save_requested:
+            self.save()
+            self.wait()
+        self.leave_if_signalled()
 
     def _done(self) -> list[Any]:
         """Tells whether a step that has a checkpoint has since been validated or logged."""
@@ -98,9 +130,46 @@ class Checkpointer:
 
     def save(self) -> None:
         """Returns once the state is copied. It is written in the background."""
-        self._control.save.done()
+        control, step = self._control, self._state.step
+        self.store.wait(for_upload=False)
+        self.call_hooks()  # Now, since this save may displace what they are to be told of.
+        asked = control.keep_requested or (control.save_requested and not self._config.keep_last)
+        for_good = asked or control.keep.due()
+        if control.save_requested:
+            control.wants_to_save = control.wants_to_keep = False
+            control.save_requested = control.keep_requested = False
+        control.save.done()
+        control.keep.done()
         self._done_when_saved = self._done()
-        self.store.save(self._state.step, self._collect, self._finite.check)
+        if not self.ledger.enter(step, self._health(), for_good, bool(control.stop_reason())):
+            return
+        if self._world.on_main(self._make_folder_again) and not self._start.mirror:
+            self.ledger.forget(lambda name: name != files.name_for(step))
+        rows = self._run.metrics.rows
+        write_history = self.contents.history.take(rows) if self._world.is_main else None
+
+        def before_writing(checkpoint: dict[str, Any]) -> None:
+            assert write_history is not None
+            write_history(self._local)
+            self._finite.check(checkpoint)
+
+        self.store.save(files.name_for(step), self._collect(), before_writing)
+
+    def _health(self) -> Health:
+        guards = [updater.guard for updater in self._run.updaters]
+        healthy = not any(guard.bad_in_a_row or guard.level.has_jumped() for guard in guards)
+        return Health(healthy, steady=not any(guard.level.has_risen() for guard in guards))
+
+    def _make_folder_again(self) -> bool:
+        """Returns whether it had been deleted."""
+        if self._local.is_dir():
+            return False
+        log.warning("%s has been deleted, and is made again.", self._local)
+        self._local.mkdir(parents=True)
+        if not (self._start.run_dir / ".lock").exists():
+            lock.take(self._start.run_dir)
+        folder.describe(self._start.run_dir, self.contents.config, self.contents.facts)
+        return True
 
     def _collect(self) -> dict[str, Any]:
         strategy = self._run.strategy
@@ -110,20 +179,51 @@ class Checkpointer:
             self._finite.check_shards(checkpoint["model"], self._state.step)
         return checkpoint
 
+    def rescue(self, alone: bool) -> Location:
+        """Save a state that may be half changed, under a name that is never picked by itself."""
+        name = files.rescue_name(self._state.step)
+        with contextlib.suppress(TreadleError):
+            self.store.wait_alone()
+        self._local.mkdir(parents=True, exist_ok=True)
+        self.store.save(name, self.contents.collect(alone), lambda _: None, alone)
+        self.store.wait_alone() if alone else self.store.wait()
+        for earlier in (
+            self.store.folder.glob(files.RESCUES) if alone or self._world.is_main else ()
+        ):
+            if earlier.name != name:
+                files.remove(earlier)
+        return self.store.folder / name
+
+    def call_hooks(self) -> None:
+        """`on_checkpoint`, for those that have been stored since. Only rank 0 knows of any."""
+        while self.store.stored:
+            path = self.store.folder / self.store.stored.popleft()
+            try:
+                for method in self._hooks:
+                    method(urls.for_users(path))
+            except Exception as error:
+                annotate(error, f"in on_checkpoint, for {path}", state_is_whole=False)
+                raise
+
+    def wait(self) -> None:
+        """Until the checkpoints are stored."""
+        self.store.wait()
+        self._world.jointly(self.call_hooks)
+
     def leave_if_signalled(self) -> None:
         number, step = self._control.signal, self._state.step
         if not number:
             return
-        self.store.wait()
+        self.wait()
         if self._world.is_main:
-            log.info("Stopped by signal %d at step %d, in %s", number, step, self.run_dir)
+            log.info("Stopped by signal %d at step %d, in %s", number, step, self._start.home)
         if self._config.distributed.requeue and number == signals.WARNING:
             self._world.on_main(slurm.requeue)
         signals.leave(number)
 
     def finish(self) -> Result:
         """Wait until the checkpoints are on disk, and sum the run up."""
-        self.store.wait()
+        self.wait()
         state, metrics, stop_reason = self._state, self._run.metrics, self._control.stop_reason()
         assert stop_reason is not None
         metrics.progress.close()
@@ -131,7 +231,7 @@ class Checkpointer:
             log.info("Finished at step %d: %s.", state.step, stop_reason)
             if 0 < state.step == state.skipped_steps:
                 log.warning("Every step was skipped or had no loss. Does train_step return one?")
-        ledger, kept = self._monitor.ledger, self.store.folder
+        ledger, kept = self.ledger, self.store.folder
         best = ledger.best.get(self._monitor.main or "")
         return Result(
             metrics=self._world.broadcast(dict(metrics.latest)),
@@ -140,7 +240,7 @@ class Checkpointer:
             skipped_steps=state.skipped_steps,
             stop_reason=stop_reason,
             best_metric=best[0]["score"] if best else self._monitor.best,
-            best_checkpoint=kept / best[0]["name"] if best else None,
-            last_checkpoint=kept / ledger.newest[0] if ledger.newest else None,
-            run_dir=self.run_dir,
+            best_checkpoint=urls.for_users(kept / best[0]["name"]) if best else None,
+            last_checkpoint=urls.for_users(kept / ledger.newest[0]) if ledger.newest else None,
+            run_dir=urls.for_users(self._start.home),
         )

@@ -6,14 +6,13 @@ import logging
 import platform
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 
-from treadle.checkpoint import files, weights
+from treadle.checkpoint import files, urls, weights
 from treadle.compute.modules import Modules
 from treadle.config import TrainConfig
 from treadle.config.edits import READ_AT_START
@@ -124,7 +123,7 @@ def _check_hook(name: str, methods: list[Callable[..., Any]]) -> None:
 def _check_callbacks(callbacks: Sequence[Any]) -> None:
     for callback in callbacks:
         if isinstance(callback, type) or not (
-            any(hasattr(callback, name) for name in (*hooks.NAMES, "state_dict"))
+            any(hasattr(callback, name) for name in (*hooks.NAMES, "on_checkpoint", "state_dict"))
         ):
             raise ConfigError(
                 f"{callback!r} is no callback. Pass an instance with any of: "
@@ -142,6 +141,8 @@ def _check_sections(config: TrainConfig) -> None:
 def check_training(config: TrainConfig, loader: Any) -> None:
     if loader is None:
         raise ConfigError("there is no train_loader. Pass one as the trainer's second argument.")
+    if config.on_diverge == "rewind" and not config.keep_last:
+        raise ConfigError("on_diverge: rewind needs a checkpoint. Set keep_last to 1 or more.")
     only_epochs = len(limits(config)) == 1 and not config.steps_per_epoch
     if isinstance(loader, Iterator) and only_epochs and (config.max_epochs or 0) > 1:
         raise ConfigError(
@@ -250,7 +251,7 @@ def _warn_of_idle_attributes(phases: Sequence[Phase], attributes: Mapping[str, A
 
 
 def warn_of_unloaded_run(run_dir: str | None, model: nn.Module) -> None:
-    holds_run = run_dir and files.newest_first(Path(run_dir, files.CHECKPOINTS))
+    holds_run = run_dir and files.newest_first(urls.locate(run_dir) / files.CHECKPOINTS)
     if holds_run and not weights.has_been_loaded(model):
         log.warning(
             "%s holds a run, but only fit reads it: this uses the model's weights as they are. To "
@@ -270,6 +271,14 @@ def warn_of_shared_device(device: torch.device, world: World) -> None:
             "ranks than there are devices.",
             listing(sharing),
         )
+
+
+def warn_of_trained_weights(steps: int) -> None:
+    log.warning(
+        "This starts at step 0, with the weights that the last fit had trained for %d steps when "
+        "it failed. For a clean start, build the model again.",
+        steps,
+    )
 
 
 def warn_of_mode(metric: str, mode: str) -> None:

@@ -65,6 +65,7 @@ class Control:
 
         self.log = Trigger(config.log_every, state)
         self.save = Trigger(config.save_every, state)
+        self.keep = Trigger(config.keep_every, state)
         self.epoch_end = Trigger("1 epoch", state)
         self.copy_back = Trigger(config.ema.copy_back_every if config.ema else "never", state)
         usual = "never" if monitor.sets else config.validate_every
@@ -74,6 +75,7 @@ class Control:
             own = config.validation.get(name, SetConfig())
             self.validation[name] = Trigger(own.every or config.validate_every, state, own.at_start)
         self.triggers = [self.log, self.save, self.epoch_end, self.pictures]
+        self.triggers += [] if self.keep.never else [self.keep]
         self.triggers += self.validation.values()
 
         #: The counters when the latest epoch began, under which a resume repeats its hook.
@@ -85,23 +87,27 @@ class Control:
         # What this rank knows.
         self.signals = Signals(launched=world.size > 1)
         self.wants_to_stop = self.own_save_failed = False
+        self.wants_to_save = self.wants_to_keep = False
         self._timed_until = time.monotonic()
         # What all ranks know.
         self.signal = 0
         self.stop_requested = self.save_failed = False
+        self.save_requested = self.keep_requested = False
 
     # Agreeing with the other ranks
 
     def flags(self) -> list[float]:
         elapsed = time.monotonic() - self._timed_until if self._world.is_main else 0.0
         signalled = [self.signals.received == number for number in WATCHED]
-        return [elapsed, self.wants_to_stop, self.own_save_failed, *signalled]
+        wishes = self.wants_to_stop, self.wants_to_save, self.wants_to_keep
+        return [elapsed, *wishes, self.own_save_failed, *signalled]
 
     def accept(self, sums: Sequence[float]) -> None:
-        elapsed, stop, save_failed, *signalled = sums
+        elapsed, stop, save, keep, save_failed, *signalled = sums
         self._state.seconds += elapsed
         self._timed_until += elapsed
         self.stop_requested, self.save_failed = bool(stop), bool(save_failed)
+        self.save_requested, self.keep_requested = bool(save), bool(keep)
         if any(signalled):
             self.signal = next(n for n, ranks in zip(WATCHED, signalled, strict=True) if ranks)
 
@@ -110,6 +116,11 @@ class Control:
         self.accept(self._world.sum(self.flags()))
 
     # Counting
+
+    def between_epochs(self) -> bool:
+        """An epoch whose loader failed at once has begun, though it has had no step."""
+        state = self._state
+        return state.epoch_step == 0 and self.epoch_start.get("epoch") != state.epoch
 
     def begin_epoch(self) -> None:
         self.epoch_start = {k: v for k, v in self._state.counters().items() if k != "seconds"}
@@ -150,7 +161,8 @@ class Control:
 
     def anything_due(self) -> bool:
         """False after most steps. The first step is followed by checks."""
-        if self.signal or self.save_failed or self.steps_taken <= 1 or self.stop_reason():
+        urgent = self.signal or self.save_failed or self.save_requested
+        if urgent or self.steps_taken <= 1 or self.stop_reason():
             return True
         return any([trigger.due() for trigger in self.triggers])
 

@@ -16,23 +16,20 @@ from treadle.compute.strategy import Step, Strategy
 from treadle.data import batches
 from treadle.data.readers import Loaded, Reader
 from treadle.data.stream import warn_if_duplicated
-from treadle.errors import ConfigError
+from treadle.distributed.world import raise_together
+from treadle.errors import ConfigError, annotate, left_state_whole
 from treadle.loop import joining
 from treadle.loop.hooks import Hooks, overrides, plugins_of
 from treadle.optim.ema import Ema
 from treadle.plugins import Illustrated
 from treadle.reporting.metrics import Means, MetricLogger, scalar
 from treadle.system import devices, seeding
-from treadle.system.signals import Signals
+from treadle.system.signals import Interrupted, Signals, interruptible, until_signalled
 from treadle.system.snapshot import Snapshot
 
 Visit = Callable[[Loaded, Any], None]
 # A batch is seeded by its number. These stand for what all ranks do alike.
 _START, _WHOLE_SET, _END = -1, -2, -3
-
-
-class Interrupted(Exception):
-    """Some rank has been signalled. Raised on all of them."""
 
 
 @dataclass(eq=False)
@@ -58,6 +55,9 @@ class Evaluator:
         # Apart from training's, or validating more often could change the weights.
         self._micro_batch = self._config.micro_batch
         self._read_before: set[str] = set()
+        #: Whether a signal may end what is running, and a failure that is yet to be shared.
+        self._abandonable = False
+        self._failure: BaseException | None = None
         #: How often hooks have called `predict` at each place.
         self.predictions: Counter[tuple[int, ...]] = Counter()
 
@@ -66,7 +66,7 @@ class Evaluator:
     ) -> dict[str, float]:
         """`own_sets` names all the trainer's sets, if `readers` are among them."""
         metrics: dict[str, float] = {}
-        with self._evaluating(seeding.derive(self.seed, "evaluation")):
+        with self._evaluating(seeding.derive(self.seed, "evaluation"), signals is not None):
             self.hooks.call("on_valid_start")
             for name, reader in readers.items():
                 self._state.valid_set = name
@@ -99,25 +99,34 @@ class Evaluator:
                 self._draw(first[0].batch, "train")
 
     @contextlib.contextmanager
-    def _evaluating(self, seeds: int) -> Iterator[None]:
+    def _evaluating(self, seeds: int, abandonable: bool = False) -> Iterator[None]:
         before = Snapshot().generators(self.strategy.device)
         with (
-            before.attributes([(self._state, "valid_set"), (self, "_seeds")]),
+            before.attributes(
+                [(self._state, "valid_set"), (self, "_seeds"), (self, "_abandonable")]
+            ),
             self.strategy.modules.eval(),
             self.ema.apply() if self.ema else contextlib.nullcontext(),
             self.strategy.eager(self.double_backward),
             torch.no_grad(),
         ):
-            self._seeds = seeds
+            self._seeds, self._abandonable = seeds, abandonable
             self._reseed(_START)
-            yield
+            try:
+                yield
+            except Exception as error:
+                if left_state_whole(error) is None:
+                    annotate(error, f"in evaluation, at step {self._state.step}", True)
+                raise
 
     def _reseed(self, number: int) -> None:
         seeding.seed_all(seeding.nth(self._seeds, number), self.strategy.device)
 
     def _run(self, step: Step, batch: Any) -> Any:
         batch = self.strategy.place(batch)
-        with self.strategy.autocast():
+        # Among several ranks, the others may be waiting for this one within the step.
+        abandonable = self._abandonable and self._world.size == 1
+        with self.strategy.autocast(), interruptible if abandonable else contextlib.nullcontext():
             return self.strategy.wrap(step)(batch)
 
     # One validation set
@@ -145,9 +154,11 @@ class Evaluator:
         for key, metric in objects.items():
             found |= joining.flatten(key, joining.compute(metric, self._world))
         for plugin in plugins_of(self.trainer):
-            share = joining.Share(lambda: self._load(reader, limit), self.strategy.place)
+            share = joining.Share(lambda: self._load(reader, limit, signals), self.strategy.place)
             self._reseed(_WHOLE_SET)
-            values = self._run(functools.partial(plugin.set_metrics, self.trainer), share)
+            with self._catching(f"in the metrics of {reader.name}"):
+                values = self._run(functools.partial(plugin.set_metrics, self.trainer), share)
+            self._meet(signals)
             found |= share.average(joining.flatten("", values), self._world)
         if drawn:  # All ranks draw each batch, whichever of them had it.
             everyones = {n: b for theirs in self._world.gather(to_draw) for n, b in theirs.items()}
@@ -198,50 +209,71 @@ class Evaluator:
     def _visit_all(
         self, reader: Reader, visit: Visit, limit: int | None, signals: Signals | None
     ) -> None:
-        """The ranks meet about once a second, so that all see a signal.
+        """The ranks meet about once a second, so that all see a signal or one rank's exception.
 
         With a sharded model they meet for each batch, since all must lend their shards to it.
         """
-        loading = self._load(reader, limit)
-        first = next(loading, None)
-        self._check(reader, first)
         slices = (
             (loaded, piece)
-            for loaded in itertools.chain([first] if first else [], loading)
+            for loaded in self._load(reader, limit, signals)
             for piece in batches.split(loaded.batch, self._micro_batch)
         )
+        self._failure = None
         began, meeting = time.monotonic(), 0
         for turn in itertools.count():
-            item = next(slices, None)
+            item = None
+            with self._catching(f"loading from {reader.name}, after {turn} batches"):
+                item = None if self._failure else next(slices, None)
             if turn == meeting:
-                own = [
-                    item is not None,
-                    signals.received if signals else 0,
-                    time.monotonic() - began,
-                ]
-                anyone, signalled, seconds = self._world.max(own)
-                if signalled:
-                    raise Interrupted
+                anyone, seconds = self._meet(signals, item is not None, time.monotonic() - began)
+                if turn == 0:
+                    self._check(reader, item[0] if item else None, bool(anyone))
                 if not anyone:
                     return
                 every_turn = self.strategy.sharded or self._world.size == 1
                 meeting += 1 if every_turn else max(1, int(turn / max(seconds, 1)))
             if item is None:
                 self.strategy.idle()
-            else:
+                continue
+            with self._catching(f"on batch {item[0].number} of {reader.name}"):
                 self._visit(visit, *item)
 
-    def _load(self, reader: Reader, limit: int | None) -> Iterator[Loaded]:
-        """This rank's batches. Each pass has the same order, and each batch the same seed."""
-        for loaded in reader.batches(0):
-            if limit is not None and loaded.number >= limit:
-                return
-            self._reseed(loaded.number)
-            yield loaded
+    @contextlib.contextmanager
+    def _catching(self, place: str) -> Iterator[None]:
+        """Keep an exception for the next meeting."""
+        try:
+            yield
+        except (Exception, Interrupted) as error:
+            annotate(error, f"{place}, at step {self._state.step}", state_is_whole=True)
+            self._failure = error
 
-    def _check(self, reader: Reader, first: Loaded | None) -> None:
+    def _meet(self, signals: Signals | None, *numbers: float) -> list[float]:
+        """The largest of each number. All ranks raise if one has been signalled or has failed."""
+        own = [signals.received if signals else 0, self._failure is not None, *numbers]
+        signalled, failed, *largest = self._world.max(own)
+        failure, self._failure = self._failure, None
+        if signalled:
+            raise Interrupted
+        if failed:
+            raise_together(self._world, failure)
+        return largest
+
+    def _load(self, reader: Reader, limit: int | None, signals: Signals | None) -> Iterator[Loaded]:
+        """This rank's batches. Each pass has the same order, and each batch the same seed.
+
+        After a signal there are no more.
+        """
+        source = reader.batches(0)
+        with contextlib.suppress(Interrupted):
+            for loaded in until_signalled(source) if signals else source:
+                if limit is not None and loaded.number >= limit:
+                    return
+                self._reseed(loaded.number)
+                yield loaded
+
+    def _check(self, reader: Reader, first: Loaded | None, anyone_has_one: bool) -> None:
         was_read = reader.name in self._read_before
-        if not self._world.max([first is not None])[0]:
+        if not anyone_has_one:
             again = " It was not before: is it a one-shot iterator?" if was_read else ""
             raise ConfigError(f"{reader.name} is empty.{again} Pass a loader that gives batches.")
         if not was_read:

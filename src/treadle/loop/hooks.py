@@ -1,13 +1,17 @@
 """The hooks of a trainer, its plugins and its callbacks."""
 
 import functools
+import inspect
+import logging
 from collections.abc import Callable
 from typing import Any
 
 from treadle.compute.calling import inherits
+from treadle.errors import annotate
 from treadle.plugins import Plugin
 from treadle.system import seeding
 
+log = logging.getLogger(__name__)
 NAMES = (
     "on_fit_start",
     "on_epoch_start",
@@ -55,18 +59,41 @@ class Hooks:
             stream, counter = _STREAMS[name]
             count = getattr(self._state, counter) if counter else 0
             seeding.seed_all(seeding.nth(seeding.derive(self._seed, stream), count), self._device)
-        for method in self._methods[name]:
-            method(*arguments)
+        try:
+            for method in self._methods[name]:
+                method(*arguments)
+        except Exception as error:
+            annotate(error, f"in {name}, at step {self._state.step}", state_is_whole=False)
+            raise
         if name in _STREAMS and sync and self._sync:
             self._sync()
 
 
 def methods_of(trainer: Any, name: str) -> list[Callable[..., Any]]:
     def bound(owners: list[Any]) -> list[Callable[..., Any]]:
-        return [functools.partial(getattr(o, name), trainer) for o in owners if hasattr(o, name)]
+        found = [getattr(owner, name, None) for owner in owners]
+        return [functools.partial(method, trainer) for method in found if callable(method)]
 
     own = [getattr(trainer, name)] if overrides(trainer, name) else []
     return bound(plugins_of(trainer)) + own + bound(trainer.callbacks)
+
+
+def checkpoint_hooks(trainer: Any) -> list[Callable[..., Any]]:
+    """Programs had methods of this name before the hook did, so other signatures are left alone."""
+    found = []
+    for method in methods_of(trainer, "on_checkpoint"):
+        if not callable(method):
+            continue
+        own = getattr(method, "__self__", None) is trainer
+        try:
+            bound = inspect.signature(method).bind("path")
+        except (TypeError, ValueError):
+            bound = None
+        if bound and (not own or "path" in bound.arguments):
+            found.append(method)
+        else:
+            log.warning("on_checkpoint is not called: as a hook, it takes one argument, 'path'.")
+    return found
 
 
 def plugins_of(trainer: Any) -> list[Plugin]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from treadle.checkpoint.ledger import Ledger
 from treadle.config import TrainConfig
 from treadle.config.options import SetConfig
-from treadle.errors import ConfigError, listing
+from treadle.errors import ConfigError, annotate, listing
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,9 @@ class Monitor:
             found = f"monitor '{metric}' was not produced by validation, which gave: "
             found += f"{listing(metrics, 30)}."
             if watch.required:
-                raise ConfigError(f"{found} Set monitor to one of these.")
+                error = ConfigError(f"{found} Set monitor to one of these.")
+                annotate(error, "after a validation", state_is_whole=True)
+                raise error
             if not self._warned:
                 self._warned = True
                 log.warning("The default %s Set monitor to keep best checkpoints.", found)

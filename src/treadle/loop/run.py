@@ -63,6 +63,9 @@ class Carryover:
     predictions: Counter[tuple[int, ...]] = field(default_factory=Counter)
 
     # Of the latest fit.
+    #: The step at which it raised, if it did; and whether it follows a rewind.
+    failed_at: int | None = None
+    rewound: bool = False
     run_dir: Path | None = None
     length: RunLength | None = None
     ema: Ema | None = None

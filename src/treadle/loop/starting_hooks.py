@@ -54,6 +54,8 @@ def fit_start(trainer: "Trainer", run: Run, checkpointer: Checkpointer) -> Itera
     if restored and "on_epoch_start" in run.hooks and _epoch_set_up_matters(trainer, run):
         _repeat_epoch_start(trainer, run, contents, restored)
     checkpointer.restored = None  # It holds a second copy of the attributes' state.
+    if not restored and trainer.config.on_diverge == "rewind":
+        checkpointer.save()  # So that there is always somewhere to go back to.
 
 
 def after_fit_start(trainer: "Trainer", run: Run) -> None:
@@ -109,7 +111,7 @@ def _epoch_set_up_matters(trainer: "Trainer", run: Run) -> bool:
     control = run.control
     finished = control.stop_reason() is not None
     validates = any(map(control.is_due, control.validation.values()))
-    if control.epoch_end.due() or (trainer.state.epoch_step and (validates or not finished)):
+    if control.epoch_end.due() or (not control.between_epochs() and (validates or not finished)):
         return True
     # Between epochs, only to learn whether the next one keeps the loader.
     return not finished and bool(trainer.world.max([run.data.switch_matters])[0])

@@ -51,15 +51,41 @@ class LossScale:
             self.value, self._good_steps = state["scale"], state["_growth_tracker"]
 
 
+class LossLevel:
+    """The usual size of the loss. It moves by 1% an update, so a blow-up leaves it behind."""
+
+    def __init__(self) -> None:
+        self.updates = 0
+        self.latest = self.usual = 0.0
+        self.lowest = math.inf
+
+    def add(self, loss: float) -> None:
+        self.updates += 1
+        self.latest = loss
+        if self.updates <= 3 or not self.usual:
+            self.usual = max(self.usual, abs(loss))
+        else:
+            self.usual = min(max(abs(loss), self.usual / 1.01), self.usual * 1.01)
+            self.lowest = min(self.lowest, self.usual)
+
+    def has_jumped(self) -> bool:
+        return self.latest > 10 * self.usual
+
+    def has_risen(self) -> bool:
+        return self.usual > 2 * self.lowest
+
+
 class Guard:
     """One phase's loss scale, recent gradient norms and run of bad steps."""
 
-    def __init__(self, name: str, config: TrainConfig, speaks: bool) -> None:
+    def __init__(self, name: str, config: TrainConfig, speaks: bool, has_buffers: bool) -> None:
         self._speaks = speaks
         self._name, self._most_bad, self._spikes = name, config.max_bad_steps, config.spike_guard
         self.scale = LossScale(config.grad_scaler) if config.precision == "fp16" else None
         self._norms: deque[float] = deque(maxlen=self._spikes.window if self._spikes else 0)
         self.bad_in_a_row = 0
+        self.level = LossLevel()
+        self._or_buffers = ", or a buffer is not" if has_buffers else ""
 
     @property
     def loss_scale(self) -> float:
@@ -68,7 +94,7 @@ class Guard:
     def skip_reason(self, loss: float, norm: float) -> str | None:
         """Why this gradient must not be used, if there is a reason."""
         if not math.isfinite(loss):
-            return "the loss is not finite"
+            return "the loss is not finite" + self._or_buffers
         if not math.isfinite(norm):
             return OVERFLOW if self.scale else "the gradient is not finite"
         if self._spikes is None:
@@ -87,7 +113,7 @@ class Guard:
         settled = self._spikes and len(self._norms) >= min(10, self._spikes.window)
         return statistics.median(self._norms) if settled else 0
 
-    def record(self, skip_reason: str | None, step: int) -> None:
+    def record(self, skip_reason: str | None, loss: float, step: int) -> None:
         """Count an update, made or skipped. Raises DivergedError after too many bad ones."""
         if skip_reason == NO_LOSS:
             return
@@ -100,6 +126,7 @@ class Guard:
                 self._give_up(step, f"the loss scale collapsed to {self.scale.value:.3g}")
         if skip_reason is None:
             self.bad_in_a_row = 0
+            self.level.add(loss)
         elif skip_reason != OVERFLOW:
             self.bad_in_a_row += 1
             if self.bad_in_a_row >= self._most_bad:
@@ -117,10 +144,13 @@ class Guard:
             "scaler": self.scale.state_dict() if self.scale else None,
             "norms": list(self._norms),
             "bad_in_a_row": self.bad_in_a_row,
+            "loss_level": dict(vars(self.level)),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self.scale and state["scaler"]:
             self.scale.load_state_dict(state["scaler"])
+        self._norms.clear()
         self._norms.extend(state["norms"])
         self.bad_in_a_row = state["bad_in_a_row"]
+        vars(self.level).update(state.get("loss_level", {}))

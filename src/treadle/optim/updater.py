@@ -17,7 +17,7 @@ from treadle.data.stream import DataStream, Window
 from treadle.distributed.collectives import equalize
 from treadle.distributed.reducers import Losses, Reducer, Totals
 from treadle.distributed.world import start_sum
-from treadle.errors import ConfigError, listing
+from treadle.errors import ConfigError, annotate, listing
 from treadle.optim.guard import NO_LOSS, Guard
 from treadle.optim.optimizers import OptimizerAdapter
 from treadle.optim.phase import Phase
@@ -62,7 +62,8 @@ class Updater:
         config = self.strategy.config
         self.world = self.strategy.world
         self.modules = self.strategy.modules
-        self.guard = Guard(self.phase.name, config, speaks=self.world.is_main)
+        has_buffers = bool(self.modules.buffer_places)
+        self.guard = Guard(self.phase.name, config, self.world.is_main, has_buffers)
         self.prefix = f"train/{self.phase.name}/" if self.phase_count > 1 else "train/"
         #: The learning rates of the latest update, for the log.
         self.rates: list[Any] = []
@@ -169,6 +170,8 @@ class Updater:
         for param in self._complex_params:
             if param.grad is not None:  # Several kernels refuse one that is conjugated lazily.
                 param.grad = param.grad.resolve_conj()
+        if (spoilt := self.buffers.nan_if_spoilt()) is not None:
+            losses = [*losses, (spoilt, 0.0)]  # It adds nothing to the loss, unless it is NaN.
         return self.reducer.reduce(params, losses, scale, [*window.counts, *self.control_flags()])
 
     def check(self, params: list[Tensor], totals: Totals) -> bool:
@@ -224,9 +227,8 @@ class Updater:
         try:
             with self._isolation() if isolated else contextlib.nullcontext():
                 totals = self.update(window)
-        except (RuntimeError, MemoryError) as error:
-            if self.running is not None:
-                advise(error, self.strategy.config.compile)
+        except Exception as error:
+            self._explain(error, window)
             raise
         self.settle_buffers(totals)
         for param in self.optimizer.params:
@@ -235,6 +237,17 @@ class Updater:
         self._logged = self.metrics.pending or []
         self.state.phase = self.metrics.pending = None
         return totals
+
+    def _explain(self, error: Exception, window: Window) -> None:
+        if self.running is not None and isinstance(error, RuntimeError | MemoryError):
+            advise(error, self.strategy.config.compile)
+        state = self.state
+        first = state.epoch_step * self.strategy.config.accumulate
+        numbers = listing(range(first, first + len(window.loaded)))
+        place = f"in step {state.step}, on batch {numbers} of epoch {state.epoch}"
+        if indices := [index for loaded in window.loaded for index in loaded.indices or ()]:
+            place += f" (dataset indices {listing(indices)})"
+        annotate(error, place, state_is_whole=False)
 
     def settle_buffers(self, totals: Totals) -> None:
         """A skipped update leaves them as they were. After any other, all ranks get the same."""
@@ -248,10 +261,9 @@ class Updater:
             equalize(list(self.modules.buffers().values()), self._averages_buffers)
 
     def finish(self, totals: Totals) -> None:
-        """Log and count the update, once every phase of the step has been run."""
+        """Log the update, once every phase of the step has been run."""
         if totals.skip_reason is None:
             self._log(totals)
-        self.guard.record(totals.skip_reason, self.state.step)
 
     @functools.cached_property
     def _other_params(self) -> list[Tensor]:

@@ -6,10 +6,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from treadle.reporting.append_only import AppendOnly
+
 NAME = "metrics.jsonl"
 
 
-def _rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+def _rows(path: Any) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each whole row, with the offset of its end. A kill may have torn the last one."""
     offset = 0
     for line in path.read_bytes().splitlines(keepends=True) if path.exists() else []:
@@ -22,31 +24,30 @@ def _rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
             yield offset, row
 
 
-def read_rows(run_dir: Path) -> list[dict[str, Any]]:
+def read_rows(run_dir: Any) -> list[dict[str, Any]]:
+    """From a folder on disk or in a store."""
     return [row for _, row in _rows(run_dir / NAME)]
 
 
 class JsonlLogger:
     def start(self, run_dir: Path, config: Mapping[str, Any], step: int) -> None:
         self._last: dict[str, Any] = {}
-        self._last_offset = end = 0
+        self._last_length = end = 0
         for offset, row in _rows(run_dir / NAME):
             if row["step"] >= step:
                 break
-            self._last, self._last_offset, end = row, end, offset
-        self._file = (run_dir / NAME).open("ab", buffering=0)
-        self._file.truncate(end)
-        self._end = end
+            self._last, self._last_length, end = row, offset - end, offset
+        self._file = AppendOnly(run_dir / NAME, end)
 
     def log_scalars(self, step: int, values: Mapping[str, float]) -> None:
         # JSON has no NaN.
         row = {"step": step} | {k: v if math.isfinite(v) else None for k, v in values.items()}
+        replacing = 0
         if self._last.get("step") == step:
-            row, self._end = self._last | row, self._last_offset
+            row, replacing = self._last | row, self._last_length
         line = (json.dumps(row) + "\n").encode()
-        self._file.truncate(self._end)  # Also drops what a failed write left behind.
-        self._file.write(line)
-        self._last, self._last_offset, self._end = row, self._end, self._end + len(line)
+        self._last, self._last_length = row, len(line)
+        self._file.append(line, replacing)
 
     def close(self) -> None:
         self._file.close()

@@ -69,7 +69,7 @@ class Loggers:
             self._send("log_image", self._step(), name, pixels)
 
     def _save(self, pixels: Any, path: Path) -> None:
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(images.png(pixels))
 
     def histogram(self, name: str, values: Any) -> None:

@@ -38,8 +38,8 @@ class MetricLogger:
         self._speed: Speed | None = None
         self._samples = self._busy = self._waiting = 0.0
         self._row: dict[str, float] = {}
-        # As text, which a checkpoint copies at once however long the run has been.
-        self._history: list[str] = []
+        #: The history, with a line of JSON for each logged step.
+        self.rows: list[str] = []
         self._last_step = -1
 
     @contextlib.contextmanager
@@ -84,21 +84,18 @@ class MetricLogger:
         if not self._row:
             return
         step, row, self._row = self._state.step, self._row, {}
-        earlier = json.loads(self._history.pop()) if step == self._last_step else {"step": step}
-        self._history.append(json.dumps(earlier | row))
+        earlier = json.loads(self.rows.pop()) if step == self._last_step else {"step": step}
+        self.rows.append(json.dumps(earlier | row))
         self._last_step = step
         self.loggers.scalars(step, row)
         self.progress.show(step, self._state.epoch, row)
 
     def history(self) -> list[dict[str, float]]:
-        return [json.loads(line) for line in self._history]
+        return [json.loads(line) for line in self.rows]
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"latest": self.latest, "history": "\n".join(self._history)}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.latest, self._history = state["latest"], state["history"].splitlines()
-        self._last_step = json.loads(self._history[-1])["step"] if self._history else -1
+    def restore(self, latest: dict[str, float], rows: list[str]) -> None:
+        self.latest, self.rows, self._row = latest, rows, {}
+        self._last_step = json.loads(self.rows[-1])["step"] if self.rows else -1
 
 
 def scalar(value: Any, name: str) -> Scalar:

@@ -58,6 +58,25 @@ def _in_notebook() -> bool:
     return hasattr(ipython and ipython.get_ipython(), "kernel")
 
 
+class _Bar:
+    """Stands for a tqdm bar. If the terminal or the pipe has gone, the run goes on without it."""
+
+    def __init__(self, tqdm: Any, **options: Any) -> None:
+        self._bar = None
+        with contextlib.suppress(OSError, ValueError):
+            self._bar = tqdm(**options)
+
+    def __getattr__(self, name: str) -> Any:
+        def call(*arguments: Any, **options: Any) -> None:
+            if self._bar is not None:
+                try:
+                    getattr(self._bar, name)(*arguments, **options)
+                except (OSError, ValueError):
+                    self._bar.disable = True
+
+        return call
+
+
 class Progress:
     def __init__(self, mode: str, step: int, total: int | None) -> None:
         if mode == "auto":
@@ -69,9 +88,8 @@ class Progress:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # Without ipywidgets it warns, and draws text.
                 from tqdm.auto import tqdm
-            self.bar = _console.bar = tqdm(
-                initial=step, total=total, unit="step", dynamic_ncols=True, smoothing=0.05
-            )
+            options = {"unit": "step", "dynamic_ncols": True, "smoothing": 0.05}
+            self.bar = _console.bar = _Bar(tqdm, initial=step, total=total, **options)
 
     def show(self, step: int, epoch: int, row: Mapping[str, float]) -> None:
         trained = {k: v for k, v in row.items() if k.startswith("train/") and k.endswith("/loss")}

@@ -14,6 +14,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import summary
 
 from treadle.config.schema import to_yaml
+from treadle.reporting.append_only import AppendOnly
 
 
 def _checked(data: bytes) -> bytes:
@@ -22,22 +23,26 @@ def _checked(data: bytes) -> bytes:
     return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
+def _record(step: int, **content: Any) -> bytes:
+    event = Event(wall_time=time.time(), step=step, **content).SerializeToString()
+    return _checked(struct.pack("<Q", len(event))) + _checked(event)
+
+
 class TensorBoardLogger:
     def start(self, run_dir: Path, config: Mapping[str, Any], step: int) -> None:
         # Readers go by name, so a new file must sort last even within the same second.
         names = (path.name for path in run_dir.glob("events.out.tfevents.*"))
         stamps = [int(m[1]) for name in names if (m := re.search(r"tfevents\.(\d+)", name))]
         stamp = max([int(time.time()), *(earlier + 1 for earlier in stamps)])
-        self._file = (run_dir / f"events.out.tfevents.{stamp}.treadle").open("wb", buffering=0)
-        self._write(0, file_version="brain.Event:2")
+        header = _record(0, file_version="brain.Event:2")
+        self._file = AppendOnly(run_dir / f"events.out.tfevents.{stamp}.treadle", header=header)
         # Readers take the first START as the run's own. A later one discards from its step on.
         self._write(step, session_log=SessionLog(status=SessionLog.START))
         text = to_yaml(config)
         self.log_text(step, "config", f"```yaml\n{text}```")
 
     def _write(self, step: int, **content: Any) -> None:
-        event = Event(wall_time=time.time(), step=step, **content).SerializeToString()
-        self._file.write(_checked(struct.pack("<Q", len(event))) + _checked(event))
+        self._file.append(_record(step, **content))
 
     def log_scalars(self, step: int, values: Mapping[str, float]) -> None:
         entries = [Summary.Value(tag=name, simple_value=value) for name, value in values.items()]

@@ -1,25 +1,51 @@
 """Turns termination signals into a flag that the loop reads between steps."""
 
 import contextlib
-import logging
+import itertools
+import mmap
+import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
-log = logging.getLogger(__name__)
+from treadle.system import torch_private
 
-WATCHED: tuple[int, ...] = tuple(
-    int(getattr(signal, name)) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
-)
+T = TypeVar("T")
+_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
+WATCHED: tuple[int, ...] = tuple(int(getattr(signal, n)) for n in _NAMES if hasattr(signal, n))
 #: What a scheduler sends some time before the limit.
 WARNING = getattr(signal, "SIGUSR1", None)
 # A launcher forwards the Ctrl-C that the terminal has already sent to its ranks.
 _ECHO_SECONDS = 0.3
-_watching = False
+#: How long a signalled run waits for a loader or a validation step.
+_GRACE_SECONDS = 2.0
+
+
+class Interrupted(BaseException):
+    """Ends work that can be done again, because of a signal. `except Exception` lets it by."""
+
+
+class _Interruptible:
+    """A context that a signal ends with `Interrupted`, unless it ends soon by itself."""
+
+    def __init__(self) -> None:
+        #: When each of the blocks that are open began.
+        self.since: list[float] = []
+
+    def __enter__(self) -> None:
+        self.since.append(time.monotonic())
+
+    def __exit__(self, *exception: object) -> None:
+        del self.since[-1:]
+
+
+interruptible = _Interruptible()
+_active: list["Signals"] = []
 
 
 class Signals:
@@ -29,21 +55,37 @@ class Signals:
         self.received = 0
         self._launched = launched
         self._abort_after: float | None = None
+        self._earlier: dict[int, Any] = {}
+        self._reminder: threading.Thread | None = None
+        self._done = threading.Event()
+        #: Its one byte tells forked workers whether the run is still watching.
+        self._shared = mmap.mmap(-1, 1)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        global _watching
         if threading.current_thread() is not threading.main_thread():
             yield  # Python lets only the main thread handle signals.
             return
-        earlier = {number: signal.signal(number, self._handle) for number in WATCHED}
-        was_watching, _watching = _watching, True
+        for number in WATCHED:
+            under_nohup = signal.Signals(number).name == "SIGHUP" and _is_ignored(number)
+            if not under_nohup:
+                self._earlier[number] = signal.signal(number, self._handle)
+        self._shared[0] = 1
+        _active.append(self)
         try:
             yield
         finally:
-            _watching = was_watching
-            for number, handler in earlier.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            self._done.set()
+            if self._reminder is not None:
+                self._reminder.join()
+            self._shared[0] = 0
+            if self in _active:  # Not in a forked child.
+                _active.remove(self)
+                self._restore_handlers()
+
+    def _restore_handlers(self) -> None:
+        for number, handler in self._earlier.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT:
@@ -52,6 +94,46 @@ class Signals:
             elif time.monotonic() >= self._abort_after:
                 raise KeyboardInterrupt
         self.received = self.received or number
+        if self._reminder is None and hasattr(signal, "pthread_kill"):
+            self._reminder = threading.Thread(target=self._remind, daemon=True)
+            self._reminder.start()
+        if self._is_overdue():
+            interruptible.since.clear()
+            raise Interrupted
+
+    def _is_overdue(self) -> bool:
+        return any(time.monotonic() - since > _GRACE_SECONDS for since in interruptible.since[:1])
+
+    def _remind(self) -> None:
+        """Only another signal gets the main thread out of a call that blocks."""
+        while not self._done.wait(0.2):
+            if self._is_overdue():
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+
+def _is_ignored(number: int) -> bool:
+    return signal.getsignal(number) == signal.SIG_IGN
+
+
+def received() -> int:
+    """The signal that the innermost fit has had, or 0."""
+    return _active[-1].received if _active else 0
+
+
+def is_leaving() -> bool:
+    """Whether a signal has come, or an exception is on its way out."""
+    return bool(received()) or sys.exc_info()[0] not in (None, GeneratorExit)
+
+
+def until_signalled(items: Iterator[T]) -> Iterator[T]:
+    """Raises `Interrupted` between two items, or while one is long in coming."""
+    while not received():
+        with interruptible:
+            found = list(itertools.islice(items, 1))
+        if not found:
+            return
+        yield found[0]
+    raise Interrupted
 
 
 def leave(number: int) -> NoReturn:
@@ -63,7 +145,7 @@ def leave(number: int) -> NoReturn:
 
 @contextlib.contextmanager
 def blocked() -> Iterator[None]:
-    """Hold the watched signals back, here and in any process that is started meanwhile."""
+    """Hold the watched signals back, here and in workers until they call `shield_worker`."""
     if not hasattr(signal, "pthread_sigmask"):
         yield
         return
@@ -74,31 +156,46 @@ def blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
 
 
-def _ignore(number: int, frame: Any) -> None:
-    """Unlike SIG_IGN, a handler is not passed on to the programs that a worker runs."""
+def shield_worker(run_is_watching: Any = b"\1") -> None:
+    """Keep a loader's worker alive through a signal to the whole job, so that the run can save.
 
+    A handler, unlike SIG_IGN or a mask, is not passed on to the programs that the worker runs.
+    """
 
-def shield_worker() -> None:
-    """Keep a loader's worker alive through a signal to the whole job, so the run can save."""
+    def handle(number: int, frame: Any) -> None:
+        if number == signal.SIGTERM and not run_is_watching[0]:
+            os._exit(0)
+
     for number in WATCHED:
-        signal.signal(number, _ignore)
+        signal.signal(number, handle)
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, WATCHED)
+    end_with_parent()
 
 
-def _shield_forked_child() -> None:
-    """The same for workers that we never see, such as those inside a user's generator."""
-    global _watching
-    if _watching:
-        _watching = False
-        signal.pthread_sigmask(signal.SIG_BLOCK, WATCHED)
-        threading.Thread(target=_obey_parent_only, args=(os.getppid(),), daemon=True).start()
+def end_with_parent() -> None:
+    """For a child of `multiprocessing`, which would otherwise outlive a job that is killed."""
+    parent, pid = multiprocessing.parent_process(), os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == pid and (parent is None or parent.is_alive()):
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
-def _obey_parent_only(parent: int) -> None:
-    while True:
-        arrived = signal.sigwaitinfo(WATCHED)
-        if arrived.si_signo == signal.SIGTERM and arrived.si_pid == parent:
-            os._exit(0)  # Process.terminate() has to keep working.
+def _after_fork() -> None:
+    """A child gets the program's own handlers, unless it turns out to be a loader's worker.
+
+    That covers workers that we never see, such as those inside a user's generator.
+    """
+    if _active:
+        shared = _active[-1]._shared
+        torch_private.when_worker_starts(lambda: shield_worker(shared))
+    while _active:
+        _active.pop()._restore_handlers()
 
 
-if hasattr(signal, "sigwaitinfo"):
-    os.register_at_fork(after_in_child=_shield_forked_child)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

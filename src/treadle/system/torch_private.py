@@ -21,10 +21,10 @@ _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 # One kernel for many tensors
 
 
-def norms(tensors: Sequence[Tensor]) -> list[Tensor]:
+def norms(tensors: Sequence[Tensor], order: float = 2) -> list[Tensor]:
     if tensors and hasattr(torch, "_foreach_norm"):
-        return list(torch._foreach_norm(list(tensors)))
-    return [torch.linalg.vector_norm(tensor) for tensor in tensors]
+        return list(torch._foreach_norm(list(tensors), order))
+    return [torch.linalg.vector_norm(tensor, order) for tensor in tensors]
 
 
 def each(operation: str, tensors: Sequence[Tensor], *arguments: Any) -> None:
@@ -234,8 +234,19 @@ def iterates_as_usual(loader: Any) -> bool:
     return all(getattr(type(loader), name, None) is getattr(base, name, None) for name in names)
 
 
-def stop_workers(loader: Any, iterator: Any) -> None:
+def when_worker_starts(action: Callable[[], None]) -> None:
+    """In a forked child: run `action` if it becomes a worker, after torch has set its handlers."""
+    with contextlib.suppress(AttributeError):
+        handling: Any = torch.utils.data._utils.signal_handling
+        torchs = handling._set_worker_signal_handlers
+        handling._set_worker_signal_handlers = lambda: [call() for call in (torchs, action)]
+
+
+def stop_workers(loader: Any, iterator: Any, at_once: bool) -> None:
     """Torch leaves this to the garbage collector, which a held traceback can delay for ever."""
+    for worker in getattr(iterator, "_workers", ()) if at_once else ():
+        # Torch would give each worker that is stuck five seconds.
+        worker.join = functools.partial(_join_briefly, worker)
     if hasattr(iterator, "_shutdown_workers"):
         with contextlib.suppress(RuntimeError):  # A worker that died has been reported already.
             iterator._shutdown_workers()
@@ -246,3 +257,13 @@ def stop_workers(loader: Any, iterator: Any) -> None:
                 worker.join()
     if loader.persistent_workers:
         loader._iterator = None
+
+
+def _join_briefly(process: Any, timeout: float | None = None) -> None:
+    type(process).join(process, timeout and 0.1)
+
+
+def default_store() -> Any:
+    """The key-value store through which the ranks found each other, or None."""
+    c10d = importlib.import_module("torch.distributed.distributed_c10d")
+    return c10d._get_default_store() if hasattr(c10d, "_get_default_store") else None

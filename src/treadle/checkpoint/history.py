@@ -1,0 +1,64 @@
+"""The run's logged rows, in one file beside the checkpoints, so that these stay one size."""
+
+import os
+import zlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from treadle.checkpoint import files
+from treadle.checkpoint.urls import Location
+
+
+class HistoryFile:
+    """A checkpoint holds the rows that are not in the file yet, and how much of that is its own."""
+
+    def __init__(self) -> None:
+        #: The rows in memory that the file has too, and what it has as far as them.
+        self._filed = 0
+        self._earlier = {"bytes": 0, "crc32": 0}
+
+    def entry(self, rows: list[str]) -> dict[str, Any]:
+        return {"history": "\n".join(rows[self._filed :]), "earlier": self._earlier}
+
+    def take(self, rows: list[str]) -> Callable[[Path], None]:
+        """Count all rows as filed but the last, which may still grow. The result writes them."""
+        start, count = self._earlier["bytes"], max(len(rows) - 1, self._filed)
+        new = _lines(rows[self._filed : count])
+        self._earlier = {
+            "bytes": start + len(new),
+            "crc32": zlib.crc32(new, self._earlier["crc32"]),
+        }
+        self._filed = count
+
+        def write(folder: Path) -> None:
+            path = folder / files.HISTORY
+            if count and (not start or not path.exists() or path.stat().st_size < start):
+                files.write_atomically(path, lambda file: file.write(_lines(rows[:count])))
+            elif new:
+                with path.open("r+b") as file:
+                    file.truncate(start)
+                    file.seek(start)
+                    file.write(new)
+                    file.flush()
+                    os.fsync(file.fileno())
+
+        return write
+
+    def restore(self, earlier: list[str], saved: Mapping[str, Any], in_place: bool) -> None:
+        """`in_place` says that the run goes on with the file which those rows are from."""
+        self._filed = len(earlier) if in_place else 0
+        self._earlier = (in_place and saved.get("earlier")) or {"bytes": 0, "crc32": 0}
+
+
+def earlier_rows(checkpoint: Location, saved: Mapping[str, Any]) -> list[str] | None:
+    """Those before a checkpoint's own, of which format 1 has none. None if they are lost."""
+    size, path = saved.get("earlier", {}).get("bytes"), checkpoint.with_name(files.HISTORY)
+    if not size:
+        return []
+    data = files.reading(path, lambda: path.read_bytes()[:size] if path.exists() else b"")
+    return data.decode().splitlines() if zlib.crc32(data) == saved["earlier"]["crc32"] else None
+
+
+def _lines(rows: list[str]) -> bytes:
+    return "".join(f"{row}\n" for row in rows).encode()
