@@ -7,10 +7,11 @@ import platform
 
 import torch
 
-from benchmarks import costs, ranks, steps
+from benchmarks import contrastive, costs, ranks, steps
 
 BENCHMARKS = [steps.overhead, steps.defaults, steps.models, steps.gan, ranks.ranks, costs.pause]
 BENCHMARKS += [costs.importing, costs.growth, costs.late_resume, steps.compiling]
+BENCHMARKS += [contrastive.contrastive]
 
 
 def main():

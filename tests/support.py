@@ -18,7 +18,7 @@ from treadle import Trainer
 
 ROOT = Path(__file__).parents[1]
 QUIET = {"loggers": ["jsonl"], "progress": "off", "device": "cpu"}
-TIMINGS = ("samples_per_second", "data_wait", "seconds_left", "memory_mb")
+TIMINGS = ("_per_second", "data_wait", "seconds_left", "memory_mb")
 
 
 def mlp(seed=0, dtype=torch.float64, noisy=False):

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support import ROOT, checkpoints, distance, newest, succeed
+from tests.support import ROOT, checkpoints, distance, newest, rows, succeed
 
 
 def run(name, *overrides):
@@ -70,3 +70,20 @@ def test_language_model_learns_and_resumes_exactly():
     assert after < before / 2
     run("finetune_lm", *options, "run_dir=again", "resume=run/checkpoints/step-00000020.pt")
     assert distance(newest("run")["model"], newest("again")["model"]) == 0
+
+
+def test_retrieval_learns():
+    import tokenizers
+    import transformers
+
+    vocabulary = {letter: index for index, letter in enumerate("?_abcdefghijklmnopqrstuvwxyz ")}
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="?"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="_").save_pretrained(
+        "tiny"
+    )
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    shape = transformers.BertConfig(vocab_size=29, num_attention_heads=1, **sizes)
+    transformers.BertModel(shape).save_pretrained("tiny")
+    output = run("retrieval", "extra.model=tiny", "extra.held_out=50", "optimizer.lr=1e-2")
+    losses = [row["valid/loss"] for row in rows("run")]
+    assert "Recall at 1" in output and losses[-1] < losses[0]

@@ -17,7 +17,8 @@ checkpoint reporting
 optim
 loop
 trainer
-trainers callbacks testing cli
+trainers callbacks
+testing cli
 __init__ __main__
 """
 HEIGHT = {name: n for n, line in enumerate(LAYERS.strip().splitlines()) for name in line.split()}

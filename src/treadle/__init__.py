@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from treadle.optim.phase import Phase
     from treadle.state import Result
     from treadle.trainer import Trainer
+    from treadle.trainers.contrastive import ContrastiveTrainer
     from treadle.trainers.gan import GANTrainer
     from treadle.trainers.operator import OperatorTrainer
     from treadle.trainers.options import GANConfig, OperatorConfig, SupervisedConfig
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CheckpointError",
     "ConfigError",
+    "ContrastiveTrainer",
     "DivergedError",
     "GANConfig",
     "GANTrainer",
@@ -42,6 +44,7 @@ __all__ = [
 _HOMES = (
     *("errors", "config", "state", "checkpoint.weights", "distributed.launch", "trainer"),
     *("trainers.options", "trainers.supervised", "trainers.gan", "trainers.operator"),
+    "trainers.contrastive",
 )
 _PUBLIC_MODULES = ("callbacks", "losses", "metrics", "plugins", "samplers", "testing")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-__all__ = ["Illustrated", "Plugin"]
+__all__ = ["Illustrated", "Plugin", "Weighted"]
 
 
 class Plugin:
@@ -14,6 +14,9 @@ class Plugin:
     Keep an instance in any attribute of the trainer. It may have a callback's hooks, which run
     before the trainer's own, and it may override the methods below.
     """
+
+    #: Whether validation gets the loader's batches whole, in spite of `micro_batch`.
+    whole_batches = False
 
     def ema_module(self, trainer: Any) -> nn.Module | None:
         """The submodule of the model that `ema` follows, if not the whole model."""
@@ -46,3 +49,19 @@ class Illustrated(dict[str, Any]):
     def __init__(self, values: Mapping[str, Any], sketch: Callable[[], Any]) -> None:
         super().__init__(values)
         self.sketch = sketch
+
+
+class Weighted(dict[str, Any]):
+    """A step's values. Those that `weights` names are means over something of their own.
+
+    If `batch_weight` gives a dict, `factors` multiply its terms in the loss, but not in the log.
+    """
+
+    def __init__(
+        self,
+        values: Mapping[str, Any],
+        weights: Mapping[str, float] | None = None,
+        factors: Mapping[str, float] | None = None,
+    ) -> None:
+        super().__init__(values)
+        self.weights, self.factors = dict(weights or {}), dict(factors or {})

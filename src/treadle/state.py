@@ -1,7 +1,15 @@
 """A run's counters, and what it returns."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+
+class _Tokens:
+    """Reads the count. A program that sets `state.tokens` itself keeps its own value there."""
+
+    def __get__(self, state: "State | None", owner: type) -> float:
+        return 0 if state is None else state._tokens
 
 
 @dataclass
@@ -17,6 +25,11 @@ class State:
     phase: str | None = None
     valid_set: str | None = None
     extra: dict[str, Any] = field(default_factory=dict)
+    _tokens: float = 0
+    tokens = _Tokens()
+
+    def _add_tokens(self, count: float) -> None:
+        self._tokens += int(count) if count == int(count) else count
 
     def count(self, unit: str) -> float:
         """The counter behind an interval's unit."""
@@ -28,11 +41,16 @@ class State:
         vars(self).update(vars(State(extra=self.extra)))
 
     def counters(self) -> dict[str, float]:
-        return {name: getattr(self, name) for name in _SAVED_COUNTERS}
+        return {name: getattr(self, name) for name in _SAVED_COUNTERS} | {"tokens": self._tokens}
+
+    def set_counters(self, saved: Mapping[str, Any]) -> None:
+        vars(self).update({name: saved[name] for name in _SAVED_COUNTERS if name in saved})
+        self._tokens = saved.get("tokens", self.samples)  # Format 1 did not count them.
 
 
 COUNTER_OF_UNIT = {"steps": "step", "epochs": "epoch", "samples": "samples", "seconds": "seconds"}
 _SAVED_COUNTERS = (*COUNTER_OF_UNIT.values(), "epoch_step", "skipped_steps")
+COUNTER_OF_UNIT["tokens"] = "tokens"
 
 
 @dataclass(frozen=True)

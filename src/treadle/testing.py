@@ -15,12 +15,14 @@ import torch
 from torch import Tensor, nn
 
 from treadle.checkpoint import attributes, files
+from treadle.config.options import later
 from treadle.data import batches
 from treadle.errors import ConfigError, listing
 from treadle.loop.checks import packed_rows
 from treadle.system import backends, devices, seeding
 from treadle.system.snapshot import Snapshot
 from treadle.trainer import Trainer
+from treadle.trainers.contrastive import ContrastiveTrainer
 
 __all__ = ["Report", "check_trainer"]
 _COMPARED = ("model", "ema", "optimizers", "guards", "extra", "step", "epoch", "samples")
@@ -87,9 +89,11 @@ def _shorten(trainer: Trainer, run_dir: Path, **options: Any) -> None:
     config = trainer.config
     vars(config).update(loggers=[], progress="off", profile=None, resume=True, keep_last=1)
     vars(config).update(max_epochs=None, max_samples=None, max_time=None, patience=None)
+    if later(config, "max_tokens"):
+        config.max_tokens = None
     vars(config).update(options, run_dir=str(run_dir))
     for schedule in config.schedules.values():
-        schedule.warmup, schedule.hold = "0 steps", "0 steps"
+        schedule.warmup, schedule.hold, schedule.cooldown = "0 steps", "0 steps", None
 
 
 class _Halt:
@@ -175,7 +179,8 @@ def _check_split(make: Callable[..., Trainer]) -> tuple[bool | None, str]:
 
     def gradient(name: str, micro_batch: int | None) -> tuple[Tensor, Trainer]:
         trainer = make(name, probe := _FirstGradients(), micro_batch=micro_batch, precision="fp32")
-        step = trainer.train_step
+        method = "embed" if isinstance(trainer, ContrastiveTrainer) else "train_step"
+        step = getattr(trainer, method)
 
         def watched(batch: Any) -> Any:
             run = trainer._treadle.run
@@ -187,7 +192,7 @@ def _check_split(make: Callable[..., Trainer]) -> tuple[bool | None, str]:
             noisy.append(_random_state(trainer.device) != before)
             return output
 
-        trainer.train_step = watched  # type: ignore[method-assign]
+        setattr(trainer, method, watched)
         trainer.fit()
         return torch.cat([torch.zeros(1), *probe.gradients]), trainer
 
@@ -206,9 +211,15 @@ def _check_split(make: Callable[..., Trainer]) -> tuple[bool | None, str]:
         for name, module in trainer.model.named_modules()
         if isinstance(module, _BATCH_NORMS) and module.training
     ]
-    cause = "train_step must return a mean over what batch_weight counts"
+    cause = (
+        "train_step must return a mean over what batch_weight counts. For a mean over tokens or "
+        "the like, define batch_weight, with a dict for several terms. For a loss that compares "
+        "samples with each other, use ContrastiveTrainer"
+    )
     if mixing:
-        cause = f"BatchNorm ({listing(mixing)}) mixes samples"
+        cause = (
+            f"BatchNorm ({listing(mixing)}) mixes samples. Use GroupNorm or LayerNorm, or freeze it"
+        )
     return False, f"the gradient changes by {error:.2%}: {cause}."
 
 

@@ -102,7 +102,7 @@ class Trainer:
         return self.model(batch[0] if isinstance(batch, list | tuple) else batch)
 
     def batch_weight(self, batch: Any) -> Any:
-        """What a step's means are over. It sees the batch before that moves to the device."""
+        """What a step's means are over, or a dict for its terms. The batch is not yet moved."""
         if (count := batches.sample_count(batch)) is None:
             raise ConfigError(
                 f"cannot tell how many samples are in {batches.describe(batch)}. Define "
@@ -224,9 +224,9 @@ class Trainer:
         if updates:
             flags = [*updates.values()][-1].flags
         else:
-            flags = self.world.sum([*window.counts, *control.flags()])
-        counts = Counts(*flags[: len(window.counts)])
-        control.accept(flags[len(window.counts) :])
+            flags = self.world.sum([*run.data.counts(window), *control.flags()])
+        counts = Counts(*flags[: len(Counts._fields)])
+        control.accept(flags[len(counts) :])
         pass_is_over = run.data.advance(window, counts)
         for updater, totals in updates.items():
             updater.guard.record(totals.skip_reason, totals.loss, state.step)
@@ -234,7 +234,7 @@ class Trainer:
         # The step counts as skipped if any phase's update was refused, or if none had a loss.
         reasons = {totals.skip_reason for totals in updates.values()}
         skipped = reasons == {NO_LOSS} or bool(reasons - {None, NO_LOSS})
-        control.count_step(int(counts.samples), skipped, had_loss=bool(reasons - {NO_LOSS}))
+        control.count_step(int(counts.samples), counts.tokens, skipped, bool(reasons - {NO_LOSS}))
         self.__step_schedulers(run, "step")
         per_epoch = self.config.steps_per_epoch
         if state.epoch_step >= per_epoch if per_epoch else pass_is_over:
@@ -248,7 +248,7 @@ class Trainer:
             if control.copy_back.due():
                 run.ema.copy_back()
                 control.copy_back.done()
-        run.metrics.count_step(counts.samples, window.began, window.ready)
+        run.metrics.count_step(counts.samples, counts.tokens, window.began, window.ready)
 
     def __end_epoch(self, run: Run) -> None:
         self.state.epoch += 1

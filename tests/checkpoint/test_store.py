@@ -104,6 +104,7 @@ def test_fault_at_any_stage_of_a_write_is_loud_and_loses_nothing(stage, monkeypa
     assert_identical(final_state("run"), unbroken())
     assert {p.name for p in path_of(0).parent.iterdir()} == {
         "index.json",
+        "history.jsonl",
         path_of(8).name,
         path_of(10).name,
     }

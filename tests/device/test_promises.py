@@ -339,3 +339,15 @@ def test_two_gpus_equal_one_process(strategy):
     optimizer = "sgd" if strategy == "fsdp" else "adamw"
     (alone := make(accumulate=2, optimizer=OPTIMIZERS[optimizer])).fit()
     assert distance(treadle.launch(on_ranks, 2, strategy, optimizer), on_cpu(alone.model)) < 1e-9
+
+
+def test_contrastive_run_equals_the_cpus():
+    class Matching(treadle.ContrastiveTrainer):
+        def embed(self, batch):
+            return self.model(batch[0]), batch[1]
+
+        def joint_loss(self, guesses, truths):
+            return (guesses - truths.T).square().neg().log_softmax(1).diagonal().neg().mean()
+
+    options = {"accumulate": 3, "optimizer": OPTIMIZERS["sgd"], "valid": loader(dtype=DTYPE)}
+    assert_same_as_on_cpu(lambda device: make(Matching, normed(), device=device, **options))

@@ -23,7 +23,11 @@ def _run_cases(cases, folder):
         try:
             outcome = function(*arguments)
         except (treadle.TreadleError, SystemExit) as error:
-            outcome = type(error).__name__, str(error), traceback.format_exc()
+            outcome = (
+                type(error).__name__.replace("OtherRank", "Treadle"),
+                str(error),
+                traceback.format_exc(),
+            )
         Path(f"outcome-{index}-{rank}").write_bytes(pickle.dumps(outcome))
 
 

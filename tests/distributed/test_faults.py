@@ -260,7 +260,7 @@ def test_metrics_are_matched_by_name(found):
 def test_shard_that_overflows_never_displaces_a_good_checkpoint(found, folder):
     for kind, message, _ in found[overflowing_shard]:
         assert kind == "DivergedError" and "not finite at step 3 (0.bias)" in message
-    assert checkpoints(folder / "overflowed") == [2]
+    assert checkpoints(folder / "overflowed") == [1, 2]
 
 
 def test_stop_and_time_are_joint(found):

@@ -129,7 +129,8 @@ def test_warning_signal_saves_and_then_requeues(monkeypatch, tmp_path):
     assert not Path("asked").exists()
     with pytest.raises(SystemExit):
         make(callbacks=[signal_at(3, signal.SIGUSR1)], **options).fit()
-    assert Path("asked").read_text().split() == ["requeue", "42", "index.json", "step-00000003.pt"]
+    assert Path("asked").read_text().split()[:2] == ["requeue", "42"]
+    assert Path("asked").read_text().split()[-1] == "step-00000003.pt"
 
 
 def control_group_ends(own_group):

@@ -20,6 +20,7 @@ from treadle.checkpoint.mirror import Mirror, folder_for
 from treadle.checkpoint.store import newest_good
 from treadle.checkpoint.urls import Location
 from treadle.config import TrainConfig
+from treadle.config.options import later
 from treadle.config.schema import to_yaml
 from treadle.distributed.world import World
 from treadle.errors import CheckpointError, ConfigError
@@ -57,7 +58,7 @@ def find_start(
     wanted = own_dir if again else config.run_dir
     mirror = None
     if urls.is_url(name := world.broadcast(config.run_dir)):
-        mirror = world.jointly(lambda: _mirror(str(name), config.local_dir))
+        mirror = world.jointly(lambda: _mirror(str(name), later(config, "local_dir")))
         wanted = mirror.local
     read: dict[str, Any] = {}
 

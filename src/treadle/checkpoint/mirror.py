@@ -17,7 +17,9 @@ from treadle.errors import CheckpointError
 log = logging.getLogger(__name__)
 _WRITER = ".writer"
 #: What a continued run adds to, or must see.
-_FETCHED = ("metrics.jsonl", "*.yaml", "events.out.tfevents.*", "*-id.txt")
+_FETCHED = ("metrics.jsonl", "*.yaml", "*-id.txt")
+#: Each start adds one, which must sort after the others and then only grows.
+_EVENTS = "events.out.tfevents.*"
 
 
 class TakenOverError(CheckpointError):
@@ -74,6 +76,12 @@ class Mirror:
         return None
 
     def _send_leftovers(self) -> None:
+        sizes = self.url.sizes()
+        self._sent = {
+            path: stamp
+            for path, stamp in self._logs().items()
+            if path.match(_EVENTS) and sizes.get(path.name) == stamp[0]
+        }
         self.send_logs()
         for path in sorted((self.local / files.CHECKPOINTS).glob("*.pt")):
             if self._send_shards_of(path):
@@ -107,6 +115,8 @@ class Mirror:
             file.get(self.local / file.name)
         for file in (self.url / files.CHECKPOINTS).glob(files.HISTORY):
             file.get(folder / file.name)
+        for name in sorted(file.name for file in self.url.glob(_EVENTS))[-1:]:
+            (self.local / name).touch()
         self._sent = self._logs()
 
     def claim(self) -> None:
@@ -126,7 +136,7 @@ class Mirror:
 
     def send_logs(self) -> None:
         for path, stamp in self._logs().items():
-            if self._sent.get(path) != stamp:
+            if self._sent.get(path) != stamp and (stamp[0] or not path.match(_EVENTS)):
                 # From a copy, since the run goes on writing to it.
                 data = path.read_bytes()
                 (self.url / path.relative_to(self.local).as_posix()).write_bytes(data)

@@ -76,6 +76,11 @@ class Url:
         names = [path.rstrip("/").rpartition("/")[2] for path in paths]
         return [self / name for name in names if fnmatch.fnmatchcase(name, pattern)]
 
+    def sizes(self) -> dict[str, int]:
+        """Of its own entries, by name."""
+        entries = self._call("ls", self._path, detail=True)
+        return {entry["name"].rpartition("/")[2]: entry["size"] for entry in entries}
+
     def open(self, mode: str) -> Any:
         return self._call("open", self._path, mode)
 

@@ -1,7 +1,8 @@
 """All of a trainer's modules as one: their parameters, buffers, modes and frozen flags."""
 
+import contextlib
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from treadle.distributed.collectives import checksum, equalize
 from treadle.distributed.world import World
 from treadle.errors import TreadleError, listing
+from treadle.system import devices
 from treadle.system.snapshot import Snapshot
 from treadle.system.torch_private import buffer_names, is_sharded
 
@@ -41,6 +43,20 @@ class Modules:
 
     def filled_buffers(self) -> list[tuple[nn.Module, str]]:
         return [place for place in self.buffer_places.values() if getattr(*place) is not None]
+
+    @contextlib.contextmanager
+    def noting_writes(self, undo: Snapshot) -> Iterator[None]:
+        """Have `undo` put back those buffers that the block changes, and no others."""
+        places = self.filled_buffers()
+        before = [(Snapshot().tensors([place]), _bits(getattr(*place))) for place in places]
+        try:
+            yield
+        finally:
+            now = [_bits(getattr(*place)) for place in places]
+            same = [a == b for (_, a), b in zip(before, now, strict=True)]
+            for (snapshot, _), is_same in zip(before, devices.read(same), strict=True):
+                if not is_same:
+                    undo.on_restore(snapshot.restore)
 
     def snapshot(self) -> Snapshot:
         """The parameters, their gradients, the buffers and the flags."""
@@ -109,6 +125,11 @@ def _unique(named: Iterable[tuple[str, Any]]) -> dict[str, Tensor]:
         if tensor is not None:
             first.setdefault(id(tensor), (name, tensor))
     return dict(first.values())
+
+
+def _bits(tensor: Tensor | None) -> Any:
+    is_plain = tensor is not None and tensor.layout == torch.strided and not is_sharded(tensor)
+    return checksum(tensor) if tensor is not None and is_plain else 0
 
 
 def _is_training(module: nn.Module) -> bool:

@@ -15,7 +15,8 @@ READ_AT_START = (
     *("run_dir", "seed", "device", "strategy", "precision", "grad_scaler", "micro_batch"),
     *("grad_clip", "optimizer", "scheduler", "loggers", "progress"),
     *("compile", "channels_last", "matmul_precision", "deterministic"),
-    *("local_dir", "upload_timeout", "keep_every"),
+    *("local_dir", "upload_timeout", "keep_every", "max_tokens", "read_ahead"),
+    *("global_batch", "drop_last_step"),
 )
 
 

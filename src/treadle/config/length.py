@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from treadle.config.options import TrainConfig
+from treadle.config.options import TrainConfig, later
 from treadle.config.quantities import Interval
 from treadle.errors import ConfigError
 
@@ -15,11 +15,12 @@ def limits(config: TrainConfig) -> list[tuple[str, str, float]]:
         ("max_epochs", "epochs", config.max_epochs),
         ("max_steps", "steps", config.max_steps),
         ("max_samples", "samples", config.max_samples),
+        ("max_tokens", "tokens", later(config, "max_tokens")),
         ("max_time", "seconds", seconds),
     ]
     if not (chosen := [(name, unit, amount) for name, unit, amount in given if amount]):
         raise ConfigError(
-            "the run has no limit. Set max_epochs, max_steps, max_samples or max_time."
+            "the run has no limit. Set max_epochs, max_steps, max_samples, max_tokens or max_time."
         )
     return chosen
 

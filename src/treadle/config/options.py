@@ -1,8 +1,9 @@
 """Every option of the base trainer. docs/config.md explains them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
+from treadle.config.quantities import Interval, stretch
 from treadle.config.schema import OptionError, bad_value, clean_fields
 from treadle.config.values import (
     AboveOne,
@@ -48,7 +49,14 @@ class ScheduleConfig:
     end: float = 0.0
     warmup: Stretch = "0 steps"
     hold: Stretch = "0 steps"
-    decay: Literal["cosine", "linear", "constant"] = "cosine"
+    decay: Literal["cosine", "linear", "sqrt", "constant"] = "cosine"
+    cooldown: Stretch | None = None
+
+    def __post_init__(self) -> None:
+        if self.cooldown is not None and Interval.parse(stretch(self.hold)).amount:
+            raise OptionError("cooldown", "conflicting option", "Give hold or cooldown.")
+        if self.cooldown is not None and self.decay == "constant":
+            raise OptionError("cooldown", "unusable option", "A constant does not decay.")
 
 
 @dataclass
@@ -164,13 +172,30 @@ class TrainConfig:
     profile: ProfileConfig | None = None
     extra: dict[str, Any] = field(default_factory=dict)
 
-    # Later options are keyword-only, so that a subclass's own keep their positions.
+    # Options since 0.1 are keyword-only, so that a subclass's own keep their positions. Read them
+    # with `later`.
     read_ahead: bool = field(default=True, kw_only=True)
     local_dir: FilePath | None = field(default=None, kw_only=True)
     upload_timeout: Duration = field(default="10 min", kw_only=True)
     keep_every: Every = field(default="never", kw_only=True)
     on_diverge: Literal["raise", "rewind"] = field(default="raise", kw_only=True)
     max_rewinds: Count = field(default=3, kw_only=True)
+    max_tokens: Count | None = field(default=None, kw_only=True)
+    global_batch: Count | None = field(default=None, kw_only=True)
+    drop_last_step: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         clean_fields(self)
+
+
+_LATER = {option.name: option for option in fields(TrainConfig) if option.kw_only}
+
+
+def later(config: TrainConfig, name: str) -> Any:
+    """An option's value; or its default, if a subclass has an option of its own by that name."""
+    is_ours = config.__dataclass_fields__[name] is _LATER[name]
+    return getattr(config, name) if is_ours else _LATER[name].default
+
+
+def shadowed(config: TrainConfig) -> list[str]:
+    return [name for name, ours in _LATER.items() if config.__dataclass_fields__[name] is not ours]

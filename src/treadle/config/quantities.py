@@ -17,6 +17,7 @@ _UNITS = {
         ("step steps", "steps", 1),
         ("epoch epochs", "epochs", 1),
         ("sample samples image images", "samples", 1),
+        ("token tokens", "tokens", 1),
         ("s sec secs second seconds", "seconds", 1),
         ("m min mins minute minutes", "seconds", 60),
         ("h hr hrs hour hours", "seconds", 3600),
@@ -60,7 +61,7 @@ def parse_count(value: object) -> int:
 
 @dataclass(frozen=True)
 class Interval:
-    """An amount of steps, epochs, samples, seconds or percent; or the unit `never`."""
+    """An amount of steps, epochs, samples, tokens, seconds or percent; or the unit `never`."""
 
     amount: float
     unit: str

@@ -13,6 +13,9 @@ from torch.nn.utils.rnn import PackedSequence
 
 from treadle.errors import ConfigError, listing
 
+#: What a batch's loss is a mean over; or that for each of its terms.
+Weight = float | dict[str, float]
+
 
 def _children(node: Any) -> dict[Any, Any] | None:
     if isinstance(node, Tensor | PackedSequence):
@@ -122,14 +125,28 @@ def sample_count(batch: Any) -> int | None:
     return lengths.pop() if len(lengths) == 1 else None
 
 
-def weight_of(batch: Any, batch_weight: Callable[[Any], Any]) -> float:
+def weight_of(batch: Any, batch_weight: Callable[[Any], Any]) -> Weight:
+    """One that is 0 for every term is plain 0."""
     given = batch_weight(batch)
+    if type(given) is not int and isinstance(given, Mapping):
+        weights = {str(name): _checked_weight(weight) for name, weight in given.items()}
+        return weights if any(weights.values()) else 0.0
+    return _checked_weight(given)
+
+
+def first_weight(weight: Weight) -> float:
+    return next(iter(weight.values())) if isinstance(weight, dict) else weight
+
+
+def _checked_weight(given: Any) -> float:
     try:
         weight = float(given)
     except (TypeError, ValueError, RuntimeError):
         weight = math.nan
     if not 0 <= weight < math.inf:
-        raise ConfigError(f"batch_weight must return one number, 0 or more, not {given!r:.60}.")
+        raise ConfigError(
+            f"batch_weight must return one number, 0 or more, or a dict of them, not {given!r:.60}."
+        )
     return weight
 
 

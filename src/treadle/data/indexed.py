@@ -1,7 +1,6 @@
 """Reads a plain DataLoader by index, so that its order and its augmentation can be repeated."""
 
 import copy
-import itertools
 import zlib
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
@@ -22,8 +21,8 @@ from torch.utils.data import (
     default_collate,
 )
 
-from treadle.data.order import Order, length_of, nested_samplers
-from treadle.data.readers import Loaded, Reader, start_workers
+from treadle.data.order import Order, epoch_listeners, length_of, nested_samplers
+from treadle.data.readers import Loaded, Reader, own_state_holder, start_workers
 from treadle.distributed.world import World
 from treadle.system import seeding, signals, torch_private
 from treadle.system.snapshot import Snapshot
@@ -38,6 +37,7 @@ class Request(NamedTuple):
     indices: list[Any]
     seed: int
     pass_number: int
+    turn: int
 
 
 class IndexedReader(Reader):
@@ -48,7 +48,13 @@ class IndexedReader(Reader):
         self.order = Order(loader, world.size, seed)
         self.shared, self.announcer = self.order.shared, self.order.announcer
         self.batch_size = self.order.batch_size if self.order.collated else None
-        self.remembers, self.stateful = self.order.remembers, False
+        #: Whether each item of a batch of one may be a list of indices, and so a batch itself.
+        self._may_list = self.batch_size == 1
+        if self._may_list and hasattr(loader.sampler, "batch_size"):
+            self.batch_size = None
+        self.remembers = self.order.remembers
+        self._holder = own_state_holder(loader)
+        self.stateful = self._holder is not None
         self._fetcher = Fetcher(loader)
         self._requests = _Requests()
         self._pool = self._make_pool(loader) if loader.num_workers else None
@@ -66,6 +72,8 @@ class IndexedReader(Reader):
         )
 
     def batches(self, number: int, position: int = 0, saved: Any = None) -> Iterator[Loaded]:
+        if saved is not None and self._holder is not None:
+            self._holder.load_state_dict(saved)
         self._fetcher.begin_pass(number)
         requests = self._deal(number, position)
         if self._pool is None:
@@ -74,11 +82,13 @@ class IndexedReader(Reader):
             self._requests.plan(requests)
             self._iterator = start_workers(self._pool, dataset=self.loader.dataset)
             pairs = ((self._requests.sent.popleft(), batch) for batch in self._iterator)
-        numbers = itertools.count(self._world.rank, self._world.size)
-        collated = self.order.collated
+        rank, size = self._world.rank, self._world.size
         for request, batch in pairs:
-            count = len(request.indices)
-            yield Loaded(batch, count, count if collated else None, next(numbers), request.indices)
+            indices = request.indices
+            is_listed = self._may_list and isinstance(indices[0], list | np.ndarray)
+            samples = len(indices[0] if is_listed else indices) if self.order.collated else None
+            number = request.turn if self.shared else request.turn * size + rank
+            yield Loaded(batch, len(indices), samples, number, indices)
 
     def begin_at(self, number: int) -> None:
         self.order.begin_at(number)
@@ -86,25 +96,31 @@ class IndexedReader(Reader):
     def _deal(self, number: int, position: int) -> Iterator[Request]:
         rank, size = (self._world.rank, self._world.size) if self.shared else (0, 1)
         stream = seeding.derive(self._seed, "batch", number, self._world.rank - rank)
+        round_size = self.batches_per_step or size
+        if rank >= round_size:
+            return
         for turn, indices in enumerate(self.order.batches(number, position)):
-            if turn % size == rank:
-                yield Request(indices, seeding.nth(stream, position), number)
+            if turn % round_size % size == rank:
+                yield Request(indices, seeding.nth(stream, position), number, turn)
             position += len(indices)
 
     def snapshot(self) -> Snapshot:
         """A sampler has no state to load back, so a copy of it is used from here on."""
         dataset = self.loader.dataset
         self.order.sampler = copy.deepcopy(self.order.sampler, {id(dataset): dataset})
-        return Snapshot()
+        return super().snapshot()
 
     def batch_count(self) -> int | None:
         count = self.order.batch_count()
         return -(-count // self._world.size) if count and self.shared else count
 
-    def sample_count(self) -> int | None:
-        return self.order.index_count() if self.shared and self.order.collated else None
+    def dealt_count(self) -> int | None:
+        return self.order.batch_count() if self.shared else None
 
-    def selection(self) -> Hashable:
+    def sample_count(self) -> int | None:
+        return self.order.index_count() if self.shared and self.batch_size else None
+
+    def selection(self) -> tuple[Hashable, ...] | None:
         if not self.shared:
             return None
         samplers = nested_samplers(
@@ -155,19 +171,22 @@ class Fetcher(Dataset[Any]):
         self._collated = loader.batch_sampler is not None
         self._fetches_many = _fetches_many(type(self.dataset))
         self._pass_number: int | None = None
+        self._listeners: list[Any] = []
         self._gather: tuple[Columns, Rows | None] | None = None
 
     def begin_pass(self, number: int) -> None:
         self._pass_number = number
-        if callable(getattr(self.dataset, "set_epoch", None)):
-            self.dataset.set_epoch(number)
-        _announced[id(self.dataset)] = number
+        self._listeners = epoch_listeners(self.dataset)
+        for dataset in self._listeners:
+            dataset.set_epoch(number)
+            _announced[id(dataset)] = number
         plain = self._collated and self._collate is default_collate
         self._gather = _underlying_tensors(self.dataset) if plain else None
 
     def __getitem__(self, request: Request) -> Any:
-        indices, seed, number = request
-        if number != self._pass_number or number != _announced.get(id(self.dataset)):
+        indices, seed, number, _ = request
+        heard = [_announced.get(id(dataset)) == number for dataset in self._listeners]
+        if number != self._pass_number or not all(heard):
             self.begin_pass(number)
         if self._gather is not None:
             tensors, lookup = self._gather

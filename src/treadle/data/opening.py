@@ -1,6 +1,7 @@
 """From the loaders that a user passes to readers of them."""
 
 import contextlib
+import logging
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -8,12 +9,16 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from treadle.config import TrainConfig
 from treadle.config.length import RunLength
+from treadle.config.options import later
+from treadle.data.fingerprints import signature
 from treadle.data.indexed import IndexedReader
 from treadle.data.order import length_of
 from treadle.data.readers import Reader
 from treadle.distributed.world import World
 from treadle.errors import ConfigError
 from treadle.system import seeding, torch_private
+
+log = logging.getLogger(__name__)
 
 
 def make_reader(loader: Any, world: World, seed: int, name: str) -> Reader:
@@ -38,6 +43,14 @@ def open_reader(loader: Any, world: World, seed: int, name: str) -> Reader:
             "only a share of its own. Build the same one on every rank: seed random_split, and "
             "leave the sharing out to Treadle."
         )
+    if world.size > 1:
+        signatures = set(world.gather(signature(reader) if reader.shared else None)) - {None}
+        if len(signatures) > 1 and world.is_main:
+            log.warning(
+                "The ranks' datasets differ for %s, and each takes only a share of its own. Build "
+                "the same whole one on every rank, and leave the sharing out to Treadle.",
+                name,
+            )
     reader.announcer.compare(world, reader.shared)
     return reader
 
@@ -73,9 +86,32 @@ def check_not_empty(reader: Reader, world: World) -> None:
         raise ConfigError(f"{reader.name} is empty. Check the dataset, and drop_last.")
 
 
+def deal(config: TrainConfig, reader: Reader, world: World) -> int | None:
+    """Under `global_batch`, have the reader deal by steps. Returns this rank's batches in each."""
+    samples, size = later(config, "global_batch"), reader.batch_size
+    if samples is None:
+        return None
+    if size is None or samples % size:
+        raise ConfigError(
+            f"global_batch is {samples}, and must be a multiple of train_loader's batch_size, "
+            f"which is {size or 'unknown'}. For batches of varying size, use accumulate."
+        )
+    reader.batches_per_step = samples // size
+    return len(range(world.rank, samples // size, world.size))
+
+
 def measure_run(config: TrainConfig, reader: Reader, world: World) -> RunLength:
-    count = reader.batch_count()
-    unknown, most = world.max([count is None, count or 0])
-    pass_steps = None if unknown or not most else -(-int(most) // config.accumulate)
-    step_samples = reader.batch_size and reader.batch_size * config.accumulate * world.size
-    return RunLength(config, pass_steps, reader.sample_count(), world.broadcast(step_samples))
+    own_share = deal(config, reader, world)
+    share = config.accumulate if own_share is None else own_share
+    per_step = reader.batches_per_step or share * world.size
+    count, size = reader.dealt_count(), per_step
+    if not reader.shared:
+        count, size = (reader.batch_count(), share) if share else (0, 1)
+    unknown, most = world.max([count is None, -(-(count or 0) // size)])
+    step_samples = world.broadcast(reader.batch_size and reader.batch_size * per_step)
+    steps, samples = int(most), reader.sample_count()
+    if later(config, "drop_last_step") and not unknown:
+        whole = samples // step_samples if samples and step_samples else (count or 0) // size
+        steps = -int(world.max([-whole if share else -steps])[0])
+        samples = samples and step_samples and steps * step_samples
+    return RunLength(config, None if unknown or not steps else steps, samples, step_samples)

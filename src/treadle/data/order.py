@@ -7,7 +7,7 @@ import pickle
 import random
 import zlib
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,30 @@ def nested_samplers(sampler: Any) -> list[Any]:
         found.append(sampler)
         sampler = getattr(sampler, "sampler", None)
     return found
+
+
+def nested_datasets(dataset: Any, into: Callable[[Any], bool] = lambda part: True) -> list[Any]:
+    """It, and those that a Subset, a ConcatDataset or any such wrapper holds."""
+    found, pending = {}, [dataset]
+    while pending:
+        part = pending.pop(0)
+        if id(part) not in found:
+            found[id(part)] = part
+            held = getattr(part, "__dict__", {}) if into(part) else {}
+            several = held.get("datasets", ())
+            several = several.values() if isinstance(several, dict) else several
+            pending += [held["dataset"]] if "dataset" in held else []
+            pending += several if isinstance(several, Collection) else ()
+    return list(found.values())
+
+
+def epoch_listeners(dataset: Any) -> list[Any]:
+    """The outermost datasets with `set_epoch`. Each is trusted to pass it on."""
+
+    def listens(part: Any) -> bool:
+        return callable(getattr(part, "set_epoch", None))
+
+    return list(filter(listens, nested_datasets(dataset, into=lambda part: not listens(part))))
 
 
 class Order:

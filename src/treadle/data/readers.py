@@ -1,6 +1,7 @@
 """A reader gives this rank's batches of one pass over a loader, from any position."""
 
 import copy
+import io
 import itertools
 import logging
 from collections.abc import Callable, Hashable, Iterator
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from treadle.data.order import Announcer, length_of, nested_samplers
+from treadle.data.order import Announcer, epoch_listeners, length_of, nested_samplers
 from treadle.distributed.world import World
 from treadle.errors import ConfigError
 from treadle.system import seeding, signals, torch_private
@@ -37,13 +38,17 @@ class Reader:
     shared = False
     #: Whether a pass may depend on those that the loader has made before.
     remembers = False
+    #: Under `global_batch`, how many batches all ranks together take in a step.
+    batches_per_step: int | None = None
 
     def __init__(self, loader: Any, world: World, seed: int, name: str) -> None:
         self.loader, self.name = loader, name
         self._world, self._seed = world, seed
         size = getattr(loader, "batch_size", None)
         self.batch_size = size if isinstance(size, int) else None
-        self.stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+        #: What says where the loader stands: the loader itself, its dataset, or nothing.
+        self._holder = loader if _has_state(loader) else own_state_holder(loader)
+        self.stateful = self._holder is not None
         self._one_shot = isinstance(loader, Iterator)
         self._parts = [loader]
         if isinstance(loader, DataLoader):
@@ -95,12 +100,14 @@ class Reader:
             self._used -= len(unused)
 
     def _begin(self, number: int, saved: Any) -> None:
-        loader = self.loader
         # The same on every rank, for iterables that shuffle first and then take their share.
         seed = seeding.derive(self._seed, "order", number)
         self.announcer.announce(self._parts, number, seed)
+        for dataset in epoch_listeners(self.loader.dataset) if len(self._parts) > 1 else ():
+            if dataset is not self.loader.dataset:
+                dataset.set_epoch(number)
         if saved is not None:
-            loader.load_state_dict(saved)
+            self._holder.load_state_dict(saved)
         seeding.seed_loading(seed)
         self._iterate()
 
@@ -118,11 +125,20 @@ class Reader:
         """Batches in a pass for the rank that has most, as far as the loader says."""
         return length_of(self.loader)
 
+    def dealt_count(self) -> int | None:
+        """Batches in a pass over all ranks, if they are dealt from one order."""
+        return None
+
+    @property
+    def can_repeat(self) -> bool:
+        """Whether a pass can be read again, without any effect on later ones."""
+        return not (self._one_shot or self.stateful or self.remembers)
+
     def sample_count(self) -> int | None:
         """Samples in a pass over all ranks, if that is known."""
         return None
 
-    def selection(self) -> Hashable:
+    def selection(self) -> tuple[Hashable, ...] | None:
         """Stands for which samples it draws from, if all ranks must have the same."""
         return None
 
@@ -133,24 +149,41 @@ class Reader:
         """Bring the loader to the end of a pass, so that the next begins as any other."""
         if not self.stateful:
             return
-        self.loader.load_state_dict(saved)
-        if isinstance(self.loader, DataLoader):  # StatefulDataLoader loads only when iterated.
+        self._holder.load_state_dict(saved)
+        if isinstance(self._holder, DataLoader):  # StatefulDataLoader loads only when iterated.
             self._iterate()
             self.close()
 
     def loader_state(self) -> Any:
-        return copy.deepcopy(self.loader.state_dict()) if self.stateful else None
+        return copy.deepcopy(self._holder.state_dict()) if self.stateful else None
 
     def snapshot(self) -> Snapshot:
         """Where the user's loader stands, for reading that is no part of the run."""
         if self._one_shot:
             raise ConfigError(f"{self.name} is a one-shot iterator, which this would use up.")
-        return Snapshot().state(self.loader) if self.stateful else Snapshot()
+        return Snapshot().state(self._holder) if self.stateful else Snapshot()
 
     def close(self) -> None:
         iterator, self._iterator = self._iterator, None
         if iterator is not None and isinstance(self.loader, DataLoader):
             torch_private.stop_workers(self.loader, iterator, at_once=signals.is_leaving())
+
+
+def _has_state(value: Any) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def own_state_holder(loader: Any) -> Any:
+    """A DataLoader's dataset, if it has a state that moves in this process and can be saved."""
+    dataset = loader.dataset if isinstance(loader, DataLoader) and not loader.num_workers else None
+    if not _has_state(dataset) or isinstance(dataset, torch.nn.Module):
+        return None
+    try:
+        torch.save(dataset.state_dict(), file := io.BytesIO())  # type: ignore[union-attr]
+        torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    except Exception:  # Its method may be for another use. Replaying still works.
+        return None
+    return dataset
 
 
 class _WorkerStart:

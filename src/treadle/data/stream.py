@@ -6,7 +6,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from treadle.config import TrainConfig
+from treadle.config.options import later
 from treadle.data import batches
+from treadle.data.fingerprints import Fingerprints
+from treadle.data.opening import deal
 from treadle.data.read_ahead import ReadAhead, checksums
 from treadle.data.readers import Loaded, Reader
 from treadle.data.transfer import Transfer
@@ -21,18 +24,30 @@ class Counts(NamedTuple):
     """What a window amounts to. The ranks' counts are summed along with the gradients."""
 
     samples: float
+    tokens: float
     #: How far it advances the position.
     length: float
     #: Whether the pass has batches left after it, or may have.
     more: float
-    #: Whether the loader has raised in the next window.
+    #: Whether the loader has raised in the next window; and whether that is to be dropped.
     fails_next: float
+    drops_next: float
+
+
+class Piece(NamedTuple):
+    """A batch or a slice of one, on the host."""
+
+    batch: Any
+    weight: Any
+    #: The batch's place among those of all ranks.
+    number: int
 
 
 class Window(NamedTuple):
     """This rank's batches for one step: `accumulate` of them, or fewer at the end of a pass."""
 
     loaded: list[Loaded]
+    #: Without its tokens, which are known only once it is weighed.
     counts: Counts
     #: When its loading began and ended, by `time.perf_counter`.
     began: float
@@ -57,6 +72,11 @@ class DataStream:
         self._batch_weight, self._transfer, self._overlaps = batch_weight, transfer, overlaps
         #: The most samples in a micro-batch. `on_oom: split` lowers it.
         self.micro_batch = config.micro_batch
+        self._may_read_ahead = later(config, "read_ahead")
+        self._drops_last = later(config, "drop_last_step")
+        self._own_share = deal(config, reader, world)
+        self.fingerprints = Fingerprints(world)
+        self._tokens: float | None = None
         #: The batches of the latest window.
         self.latest: list[Loaded] = []
         self._pass_number = 0
@@ -74,7 +94,7 @@ class DataStream:
         self._has_window = False
         self._checked: Reader | None = None
         #: The latest window's slices by their size; and its batches on the device, by their id.
-        self._slices: dict[int | None, list[Any]] = {}
+        self._slices: dict[int | None, list[tuple[Any, int]]] = {}
         self._placed: dict[int, Any] = {}
         self._placed_ahead: dict[int, Any] = {}
 
@@ -85,22 +105,44 @@ class DataStream:
             if not self._config.steps_per_epoch:
                 return None
         assert self._pass is not None
-        if self._pass.fails_within(self._config.accumulate):
+        size = self.window_size()
+        if self._pass.fails_within(size):
             raise self._annotated_failure()
-        self.latest = self._pass.take(self._config.accumulate)
+        self.latest = self._pass.take(size)
         self._slices, self._placed, self._placed_ahead = {}, self._placed_ahead, {}
-        fails_next = False
-        if self._reads_ahead() and self._world.size > 1:
+        self._tokens = None
+        fails_next = drops_next = False
+        if self._reads_ahead() and (self._world.size > 1 or self._drops_last):
             # The ranks learn with this step's gradients whether all can take another.
-            fails_next = self._pass.fails_within(self._config.accumulate)
+            fails_next = self._pass.fails_within(size or 1)
+            drops_next = not fails_next and self._is_short()
         elif self._reads_ahead() and not self._overlaps:
             self._pass.fill(1)  # To know whether this step is the last.
         samples = length = 0
         for loaded in self.latest:
             samples += loaded.samples or self._count_samples(loaded.batch)
             length += loaded.length
-        counts = Counts(samples, length, self._pass.has_more(), fails_next)
+        counts = Counts(samples, 0, length, self._pass.has_more(), fails_next, drops_next)
         return Window(self.latest, counts, began, time.perf_counter())
+
+    def window_size(self) -> int:
+        """This rank's batches in a full window."""
+        return self._config.accumulate if self._own_share is None else self._own_share
+
+    def _is_short(self) -> bool:
+        """Whether `drop_last_step` drops the window that is waiting."""
+        assert self._pass is not None
+        size, full = self.window_size(), self.reader.batch_size
+        waiting = self._pass.waiting[:size] if self._drops_last else None
+        if waiting is None or len(waiting) < size:
+            return waiting is not None
+        return any(full and (loaded.samples or full) < full for loaded in waiting)
+
+    def counts(self, window: Window) -> list[float]:
+        """The fields of `Counts`. The tokens are those that the first phase has weighed."""
+        if self._tokens is None:
+            self.micro_batches(window)
+        return [window.counts.samples, self._tokens or 0, *window.counts[2:]]
 
     def load_next_window(self) -> None:
         """For the time in which the device works. A second call does nothing.
@@ -109,7 +151,7 @@ class DataStream:
         """
         if not (self._overlaps and self._pass and self._reads_ahead()):
             return
-        self._pass.fill(self._config.accumulate * (2 if self._world.size > 1 else 1))
+        self._pass.fill(self.window_size() * (2 if self._world.size > 1 else 1))
         runs_whole = self.micro_batch is None and self._config.on_oom == "raise"
         if runs_whole and self._pass.waiting and not self._placed_ahead:
             batch = self._pass.waiting[0].batch
@@ -118,20 +160,22 @@ class DataStream:
     def _reads_ahead(self) -> bool:
         """Never into the next epoch, since `on_epoch_start` may change the data."""
         config = self._config
-        return config.read_ahead and self._state.epoch_step + 1 != config.steps_per_epoch
+        return bool(self._may_read_ahead) and self._state.epoch_step + 1 != config.steps_per_epoch
 
-    def micro_batches(self, window: Window) -> list[tuple[Any, float]]:
+    def micro_batches(self, window: Window) -> list[Piece]:
         """The window's batches, in slices of `micro_batch` if that is set, with their weights."""
         most = self.micro_batch
         if most not in self._slices:
             self._slices[most] = [
-                x for one in window.loaded for x in batches.split(one.batch, most)
+                (x, one.number) for one in window.loaded for x in batches.split(one.batch, most)
             ]
         found = []
-        for piece in self._slices[most]:
+        for piece, number in self._slices[most]:
             # A mean over nothing is NaN, so a piece without weight is never run.
             if weight := batches.weight_of(piece, self._batch_weight):
-                found.append((piece, weight))
+                found.append(Piece(piece, weight, number))
+        if self._tokens is None:
+            self._tokens = sum([batches.first_weight(piece.weight) for piece in found])
         return found
 
     def place(self, batch: Any, keep: bool) -> Any:
@@ -141,6 +185,11 @@ class DataStream:
             return placed
         self._placed[id(batch)] = placed
         return batches.clone(placed)
+
+    def restart_workers(self) -> None:
+        """Persistent ones hold a copy of the dataset from before a hook changed it."""
+        if self._pass is None:
+            self.reader.close()
 
     def free_device(self) -> None:
         self._placed = {}
@@ -153,13 +202,19 @@ class DataStream:
         self._loader_state = self._pass.loader_state()
         self._has_window = self._reads_ahead() and not everyones.fails_next
         over = self._finished if self._world.size == 1 else not everyones.more
-        if over:
-            self._end_pass()
-        return over
+        if over or everyones.drops_next:
+            self._leave_pass()
+        return bool(over or everyones.drops_next)
+
+    def _leave_pass(self) -> None:
+        self._loader_state = self.reader.loader_state()
+        self._end_pass()
 
     def _count_samples(self, batch: Any) -> int:
         count = batches.sample_count(batch)
-        return round(float(self._batch_weight(batch))) if count is None else count
+        if count is None:
+            return round(batches.first_weight(batches.weight_of(batch, self._batch_weight)))
+        return count
 
     def _end_pass(self) -> None:
         self._pass_number += 1
@@ -172,27 +227,39 @@ class DataStream:
         if saved is not None and self._finished:  # Iterating would start its next pass.
             self.reader.restore_finished(saved)
             return ReadAhead(self.reader, iter(()))
-        config, source = self._config, self.reader.batches(self._pass_number, self._position, saved)
-        checks = self._checked is not self.reader and (config.read_ahead or config.accumulate > 1)
+        source = self.reader.batches(self._pass_number, self._position, saved)
+        checks = self._checked is not self.reader and (
+            self._may_read_ahead or self.window_size() > 1
+        )
         self._checked = self.reader
         return ReadAhead(self.reader, source, checks)
 
     def _find_window(self) -> bool:
         """Whether any rank has a batch left. If none has, the pass is over."""
         self._pass = self._pass or self._open()
-        fails = self._pass.fails_within(self._config.accumulate)
+        fails = self._pass.fails_within(self.window_size() or 1)
         first = self._pass.waiting[0] if self._pass.waiting else None
-        has_data, midway, anyone_fails = self._world.max([bool(first), self._position > 0, fails])
+        differs = not fails and self.fingerprints.differs(first, self.reader, self._position)
+        own = [bool(first), self._position > 0, fails, self._is_short(), differs]
+        has_data, midway, anyone_fails, short, anyones_differ = self._world.max(own)
         if anyone_fails:
             raise_together(self._world, self._annotated_failure() if fails else None)
-        if has_data:
+        if anyones_differ:
+            self.fingerprints.warn()
+        if has_data and not short:
+            if not midway:
+                self.fingerprints.note_first(first, self._pass_number)
             if self._pass_number == 0 and not midway:
                 warn_if_duplicated(self.reader, first, self._world)
             return True
         if midway:
-            self._loader_state = self._pass.loader_state()
-            self._end_pass()
+            self._leave_pass()
             return False
+        if has_data:
+            raise ConfigError(
+                "train_loader has too little data for one whole step, and drop_last_step drops "
+                "that. Use a smaller batch, or turn it off."
+            )
         if self._pass_number:
             raise ConfigError(
                 "train_loader gave no batches when asked for another epoch: it is a one-shot "
@@ -206,7 +273,7 @@ class DataStream:
     def _annotated_failure(self) -> BaseException:
         assert self._pass is not None and self._pass.failure is not None
         state, failure = self._state, self._pass.failure
-        batch = state.epoch_step * self._config.accumulate + len(self._pass.waiting)
+        batch = state.epoch_step * self.window_size() + len(self._pass.waiting)
         place = f"by train_loader, for step {state.step}, at batch {batch} of epoch {state.epoch}"
         annotate(failure, place, state_is_whole=True)
         return failure
@@ -235,7 +302,7 @@ class DataStream:
             self._switched = True
             self._first_pass = self._pass_number if reader.remembers else None
         self.close()
-        self.reader = reader
+        self.reader, self._own_share = reader, deal(self._config, reader, self._world)
 
     @property
     def switch_matters(self) -> bool:
@@ -258,6 +325,7 @@ class DataStream:
             "finished": self._finished,
             "loader": self._loader_state,
             "unit": self._saved_unit or self._unit(),
+            "fingerprints": self.fingerprints.state_dict(self._pass.waiting if self._pass else []),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -265,6 +333,12 @@ class DataStream:
         self._switched, self._first_pass = state["switched"], state["first_pass"]
         self._finished = state["finished"]
         self._loader_state, self._saved_unit = state["loader"], state["unit"]
+        self.fingerprints.load_state_dict(state.get("fingerprints", {}))
+
+    def start_pass_again(self) -> None:
+        """For a branch onto other data, to which the position does not apply."""
+        self._position, self._finished, self._loader_state = 0, False, None
+        self.fingerprints.load_state_dict({})
 
     def _unit(self) -> str:
         if self.reader.shared:

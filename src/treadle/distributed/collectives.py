@@ -58,3 +58,14 @@ def checksum(tensor: Tensor) -> Tensor:
     words = flat.view(_WORDS.get(flat.element_size(), torch.int32))
     # In pieces, since summing first widens all that it is given to 64 bits.
     return torch.stack([piece.sum() for piece in words.split(2**20)]).sum()
+
+
+def gather_rows(rows: Tensor, counts: Sequence[int]) -> list[Tensor]:
+    """Every rank's rows, of which rank r has `counts[r]`."""
+    padded = rows.new_zeros(max(counts), *rows.shape[1:])
+    padded[: len(rows)] = rows
+    everyones = padded.new_empty(len(counts), *padded.shape)
+    as_bytes = everyones.view(len(counts), -1).view(torch.uint8)
+    group = host_group() if rows.is_cpu else None
+    dist.all_gather(list(as_bytes), padded.view(-1).view(torch.uint8), group=group)
+    return [theirs[:count] for theirs, count in zip(everyones, counts, strict=True)]

@@ -1,6 +1,7 @@
 """Starts ranks on this machine without torchrun."""
 
 import contextlib
+import math
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -14,7 +15,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from treadle.distributed.world import HAS_LIBUV, leave_group
+from treadle.distributed.world import HAS_LIBUV, OtherRankError, leave_group
 from treadle.errors import ConfigError, TreadleError
 from treadle.system.signals import Signals, end_with_parent
 
@@ -116,6 +117,7 @@ def _run_rank(work: bytes, rank: int, size: int, port: int, sender: Any) -> None
     except SystemExit as request:
         status = request.code if isinstance(request.code, int) else int(request.code is not None)
         message = pickle.dumps(("exited", status))
-    except Exception:
-        message = pickle.dumps(("raised", (time.time(), f"failed:\n\n{traceback.format_exc()}")))
+    except Exception as error:
+        when = math.inf if isinstance(error, OtherRankError) else time.time()
+        message = pickle.dumps(("raised", (when, f"failed:\n\n{traceback.format_exc()}")))
     sender.send_bytes(message)

@@ -14,7 +14,7 @@ from torch import Tensor
 from treadle.distributed.world import World
 from treadle.system import backends
 
-_NUMBERS = 20
+_NUMBERS = 24
 _DIGITS = 4 * _NUMBERS
 
 

@@ -75,6 +75,9 @@ class Reducer:
     """
 
     name = "single"
+    #: What the sums over ranks are divided by, and so what `backward` multiplies by. Torch's DDP
+    #: and FSDP take the mean.
+    divisor = 1
 
     def __init__(self, world: World) -> None:
         self.world = world
@@ -155,8 +158,6 @@ class AllReduce(Reducer):
     """No wrapper: gradients are summed after the last backward, so a failed one does no harm."""
 
     name = "allreduce"
-    #: What `all_reduce` divides its sums by. Torch's DDP and FSDP take the mean over the ranks.
-    divisor = 1
 
     def __init__(self, world: World, wire_dtype: torch.dtype | None = None) -> None:
         super().__init__(world)

@@ -23,6 +23,10 @@ T = TypeVar("T")
 HAS_LIBUV = sys.platform != "win32"
 
 
+class OtherRankError(TreadleError):
+    """Raised on the ranks that did not themselves fail."""
+
+
 class World:
     """`rank`, `size` and `is_main`. Every method must be called by all ranks; alone it is free."""
 
@@ -88,7 +92,7 @@ class World:
 def _portable(error: Exception, rank: int) -> Exception:
     if isinstance(error, TreadleError):
         return error
-    portable = TreadleError(f"rank {rank} failed with {type(error).__name__}: {error}")
+    portable = OtherRankError(f"rank {rank} failed with {type(error).__name__}: {error}")
     if (whole := left_state_whole(error)) is not None:
         annotate(portable, f"on rank {rank}", whole)
     return portable

@@ -52,6 +52,7 @@ _SHARED_OPTIONS = (
     *("log_every", "validate_every", "save_every", "validation", "pictures", "ema"),
     *("monitor", "mode", "patience", "min_delta", "top_k", "keep_last"),
     *("keep_every", "on_diverge", "max_rewinds", "read_ahead"),
+    *("max_tokens", "global_batch", "drop_last_step"),
 )
 
 
@@ -87,7 +88,8 @@ def for_fit(trainer: "Trainer") -> Iterator[tuple[Run, Checkpointer]]:
             checkpointer.announce()
             for metric, mode in run.control.monitor.modes().items():
                 checks.warn_of_mode(metric, mode)
-        stack.enter_context(run.metrics.showing(config, trainer.total_steps))
+        last_step = trainer.total_steps and round(trainer.total_steps - run.schedules.offset)
+        stack.enter_context(run.metrics.showing(config, last_step))
         if config.profile and world.is_main:
             stack.enter_context(trials.profiled(run, config.profile, start.run_dir))
         with failures.handled(trainer, run, checkpointer):
@@ -227,7 +229,7 @@ def _build_run(
             metrics=kept.metrics,
             state=state,
             seed=kept.seed,
-            train_step=strategy.wrap(trainer.train_step),
+            train_step=strategy.wrap(phase.embed or trainer.train_step),
             before_update=before_update if "before_update" in own_hooks else None,
             control_flags=control.flags,
             usual_weight=length.step_samples or 1,
@@ -293,6 +295,10 @@ def _updater_class(phase: Phase, strategy: Strategy, has_hook: bool) -> type[Upd
         from treadle.optim.queued import QueuedUpdater
 
         kinds.append(QueuedUpdater)
+    if phase.joint_loss is not None:
+        from treadle.optim.gradient_cache import CachingUpdater
+
+        kinds.append(CachingUpdater)
     return type("Updater", (*kinds, Updater), {}) if kinds else Updater
 
 

@@ -2,16 +2,18 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import nn
 
-from treadle.checkpoint import attributes, files, staging
+from treadle.checkpoint import attributes, files, staging, torchmetrics
 from treadle.checkpoint.history import HistoryFile, earlier_rows
 from treadle.checkpoint.urls import Location
 from treadle.checkpoint.weights import load_into, module_state
 from treadle.config import edits, to_plain
+from treadle.config.length import RunLength
+from treadle.data.fingerprints import signature
 from treadle.errors import ConfigError
 from treadle.loop.run import Run
 from treadle.optim import resuming
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from treadle.trainer import Trainer
 
 log = logging.getLogger(__name__)
+_LIMITS = ("max_epochs", "max_steps", "max_samples", "max_tokens", "steps_per_epoch")
 
 
 class Restored(NamedTuple):
@@ -32,6 +35,8 @@ class Restored(NamedTuple):
     flags: dict[str, bool]
     #: If not, the checkpoint cannot say what these hooks did to the config, and they do it again.
     has_config_edits: bool
+    #: What torchmetrics' objects had counted, which a repeated hook may reset.
+    metrics: dict[str, Any]
 
 
 class Contents:
@@ -63,6 +68,8 @@ class Contents:
             "global_batch": length.step_samples,
             "samples_per_pass": length.pass_samples,
         }
+        self._length = length
+        self._signature = trainer.world.broadcast(signature(run.data.reader))
         #: The keys that `state.extra` had before the first step, or that `on_fit_start` added.
         self.set_up_keys: list[Any] = []
         self.history = HistoryFile()
@@ -99,6 +106,9 @@ class Contents:
             "extra_on_device": attributes.extra_on_device(self._state.extra),
             "extra_set_up": self.set_up_keys,
             "rewinds": self.rewinds,
+            "data": {"signature": self._signature, "steps_per_pass": self._length.pass_steps},
+            "schedules": run.schedules.state_dict(),
+            "torchmetrics": torchmetrics.collect(self._modules, self._valid_metrics()),
         }
         if order := run.updaters[0].reducer.state_dict():
             checkpoint["gradient_order"] = order
@@ -111,10 +121,16 @@ class Contents:
             return checkpoint | {"ranks": [{}]}
         # These may differ between ranks. The checkpoint has rank 0's, and how the others differ.
         own = ["extra", "extra_on_device", "extra_set_up", "feed", "averages", "config_edits"]
+        own.append("torchmetrics")
         for name, value in self.stateful_attributes().items():
             if not isinstance(value, nn.Module):
                 own.append(files.ATTRIBUTE + name)
         return checkpoint | {"ranks": staging.rank_differences(checkpoint, own, self._world)}
+
+    def _valid_metrics(self) -> Iterable[Any]:
+        """Asked for only if there is a use, since it is the user's method."""
+        if self._run.valid_sets and torchmetrics.collect(self._modules, ()):
+            yield from self._trainer.valid_metrics().values()
 
     def users_state(self) -> dict[str, Any]:
         """The part that comes from the user's objects, which may hold what cannot be saved."""
@@ -144,7 +160,7 @@ class Contents:
         if same_ranks:  # Otherwise every rank takes rank 0's state.
             saved = saved | saved["ranks"][self._world.rank]
 
-        vars(state).update({name: saved[name] for name in state.counters()})
+        state.set_counters(saved)
         run.control.epoch_start = saved["epoch_start"]
         run.control.monitor.load_state_dict(saved["monitor"], saved["ledger"])
         for key, trigger in self._triggers.items():
@@ -156,7 +172,12 @@ class Contents:
         self.rewinds = saved.get("rewinds", [])
         if same_ranks or self._world.is_main:
             run.metrics.means.load_state_dict(saved["averages"])
+        else:
+            saved = saved | {"torchmetrics": {}}  # Or rank 0's would count once for each rank.
         run.data.load_state_dict(saved["feed"])
+        if not same_ranks and not run.data.reader.shared:
+            run.data.fingerprints.load_state_dict({})
+        length_changed = self._restore_position(saved, in_place)
         configured, found = saved["micro_batch"]
         if configured == self.config["micro_batch"] and self.config["on_oom"] == "split":
             run.data.micro_batch = found
@@ -168,7 +189,7 @@ class Contents:
         load_into(self._trainer.model, saved["model"], str(path))
         changes = edits.describe_changes(saved["config"], self.config)
         changes += edits.describe_changes(saved["facts"], self.facts)
-        changes += self._restore_updaters(saved)
+        changes += self._restore_updaters(saved, length_changed)
         restored = self._restore_attributes(saved, str(path))
         edited = saved["config"] | saved.get("config_edits", {})
         edits.apply_edits(self._trainer.config, saved["config"], edited)
@@ -198,7 +219,40 @@ class Contents:
         edits.undo_edits(self._trainer.config, self._initial_config)
         self._modules.set_flags(self._initial_flags)
 
-    def _restore_updaters(self, saved: dict[str, Any]) -> list[str]:
+    def _restore_position(self, saved: Mapping[str, Any], in_place: bool) -> bool:
+        """In the data and the schedules. Returns whether the run's length in steps has changed."""
+        run, state, length = self._run, self._state, self._length
+        facts, data, config = saved["facts"], saved.get("data", {}), saved["config"]
+        samples, step_samples = facts["samples_per_pass"], facts["global_batch"]
+        # Format 1 does not say how many steps a pass had.
+        steps = -(-samples // step_samples) if samples and step_samples else length.pass_steps
+        before = RunLength(length.config, data.get("steps_per_pass", steps), samples, step_samples)
+        same_limits = all(config.get(name) == self.config[name] for name in _LIMITS)
+        now = self.config["schedules"]
+        kept = {
+            n for n, old in config["schedules"].items() if now.get(n) == {"cooldown": None} | old
+        }
+        run.schedules.resume(
+            saved.get("schedules", {}), before, state.step, kept if same_limits else set()
+        )
+
+        has_other_data = data.get("signature", self._signature) != self._signature
+        if has_other_data and in_place:
+            run.data.fingerprints.warn()
+        elif has_other_data:
+            run.data.fingerprints.warn("This branch takes the new ones from their start")
+            run.data.start_pass_again()
+            total = length.total("steps")
+            if not length.config.steps_per_epoch:
+                state.epoch_step = 0
+                if (
+                    length.pass_steps
+                    and total == (length.config.max_epochs or 0) * length.pass_steps
+                ):
+                    run.schedules.offset = state.epoch * length.pass_steps - state.step
+        return not same_limits or before.total("steps") != length.total("steps")
+
+    def _restore_updaters(self, saved: dict[str, Any], length_changed: bool) -> list[str]:
         """Returns the optimisers' changed settings, in words."""
         run, states = self._run, saved["optimizers"]
         optimizers = {optimizer.name: optimizer for optimizer in run.optimizers}
@@ -217,10 +271,14 @@ class Contents:
 
         before, now = (set(map(str.lower, c["schedules"])) for c in (saved["config"], self.config))
         unscheduled = ["betas" if name == "beta1" else name for name in before - now]
+        step = round(self._state.step + run.schedules.offset)
+        position = {"step": step, "epoch": self._state.epoch}
         changes = [
             f"{name} optimiser's {change}"
             for name, optimizer in optimizers.items()
-            for change in resuming.load(states[name], optimizer, self._state, unscheduled)
+            for change in resuming.load(
+                states[name], optimizer, position, unscheduled, length_changed
+            )
         ]
         run.updaters[0].reducer.load_state_dict(saved.get("gradient_order", {}))
         for updater in run.updaters:
@@ -244,4 +302,6 @@ class Contents:
         attributes.restore(objects, states, origin)
         for module, name in self._modules.filled_buffers():  # Some were None, and are on the CPU.
             setattr(module, name, getattr(module, name).to(self._trainer.device))
-        return Restored(states, objects, saved["flags"], "config_edits" in saved)
+        metrics = saved.get("torchmetrics", {})
+        torchmetrics.restore(self._modules, metrics, self._trainer.device)
+        return Restored(states, objects, saved["flags"], "config_edits" in saved, metrics)

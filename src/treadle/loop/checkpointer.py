@@ -16,6 +16,7 @@ from treadle.checkpoint.staging import Staging
 from treadle.checkpoint.store import Store
 from treadle.checkpoint.urls import Location
 from treadle.config import Interval
+from treadle.config.options import later
 from treadle.distributed import slurm
 from treadle.errors import TreadleError, annotate
 from treadle.loop.checkpoint_contents import Contents
@@ -38,7 +39,7 @@ class Checkpointer:
         self.contents, self.ledger, self._start = contents, self._monitor.ledger, start
         self._local = start.run_dir / files.CHECKPOINTS
         on_failure = functools.partial(setattr, run.control, "own_save_failed", True)
-        patience = Interval.parse(self._config.upload_timeout).amount
+        patience = Interval.parse(later(self._config, "upload_timeout")).amount
         self.store = Store(
             self._local, start.mirror, patience, self.ledger, self._world, on_failure
         )
@@ -67,7 +68,7 @@ class Checkpointer:
     def close(self, kind: type[BaseException] | None, *_: object) -> None:
         """A second Ctrl-C does not wait for the upload."""
         all_sent = self.store.close(for_upload=kind is not KeyboardInterrupt)
-        if all_sent and not self._config.local_dir:
+        if all_sent and not later(self._config, "local_dir"):
             shutil.rmtree(self._start.run_dir, ignore_errors=True)
 
     def announce(self) -> None:

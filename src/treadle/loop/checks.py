@@ -17,7 +17,7 @@ from treadle.compute.modules import Modules
 from treadle.config import TrainConfig
 from treadle.config.edits import READ_AT_START
 from treadle.config.length import limits
-from treadle.config.options import DEFAULT_OPTIMIZER
+from treadle.config.options import DEFAULT_OPTIMIZER, later, shadowed
 from treadle.data import batches
 from treadle.data.opening import named_sets
 from treadle.data.readers import Loaded, Reader
@@ -53,6 +53,7 @@ _OTHER_SPELLINGS = {
     "on_fit_end": "on_train_end",
 }
 _HIGHER_IS_BETTER = re.compile(r"(^|[/_])(acc|accuracy|auc|auroc|bleu|f1|m?iou|psnr)$", re.I)
+_BY_ROWS = ("treadle.trainers.supervised", "treadle.trainer")
 _CALLED = ("phases", "batch_weight", "valid_metrics", "log_pictures")
 
 
@@ -141,8 +142,10 @@ def _check_sections(config: TrainConfig) -> None:
 def check_training(config: TrainConfig, loader: Any) -> None:
     if loader is None:
         raise ConfigError("there is no train_loader. Pass one as the trainer's second argument.")
-    if config.on_diverge == "rewind" and not config.keep_last:
+    if later(config, "on_diverge") == "rewind" and not config.keep_last:
         raise ConfigError("on_diverge: rewind needs a checkpoint. Set keep_last to 1 or more.")
+    if later(config, "global_batch") and config.accumulate > 1:
+        raise ConfigError("global_batch takes the place of accumulate. Keep one of them.")
     only_epochs = len(limits(config)) == 1 and not config.steps_per_epoch
     if isinstance(loader, Iterator) and only_epochs and (config.max_epochs or 0) > 1:
         raise ConfigError(
@@ -196,6 +199,9 @@ def check_phases(phases: Any, config: TrainConfig, world: World) -> list[Phase]:
 
 def warn_of_setup(trainer: "Trainer", phases: Sequence[Phase], modules: Modules) -> None:
     _warn_of_other_spellings([trainer, *trainer.callbacks])
+    for name in shadowed(trainer.config):
+        kind = type(trainer.config).__name__
+        log.warning("%s declares '%s' itself, so Treadle's option of that name is off.", kind, name)
     _warn_of_parameters(phases, modules)
     _warn_of_settings(phases, trainer.config, trainer.total_steps)
     _warn_of_idle_attributes(phases, vars(trainer))
@@ -296,11 +302,12 @@ class RunningChecks:
             networks |= {f"self.model['{name}']": part for name, part in model.items()}
         speaks = trainer.world.is_main
         self._networks = {name: part for name, part in networks.items() if speaks and part.training}
-        self._unedited = set(READ_AT_START if speaks else ())
+        self._unedited = set(READ_AT_START if speaks else ()) - set(shadowed(config))
         length_is_loaders = not (config.max_steps or config.steps_per_epoch)
         self._trusts_length = speaks and has_schedule and length_is_loaders
         slices = config.micro_batch or config.on_oom == "split"
-        self._trusts_rows = speaks and bool(slices or not hooks.overrides(trainer, "batch_weight"))
+        own_weight = getattr(trainer.batch_weight, "__module__", None) not in _BY_ROWS
+        self._trusts_rows = speaks and bool(slices or not own_weight)
 
     def check_new_loader(self, old: Reader, new: Reader) -> None:
         if self._trusts_length and old.batch_count() != new.batch_count():

@@ -8,7 +8,7 @@ from typing import Any
 
 from treadle.config import Interval, TrainConfig
 from treadle.config.length import limits
-from treadle.config.options import SetConfig
+from treadle.config.options import SetConfig, later
 from treadle.distributed.world import World
 from treadle.loop.monitor import Monitor
 from treadle.state import COUNTER_OF_UNIT, State
@@ -31,7 +31,9 @@ class Trigger:
     def _count_from(self, counters: dict[str, float]) -> None:
         every = self._interval.amount
         self._counters = counters
-        self._next = math.inf if self.never else (counters[self._counter] // every + 1) * every
+        self._next = (
+            math.inf if self.never else (counters.get(self._counter, 0) // every + 1) * every
+        )
 
     def due(self) -> bool:
         if self._at_start and self._state.step == 0 and self.last_step < 0:
@@ -65,7 +67,7 @@ class Control:
 
         self.log = Trigger(config.log_every, state)
         self.save = Trigger(config.save_every, state)
-        self.keep = Trigger(config.keep_every, state)
+        self.keep = Trigger(later(config, "keep_every"), state)
         self.epoch_end = Trigger("1 epoch", state)
         self.copy_back = Trigger(config.ema.copy_back_every if config.ema else "never", state)
         usual = "never" if monitor.sets else config.validate_every
@@ -125,11 +127,12 @@ class Control:
     def begin_epoch(self) -> None:
         self.epoch_start = {k: v for k, v in self._state.counters().items() if k != "seconds"}
 
-    def count_step(self, samples: int, skipped: bool, had_loss: bool) -> None:
+    def count_step(self, samples: int, tokens: float, skipped: bool, had_loss: bool) -> None:
         state = self._state
         state.step += 1
         state.epoch_step += 1
         state.samples += samples
+        state._add_tokens(tokens)
         state.skipped_steps += skipped
         self.steps_taken += 1
         self._steps_without_loss = 0 if had_loss else self._steps_without_loss + 1

@@ -21,7 +21,7 @@ from treadle.errors import ConfigError, annotate, left_state_whole
 from treadle.loop import joining
 from treadle.loop.hooks import Hooks, overrides, plugins_of
 from treadle.optim.ema import Ema
-from treadle.plugins import Illustrated
+from treadle.plugins import Illustrated, Weighted
 from treadle.reporting.metrics import Means, MetricLogger, scalar
 from treadle.system import devices, seeding
 from treadle.system.signals import Interrupted, Signals, interruptible, until_signalled
@@ -30,6 +30,8 @@ from treadle.system.snapshot import Snapshot
 Visit = Callable[[Loaded, Any], None]
 # A batch is seeded by its number. These stand for what all ranks do alike.
 _START, _WHOLE_SET, _END = -1, -2, -3
+# Marks, among a set's means, the terms that add up to its loss.
+_TERM = "\0"
 
 
 @dataclass(eq=False)
@@ -66,13 +68,14 @@ class Evaluator:
     ) -> dict[str, float]:
         """`own_sets` names all the trainer's sets, if `readers` are among them."""
         metrics: dict[str, float] = {}
-        with self._evaluating(seeding.derive(self.seed, "evaluation"), signals is not None):
+        with self._evaluating(seeding.derive(self.seed, "evaluation"), signals is not None) as undo:
             self.hooks.call("on_valid_start")
-            for name, reader in readers.items():
-                self._state.valid_set = name
-                own = self._config.validation.get(name) if own_sets else None
-                found = self._measure(name, reader, own.max_batches if own else None, signals)
-                metrics |= {f"{name}/{key}": value for key, value in found.items()}
+            with self.strategy.modules.noting_writes(undo):
+                for name, reader in readers.items():
+                    self._state.valid_set = name
+                    own = self._config.validation.get(name) if own_sets else None
+                    found = self._measure(name, reader, own.max_batches if own else None, signals)
+                    metrics |= {f"{name}/{key}": value for key, value in found.items()}
             self._state.valid_set = None
             known = self.metrics.latest | metrics
             metrics |= self._means_over_sets(known, readers, own_sets or list(readers))
@@ -90,16 +93,17 @@ class Evaluator:
 
         with self._evaluating(seeding.derive(seed, "prediction", name or "")):
             self._state.valid_set = name
-            self._visit_all(reader, visit, None, None)
+            self._visit_all(reader, visit, None, None, whole=False)
         return predictions.join(self._world)
 
     def draw_training(self, window: Sequence[Loaded]) -> None:
         if self._draws and (first := self._world.broadcast(window[:1])):
-            with self._evaluating(self._seeds):
+            with self._evaluating(self._seeds) as undo, self.strategy.modules.noting_writes(undo):
                 self._draw(first[0].batch, "train")
 
     @contextlib.contextmanager
-    def _evaluating(self, seeds: int, abandonable: bool = False) -> Iterator[None]:
+    def _evaluating(self, seeds: int, abandonable: bool = False) -> Iterator[Snapshot]:
+        """Gives a snapshot, for whatever else is to be put back at the end."""
         before = Snapshot().generators(self.strategy.device)
         with (
             before.attributes(
@@ -109,11 +113,12 @@ class Evaluator:
             self.ema.apply() if self.ema else contextlib.nullcontext(),
             self.strategy.eager(self.double_backward),
             torch.no_grad(),
+            Snapshot() as undo,
         ):
             self._seeds, self._abandonable = seeds, abandonable
             self._reseed(_START)
             try:
-                yield
+                yield undo
             except Exception as error:
                 if left_state_whole(error) is None:
                     annotate(error, f"in evaluation, at step {self._state.step}", True)
@@ -149,8 +154,11 @@ class Evaluator:
                 sketched = isinstance(values, Illustrated)
                 to_draw[loaded.number] = values.sketch() if sketched else as_loaded
 
-        self._visit_all(reader, visit, limit, signals)
+        whole = any(plugin.whole_batches for plugin in plugins_of(self.trainer))
+        self._visit_all(reader, visit, limit, signals, whole)
         found = means.compute(self._world)
+        if terms := [found.pop(key) for key in list(found) if key.startswith(_TERM)]:
+            found["loss"] = sum(terms)
         for key, metric in objects.items():
             found |= joining.flatten(key, joining.compute(metric, self._world))
         for plugin in plugins_of(self.trainer):
@@ -168,10 +176,12 @@ class Evaluator:
 
     def _valid_step(self, batch: Any, means: Means) -> Any:
         """Add what the step returns and logs to `means`, and return its values."""
-        weight = batches.weight_of(batch, self.trainer.batch_weight)
-        if not weight:
+        given = batches.weight_of(batch, self.trainer.batch_weight)
+        if not given:
             self.strategy.idle()
             return {}
+        terms = given if isinstance(given, dict) else {}
+        weight = batches.first_weight(given)
         logged: list[Any] = []
         with Snapshot().attributes([(self.metrics, "pending"), (self.metrics, "weight")]):
             self.metrics.pending, self.metrics.weight = logged, weight
@@ -180,10 +190,16 @@ class Evaluator:
         if not isinstance(values, Mapping):
             values = {"loss": output}
         for name, value, own_weight in logged:
-            if name not in values:
+            if name not in values and own_weight:
                 means.add(name, value, own_weight)
+        weights = terms | values.weights if isinstance(values, Weighted) else terms
+        sums_terms = "loss" not in values or "loss" in terms or isinstance(values, Weighted)
         for name, value in values.items():
-            means.add(str(name), scalar(value, name), weight)
+            if own_weight := weights.get(name, weight):  # A mean over nothing is NaN.
+                means.add(str(name), scalar(value, name), own_weight)
+            if own_weight and name in terms and sums_terms:
+                factor = values.factors.get(name, 1) if isinstance(values, Weighted) else 1
+                means.add(_TERM + name, scalar(value, name) * factor, own_weight)
         return values
 
     def _draw(self, batch: Any, name: str) -> None:
@@ -207,7 +223,7 @@ class Evaluator:
     # One pass over a loader
 
     def _visit_all(
-        self, reader: Reader, visit: Visit, limit: int | None, signals: Signals | None
+        self, reader: Reader, visit: Visit, limit: int | None, signals: Signals | None, whole: bool
     ) -> None:
         """The ranks meet about once a second, so that all see a signal or one rank's exception.
 
@@ -216,7 +232,7 @@ class Evaluator:
         slices = (
             (loaded, piece)
             for loaded in self._load(reader, limit, signals)
-            for piece in batches.split(loaded.batch, self._micro_batch)
+            for piece in batches.split(loaded.batch, None if whole else self._micro_batch)
         )
         self._failure = None
         began, meeting = time.monotonic(), 0

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
 from treadle.checkpoint import attributes, files, folder
+from treadle.config.options import later
 from treadle.distributed.failing import FailedRanks
 from treadle.errors import CheckpointError, DivergedError, left_state_whole
 from treadle.loop.checkpointer import Checkpointer
@@ -116,11 +117,11 @@ def _rewind(trainer: "Trainer", run: Run, checkpointer: Checkpointer, error: Div
     names = [*index.get("healthy", []), *filter(None, [index.get("spare")])]
     if names:
         error.args = (f"{error} The last healthy checkpoint is {store.folder / names[0]}.",)
-    rewinds = contents.rewinds
-    if config.on_diverge != "rewind" or not names or len(rewinds) >= config.max_rewinds:
+    rewinds, most = contents.rewinds, later(config, "max_rewinds")
+    if later(config, "on_diverge") != "rewind" or not names or len(rewinds) >= most:
         return
     # If the last chance would be spent on one that has failed before, the older spare gets it.
-    spent = len(rewinds) + 1 == config.max_rewinds and files.step_of(names[0]) in rewinds
+    spent = len(rewinds) + 1 == most and files.step_of(names[0]) in rewinds
     path = store.folder / names[-1 if spent else 0]
 
     step, seconds, position = state.step, state.seconds, run.data.state_dict()
@@ -128,7 +129,7 @@ def _rewind(trainer: "Trainer", run: Run, checkpointer: Checkpointer, error: Div
     assert isinstance(saved, dict)
     contents.undo_hooks()
     contents.restore(path, saved, in_place=True)
-    run.data.load_state_dict(position)
+    run.data.load_state_dict(position | {"fingerprints": {}})
     state.seconds, contents.rewinds = seconds, [*rewinds, state.step]
     # Should a kill come before the save, the run diverges and rewinds in the same way again.
     world.on_main(lambda: folder.set_aside_later(store.folder, state.step))
@@ -137,7 +138,7 @@ def _rewind(trainer: "Trainer", run: Run, checkpointer: Checkpointer, error: Div
     checkpointer.wait()
     contents.undo_hooks()
     if world.is_main:
-        count = f"{len(contents.rewinds)} of {config.max_rewinds}"
+        count = f"{len(contents.rewinds)} of {most}"
         message = "%s Rewinding (%s) from step %d to step %d, and passing over the data in between."
         log.warning(message, error, count, step, state.step)
     run.control.sync()

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
-from treadle.checkpoint import attributes
+from treadle.checkpoint import attributes, torchmetrics
 from treadle.compute.modules import Modules
 from treadle.config import edits, to_plain
+from treadle.config.options import later
 from treadle.loop import build, checks
 from treadle.loop.checkpoint_contents import Contents, Restored
 from treadle.loop.checkpointer import Checkpointer
@@ -53,8 +54,13 @@ def fit_start(trainer: "Trainer", run: Run, checkpointer: Checkpointer) -> Itera
     run.control.sync()
     if restored and "on_epoch_start" in run.hooks and _epoch_set_up_matters(trainer, run):
         _repeat_epoch_start(trainer, run, contents, restored)
+    if restored:
+        torchmetrics.restore(run.strategy.modules, restored.metrics, trainer.device)
+        sets_up = any(f"on_epoch_{end}" in run.hooks for end in ("start", "end"))
+        if run.control.stop_reason() and not sets_up:
+            run.data.fingerprints.check_finished(run.data.reader)
     checkpointer.restored = None  # It holds a second copy of the attributes' state.
-    if not restored and trainer.config.on_diverge == "rewind":
+    if not restored and later(trainer.config, "on_diverge") == "rewind":
         checkpointer.save()  # So that there is always somewhere to go back to.
 
 
@@ -68,6 +74,8 @@ def after_epoch_start(trainer: "Trainer", run: Run) -> None:
     checks.check_not_replaced(trainer, run.began_with)
     run.checks.check_modes()
     _follow_loader(trainer, run, keep_position=False)
+    if "on_epoch_start" in run.hooks or "on_epoch_end" in run.hooks:
+        run.data.restart_workers()
 
 
 def _follow_loader(trainer: "Trainer", run: Run, keep_position: bool) -> None:
@@ -125,7 +133,7 @@ def _repeat_epoch_start(
     with _snapshot(trainer, run, contents, restored) as snapshot:
         snapshot.attributes([(run.metrics, "loggers")]).entries(vars(state))
         run.metrics.loggers = Loggers(state)
-        vars(state).update(run.control.epoch_start)
+        state.set_counters(run.control.epoch_start)
         run.schedules.apply(state)
         run.hooks.call("on_epoch_start", sync=False)
         checks.check_not_replaced(trainer, run.began_with)

@@ -2,11 +2,9 @@
 
 import logging
 
-from torch import Tensor
-
 from treadle.data import batches
 from treadle.data.stream import Window
-from treadle.distributed.reducers import Losses, Totals
+from treadle.distributed.reducers import Totals
 from treadle.optim.updater import Updater
 from treadle.system import devices
 
@@ -39,7 +37,7 @@ class RecoveringUpdater(Updater):
                 too_large = self._largest(batches.sliceable_size(self.running.batch) or 1)
             self._free_memory()
             if self.strategy.config.on_oom == "skip":
-                flags = self.world.sum([*window.counts, *self.control_flags()])
+                flags = self.world.sum(self.flags(window))
                 return Totals(flags, skip_reason="it ran out of memory")
             if too_large == 1:
                 raise devices.UnrecoverableMemoryError
@@ -47,10 +45,9 @@ class RecoveringUpdater(Updater):
             if self.world.is_main:
                 log.warning("Out of memory: continuing with micro_batch %d.", self.data.micro_batch)
 
-    def reduce(self, window: Window, params: list[Tensor], losses: Losses, scale: float) -> Totals:
+    def meet(self) -> None:
         if too_large := self._largest(0):
             raise _OtherRankFailed(too_large)
-        return super().reduce(window, params, losses, scale)
 
     def _largest(self, size: int) -> int:
         return int(self.world.max([size])[0])

@@ -1,6 +1,7 @@
 """A phase: one optimiser's turn within a step."""
 
 import inspect
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -18,7 +19,8 @@ class Phase:
     `grad_clip` defaults to the config's. `scheduler` is stepped at its `frequency`: each `step`
     (the default), `epoch`, or `validation` (the default for a plateau scheduler).
     `double_backward` says that the loss holds a gradient, as a gradient penalty does; the phase
-    then runs eagerly under `compile`.
+    then runs eagerly under `compile`. `embed` and `joint_loss` take the place of `train_step`, as
+    in `ContrastiveTrainer`.
     """
 
     name: str
@@ -29,6 +31,8 @@ class Phase:
     scheduler: Any = None
     frequency: str | None = None
     double_backward: bool = False
+    embed: Callable[[Any], Any] | None = None
+    joint_loss: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
         where = f"Phase({self.name})"
@@ -37,6 +41,8 @@ class Phase:
                 f"phase '{self.name}' needs an optimiser, but got {self.optimizer!r:.80}. Pass an "
                 "instance, and check that build_optimizer returns it."
             )
+        if (self.embed is None) != (self.joint_loss is None):
+            raise ConfigError(f"{where} needs both embed and joint_loss, or neither.")
         self.every = convert(Count, self.every, f"{where}.every")
         self.grad_clip = convert(Positive | None, self.grad_clip, f"{where}.grad_clip")
         if self.frequency not in (None, *FREQUENCIES):

@@ -16,7 +16,6 @@ from treadle.optim import fusing
 from treadle.optim.optimizers import OptimizerAdapter
 from treadle.optim.phase import needs_closure
 from treadle.optim.settings import MECHANICS, assign, same
-from treadle.state import State
 
 _AFRESH = "Use a new run_dir with init_from to keep only the weights."
 
@@ -44,11 +43,15 @@ def align(saved: dict[str, Any], optimizer: OptimizerAdapter) -> None:
 
 
 def load(
-    saved: Mapping[str, Any], optimizer: OptimizerAdapter, state: State, reset: Collection[str]
+    saved: Mapping[str, Any],
+    optimizer: OptimizerAdapter,
+    position: Mapping[str, int],
+    reset: Collection[str],
+    length_changed: bool,
 ) -> list[str]:
     """Load an aligned state. Settings in `reset` go back to their initial values.
 
-    Returns the settings that have changed, in words.
+    `position` has the steps and the epochs that are done. Returns the changes, in words.
     """
     scheduler = optimizer.scheduler
     changes, groups, rate_changed = [], [], False
@@ -74,9 +77,11 @@ def load(
     # Versions of torch differ in which keys there are.
     edited = {k: v for k, v in now.items() if k in before and _text(v) != _text(before[k])}
     same_kind = str(scheduler) == saved["scheduler_class"]
-    unchanged = same_kind and not edited and not rate_changed
+    # A function of the user's is in no state, and may go by `total_steps`.
+    may_differ = length_changed and "lr_lambdas" in repr(now)
+    unchanged = same_kind and not (edited or rate_changed or may_differ)
     if not (unchanged or (same_kind and scheduler.on_plateau)):
-        _run_schedule_from_start(optimizer, state)
+        _run_schedule_from_start(optimizer, position)
     elif scheduler.initial is not None:
         scheduler.raw.load_state_dict(saved["scheduler"] | edited if edited else saved["scheduler"])
     if not unchanged:
@@ -115,13 +120,13 @@ def _undo_casts(saved: Mapping[Any, Any], optimizer: OptimizerAdapter) -> None:
                 live[key] = before.to(now.device)
 
 
-def _run_schedule_from_start(optimizer: OptimizerAdapter, state: State) -> None:
+def _run_schedule_from_start(optimizer: OptimizerAdapter, position: Mapping[str, int]) -> None:
     """So that a new schedule stands where it would have stood."""
     scheduler = optimizer.scheduler
     for group, initial in zip(optimizer.raw.param_groups, optimizer.initial, strict=True):
         for key, value in initial.items():
             assign(group, key, value)
-    count = {"step": state.step, "epoch": state.epoch}.get(scheduler.frequency, scheduler.steps)
+    count = position.get(scheduler.frequency, scheduler.steps)
     scheduler.steps = 0
     if scheduler.raw is not None and not scheduler.on_plateau:
         with warnings.catch_warnings():

@@ -1,7 +1,7 @@
 """Warm-up, hold and decay, for optimiser settings and for scalars of the user's own."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from treadle.config import Interval
@@ -30,39 +30,62 @@ def final_values(configs: Mapping[str, ScheduleConfig]) -> dict[str, float]:
     }
 
 
+_LEFT: dict[str, Callable[[float], float]] = {
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "linear": lambda done: 1 - done,
+    "sqrt": lambda done: 1 - math.sqrt(done),
+}
+_UNITS = ("steps", "samples", "tokens")
+
+
 class Curve:
-    """A schedule's shape. It is counted in steps, or in samples where only those are known."""
+    """A schedule's shape. It is counted in steps, or in samples or tokens if those alone are known.
+
+    The warm-up and the hold may need another unit than the decay, as steps do beside `max_tokens`.
+    """
 
     def __init__(self, name: str, config: ScheduleConfig, length: RunLength) -> None:
         self._config = config
-        parts = [Interval.parse(config.warmup), Interval.parse(config.hold)]
-        for unit in ("steps", "samples"):
-            warmup, hold = (length.convert(part, unit) for part in parts)
-            total = length.total(unit)
-            if warmup is not None and hold is not None and (total or config.decay == "constant"):
-                break
-        else:
+        rise = [Interval.parse(config.warmup), Interval.parse(config.hold)]
+        cooldown = Interval.parse(config.cooldown or "0 steps")
+        rises = [u for u in _UNITS if None not in [length.convert(part, u) for part in rise]]
+        decays = [u for u in _UNITS if length.total(u) and length.convert(cooldown, u) is not None]
+        if config.decay == "constant":
+            decays = rises
+        if not (rises and decays):
             raise ConfigError(
                 f"'schedules.{name}' needs lengths that this run cannot tell. Set max_steps or "
-                "steps_per_epoch, and give warmup and hold in steps."
+                "steps_per_epoch, and give its parts in steps or in the unit of the run's limit."
             )
-        if total is not None and warmup + hold > total:
+        shared = [unit for unit in rises if unit in decays]
+        self.unit, self._decay_unit = (shared[0],) * 2 if shared else (rises[0], decays[0])
+        #: The warm-up, the hold and the cooldown.
+        self.parts: list[float] = [length.convert(part, self.unit) or 0 for part in rise]
+        self.parts.append(length.convert(cooldown, self._decay_unit) or 0)
+        self._total = length.total(self._decay_unit)
+        #: The count of the decay's unit at which the hold ended, where that has another unit.
+        self.decay_from: float | None = None
+        taken = sum(self.parts) if shared else self.parts[2]
+        if self._total is not None and taken > self._total:
             raise ConfigError(
-                f"'schedules.{name}' is longer than the run: warmup and hold take "
-                f"{warmup + hold} {unit} of {total}. Shorten them, or raise the limit."
+                f"'schedules.{name}' is longer than the run: its parts take {taken} "
+                f"{self._decay_unit} of {self._total}. Shorten them, or raise the limit."
             )
-        self._unit, self._warmup, self._hold, self._total = unit, warmup, hold, total
 
-    def value(self, state: State, peak: float) -> float:
-        config, t = self._config, state.count(self._unit)
-        if t < self._warmup:
-            return config.start + (peak - config.start) * t / self._warmup
-        decay_from = self._warmup + self._hold
-        if t < decay_from or config.decay == "constant" or not self._total:
+    def value(self, count: Callable[[str], float], peak: float) -> float:
+        config, t = self._config, count(self.unit)
+        warmup, hold, cooldown = self.parts
+        if t < warmup:
+            return config.start + (peak - config.start) * t / warmup
+        if t < warmup + hold or config.decay == "constant" or not self._total:
             return peak
-        done = min(1.0, (t - decay_from) / max(self._total - decay_from, 1))
-        left = 1 - done if config.decay == "linear" else (1 + math.cos(math.pi * done)) / 2
-        return config.end + (peak - config.end) * left
+        t, start = count(self._decay_unit), warmup + hold
+        if config.cooldown is not None:
+            start = self._total - cooldown
+        elif self.unit != self._decay_unit:
+            start = self.decay_from = t if self.decay_from is None else self.decay_from
+        done = min(1.0, max(0.0, t - start) / max(self._total - start, 1))
+        return config.end + (peak - config.end) * _LEFT[config.decay](done)
 
 
 class Schedules:
@@ -75,11 +98,15 @@ class Schedules:
         optimizers: Sequence[OptimizerAdapter],
         values: dict[str, float],
     ) -> None:
-        self._values = values
+        self._values, self._configs, self._length = values, configs, length
+        self._curves: dict[str, Curve] = {}
+        #: After a change of the batch or the ranks: the step that an unbroken run of the present
+        #: kind would have reached, less the true one.
+        self.offset = 0.0
         self._named: list[tuple[str, Curve, float]] = []
         self._settings: list[tuple[str, Curve, float, Any, list[float]]] = []
         for given, config in configs.items():
-            curve = Curve(given, config, length)
+            curve = self._curves[given] = Curve(given, config, length)
             if (name := given.lower()) not in OPTIMIZER_SETTINGS:
                 if config.peak is None:
                     raise ConfigError(
@@ -97,11 +124,42 @@ class Schedules:
         """For the log: the values of the user's own scalars."""
         return {f"train/scheduled/{name}": self._values[name] for name, _, _ in self._named}
 
+    def state_dict(self) -> dict[str, Any]:
+        curves = {name: [*curve.parts, curve.decay_from] for name, curve in self._curves.items()}
+        return {"offset": self.offset, "curves": curves}
+
+    def resume(
+        self, saved: Mapping[str, Any], before: RunLength, step: int, kept: set[str]
+    ) -> None:
+        """Go on at the share of the run that is done, though its steps had the length `before`.
+
+        The curves that `kept` names also keep the shares of their parts.
+        """
+        now, then = self._length.total("steps"), before.total("steps")
+        ratio = now / then if now and then else 1.0
+        offset = saved.get("offset", 0.0)
+        self.offset = offset if ratio == 1 else (step + offset) * ratio - step
+        if now is not None and now == self._length.config.max_steps:
+            self.offset = 0.0
+        for name in kept:
+            curve = self._curves[name]
+            if name in saved.get("curves", {}):
+                *parts, curve.decay_from = saved["curves"][name]
+            else:  # Format 1.
+                try:
+                    parts = Curve(name, self._configs[name], before).parts
+                except ConfigError:
+                    continue
+            curve.parts = [part * ratio if curve.unit == "steps" else part for part in parts]
+
     def apply(self, state: State) -> None:
+        def count(unit: str) -> float:
+            return state.count(unit) + (self.offset if unit == "steps" else 0)
+
         for name, curve, peak in self._named:
-            self._values[name] = curve.value(state, peak)
+            self._values[name] = curve.value(count, peak)
         for name, curve, peak, optimizer, ratios in self._settings:
-            value = self._values[name] = curve.value(state, peak)
+            value = self._values[name] = curve.value(count, peak)
             for group, ratio in zip(optimizer.param_groups, ratios, strict=False):
                 if name == "beta1":
                     assign(group, "betas", (value * ratio, *group["betas"][1:]))

@@ -13,11 +13,12 @@ from torch import Tensor
 from treadle.compute.buffers import BufferBackup
 from treadle.compute.calling import advise
 from treadle.compute.strategy import Strategy
-from treadle.data.stream import DataStream, Window
+from treadle.data.stream import DataStream, Piece, Window
 from treadle.distributed.collectives import equalize
 from treadle.distributed.reducers import Losses, Reducer, Totals
 from treadle.distributed.world import start_sum
 from treadle.errors import ConfigError, annotate, listing
+from treadle.optim import terms
 from treadle.optim.guard import NO_LOSS, Guard
 from treadle.optim.optimizers import OptimizerAdapter
 from treadle.optim.phase import Phase
@@ -32,6 +33,10 @@ class MicroBatch(NamedTuple):
     #: What its loss is a mean over. 0 for a pass that only keeps pace with other ranks.
     weight: float
     last: bool
+    #: Its batch's place among those of all ranks.
+    number: int = 0
+    #: Only if the loss has terms with weights of their own.
+    shares: terms.Shares | None = None
 
 
 @dataclass(eq=False)
@@ -74,6 +79,7 @@ class Updater:
         self._logged: list[tuple[str, Any, float]] = []
         #: Whether a batch may be run again, and so must be kept from a step's in-place edits.
         self.reuses_batches = self.phase_count > 1
+        self._terms: bool | None = None
         self.max_norm = self.phase.grad_clip or config.grad_clip
         self._averages_buffers = config.distributed.buffers == "average"
         self._step_seeds = seeding.derive(self.seed, "step")
@@ -114,9 +120,13 @@ class Updater:
         for param in params:
             param.grad = None
         self.metrics.pending = []
+        seeding.seed_all(self.own_seed(), self.strategy.device)
+
+    def own_seed(self, part: int = 0) -> int:
+        """This rank's, for this update or for a later part of it."""
         turn = self.state.step * self.phase_count + self.index
-        own = seeding.nth(self._step_seeds, turn * self.world.size + self.world.rank)
-        seeding.seed_all(own, self.strategy.device)
+        stream = seeding.derive(self._step_seeds, part) if part else self._step_seeds
+        return seeding.nth(stream, turn * self.world.size + self.world.rank)
 
     def split(self, window: Window) -> tuple[list[MicroBatch], Callable[[], float]]:
         """The passes to make, and their scale: fp16's loss scale over the window's weight.
@@ -125,11 +135,17 @@ class Updater:
         fp16 gradients in range, and comes from the other ranks during the first forward.
         """
         pieces = self.data.micro_batches(window)
-        own = sum([weight for _, weight in pieces])
         loss_scale, count = self.guard.loss_scale, len(pieces)
         passes = self.reducer.passes(count)
-        pieces += [(None, 0.0)] * (passes - count)
-        micro_batches = [MicroBatch(*piece, n == passes) for n, piece in enumerate(pieces, 1)]
+        micro_batches = [
+            MicroBatch(batch, weight, n == passes, number)
+            for n, (batch, weight, number) in enumerate(pieces, 1)
+        ]
+        if self._has_terms(pieces):
+            for n, (weight, shares) in enumerate(terms.shares_of(pieces, self.world)):
+                micro_batches[n] = micro_batches[n]._replace(weight=weight, shares=shares)
+        micro_batches += [MicroBatch(None, 0.0, n + 1 == passes) for n in range(count, passes)]
+        own = sum([micro_batch.weight for micro_batch in micro_batches])
         if self.world.size == 1 or not (self._has_fp16 or self.modules.synced_norms):
             scale = loss_scale / (own or 1.0 if self.world.size == 1 else self.usual_weight)
             return micro_batches, lambda: scale
@@ -140,13 +156,31 @@ class Updater:
             self.modules.sync_norms(total**2 == squares * self.world.size)
         return micro_batches, lambda: loss_scale / (sums()[0] or 1.0)
 
+    def _has_terms(self, pieces: list[Piece]) -> bool:
+        """A rank without a batch has to know too, so the ranks settle it once."""
+        own = any([isinstance(piece.weight, dict) for piece in pieces])
+        if self._terms is None or self.world.size == 1:
+            has_terms, has_batch = self.world.max([own, bool(pieces)])
+            self._terms = bool(has_terms) if has_batch else None
+        elif own and not self._terms:
+            raise ConfigError("batch_weight must return a dict for every batch, or for none.")
+        return bool(self._terms)
+
     def forward(self, micro_batch: MicroBatch) -> Tensor | None:
         self.running = micro_batch
         if not micro_batch.weight:
             self.strategy.idle()
             return None
-        self.metrics.weight = micro_batch.weight
+        shares = micro_batch.shares
+        self.metrics.weight = (shares and next(iter(shares.values()))) or micro_batch.weight
         output = self.train_step(self.data.place(micro_batch.batch, keep=self.reuses_batches))
+        if shares:
+            loss = terms.combine(output, shares, self.metrics, _as_scalar)
+            return _checked_loss(loss / micro_batch.weight)
+        return self.loss_of(output)
+
+    def loss_of(self, output: Any) -> Tensor | None:
+        """From what a step has returned, whose other values are logged."""
         if output is None:
             return None
         if type(output) is Tensor or not isinstance(output, Mapping):
@@ -167,12 +201,20 @@ class Updater:
         self.running = None
 
     def reduce(self, window: Window, params: list[Tensor], losses: Losses, scale: float) -> Totals:
+        self.meet()
         for param in self._complex_params:
             if param.grad is not None:  # Several kernels refuse one that is conjugated lazily.
                 param.grad = param.grad.resolve_conj()
         if (spoilt := self.buffers.nan_if_spoilt()) is not None:
             losses = [*losses, (spoilt, 0.0)]  # It adds nothing to the loss, unless it is NaN.
-        return self.reducer.reduce(params, losses, scale, [*window.counts, *self.control_flags()])
+        return self.reducer.reduce(params, losses, scale, self.flags(window))
+
+    def flags(self, window: Window) -> list[float]:
+        """What the ranks add up along with the gradients."""
+        return [*self.data.counts(window), *self.control_flags()]
+
+    def meet(self) -> None:
+        """Comes before any collective that follows a forward or a backward."""
 
     def check(self, params: list[Tensor], totals: Totals) -> bool:
         """Wait for the gradient, and show it to `before_update`. Returns whether it is good."""
@@ -242,7 +284,7 @@ class Updater:
         if self.running is not None and isinstance(error, RuntimeError | MemoryError):
             advise(error, self.strategy.config.compile)
         state = self.state
-        first = state.epoch_step * self.strategy.config.accumulate
+        first = state.epoch_step * self.data.window_size()
         numbers = listing(range(first, first + len(window.loaded)))
         place = f"in step {state.step}, on batch {numbers} of epoch {state.epoch}"
         if indices := [index for loaded in window.loaded for index in loaded.indices or ()]:
@@ -311,7 +353,7 @@ def multiply_gradients(params: list[Tensor], factor: float | Tensor) -> None:
         torch_private.each("mul_", grads, factor)
 
 
-def _checked_loss(loss: object) -> Tensor:
+def _as_scalar(loss: object) -> Tensor:
     if not isinstance(loss, Tensor):
         is_float = isinstance(loss, float)
         advice = "the loss tensor, without .item()" if is_float else "a dict with a 'loss' key"
@@ -320,11 +362,16 @@ def _checked_loss(loss: object) -> Tensor:
         )
     if loss.numel() != 1 or loss.is_complex():
         scalar(loss, "loss")  # Raises, with the remedy.
+    loss = loss.reshape(()) if loss.ndim else loss
+    # In 16 bits, the loss could hold neither its weight nor its scale.
+    return loss.float() if loss.element_size() < 4 else loss
+
+
+def _checked_loss(given: object) -> Tensor:
+    loss = _as_scalar(given)
     if not loss.requires_grad:
         raise ConfigError(
             "train_step returned a loss that has no graph, so there is no gradient. Check for "
             ".detach() and no_grad, and that it depends on parameters of this phase's optimiser."
         )
-    loss = loss.reshape(()) if loss.ndim else loss
-    # In 16 bits, the loss could hold neither its weight nor its scale.
-    return loss.float() if loss.element_size() < 4 else loss
+    return loss

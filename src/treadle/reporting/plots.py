@@ -11,7 +11,7 @@ from treadle.reporting.progress import is_detail
 Rows = Sequence[Mapping[str, Any]]
 _HOUSEKEEPING = (
     "epoch samples skipped_steps samples_per_second data_wait seconds_left memory_mb "
-    "device_memory_mb"
+    "device_memory_mb tokens tokens_per_second"
 )
 
 

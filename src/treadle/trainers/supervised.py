@@ -6,13 +6,15 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from treadle.compute.calling import Signatures, check_loss, named_functions, pick
+from treadle.compute.calling import Signatures, check_loss, inherits, named_functions, pick
 from treadle.config.loading import ConfigSource
 from treadle.data import batches
 from treadle.errors import ConfigError, listing, suggest
 from treadle.metrics import Gathered
 from treadle.optim import factory
+from treadle.plugins import Weighted
 from treadle.trainer import Loader, Trainer, ValidLoaders
+from treadle.trainers import denominators
 from treadle.trainers.options import SupervisedConfig
 
 _TARGET_KEYS = ("y", "target", "targets", "label", "labels")
@@ -52,6 +54,7 @@ class SupervisedTrainer(Trainer):
             callbacks=callbacks,
         )
         self.__signatures = Signatures()
+        self.__denominators = denominators.Denominators()
         self.losses: dict[str, Any] = {}
         self.__weights: dict[str, float] = {}
         given = loss if isinstance(loss, Mapping) else {} if loss is None else {"loss": loss}
@@ -69,7 +72,7 @@ class SupervisedTrainer(Trainer):
         }
 
     def train_step(self, batch: Any) -> Any:
-        return self.__losses(*self.__forward(batch))
+        return Weighted(self.__losses(*self.__forward(batch)), factors=self.__factors())
 
     def valid_step(self, batch: Any) -> Any:
         output, target = self.__forward(batch)
@@ -79,7 +82,44 @@ class SupervisedTrainer(Trainer):
                 self.__aggregates[name].update(_prediction(output), target)
             else:
                 values[name] = metric(_prediction(output), target)
-        return values
+        return Weighted(values, self.__metric_weights(target), self.__factors())
+
+    def batch_weight(self, batch: Any) -> Any:
+        """What torch's losses, or a model that takes `labels`, divide by. Else the samples."""
+        if not self.losses:
+            has_keys = isinstance(batch, Mapping)
+            count = denominators.of_labels(self.model, batch) if has_keys else None
+            return super().batch_weight(batch) if count is None else count
+        target = self.__target(batch)
+        found = {name: self.__denominators.of(loss, target) for name, loss in self.losses.items()}
+        if len(found) == 1 and None not in found.values():
+            return next(iter(found.values()))
+        samples = super().batch_weight(batch)
+        # A subclass's own step may return anything in place of the terms.
+        own_steps = all(inherits(f, SupervisedTrainer) for f in (self.train_step, self.valid_step))
+        if not own_steps or set(found.values()) == {None}:
+            return samples
+        return {name: samples if weight is None else weight for name, weight in found.items()}
+
+    def __target(self, batch: Any) -> Any:
+        if isinstance(batch, Mapping):
+            return batch.get(self.__target_key(batch))
+        return batch[-1] if isinstance(batch, list | tuple) and len(batch) > 1 else None
+
+    def __target_key(self, batch: Mapping[str, Any]) -> str:
+        return self.config.target_key or next((k for k in _TARGET_KEYS if k in batch), "y")
+
+    def __metric_weights(self, target: Any) -> dict[str, float]:
+        """A metric is a mean over the targets that are not ignored, whatever their classes."""
+        functions = self.__metrics.keys() - self.__aggregates.keys()
+        weighs_classes = [f for f in self.losses.values() if denominators.has_class_weights(f)]
+        if not (functions and weighs_classes and inherits(self.batch_weight, SupervisedTrainer)):
+            return {}
+        count = self.__denominators.of(weighs_classes[0], target, by_class=False)
+        return {} if count is None else dict.fromkeys(functions, count)
+
+    def __factors(self) -> dict[str, float]:
+        return self.__weights | self.config.loss_weights
 
     def predict_step(self, batch: Any) -> Any:
         return _prediction(self.__forward(batch, needs_target=False)[0])
@@ -108,7 +148,7 @@ class SupervisedTrainer(Trainer):
         return self.model(*(parts if own_loss or len(parts) == 1 else parts[:-1])), target
 
     def __forward_mapping(self, batch: Mapping[str, Any], needs_target: bool) -> tuple[Any, Any]:
-        key = self.config.target_key or next((k for k in _TARGET_KEYS if k in batch), "y")
+        key = self.__target_key(batch)
         target = pick(batch, [key], "target_key")[key] if needs_target else None
         signature = self.__signatures.of("model", self.model)
         if keys := self.config.input_keys:
@@ -120,7 +160,7 @@ class SupervisedTrainer(Trainer):
         if not self.losses:
             return {"loss": _own_loss(output)}
         values = {name: loss(_prediction(output), target) for name, loss in self.losses.items()}
-        weights = self.__weights | self.config.loss_weights
+        weights = self.__factors()
         terms = [v if weights[name] == 1 else weights[name] * v for name, v in values.items()]
         return values | {"loss": sum(terms[1:], terms[0])}
 

@@ -1,0 +1,64 @@
+"""Losses that compare samples with each other, such as InfoNCE."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from treadle.checkpoint.attributes import find_modules
+from treadle.compute.calling import inherits
+from treadle.data import batches
+from treadle.errors import ConfigError
+from treadle.optim import factory
+from treadle.optim.phase import Phase
+from treadle.plugins import Plugin
+from treadle.trainer import Trainer
+
+
+class ContrastiveTrainer(Trainer):
+    """Subclass it and write `embed` and `joint_loss`.
+
+    The loss sees all rows of a step, from all micro-batches and ranks, though the model holds the
+    activations of only one micro-batch.
+    """
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.__plugin = Plugin()
+        self.__plugin.whole_batches = inherits(self.valid_step, ContrastiveTrainer)
+
+    def embed(self, batch: Any) -> Tensor | tuple[Tensor, ...]:
+        """Return a tensor, or a tuple of them, with a row for each sample. It may run twice."""
+        raise ConfigError(f"{type(self).__name__} must define embed(self, batch).")
+
+    def joint_loss(self, *embeddings: Tensor) -> Any:
+        """Return the mean loss of all these rows, or a dict with "loss" and more to log."""
+        raise ConfigError(f"{type(self).__name__} must define joint_loss(self, *embeddings).")
+
+    def valid_step(self, batch: Any) -> Any:
+        """The joint loss within one of the loader's batches."""
+        parts = [self.embed(part) for part in batches.split(batch, self.config.micro_batch)]
+        rows = [part if isinstance(part, tuple | list) else (part,) for part in parts]
+        return self.joint_loss(*map(torch.cat, zip(*rows, strict=True)))
+
+    def predict_step(self, batch: Any) -> Any:
+        output = self.embed(batch)
+        return tuple(output) if isinstance(output, list) else output
+
+    def build_optimizer(self) -> Optimizer:
+        """Over the model, and what else the trainer holds that is trainable, like a temperature."""
+        if self.optimizer is not None:
+            return super().build_optimizer()
+        held = {n: m for n, m in find_modules(vars(self), ()).items() if not n.startswith("_")}
+        return factory.build_optimizer(self.config.optimizer, self.model, besides=held)
+
+    def phases(self) -> list[Phase]:
+        if not inherits(self.train_step, Trainer):
+            raise ConfigError(
+                "a ContrastiveTrainer never calls train_step. Put a loss for each sample into "
+                "what embed returns, and add its mean in joint_loss."
+            )
+        return [
+            Phase("train", self.build_optimizer(), embed=self.embed, joint_loss=self.joint_loss)
+        ]

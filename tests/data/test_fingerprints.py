@@ -1,0 +1,187 @@
+"""A resume is exact, or says that the data differ; and what else keeps it exact."""
+
+import io
+import logging
+import os
+
+import numpy as np
+import pytest
+import torch
+import torchmetrics
+from torch import nn
+from torch.utils.data import (
+    BatchSampler,
+    ConcatDataset,
+    DataLoader,
+    IterableDataset,
+    SequentialSampler,
+    Subset,
+)
+
+from tests.distributed.ranks import run_cases
+from tests.support import Augmented, Regression, distance, hook, loader, make, mlp, points
+
+
+class Hidden(Augmented):
+    """Nothing that it holds tells of `shift`."""
+
+    def __init__(self, shift):
+        super().__init__()
+        self.shift = shift
+
+    def __getitem__(self, index):
+        return super().__getitem__((index + self.shift) % len(self))
+
+
+class Stream:
+    def __init__(self, shift):
+        self.shift = shift
+
+    def __iter__(self):
+        return iter(DataLoader(Hidden(self.shift), 4))
+
+
+DATA = {
+    "fold": lambda k: DataLoader(Subset(points(24), [n for n in range(24) if n % 6 != k]), 4),
+    "tensors": lambda k: DataLoader(points(seed=k), 4, shuffle=True),
+    "repacked": lambda k: DataLoader(Hidden(k), 4, shuffle=True),
+    "stream": Stream,
+}
+
+
+@pytest.mark.parametrize("kind", DATA)
+@pytest.mark.parametrize("limits", [(7, 9), (10, 10)], ids=["continued", "finished"])
+@pytest.mark.parametrize("other", [False, True])
+def test_resume_says_so_if_and_only_if_the_data_differ(kind, limits, other, caplog):
+    for steps, variant in zip(limits, (0, int(other)), strict=True):
+        make(train=DATA[kind](variant), max_steps=steps, run_dir="run").fit()
+    assert caplog.text.count("the data differ") == other
+
+
+def test_another_batch_size_is_not_other_data(caplog):
+    for steps, size in ((3, 4), (6, 3)):
+        make(train=DataLoader(Augmented(), size), max_steps=steps, run_dir="run").fit()
+    assert "data differ" not in caplog.text
+
+
+def told(own_half):
+    logging.getLogger("treadle").addHandler(logging.StreamHandler(said := io.StringIO()))
+    start = int(os.environ["RANK"]) if own_half else 0
+    make(train=DataLoader(list(points(40))[start::2], 4)).fit()
+    return "ranks' datasets differ" in said.getvalue()
+
+
+def test_ranks_whose_datasets_differ_are_told(tmp_path):
+    found = run_cases(2, {on: (told, on) for on in (False, True)}, tmp_path)
+    assert found[True][0] and not found[False][0]
+
+
+class Stamped(Augmented):
+    epoch = -1
+
+    def __getitem__(self, index):
+        return self.points[index][0], torch.tensor([float(self.epoch)], dtype=torch.float64)
+
+
+class Listening(Stamped):
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+
+def stamps(train, valid=None, callbacks=(), **options):
+    class Noting(Regression):
+        def train_step(self, batch):
+            found.extend(batch[1].unique().tolist() if self.model.training else [])
+            return super().train_step(batch)
+
+    found = []
+    make(Noting, train=train, valid=valid, callbacks=callbacks, max_epochs=3, **options).fit()
+    return found
+
+
+def test_set_epoch_reaches_nested_datasets_also_one_that_validation_shares():
+    shared = Listening(12)
+    train = DataLoader(ConcatDataset([Subset(shared, range(8)), Listening(4)]), 4)
+    valid = DataLoader(Subset(shared, range(8, 12)), 4)
+    assert stamps(train, valid, validate_every="1 step") == [0] * 3 + [1] * 3 + [2] * 3
+
+
+def test_persistent_workers_see_what_on_epoch_start_changes():
+    train = DataLoader(Stamped(4), 4, num_workers=1, persistent_workers=True)
+    stamp = hook(on_epoch_start=lambda t: setattr(train.dataset, "epoch", t.state.epoch))
+    assert stamps(train, callbacks=[stamp]) == [0, 1, 2]
+
+
+class Positioned(IterableDataset):
+    def __init__(self, dress=int):
+        self.position, self.loaded, self.dress = 0, 0, dress
+
+    def __iter__(self):
+        while self.position < 30:
+            self.position, self.loaded = self.position + 1, self.loaded + 1
+            yield points(30)[self.position - 1]
+        self.position = 0
+
+    def state_dict(self):
+        return {"position": self.dress(self.position)}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+@pytest.mark.parametrize("stop", [5, 8])
+@pytest.mark.parametrize("dress", [int, np.int64], ids=["savable", "not savable"])
+def test_datasets_own_state_is_used_if_it_can_be_saved(stop, dress):
+    models = []
+    for run_dir, steps in (("whole", 12), ("run", stop), ("run", 12)):
+        data = Positioned(dress)
+        make(
+            model=(model := mlp()), train=DataLoader(data, 4), max_steps=steps, run_dir=run_dir
+        ).fit()
+        models.append(model)
+    assert distance(models[0], models[2]) == 0
+    assert (data.loaded <= 4 * (13 - stop)) == (dress is int or stop == 8)
+
+
+def test_sampler_of_index_lists_counts_its_samples():
+    data = points(24)
+    lists = BatchSampler(SequentialSampler(data), 8, False)
+    trainer = make(
+        train=DataLoader(data, sampler=lists, collate_fn=lambda one: one[0]), max_samples=40
+    )
+    assert trainer.fit().steps == 5 and trainer.state.samples == 40
+
+
+def test_torchmetrics_state_survives_a_resume_and_a_repeated_reset():
+    class Counting(Regression):
+        def on_epoch_start(self):
+            self.seen.reset()
+
+        def train_step(self, batch):
+            self.seen.update(batch[1])
+            return super().train_step(batch)
+
+    for steps in (2, 4):
+        trainer = make(Counting, max_steps=steps, run_dir="run")
+        trainer.seen = torchmetrics.MetricCollection({"all": torchmetrics.CatMetric()})
+        trainer.fit()
+    assert len(trainer.seen.compute()["all"]) == 16
+
+
+def test_validation_leaves_buffers_as_it_found_them_but_its_hooks_may_set_them():
+    class Centred(nn.Linear):
+        def __init__(self):
+            torch.manual_seed(0)
+            super().__init__(4, 1, dtype=torch.float64)
+            self.register_buffer("centre", torch.zeros(1, dtype=torch.float64))
+            self.register_buffer("rounds", torch.tensor(0))
+
+        def forward(self, x):
+            centred = (output := super().forward(x)) - self.centre
+            self.centre.lerp_(output.detach().mean(0), 0.1)
+            return centred
+
+    count = hook(on_valid_end=lambda trainer, metrics: trainer.model.rounds.add_(1))
+    make(model=(plain := Centred())).fit()
+    make(model=(validated := Centred()), valid=loader(), callbacks=[count]).fit()
+    assert torch.equal(plain.weight, validated.weight) and validated.rounds == 2
