@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
 
-.PHONY: demo test lint bench soak gpu gpu-packages
+.PHONY: demo test test-ecosystem lint bench soak gpu gpu-packages
 
 demo: $(VENV)/.with-examples
 	$(BIN)/python examples/mnist.py
@@ -21,6 +21,17 @@ bench: $(VENV)/.with-peers
 
 soak: $(VENV)/.with-dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+# torchvision needs another torch, so these packages get an environment of their own.
+ECOSYSTEM ?= .venv-ecosystem
+test-ecosystem: $(ECOSYSTEM)/.ready
+	TREADLE_TEST_ECOSYSTEM=1 $(ECOSYSTEM)/bin/python -m pytest -n 2 --dist worksteal tests/ecosystem
+
+$(ECOSYSTEM)/.ready: pyproject.toml Makefile
+	$(PYTHON) -m venv $(ECOSYSTEM)
+	$(ECOSYSTEM)/bin/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1
+	$(ECOSYSTEM)/bin/python -m pip install --quiet --editable ".[ecosystem]"
+	touch $@
 
 # With the machine's own Python and torch, and whatever gpu-packages has brought along.
 gpu:

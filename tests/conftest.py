@@ -16,7 +16,10 @@ with contextlib.suppress(ImportError):  # The tests of `make gpu` do without it.
         suppress_health_check=list(HealthCheck),
     )
     settings.load_profile("quick")
-collect_ignore = [] if "TREADLE_TEST_DEVICE" in os.environ else ["device"]
+# Each needs a process or an environment of its own.
+collect_ignore = [
+    f for f in ("device", "ecosystem") if f"TREADLE_TEST_{f.upper()}" not in os.environ
+]
 torch.set_num_threads(1)
 os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 if sys.platform == "linux":

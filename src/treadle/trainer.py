@@ -25,7 +25,9 @@ from treadle.loop.run import Carryover, Run
 from treadle.optim import factory, given
 from treadle.optim.guard import NO_LOSS
 from treadle.optim.phase import Phase
+from treadle.optim.schedulers import step_as_usual
 from treadle.optim.schedules import ScheduledValues
+from treadle.optim.several import as_one
 from treadle.optim.updater import Updater
 from treadle.reporting.metrics import MetricLogger
 from treadle.state import Result, State
@@ -55,14 +57,14 @@ class Trainer:
         valid_loader: ValidLoaders | None = None,
         config: ConfigSource = None,
         *,
-        optimizer: Optimizer | None = None,
+        optimizer: Any = None,
         scheduler: Any = None,
         callbacks: Iterable[Any] = (),
     ) -> None:
         self.config = make_config(config, self.config_class)
         self.model, self.train_loader, self.valid_loader = model, train_loader, valid_loader
         self.callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
-        self.optimizer = optimizer or getattr(scheduler, "optimizer", None)
+        self.optimizer = as_one(optimizer) or getattr(scheduler, "optimizer", None)
         self.scheduler = scheduler
         self.device = devices.choose_device(self.config.device, world.local_rank())
         self.state = State()
@@ -71,6 +73,7 @@ class Trainer:
         #: The current value of each of the config's `schedules`.
         self.scheduled = ScheduledValues()
         given.refuse_two(self.config, self.optimizer, self.scheduler)
+        given.check_scheduler(scheduler, given.own_scheduler_step(self) is not None)
         checks.check_attributes(vars(self))
         checks.check_trainer(self)
         self.world = world.join(self.device, Interval.parse(self.config.distributed.timeout).amount)
@@ -117,18 +120,25 @@ class Trainer:
     def log_pictures(self, batch: Any, name: str) -> None:
         """Call `log_images` under `name`. Runs like validation, on the batches of `pictures`."""
 
-    def build_optimizer(self) -> Optimizer:
-        optimizer: Optimizer | None = self._treadle.given.optimizer
-        given.refuse_two(self.config, optimizer=optimizer)
-        return optimizer or factory.build_optimizer(self.config.optimizer, self.model)
+    def build_optimizer(self) -> Any:
+        """Return an optimiser, or a list of them for one loss."""
+        return factory.optimizer_for(self.config, self._treadle.given.optimizer, self.model)
 
     def build_scheduler(self, optimizer: Optimizer) -> Any:
         scheduler = self._treadle.given.scheduler_of(self)
         given.refuse_two(self.config, scheduler=scheduler)
+        if given.is_factory(scheduler):
+            return scheduler(optimizer)
         if scheduler is not None:
-            return scheduler if getattr(scheduler, "optimizer", optimizer) is optimizer else None
+            return scheduler if given.belongs_to(scheduler, optimizer) else None
         mode = main_mode(self.config, list(opening.named_sets(self.valid_loader)))
         return factory.build_scheduler(self.config.scheduler, optimizer, self._treadle.length, mode)
+
+    def step_scheduler(self, scheduler: Any, metric: float | None) -> None:
+        """Override it for another kind of scheduler. `metric` is the latest monitored value."""
+        adapters = self._treadle.run.optimizers if self._treadle.run else []
+        count = next((one.scheduler.steps for one in adapters if one.scheduler.raw is scheduler), 0)
+        step_as_usual(scheduler, count, metric)
 
     def phases(self) -> list[Phase]:
         """The updates within one step, in order."""
@@ -240,7 +250,7 @@ class Trainer:
         if state.epoch_step >= per_epoch if per_epoch else pass_is_over:
             self.__end_epoch(run)
         if self.config.schedules:
-            run.schedules.apply(state)
+            run.schedules.apply(state, after_step=True)
         if run.ema:
             moved = [u.optimizer for u, totals in updates.items() if totals.skip_reason is None]
             if any(run.ema.follows(optimizer.params) for optimizer in moved):
@@ -255,10 +265,10 @@ class Trainer:
         self.state.epoch_step = 0
         self.__step_schedulers(run, "epoch")
 
-    def __step_schedulers(self, run: Run, frequency: str, metric: float | None = None) -> None:
+    def __step_schedulers(self, run: Run, frequency: str) -> None:
         for optimizer in run.optimizers:
             if optimizer.scheduler.frequency == frequency:
-                optimizer.scheduler.step(metric)
+                optimizer.scheduler.step(run.control.monitor.latest)
 
     def __do_what_is_due(self, run: Run, checkpointer: Checkpointer) -> None:
         control = run.control
@@ -274,6 +284,8 @@ class Trainer:
         # After a signal only the checkpoint is made. The rest stays due, for the resumed run.
         self.__validate_due_sets(run, checkpointer)
         if control.epoch_end.due() and not control.signal:
+            if run.control.monitor.count_epoch(run.metrics, self.state):
+                self.__step_schedulers(run, "validation")
             run.hooks.call("on_epoch_end")
             control.epoch_end.done()
         if control.stop_reason():  # The last step is validated, even if that was only just decided.
@@ -301,7 +313,7 @@ class Trainer:
             return
         monitored = control.count_validation(list(due), metrics)
         if monitored is not None and self.state.step:
-            self.__step_schedulers(run, "validation", monitored)
+            self.__step_schedulers(run, "validation")
         run.metrics.add(metrics)
         control.sync()
 

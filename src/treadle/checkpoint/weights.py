@@ -117,7 +117,20 @@ def _size_empty_buffers(module: nn.Module, weights: Mapping[str, Any]) -> None:
                 setattr(owner, name, saved.to((saved if near is None else near).device, copy=True))
 
 
+def _prune_alike(module: nn.Module, weights: Mapping[str, Any]) -> None:
+    """A weight that was pruned is saved as its original and a mask, under keys of their own."""
+    if not any(key.endswith("_mask") for key in weights):
+        return
+    from torch.nn.utils import prune
+
+    for key in dict(module.named_parameters()):
+        if f"{key}_orig" in weights and f"{key}_mask" in weights:
+            path, _, name = key.rpartition(".")
+            prune.identity(module.get_submodule(path), name)
+
+
 def load_into(module: nn.Module, weights: dict[str, Any], origin: str, strict: bool = True) -> Any:
+    _prune_alike(module, weights)
     _size_empty_buffers(module, weights)
     current = module_state(module)
     has, given = _shapes(current), _shapes(weights)

@@ -91,6 +91,15 @@ def check_loss(function: Any, given: Any) -> None:
         raise ConfigError(f"a loss must be a function or an instance, not {given!r}.")
 
 
+def loss_and_terms(value: Any, source: str) -> tuple[Any, dict[str, Any]]:
+    """A loss may come in a dict, with terms to log."""
+    if not isinstance(value, Mapping):
+        return value, {}
+    if "loss" not in value:
+        raise ConfigError(f"{source} returned a dict without 'loss'. It has: {listing(value)}.")
+    return value["loss"], {str(name): term for name, term in value.items() if name != "loss"}
+
+
 def named_functions(given: Any, what: str) -> dict[str, Any]:
     """From a dict, a list or a single one."""
     if given is None:

@@ -39,10 +39,10 @@ class Modules:
         self.synced_norms = [m for m in self.submodules.values() if isinstance(m, nn.SyncBatchNorm)]
 
     def buffers(self) -> dict[str, Tensor]:
-        return _unique((name, getattr(*place)) for name, place in self.buffer_places.items())
+        return _unique((name, getattr(*place, None)) for name, place in self.buffer_places.items())
 
     def filled_buffers(self) -> list[tuple[nn.Module, str]]:
-        return [place for place in self.buffer_places.values() if getattr(*place) is not None]
+        return [place for place in self.buffer_places.values() if getattr(*place, None) is not None]
 
     @contextlib.contextmanager
     def noting_writes(self, undo: Snapshot) -> Iterator[None]:

@@ -1,7 +1,8 @@
 """Every option of the base trainer. docs/config.md explains them."""
 
+import functools
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from treadle.config.quantities import Interval, stretch
 from treadle.config.schema import OptionError, bad_value, clean_fields
@@ -188,14 +189,18 @@ class TrainConfig:
         clean_fields(self)
 
 
-_LATER = {option.name: option for option in fields(TrainConfig) if option.kw_only}
-
-
 def later(config: TrainConfig, name: str) -> Any:
     """An option's value; or its default, if a subclass has an option of its own by that name."""
-    is_ours = config.__dataclass_fields__[name] is _LATER[name]
-    return getattr(config, name) if is_ours else _LATER[name].default
+    ours = _later_options(cast(Any, type(config)))[name]
+    return getattr(config, name) if config.__dataclass_fields__[name] is ours else ours.default
 
 
 def shadowed(config: TrainConfig) -> list[str]:
-    return [name for name, ours in _LATER.items() if config.__dataclass_fields__[name] is not ours]
+    options = _later_options(cast(Any, type(config))).items()
+    return [name for name, ours in options if config.__dataclass_fields__[name] is not ours]
+
+
+@functools.cache
+def _later_options(cls: Any) -> dict[str, Any]:
+    ours = next(base for base in cls.__mro__ if base.__module__.startswith("treadle."))
+    return {option.name: option for option in fields(ours) if option.kw_only}

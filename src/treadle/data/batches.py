@@ -65,6 +65,9 @@ def map_leaves(
         return kind([map_leaves(function, child, is_leaf) for child in node])
     if (children := _children(node)) is None:
         return function(node)
+    if dataclasses.is_dataclass(node) and not isinstance(node, Mapping):
+        added = getattr(node, "__dict__", {}).items()  # As by `__post_init__`.
+        children |= {k: v for k, v in added if isinstance(v, Tensor | list | tuple | dict)}
     return _rebuild(node, {k: map_leaves(function, v, is_leaf) for k, v in children.items()})
 
 

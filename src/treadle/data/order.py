@@ -143,7 +143,7 @@ class Order:
 def length_of(sized: Any) -> int | None:
     try:
         return len(sized)
-    except (TypeError, NotImplementedError):
+    except Exception:  # PyG's DynamicBatchSampler, for one, raises a ValueError.
         return None
 
 

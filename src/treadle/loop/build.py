@@ -30,12 +30,12 @@ from treadle.loop.evaluator import Evaluator
 from treadle.loop.hooks import Hooks
 from treadle.loop.monitor import Monitor
 from treadle.loop.run import Run
-from treadle.optim import schedules
+from treadle.optim import given, schedules
 from treadle.optim.ema import Ema
 from treadle.optim.fusing import can_skip_on_device, has_sparse_gradients
 from treadle.optim.optimizers import OptimizerAdapter
-from treadle.optim.phase import Phase, needs_closure
-from treadle.optim.schedulers import attach_schedulers
+from treadle.optim.phase import Phase
+from treadle.optim.schedulers import SchedulerRules, attach_schedulers
 from treadle.optim.updater import Updater
 from treadle.reporting import progress
 from treadle.reporting.loggers import make_loggers
@@ -200,21 +200,29 @@ def _build_run(
     trainer.total_steps = length.total("steps")
 
     phases = _build_phases(trainer, strategy)
+    own_step = given.own_scheduler_step(trainer)
+    rules = SchedulerRules(own_step, trainer.total_steps, speaks=world.is_main)
     adapters: dict[int, OptimizerAdapter] = {}
     for phase in phases:
         if id(phase.optimizer) not in adapters:
-            adapters[id(phase.optimizer)] = OptimizerAdapter(phase, strategy.modules.parameters)
+            adapters[id(phase.optimizer)] = OptimizerAdapter(
+                phase, strategy.modules.parameters, rules
+            )
             stack.callback(adapters[id(phase.optimizer)].close)
     optimizers = list(adapters.values())
     scheduled = schedules.Schedules(config.schedules, length, optimizers, trainer.scheduled)
+    scheduled.warns = world.is_main
     scheduled.apply(state)
     ema = kept.ema = _build_ema(trainer, stack)
+    for optimizer in optimizers:
+        stack.callback(optimizer.switch, "eval")  # A fit leaves the weights that are meant for use.
 
     plateau = any(optimizer.scheduler.on_plateau for optimizer in optimizers)
     control = Control(config, state, world, Monitor(config, list(valid_sets), plateau))
+    kept.metrics.watch(control.monitor.training_value)
     own_hooks = Hooks(trainer, kept.seed, control.sync)
     before_update = functools.partial(own_hooks.call, "before_update")
-    one_backward = len(phases) == 1 and not needs_closure(phases[0].optimizer)
+    one_backward = len(phases) == 1 and not phases[0].has_closure
     reducer = strategy.make_reducer(one_backward and not has_sparse_gradients(trainer.model))
     stack.callback(reducer.close)
     updaters = [
@@ -238,11 +246,12 @@ def _build_run(
     ]
     twice = any(phase.double_backward for phase in phases)
     kept.evaluator = Evaluator(
-        trainer, strategy, kept.metrics, own_hooks, ema, kept.seed, twice, in_run=True
+        trainer, strategy, kept.metrics, own_hooks, ema, kept.seed, twice, optimizers, in_run=True
     )
 
     if world.is_main:
         checks.warn_of_setup(trainer, phases, strategy.modules)
+        checks.warn_of_schedulers(optimizers, config, control.monitor.mode)
     has_schedule = bool(config.schedules) or any(phase.scheduler for phase in phases)
     fixed = ("model", "valid_loader", "optimizer", "scheduler")
     kept.run = Run(
@@ -265,14 +274,14 @@ def _build_run(
 
 
 def _build_phases(trainer: "Trainer", strategy: Strategy) -> list[Phase]:
-    given = trainer._treadle.given
-    given.recall(trainer)
+    users = trainer._treadle.given
+    users.recall(trainer)
     phases = checks.check_phases(trainer.phases(), trainer.config, trainer.world)
     attach_schedulers(phases, trainer.build_scheduler, trainer.config.scheduler)
-    given.check_used(trainer, phases)
+    users.check_used(trainer, phases)
     if len(phases) == 1:
         trainer.optimizer, trainer.scheduler = phases[0].optimizer, phases[0].scheduler
-    given.note(trainer)
+    users.note(trainer)
     if strategy.sharded:  # An optimiser may have been made before the model was sharded.
         for group in (group for phase in phases for group in phase.optimizer.param_groups):
             group["params"][:] = map(strategy.sharded.current, group["params"])
@@ -286,12 +295,12 @@ def _updater_class(phase: Phase, strategy: Strategy, has_hook: bool) -> type[Upd
         from treadle.optim.out_of_memory import RecoveringUpdater
 
         kinds.append(RecoveringUpdater)
-    if needs_closure(phase.optimizer):
+    if phase.has_closure:
         from treadle.optim.closure import ClosureUpdater
 
         kinds.append(ClosureUpdater)
     on_device = strategy.queues and backends.has_float64(strategy.device) and not has_hook
-    if on_device and can_skip_on_device(phase.optimizer):
+    if on_device and not phase.closure and can_skip_on_device(phase.optimizer):
         from treadle.optim.queued import QueuedUpdater
 
         kinds.append(QueuedUpdater)

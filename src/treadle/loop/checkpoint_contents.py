@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from treadle.checkpoint import attributes, files, staging, torchmetrics
 from treadle.checkpoint.history import HistoryFile, earlier_rows
@@ -17,6 +17,7 @@ from treadle.data.fingerprints import signature
 from treadle.errors import ConfigError
 from treadle.loop.run import Run
 from treadle.optim import resuming
+from treadle.optim.optimizers import evaluation_weights
 from treadle.reporting import jsonl
 
 if TYPE_CHECKING:
@@ -85,7 +86,7 @@ class Contents:
         checkpoint = {
             "format": files.FORMAT,
             **self.users_state(),  # The model, the optimisers, state.extra and attributes.
-            "ema": run.ema and run.ema.weights,
+            "ema": run.ema and run.ema.weights(),
             "ema_state": run.ema and {"updates": run.ema.updates},
             **self._state.counters(),
             "stop_reason": None if control.signal else control.stop_reason(),
@@ -107,9 +108,14 @@ class Contents:
             "extra_set_up": self.set_up_keys,
             "rewinds": self.rewinds,
             "data": {"signature": self._signature, "steps_per_pass": self._length.pass_steps},
+            "epoch_means": run.metrics.epoch_means.state_dict(),
             "schedules": run.schedules.state_dict(),
             "torchmetrics": torchmetrics.collect(self._modules, self._valid_metrics()),
         }
+        if any(optimizer.with_modes for optimizer in run.optimizers):
+            checkpoint["model_in_training"] = checkpoint["model"]
+            with evaluation_weights(run.optimizers):
+                checkpoint["model"] = _copied(module_state(self._trainer.model))
         if order := run.updaters[0].reducer.state_dict():
             checkpoint["gradient_order"] = order
         edited = edits.edited_options(self._trainer.config, self._initial_config)
@@ -121,7 +127,7 @@ class Contents:
             return checkpoint | {"ranks": [{}]}
         # These may differ between ranks. The checkpoint has rank 0's, and how the others differ.
         own = ["extra", "extra_on_device", "extra_set_up", "feed", "averages", "config_edits"]
-        own.append("torchmetrics")
+        own += ["torchmetrics", "epoch_means"]
         for name, value in self.stateful_attributes().items():
             if not isinstance(value, nn.Module):
                 own.append(files.ATTRIBUTE + name)
@@ -144,7 +150,8 @@ class Contents:
 
     def stateful_attributes(self) -> dict[str, Any]:
         trainer = self._trainer
-        elsewhere = [x for one in self._run.optimizers for x in (one.raw, one.scheduler.raw)]
+        elsewhere = [x for one in self._run.optimizers for x in (one.raw, *one.members)]
+        elsewhere += [one.scheduler.raw for one in self._run.optimizers]
         elsewhere += trainer.model.modules()
         return attributes.find_stateful(vars(trainer), trainer.callbacks, elsewhere)
 
@@ -172,6 +179,7 @@ class Contents:
         self.rewinds = saved.get("rewinds", [])
         if same_ranks or self._world.is_main:
             run.metrics.means.load_state_dict(saved["averages"])
+            run.metrics.epoch_means.load_state_dict(saved.get("epoch_means", {}))
         else:
             saved = saved | {"torchmetrics": {}}  # Or rank 0's would count once for each rank.
         run.data.load_state_dict(saved["feed"])
@@ -186,7 +194,7 @@ class Contents:
         extra = attributes.placed_extra(saved["extra"], saved["extra_on_device"], device)
         attributes.refill_extra(state.extra, extra)
         self.set_up_keys = saved["extra_set_up"]
-        load_into(self._trainer.model, saved["model"], str(path))
+        load_into(self._trainer.model, saved.get("model_in_training", saved["model"]), str(path))
         changes = edits.describe_changes(saved["config"], self.config)
         changes += edits.describe_changes(saved["facts"], self.facts)
         changes += self._restore_updaters(saved, length_changed)
@@ -282,6 +290,7 @@ class Contents:
         ]
         run.updaters[0].reducer.load_state_dict(saved.get("gradient_order", {}))
         for updater in run.updaters:
+            updater.take_up_parameters()
             updater.rates = saved["rates"].get(updater.prefix, [])
             if updater.phase.name in saved["guards"]:
                 updater.guard.load_state_dict(saved["guards"][updater.phase.name])
@@ -305,3 +314,9 @@ class Contents:
         metrics = saved.get("torchmetrics", {})
         torchmetrics.restore(self._modules, metrics, self._trainer.device)
         return Restored(states, objects, saved["flags"], "config_edits" in saved, metrics)
+
+
+def _copied(state: dict[str, Any]) -> dict[str, Any]:
+    """In place, so that it keeps its modules' versions."""
+    state.update({key: value.clone() for key, value in state.items() if isinstance(value, Tensor)})
+    return state

@@ -25,8 +25,11 @@ from treadle.distributed.world import World
 from treadle.errors import ConfigError, listing, suggest
 from treadle.loop import hooks
 from treadle.optim import factory
+from treadle.optim.optimizers import OptimizerAdapter
 from treadle.optim.phase import Phase
+from treadle.optim.schedulers import is_timms
 from treadle.optim.schedules import ScheduledValues
+from treadle.optim.several import members_of
 from treadle.state import State
 from treadle.system import backends, devices
 
@@ -161,8 +164,11 @@ def check_validation(config: TrainConfig, sets: Sequence[str], plateau: bool) ->
             raise ConfigError(f"'validation.{name}' names no validation set. {advice}")
     needs = {"monitor": config.monitor, "patience": config.patience, "a plateau scheduler": plateau}
     for name, is_set in needs.items():
-        if is_set and not sets:
-            raise ConfigError(f"{name} needs validation metrics. Pass a valid_loader.")
+        if is_set and not sets and not (config.monitor or "").startswith("train/"):
+            raise ConfigError(
+                f"{name} needs validation metrics. Pass a valid_loader, or monitor a training "
+                "value such as train/loss."
+            )
 
 
 def check_not_replaced(trainer: "Trainer", began_with: Mapping[str, Any]) -> None:
@@ -189,7 +195,8 @@ def check_phases(phases: Any, config: TrainConfig, world: World) -> list[Phase]:
             f"strategy: fsdp cannot do the double backward that phase '{twice[0]}' needs, for a "
             "gradient penalty or input gradients. Use strategy: allreduce."
         )
-    if world.size > 1 and any(isinstance(p.optimizer, torch.optim.SparseAdam) for p in phases):
+    optimizers = [one for phase in phases for one in members_of(phase.optimizer)]
+    if world.size > 1 and any(isinstance(one, torch.optim.SparseAdam) for one in optimizers):
         raise ConfigError("SparseAdam cannot train on several ranks, which make gradients dense.")
     return list(phases)
 
@@ -231,8 +238,9 @@ def _warn_of_parameters(phases: Sequence[Phase], modules: Modules) -> None:
 def _warn_of_settings(
     phases: Sequence[Phase], config: TrainConfig, total_steps: int | None
 ) -> None:
-    asked, used = config.optimizer.get("lr"), phases[0].optimizer.defaults.get("lr")
-    if len(phases) == 1 and asked not in (None, DEFAULT_OPTIMIZER["lr"], used):
+    asked, used = config.optimizer.get("lr"), getattr(phases[0].optimizer, "defaults", {}).get("lr")
+    rates = [getattr(one, "defaults", {}).get("lr") for one in members_of(phases[0].optimizer)]
+    if len(phases) == 1 and asked not in (None, DEFAULT_OPTIMIZER["lr"], *rates):
         log.warning(
             "optimizer.lr is %s, but the trainer built its own optimiser with %s.", asked, used
         )
@@ -245,8 +253,8 @@ def _warn_of_settings(
 
 
 def _warn_of_idle_attributes(phases: Sequence[Phase], attributes: Mapping[str, Any]) -> None:
-    used = {phase.optimizer for phase in phases}
-    scheduled = {phase.optimizer for phase in phases if phase.scheduler is not None}
+    used = {one for phase in phases for one in (phase.optimizer, *members_of(phase.optimizer))}
+    scheduled = {getattr(p.scheduler, "optimizer", p.optimizer) for p in phases if p.scheduler}
     for name, value in attributes.items():
         if isinstance(value, Optimizer) and value not in used:
             log.warning(
@@ -254,6 +262,39 @@ def _warn_of_idle_attributes(phases: Sequence[Phase], attributes: Mapping[str, A
             )
         elif isinstance(value, lr_scheduler.LRScheduler) and value.optimizer not in scheduled:
             log.warning("Treadle does not step self.%s. Name it self.scheduler for that.", name)
+
+
+def warn_of_schedulers(
+    optimizers: Sequence[OptimizerAdapter], config: TrainConfig, mode: str
+) -> None:
+    for optimizer in optimizers:
+        scheduler = optimizer.scheduler
+        if scheduler.plateau and scheduler.plateau.mode != mode:
+            log.warning(
+                "The plateau scheduler has mode %s, but the metric that it gets has mode %s, so it "
+                "cuts the rate while that improves. Make them the same.",
+                *(scheduler.plateau.mode, mode),
+            )
+        scaled = any(group.get("lr_scale", 1) != 1 for group in optimizer.initial)
+        same_rates = len({repr(group.get("lr")) for group in optimizer.initial}) == 1
+        applied = is_timms(scheduler.raw) or "lr" in map(str.lower, config.schedules)
+        if scaled and same_rates and not applied:
+            log.warning("Nothing applies the groups' lr_scale. Set schedules.lr, or use timm's.")
+
+
+def _starting_in_eval(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+    """The outermost such parts whose mode matters. A lone layer has been frozen on purpose."""
+    if getattr(module, "training", True):
+        for name, child in module.named_children():
+            yield from _starting_in_eval(child, f"{path}.{name}")
+    elif any(_has_modes(inner) for inner in module.modules() if inner is not module):
+        yield path, module
+
+
+def _has_modes(module: nn.Module) -> bool:
+    rate = getattr(module, "p", 0) or getattr(module, "drop_prob", 0)
+    drops = "Drop" in type(module).__name__ and bool(rate)
+    return (drops or getattr(module, "track_running_stats", False)) and not module.training
 
 
 def warn_of_unloaded_run(run_dir: str | None, model: nn.Module) -> None:
@@ -302,6 +343,7 @@ class RunningChecks:
             networks |= {f"self.model['{name}']": part for name, part in model.items()}
         speaks = trainer.world.is_main
         self._networks = {name: part for name, part in networks.items() if speaks and part.training}
+        self._in_eval = list(_starting_in_eval(model, "self.model")) if speaks else []
         self._unedited = set(READ_AT_START if speaks else ()) - set(shadowed(config))
         length_is_loaders = not (config.max_steps or config.steps_per_epoch)
         self._trusts_length = speaks and has_schedule and length_is_loaders
@@ -335,6 +377,16 @@ class RunningChecks:
             log.warning("config.%s is read when a run starts, so changing it had no effect.", name)
 
     def check_modes(self) -> None:
+        for name, part in self._in_eval:
+            if not part.training and any(param.requires_grad for param in part.parameters()):
+                self._in_eval = []
+                log.warning(
+                    "%s trains in eval mode, as from_pretrained leaves a model, so its dropout "
+                    "and its normalisation's statistics are off. Call model.train() before fit. "
+                    "If that is meant, do so too, and call eval() on it in on_fit_start.",
+                    name,
+                )
+                break
         for name, part in self._networks.items():
             if not part.training and any(param.requires_grad for param in part.parameters()):
                 log.warning("%s is training in eval mode. Did a hook leave out .train()?", name)

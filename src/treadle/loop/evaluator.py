@@ -21,6 +21,7 @@ from treadle.errors import ConfigError, annotate, left_state_whole
 from treadle.loop import joining
 from treadle.loop.hooks import Hooks, overrides, plugins_of
 from treadle.optim.ema import Ema
+from treadle.optim.optimizers import OptimizerAdapter, evaluation_weights
 from treadle.plugins import Illustrated, Weighted
 from treadle.reporting.metrics import Means, MetricLogger, scalar
 from treadle.system import devices, seeding
@@ -46,6 +47,7 @@ class Evaluator:
     seed: int
     #: Whether some phase differentiates twice. Validation may then do the same.
     double_backward: bool = False
+    optimizers: Sequence[OptimizerAdapter] = ()
     #: Whether there is a run for pictures to go to.
     in_run: bool = False
 
@@ -110,6 +112,7 @@ class Evaluator:
                 [(self._state, "valid_set"), (self, "_seeds"), (self, "_abandonable")]
             ),
             self.strategy.modules.eval(),
+            evaluation_weights(self.optimizers),
             self.ema.apply() if self.ema else contextlib.nullcontext(),
             self.strategy.eager(self.double_backward),
             torch.no_grad(),

@@ -9,6 +9,8 @@ from treadle.checkpoint.ledger import Ledger
 from treadle.config import TrainConfig
 from treadle.config.options import SetConfig
 from treadle.errors import ConfigError, annotate, listing
+from treadle.reporting.metrics import MetricLogger
+from treadle.state import State
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +46,9 @@ class Monitor:
         self._to_beat: float | None = None
         #: Validations since the last one that patience accepted.
         self.waited = 0
+        #: The main metric's name if steps log it, unless `on_valid_end` turns out to give it.
+        self.training_value = self.main if (self.main or "").startswith("train/") else None
+        self.latest: float | None = None
         self._warned = False
 
     def modes(self) -> dict[str, str]:
@@ -56,7 +61,9 @@ class Monitor:
         for metric, watch in self._watches.items():
             owner = self.owner(metric)
             expected = owner in validated if owner else len(validated) == len(self.sets)
-            if metric in metrics or not expected:
+            if metric == self.training_value and metric in metrics:
+                self.training_value = None
+            if metric in metrics or not expected or metric == self.training_value:
                 continue
             found = f"monitor '{metric}' was not produced by validation, which gave: "
             found += f"{listing(metrics, 30)}."
@@ -81,10 +88,25 @@ class Monitor:
         value = metrics.get(self.main or "")
         if value is None or not sets or self.owner(self.main or "") not in (*sets, None):
             return None
+        self.latest = value
         self.waited += 1
         if self._beats(value, self._to_beat, self._config.min_delta):
             self._to_beat, self.waited = value, 0
         return value
+
+    def count_epoch(self, metrics: MetricLogger, state: State) -> bool:
+        """Rank and count a training value's mean over the epoch. Returns whether there was one."""
+        if self.training_value is None:
+            return False
+        found = metrics.end_epoch()
+        is_first = self.latest is None and not state.skipped_steps
+        if not found and is_first and (not self.sets or any(map(self.owner, metrics.latest))):
+            raise ConfigError(
+                f"monitor '{self.main}' was neither logged by a step nor produced by validation."
+            )
+        metrics.add({f"{name}_epoch": value for name, value in found.items()})
+        self.rank(found, state.step)
+        return self.count(found, ["train"]) is not None
 
     def _beats(self, value: float, best: float | None, margin: float) -> bool:
         if not math.isfinite(value) or best is None:
@@ -98,6 +120,8 @@ class Monitor:
             "best": self.best,
             "to_beat": self._to_beat,
             "waited": self.waited,
+            "latest": self.latest,
+            "by_validation": self.training_value is None,
         }
 
     def load_state_dict(self, state: Mapping[str, Any], ledger: dict[str, Any]) -> None:
@@ -115,6 +139,9 @@ class Monitor:
                 raise ConfigError(f"'mode' cannot change to {watch.mode} for {metric}. {afresh}")
             self.ledger.trim(metric, watch.top_k)
         self.best, self._to_beat, self.waited = state["best"], state["to_beat"], state["waited"]
+        self.latest = state.get("latest")
+        if state["main"] == self.main and state.get("by_validation", state["best"] is not None):
+            self.training_value = None
 
 
 def main_metric(config: TrainConfig, sets: Sequence[str]) -> str | None:

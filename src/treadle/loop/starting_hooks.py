@@ -20,6 +20,7 @@ from treadle.loop import build, checks
 from treadle.loop.checkpoint_contents import Contents, Restored
 from treadle.loop.checkpointer import Checkpointer
 from treadle.loop.run import Run
+from treadle.optim.optimizers import BEFORE_EPOCHS
 from treadle.reporting.loggers import Loggers
 from treadle.system.snapshot import Snapshot
 
@@ -33,7 +34,7 @@ def fit_start(trainer: "Trainer", run: Run, checkpointer: Checkpointer) -> Itera
     contents, restored = checkpointer.contents, checkpointer.restored
     if restored and "on_fit_start" in run.hooks:
         saved_keys = set(trainer.state.extra)
-        with _snapshot(trainer, run, contents, restored):
+        with _snapshot(trainer, run, contents, restored, BEFORE_EPOCHS):
             yield
             # Keys that changed code has added stay, as opposed to those that the run had removed.
             known = saved_keys.union(contents.set_up_keys)
@@ -68,14 +69,27 @@ def after_fit_start(trainer: "Trainer", run: Run) -> None:
     if "on_fit_start" in run.hooks:
         run.strategy.adopt(build.modules_of(trainer))
         _follow_loader(trainer, run, keep_position=True)
+        _follow_parameters(run, BEFORE_EPOCHS)
 
 
 def after_epoch_start(trainer: "Trainer", run: Run) -> None:
     checks.check_not_replaced(trainer, run.began_with)
     run.checks.check_modes()
+    if "on_epoch_start" in run.hooks:
+        _follow_parameters(run, trainer.state.epoch)
     _follow_loader(trainer, run, keep_position=False)
     if "on_epoch_start" in run.hooks or "on_epoch_end" in run.hooks:
         run.data.restart_workers()
+
+
+def _follow_parameters(run: Run, epoch: int) -> None:
+    groups = [len(optimizer.initial) for optimizer in run.optimizers]
+    for optimizer in run.optimizers:
+        optimizer.take_up_groups(epoch)
+    for updater in run.updaters:
+        updater.take_up_parameters()
+    if groups != [len(optimizer.initial) for optimizer in run.optimizers]:
+        run.schedules.apply(run.state)
 
 
 def _follow_loader(trainer: "Trainer", run: Run, keep_position: bool) -> None:
@@ -86,8 +100,10 @@ def _follow_loader(trainer: "Trainer", run: Run, keep_position: bool) -> None:
         run.data.switch(new, keep_position)
 
 
-def _snapshot(trainer: "Trainer", run: Run, contents: Contents, restored: Restored) -> Snapshot:
-    """Of all that the checkpoint held and a hook can reach."""
+def _snapshot(
+    trainer: "Trainer", run: Run, contents: Contents, restored: Restored, epoch: int
+) -> Snapshot:
+    """Of all that the checkpoint held and the hook that began `epoch` can reach."""
     stateful = contents.stateful_attributes()
     held = {name: value for name, value in stateful.items() if name in restored.states}
     roots = {name: value for name, value in held.items() if isinstance(value, nn.Module)}
@@ -95,8 +111,9 @@ def _snapshot(trainer: "Trainer", run: Run, contents: Contents, restored: Restor
     snapshot.on_restore(attributes.snapshot(held).restore)
     for optimizer in run.optimizers:
         snapshot.on_restore(optimizer.snapshot().restore)
+        optimizer.hide_groups_since(epoch)
     state, config = trainer.state, trainer.config
-    snapshot.state(run.metrics.means)
+    snapshot.state(run.metrics.means).state(run.metrics.epoch_means)
     snapshot.on_restore(attributes.refill_extra, state.extra, copy.deepcopy(state.extra))
     if restored.has_config_edits:
         snapshot.on_restore(edits.undo_edits, config, to_plain(config))
@@ -130,7 +147,8 @@ def _repeat_epoch_start(
 ) -> None:
     """Under the counters and schedules of its first call, and with nothing logged."""
     state = trainer.state
-    with _snapshot(trainer, run, contents, restored) as snapshot:
+    epoch = int(run.control.epoch_start.get("epoch", 0))
+    with _snapshot(trainer, run, contents, restored, epoch) as snapshot:
         snapshot.attributes([(run.metrics, "loggers")]).entries(vars(state))
         run.metrics.loggers = Loggers(state)
         state.set_counters(run.control.epoch_start)

@@ -95,7 +95,7 @@ def find_lr(step: Callable[[], None], run: Run, start: float, end: float, steps:
         )
     world, means = run.strategy.world, run.metrics.means
     (optimizer,) = run.optimizers
-    optimizer.scheduler.frequency = "never"
+    optimizer.scheduler.frequency, run.schedules.warns = "never", False
     groups = optimizer.raw.param_groups
     own = [float(group.get("initial_lr") or group["lr"]) for group in optimizer.initial]
     ratios = [rate / max(own) if max(own) else 1.0 for rate in own]

@@ -1,4 +1,4 @@
-"""The update for an optimiser that evaluates the loss again and again, as LBFGS does."""
+"""The update for an optimiser that evaluates the loss again and again, as LBFGS and SAM do."""
 
 import math
 
@@ -32,7 +32,8 @@ class ClosureUpdater(Updater):
     def step(self, window: Window, totals: Totals) -> None:
         if self._searching:
             return
-        unused = [totals]  # The first gradient has been made already.
+        # LBFGS first asks for the gradient that is there already. SAM takes that unasked.
+        unused = [] if self.phase.closure else [totals]
 
         def closure() -> Tensor:
             current = unused.pop() if unused else self._evaluate_again(window)
@@ -40,7 +41,9 @@ class ClosureUpdater(Updater):
 
         before = self.optimizer.snapshot(on_host=False).values(self.optimizer.trainable())
         # What the first evaluation logged stands for the step.
-        with Snapshot().attributes([(self, "_searching"), (self.metrics, "pending")]):
+        with Snapshot().attributes([(self, "_searching"), (self.metrics, "pending")]) as first:
+            if self.phase.closure:  # So do its buffers, as the later ones have shifted weights.
+                first.tensors(self.modules.filled_buffers())
             self._searching = True
             try:
                 self.optimizer.raw.step(closure)

@@ -1,6 +1,6 @@
 """An exponential moving average of a module's weights."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from treadle.config.options import EmaConfig
 from treadle.distributed.collectives import as_real, checksum
+from treadle.optim.spectral import fit_spectral_norms
 from treadle.system import torch_private
 from treadle.system.snapshot import Snapshot
 from treadle.system.torch_private import local
@@ -20,6 +21,8 @@ class _Entry(NamedTuple):
     key: str
     #: If not, it is copied.
     averaged: bool
+    #: The live tensor, if it is a parameter. Pruning moves that to another key.
+    param: Tensor | None
 
 
 class Ema:
@@ -33,11 +36,14 @@ class Ema:
         self._sealed: list[int] = []
         self.restart()
 
-    def restart(self, only: Collection[str] | None = None) -> None:
+    def restart(self, only: Collection[str] | None = None, keeping: Iterable[_Entry] = ()) -> None:
         """Begin from the live weights. A buffer that is still to be filled is left to itself."""
+        kept = {
+            id(old.param) if old.param is not None else (old.module, old.key): old
+            for old in keeping
+        }
         self._entries: dict[int, _Entry] = {}
-        #: By their keys in the model's state dict. Tied weights share one.
-        self.weights: dict[str, Tensor] = {}
+        self._weights: dict[str, Tensor] = {}
         for path, module in self._part.named_modules(prefix=self._prefix, remove_duplicate=False):
             params = dict(module.named_parameters(recurse=False, remove_duplicate=False))
             for key in [*params, *torch_private.buffer_names(module)]:
@@ -45,21 +51,43 @@ class Ema:
                 if tensor is None or not tensor.numel() or (only and name not in only):
                     continue
                 if id(tensor) not in self._entries:
-                    self._entries[id(tensor)] = self._entry(module, key, key not in params)
-                self.weights[name] = self._entries[id(tensor)].average
+                    entry = self._entry(module, key, key not in params)
+                    old = kept.get(id(tensor)) or kept.get((module, key))
+                    if old and old.average.shape == tensor.shape:
+                        entry = entry._replace(average=old.average)
+                    self._entries[id(tensor)] = entry
+                self._weights[name] = self._entries[id(tensor)].average
 
     def _entry(self, module: nn.Module, key: str, is_buffer: bool) -> _Entry:
-        tensor = getattr(module, key).detach()
-        averaged = (tensor.is_floating_point() or tensor.is_complex()) and (
-            not is_buffer or self._config.buffers == "average"
+        live = getattr(module, key)
+        averaged = (live.is_floating_point() or live.is_complex()) and (
+            not is_buffer or (self._config.buffers == "average" and _is_statistic(module, key))
         )
         # In 16 bits, a small step towards the weights would round to nothing.
-        dtype = torch.promote_types(tensor.dtype, torch.float32) if averaged else tensor.dtype
-        return _Entry(tensor.to(dtype, copy=True), module, key, averaged)
+        dtype = torch.promote_types(live.dtype, torch.float32) if averaged else live.dtype
+        average = live.detach().to(dtype, copy=True)
+        return _Entry(average, module, key, averaged, None if is_buffer else live)
 
-    def _pairs(self) -> Iterator[tuple[Tensor, Tensor, bool]]:
-        for average, module, key, averaged in self._entries.values():
-            yield local(average), local(getattr(module, key)), averaged
+    def _pairs(self) -> list[tuple[Tensor, Tensor, bool]]:
+        """Pruning renames tensors and a quantisation observer resizes them, and this follows."""
+        pairs = []
+        for average, module, key, averaged, param in self._entries.values():
+            live = getattr(module, key, None)
+            if (
+                live is None
+                or live.shape != average.shape
+                or (param is not None and live is not param)
+            ):
+                self.restart(keeping=list(self._entries.values()))
+                return self._pairs()
+            pairs.append((local(average), local(live), averaged))
+        return pairs
+
+    def weights(self) -> dict[str, Tensor]:
+        """By their keys in the model's state dict. Tied weights share one."""
+        self._pairs()
+        fit_spectral_norms({(e.module, e.key): e.average for e in self._entries.values()})
+        return self._weights
 
     def follows(self, params: Iterable[Tensor]) -> bool:
         return not self._param_ids.isdisjoint(map(id, params))
@@ -95,11 +123,13 @@ class Ema:
 
     @torch.no_grad()
     def copy_back(self) -> None:
+        self.weights()
         for average, live, _ in self._pairs():
             live.copy_(average)
 
     def apply(self) -> Snapshot:
         """Put the average into the module itself. The snapshot has the live weights."""
+        self._pairs()
         live = Snapshot().tensors([(entry.module, entry.key) for entry in self._entries.values()])
         self.copy_back()
         return live
@@ -118,5 +148,10 @@ class Ema:
     def load(self, weights: Mapping[str, Tensor], updates: int) -> None:
         self.updates = updates
         self.restart(only=weights)  # Restoring the model may have filled a buffer.
-        for name, average in self.weights.items():
+        for name, average in self._weights.items():
             local(average).copy_(local(weights[name]))
+
+
+def _is_statistic(module: nn.Module, key: str) -> bool:
+    """A pruning mask is none, and an observer's ranges begin at infinity."""
+    return not key.endswith("_mask") and ".quantization." not in type(module).__module__

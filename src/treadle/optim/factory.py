@@ -11,9 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
 
+from treadle.config import TrainConfig
 from treadle.config.length import RunLength
 from treadle.errors import ConfigError, listing, suggest
-from treadle.optim import fusing
+from treadle.optim import fusing, given
+from treadle.optim.several import as_one
 from treadle.system.torch_private import is_sharded
 
 Section = Mapping[str, Any]
@@ -36,13 +38,13 @@ def _find_class(name: Any, home: ModuleType, path: str) -> Any:
     raise ConfigError(f"unknown class '{name}' for '{path}.class'. {suggest(short, classes)}")
 
 
-def _arguments(cls: Any, given: Section, path: str) -> dict[str, Any]:
-    """`given` under the class's own spellings, with the kinds of value that it expects."""
+def _arguments(cls: Any, written: Section, path: str) -> dict[str, Any]:
+    """`written` under the class's own spellings, with the kinds of value that it expects."""
     accepted = list(inspect.signature(cls).parameters.values())[1:]
     open_ended = any(p.kind is p.VAR_KEYWORD for p in accepted)
     by_lower = {p.name.lower(): p for p in accepted if p.kind is not p.VAR_KEYWORD}
     arguments = {}
-    for key, value in given.items():
+    for key, value in written.items():
         if (known := by_lower.get(key.lower())) is None:
             if not open_ended:
                 advice = suggest(key, [p.name for p in by_lower.values()])
@@ -61,14 +63,44 @@ def read_optimizer(section: Section, path: str) -> tuple[Any, dict[str, Any]]:
     cls = _find_class(section["class"], torch.optim, path)
     if isinstance(cls, type) and not issubclass(cls, Optimizer):
         raise ConfigError(f"'{path}.class' must name an optimiser, but {cls.__name__} is not one.")
-    given = {key: value for key, value in section.items() if key not in ("class", "groups")}
-    return cls, _arguments(cls, given, path)
+    written = {key: value for key, value in section.items() if key not in ("class", "groups")}
+    return cls, _arguments(cls, written, path)
 
 
 def read_scheduler(section: Section, path: str) -> tuple[Any, dict[str, Any]]:
     cls = _find_class(section["class"], lr_scheduler, path)
-    given = {key: value for key, value in section.items() if key not in ("class", "frequency")}
-    return cls, _arguments(cls, given, path)
+    written = {key: value for key, value in section.items() if key not in ("class", "frequency")}
+    return cls, _arguments(cls, written, path)
+
+
+def optimizer_for(
+    config: TrainConfig,
+    passed: Any,
+    model: nn.Module,
+    besides: Mapping[str, nn.Module] | None = None,
+) -> Any:
+    """The one that the user passed, what the user's factory makes, or else the config's."""
+    given.refuse_two(config, optimizer=passed)
+    if given.is_factory(passed):
+        return passed(list(parameters_to_train(model, besides).values()))
+    return passed or build_optimizer(config.optimizer, model, besides=besides)
+
+
+def parameters_to_train(
+    model: nn.Module, besides: Mapping[str, nn.Module] | None = None
+) -> dict[str, Tensor]:
+    """`besides` are further modules, whose trainable parameters join the model's."""
+    # Frozen ones too, so that they can be thawed later. Without a gradient they never move.
+    params: dict[str, Tensor] = {
+        n: p for n, p in model.named_parameters() if p.is_floating_point() or p.is_complex()
+    }
+    for prefix, module in (besides or {}).items():
+        known = set(map(id, params.values()))
+        found = module.named_parameters(prefix)
+        params |= {n: p for n, p in found if p.requires_grad and id(p) not in known}
+    if not params:
+        raise ConfigError(f"{type(model).__name__} has no parameters to train.")
+    return params
 
 
 def build_optimizer(
@@ -77,28 +109,37 @@ def build_optimizer(
     path: str = "optimizer",
     besides: Mapping[str, nn.Module] | None = None,
 ) -> Optimizer:
-    """`besides` are further modules, whose trainable parameters join the model's."""
+    """A group with a `class` of its own gets an optimiser of its own, on the same loss."""
     cls, arguments = read_optimizer(section, path)
-    # Frozen ones too, so that they can be thawed later. Without a gradient they never move.
-    params = {n: p for n, p in model.named_parameters() if p.is_floating_point() or p.is_complex()}
-    for prefix, module in (besides or {}).items():
-        known = set(map(id, params.values()))
-        found = module.named_parameters(prefix)
-        params |= {n: p for n, p in found if p.requires_grad and id(p) not in known}
-    if not params:
-        raise ConfigError(f"{type(model).__name__} has no parameters to train.")
-    groups = _groups(params, section.get("groups") or [], cls, f"{path}.groups")
+    params = parameters_to_train(model, besides)
+    by_class: dict[Any, list[dict[str, Any]]] = {cls: []}
+    for group in _groups(params, section.get("groups") or [], cls, f"{path}.groups"):
+        by_class.setdefault(group.pop("class", cls), []).append(group)
+    members = [
+        _optimizer(kind, groups, dict(arguments) if kind is cls else {}, model, path)
+        for kind, groups in by_class.items()
+        if groups
+    ]
+    optimizer: Optimizer = as_one(members)
+    return optimizer
+
+
+def _optimizer(
+    cls: Any, groups: list[dict[str, Any]], arguments: dict[str, Any], model: nn.Module, path: str
+) -> Any:
+    params = [param for group in groups for param in group["params"]]
     chosen = {"fused", "foreach", "differentiable", "capturable"} & set(arguments).union(*groups)
     accepted = inspect.signature(cls).parameters
-    if not chosen and "foreach" in accepted and len(set(map(is_sharded, params.values()))) > 1:
+    if not chosen and "foreach" in accepted and len(set(map(is_sharded, params))) > 1:
         arguments["foreach"] = False  # One kernel cannot take shards and whole tensors.
-    elif not chosen and "fused" in accepted and fusing.can_fuse(cls, model, [*params.values()]):
+    elif not chosen and "fused" in accepted and fusing.can_fuse(cls, model, params):
         dampened = any(settings.get("dampening") for settings in (arguments, *groups))
         arguments["fused"] = not dampened
     elif not chosen and not fusing.has_sparse_gradients(model):
-        cls = fusing.for_complex(cls, [*params.values()])
-    optimizer: Optimizer = _construct(cls, groups, arguments, path)
-    return optimizer
+        cls = fusing.for_complex(cls, params)
+    # A class may demand an argument, such as lr, which only its group gives.
+    required = [n for n, p in list(accepted.items())[1:] if p.default is p.empty and n in groups[0]]
+    return _construct(cls, groups, {name: groups[0][name] for name in required} | arguments, path)
 
 
 def _groups(params: Mapping[str, Tensor], rules: Any, cls: Any, path: str) -> list[dict[str, Any]]:
@@ -107,12 +148,16 @@ def _groups(params: Mapping[str, Tensor], rules: Any, cls: Any, path: str) -> li
         raise ConfigError(f"'{path}' must be a list of sections, each with 'match' and settings.")
     matched: dict[str, tuple[int, ...]] = dict.fromkeys(params, ())
     settings, names = [], []
-    for index, given in enumerate(rules):
-        rule = {str(key).lower(): value for key, value in given.items()}
+    for index, written in enumerate(rules):
+        rule = {str(key).lower(): value for key, value in written.items()}
         if not (patterns := rule.pop("match", None)):
             raise ConfigError(f"'{path}.{index}' needs 'match': a name pattern, or a list of them.")
         names.append(str(rule.pop("name", f"group{index}")))
-        settings.append(_arguments(cls, rule, f"{path}.{index}"))
+        if "class" in rule:
+            own, arguments = read_optimizer(rule, f"{path}.{index}")
+            settings.append(arguments | {"class": own})
+        else:
+            settings.append(_arguments(cls, rule, f"{path}.{index}"))
         for pattern in patterns if isinstance(patterns, list) else [patterns]:
             if not (found := [n for n in params if fnmatch.fnmatchcase(n, str(pattern))]):
                 raise ConfigError(
@@ -144,7 +189,10 @@ def build_scheduler(
     if "class" not in section:
         raise ConfigError(f"'{path}' needs a 'class', unless the scheduler is passed or built.")
     cls, arguments = read_scheduler(section, path)
-    if cls is lr_scheduler.ReduceLROnPlateau:
+    if (
+        cls is lr_scheduler.ReduceLROnPlateau
+        or getattr(cls, "__name__", "") == "PlateauLRScheduler"
+    ):
         arguments.setdefault("mode", mode)
     if (name := _LENGTHS.get(cls)) and not {name, "epochs"} & set(arguments):
         unit = {"step": "steps", "epoch": "epochs"}.get(section.get("frequency", "step"))

@@ -9,6 +9,7 @@ from torch import Tensor, nn, optim
 
 from treadle.distributed.collectives import as_real
 from treadle.optim.settings import parameters_of
+from treadle.optim.several import members_of
 from treadle.system import backends
 from treadle.system.torch_private import fused_adam, is_sharded
 
@@ -75,7 +76,7 @@ def is_dense(param: Tensor) -> bool:
 
 
 def is_fused(optimizer: optim.Optimizer) -> bool:
-    return isinstance(optimizer, _OverRealViews) or any(
+    return any(isinstance(one, _OverRealViews) for one in members_of(optimizer)) or any(
         group.get("fused") for group in optimizer.param_groups
     )
 
@@ -94,7 +95,7 @@ def _suits_kernels(param: Tensor) -> bool:
 def start_momentum(optimizer: optim.Optimizer) -> None:
     """Fused SGD fails on a parameter whose first gradient comes late. Undampened, zero is exact."""
     for group in optimizer.param_groups:
-        if group["dampening"] or not group["momentum"]:
+        if group["dampening"] or not (group["momentum"] and group["fused"]):
             continue
         for param in group["params"]:
             if param.grad is not None and "momentum_buffer" not in optimizer.state[param]:

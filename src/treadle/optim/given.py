@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,7 +12,8 @@ from treadle.config import TrainConfig
 from treadle.config.options import DEFAULT_OPTIMIZER
 from treadle.errors import ConfigError
 from treadle.optim.phase import Phase
-from treadle.optim.settings import Settings, assign, same, settings_of
+from treadle.optim.settings import Settings, assign, load_scheduler, same, settings_of
+from treadle.optim.several import as_one, members_of
 
 log = logging.getLogger(__name__)
 # A run compares its initial settings with its checkpoint's, so it must find them as they were
@@ -39,7 +40,7 @@ class Given:
         """Leave only the user's own in the two attributes."""
         left = self._left_optimizer
         if trainer.optimizer is not left:
-            self.optimizer = trainer.optimizer
+            self.optimizer = as_one(trainer.optimizer)
         elif left is not self.optimizer and left is not None and _was_edited(left):
             log.warning(
                 "Each fit builds self.optimizer anew, so its edited learning rate is not used. "
@@ -53,7 +54,9 @@ class Given:
     def scheduler_of(self, trainer: Any) -> Any:
         """One that `build_optimizer` has just assigned counts too."""
         assigned = trainer.scheduler is not self._left_scheduler
-        return _checked(trainer.scheduler if assigned else self.scheduler)
+        scheduler = trainer.scheduler if assigned else self.scheduler
+        check_scheduler(scheduler, own_scheduler_step(trainer) is not None)
+        return scheduler
 
     def check_used(self, trainer: Any, phases: Sequence[Phase]) -> None:
         if self.scheduler_of(trainer) is not None and all(p.scheduler is None for p in phases):
@@ -62,29 +65,53 @@ class Given:
                 "together, or build it in build_scheduler."
             )
         # By its groups, which a wrapper such as Lookahead shares.
-        used = [phase.optimizer.param_groups for phase in phases]
-        if self.optimizer and not any(self.optimizer.param_groups is groups for groups in used):
+        used = [one.param_groups for phase in phases for one in members_of(phase.optimizer)]
+        own = getattr(members_of(self.optimizer)[0], "param_groups", None)
+        if own is not None and not any(own is groups for groups in used):
             log.warning("The given optimiser is not used, since the trainer builds another.")
 
 
 def refuse_two(config: TrainConfig, optimizer: Any = None, scheduler: Any = None) -> None:
     if optimizer is not None and config.optimizer != DEFAULT_OPTIMIZER:
         raise ConfigError("there is an optimiser in the config and another given. Keep one.")
-    if _checked(scheduler) is not None and "class" in (config.scheduler or {}):
+    if scheduler is not None and "class" in (config.scheduler or {}):
         raise ConfigError("there is a scheduler in the config and another given. Keep one.")
 
 
-def _checked(scheduler: Any) -> Any:
-    if scheduler is not None and not isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
-        try:
-            inspect.signature(scheduler.step).bind()
-        except (AttributeError, TypeError):
-            raise ConfigError(
-                f"the trainer's scheduler is a {type(scheduler).__name__}, which has no step() "
-                "without arguments. self.scheduler is for the learning rate: keep any other kind, "
-                "such as a noise scheduler, under another name."
-            ) from None
-    return scheduler
+def is_factory(given: Any) -> bool:
+    """A class, a `functools.partial` or any function, in place of an instance."""
+    return isinstance(given, type) or (callable(given) and not hasattr(given, "step"))
+
+
+def belongs_to(scheduler: Any, optimizer: Any) -> bool:
+    own = getattr(scheduler, "optimizer", optimizer)
+    return any(own is one for one in (optimizer, *members_of(optimizer)))
+
+
+def own_scheduler_step(trainer: Any) -> Callable[[Any, float | None], None] | None:
+    """Programs had methods of this name before Treadle did, so its arguments must match too."""
+    method = trainer.step_scheduler
+    if not callable(method) or getattr(method, "__module__", None) == "treadle.trainer":
+        return None
+    matches = list(inspect.signature(method).parameters) == ["scheduler", "metric"]
+    return method if matches else None
+
+
+def check_scheduler(scheduler: Any, has_own_step: bool) -> None:
+    known = isinstance(scheduler, lr_scheduler.ReduceLROnPlateau) or hasattr(
+        scheduler, "step_update"
+    )
+    if scheduler is None or known or has_own_step or is_factory(scheduler):
+        return
+    try:
+        inspect.signature(scheduler.step).bind()
+    except (AttributeError, TypeError):
+        raise ConfigError(
+            f"the trainer's scheduler is a {type(scheduler).__name__}, which has no step() "
+            "without arguments. If it is for the learning rate, define step_scheduler(self, "
+            "scheduler, metric). Keep any other kind, such as a noise scheduler, under another "
+            "name."
+        ) from None
 
 
 def note_fit(optimizer: Optimizer, initial: Settings, scheduler: Any, initial_state: Any) -> None:
@@ -107,9 +134,10 @@ def rewind(optimizer: Optimizer) -> None:
 
 def rewind_scheduler(scheduler: Any, optimizer: Optimizer) -> None:
     if scheduler in _schedulers:
-        scheduler.load_state_dict(_schedulers.pop(scheduler))
+        load_scheduler(scheduler, _schedulers.pop(scheduler))
         if hasattr(scheduler, "base_lrs"):
-            scheduler.base_lrs = [group["initial_lr"] for group in optimizer.param_groups]
+            groups = getattr(scheduler, "optimizer", optimizer).param_groups
+            scheduler.base_lrs = [group["initial_lr"] for group in groups]
 
 
 def _was_edited(optimizer: Optimizer) -> bool:

@@ -1,6 +1,6 @@
 """The adapter through which the loop steps, saves and restores an optimiser."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,13 +9,16 @@ from torch import Tensor
 from treadle.errors import ConfigError
 from treadle.optim import fusing, given
 from treadle.optim.phase import Phase
-from treadle.optim.schedulers import SchedulerAdapter
-from treadle.optim.settings import parameters_of, plain, settings_of
+from treadle.optim.schedulers import SchedulerAdapter, SchedulerRules
+from treadle.optim.settings import load_scheduler, parameters_of, plain, settings_of
+from treadle.optim.several import kind_of, members_of
 from treadle.system import torch_private
 from treadle.system.snapshot import Snapshot
 
 # Activation checkpointing may be turned on within a run, and leaves the model's keys alone.
 _WRAPPER = "_checkpoint_wrapped_module."
+#: Stands for `on_fit_start`, among the epochs at whose start groups were added.
+BEFORE_EPOCHS = -1
 
 
 class OptimizerAdapter:
@@ -24,28 +27,75 @@ class OptimizerAdapter:
     Support for a new kind of optimiser goes here, unless it changes how the gradient is made.
     """
 
-    def __init__(self, phase: Phase, known: Mapping[str, Tensor]) -> None:
+    def __init__(self, phase: Phase, known: Mapping[str, Tensor], rules: SchedulerRules) -> None:
         self.raw: Any = phase.optimizer
         self.name = phase.name
+        self.members = members_of(self.raw)
+        #: Schedule-free ones, which keep other weights for evaluation than for training.
+        self.with_modes = [m for m in self.members if hasattr(m, "train") and hasattr(m, "eval")]
+        self._known = {name.replace(_WRAPPER, ""): param for name, param in known.items()}
         given.rewind(self.raw)
-        self.scheduler = SchedulerAdapter(phase.scheduler, self.raw, phase.frequency)
+        self.switch("train")
+        self.scheduler = SchedulerAdapter(phase.scheduler, self.raw, phase.frequency, rules)
         #: The settings before any schedule has acted on them.
         self.initial = settings_of(self.raw)
+        #: For each of the last groups, if hooks have added any, the epoch at whose start that was.
+        self.added: list[int] = []
+        _move_state_to_parameters(self.raw)
+        self._index()
+
+    def _index(self) -> None:
         self.params = parameters_of(self.raw)
         #: Each group's parameters by name. One that is in no module goes by place and shape.
-        self.names = _names(self.raw, known)
-        _move_state_to_parameters(self.raw)
+        self.names = _names(self.raw, self._known)
         self._strides = fusing.match_layouts(self.raw) if fusing.is_fused(self.raw) else None
 
     def __str__(self) -> str:
         schedule = f" ({self.scheduler})" if self.scheduler.raw else ""
-        return type(self.raw).__name__ + schedule
+        return kind_of(self.raw) + schedule
+
+    def switch(self, mode: str) -> None:
+        for member in self.with_modes:
+            getattr(member, mode)()
+
+    def take_up_groups(self, epoch: int) -> None:
+        """Follows a starting hook, which may have called `add_param_group`."""
+        before, known = len(self.initial), set(map(id, self._known.values()))
+        if len(self.raw.param_groups) <= before:
+            return
+        if list(map(id, parameters_of(self.raw)[: len(self.params)])) != list(map(id, self.params)):
+            raise ConfigError("of several optimisers, only the last can be given more groups.")
+        if not known.issuperset(map(id, parameters_of(self.raw)[len(self.params) :])):
+            raise ConfigError(
+                "add_param_group needs parameters that the trainer held when fit began, or the "
+                "run could not resume. Make their module beforehand."
+            )
+        self.scheduler.take_up_groups(before)
+        self.initial += settings_of(self.raw)[before:]
+        self.added += [epoch] * (len(self.raw.param_groups) - before)
+        self._index()
+
+    def add_saved_groups(self, saved: Mapping[str, Any]) -> None:
+        """Those that hooks had added by the time of a checkpoint."""
+        added, have = saved.get("added", []), len(self.initial)
+        if have == len(saved["names"]) - len(added):
+            for names, settings in zip(saved["names"][have:], saved["initial"][have:], strict=True):
+                params = [self._known[name] for name in names if name in self._known]
+                self.raw.add_param_group(plain(settings) | {"params": params})
+            self.take_up_groups(BEFORE_EPOCHS)
+        self.added = list(added)
+
+    def hide_groups_since(self, epoch: int) -> None:
+        """From a starting hook that is repeated, and will add them again. A snapshot undoes it."""
+        if hidden := sum(added >= epoch for added in self.added):
+            del self.members[-1].param_groups[-hidden:]
 
     def trainable(self) -> list[Tensor]:
         if sum([len(group["params"]) for group in self.raw.param_groups]) != len(self.params):
             raise ConfigError(
                 "the optimiser's parameters changed during the run, which could then not resume. "
-                "Give it all of them from the start, and thaw some later with requires_grad_."
+                "Call add_param_group in on_epoch_start, or give it all of them from the start "
+                "and thaw some later with requires_grad_."
             )
         params = [param for param in self.params if param.requires_grad]
         if not params:
@@ -58,17 +108,16 @@ class OptimizerAdapter:
         return [rate.clone() if isinstance(rate, Tensor) else rate for rate in rates]
 
     def step(self) -> None:
-        if self._strides is None:
-            torch_private.step(self.raw)
-            return
-        self._follow_layouts()
-        if type(self.raw) is torch.optim.SGD:
-            fusing.start_momentum(self.raw)
-        if torch_private.has_step_pre_hooks(self.raw):  # They may assign too, so ours runs last.
-            with self.raw.register_step_pre_hook(self._follow_layouts):
-                self.raw.step()
-        else:
-            torch_private.step(self.raw)
+        if self._strides is not None:
+            self._follow_layouts()
+        for member in self.members:
+            if self._strides is not None and type(member) is torch.optim.SGD:
+                fusing.start_momentum(member)
+            if self._strides is not None and torch_private.has_step_pre_hooks(member):
+                with member.register_step_pre_hook(self._follow_layouts):  # They may assign too.
+                    member.step()
+            else:
+                torch_private.step(member)
 
     def step_unless(self, found_inf: Tensor | None, grad_scale: Tensor | None) -> None:
         """For a fused optimiser, which reads these two as GradScaler would set them."""
@@ -88,13 +137,21 @@ class OptimizerAdapter:
 
     def snapshot(self, on_host: bool = True) -> Snapshot:
         """The settings, the state and the scheduler's position."""
-        snapshot = Snapshot(on_host).tree(self.raw.state)
+        snapshot = Snapshot(on_host)
+        for one in [*self.members, *self.wrapped().values()]:
+            snapshot.tree(one.state)
+            snapshot.on_restore(one.param_groups.__setitem__, slice(None), list(one.param_groups))
         for group in self.raw.param_groups:
             snapshot.on_restore(group.update, dict(group))
             snapshot.tree(tuple(value for key, value in group.items() if key != "params"))
         if self.scheduler.initial is not None:
-            snapshot.on_restore(self.scheduler.raw.load_state_dict, self.scheduler.state())
+            snapshot.on_restore(load_scheduler, self.scheduler.raw, self.scheduler.state())
         return snapshot
+
+    def wrapped(self) -> dict[str, Any]:
+        """The optimisers inside it with a state of their own, such as SAM's, by attribute."""
+        held = {n: x for n, x in vars(self.raw).items() if isinstance(x, torch.optim.Optimizer)}
+        return {n: x for n, x in held.items() if n[0] != "_" and x.state is not self.raw.state}
 
     def dtypes(self) -> list[str]:
         return sorted({str(param.dtype) for param in self.params})
@@ -102,8 +159,11 @@ class OptimizerAdapter:
     def state_dict(self) -> dict[str, Any]:
         """`resuming.load` reads it back."""
         state = self.raw.state_dict()
+        wrapped = {name: one.state_dict()["state"] for name, one in self.wrapped().items()}
         return {
-            "class": type(self.raw).__name__,
+            **({"wrapped": wrapped} if wrapped else {}),
+            **({"added": self.added} if self.added else {}),
+            "class": kind_of(self.raw),
             "optimizer": state | {"param_groups": plain(state["param_groups"])},
             "names": self.names,
             "dtypes": self.dtypes(),
@@ -116,6 +176,16 @@ class OptimizerAdapter:
 
     def close(self) -> None:
         given.note_fit(self.raw, self.initial, self.scheduler.raw, self.scheduler.initial)
+
+
+def evaluation_weights(optimizers: Sequence[OptimizerAdapter]) -> Snapshot:
+    """Switch schedule-free optimisers to eval. The snapshot gives the very same bits back."""
+    before = Snapshot()
+    for optimizer in optimizers:
+        if optimizer.with_modes:
+            before.values(optimizer.params).on_restore(optimizer.switch, "train")
+            optimizer.switch("eval")
+    return before
 
 
 def _move_state_to_parameters(optimizer: Any) -> None:
@@ -131,7 +201,7 @@ def _move_state_to_parameters(optimizer: Any) -> None:
 
 
 def _names(optimizer: Any, known: Mapping[str, Tensor]) -> list[list[str]]:
-    names = {id(param): name.replace(_WRAPPER, "") for name, param in known.items()}
+    names = {id(param): name for name, param in known.items()}
     return [
         [names.get(id(p)) or f"#{n} {tuple(p.shape)}" for n, p in enumerate(group["params"])]
         for group in optimizer.param_groups

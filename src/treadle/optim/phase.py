@@ -5,16 +5,18 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from torch.optim import Optimizer
-
 from treadle.config.schema import convert
 from treadle.config.values import FREQUENCIES, Count, Positive
 from treadle.errors import ConfigError, suggest
+from treadle.optim.several import as_one, members_of
 
 
 @dataclass
 class Phase:
-    """Runs on steps where `step % every == 0`.
+    """Runs on steps where `step % every == 0`, or else where `when(step)` is true.
+
+    `optimizer` may be a list. With `closure`, its `step` gets a function that makes the window's
+    gradient again.
 
     `grad_clip` defaults to the config's. `scheduler` is stepped at its `frequency`: each `step`
     (the default), `epoch`, or `validation` (the default for a plateau scheduler).
@@ -24,18 +26,21 @@ class Phase:
     """
 
     name: str
-    optimizer: Optimizer
+    optimizer: Any
     every: int = 1
     grad_clip: float | None = None
     _: KW_ONLY
     scheduler: Any = None
     frequency: str | None = None
     double_backward: bool = False
+    closure: bool = False
+    when: Callable[[int], bool] | None = None
     embed: Callable[[Any], Any] | None = None
     joint_loss: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
         where = f"Phase({self.name})"
+        self.optimizer = as_one(self.optimizer)
         if not hasattr(self.optimizer, "param_groups"):
             raise ConfigError(
                 f"phase '{self.name}' needs an optimiser, but got {self.optimizer!r:.80}. Pass an "
@@ -43,11 +48,18 @@ class Phase:
             )
         if (self.embed is None) != (self.joint_loss is None):
             raise ConfigError(f"{where} needs both embed and joint_loss, or neither.")
+        members = members_of(self.optimizer)
+        if len(members) > 1 and (self.closure or any(map(needs_closure, members))):
+            raise ConfigError(f"{where} cannot hand a closure to one of several optimisers.")
         self.every = convert(Count, self.every, f"{where}.every")
         self.grad_clip = convert(Positive | None, self.grad_clip, f"{where}.grad_clip")
         if self.frequency not in (None, *FREQUENCIES):
             advice = suggest(self.frequency, FREQUENCIES)
             raise ConfigError(f"bad value {self.frequency!r} for '{where}.frequency'. {advice}")
+
+    @property
+    def has_closure(self) -> bool:
+        return self.closure or needs_closure(self.optimizer)
 
 
 def needs_closure(optimizer: Any) -> bool:

@@ -15,18 +15,21 @@ from treadle.errors import CheckpointError, listing
 from treadle.optim import fusing
 from treadle.optim.optimizers import OptimizerAdapter
 from treadle.optim.phase import needs_closure
-from treadle.optim.settings import MECHANICS, assign, same
+from treadle.optim.settings import MECHANICS, assign, load_scheduler, same
+from treadle.optim.several import kind_of
 
 _AFRESH = "Use a new run_dir with init_from to keep only the weights."
 
 
 def align(saved: dict[str, Any], optimizer: OptimizerAdapter) -> None:
     """Refuse a saved state that does not fit, and order it by name. Torch goes by position."""
-    kind, names = type(optimizer.raw).__name__, optimizer.names
+    kind = kind_of(optimizer.raw)
     if saved["class"] != kind:
         raise CheckpointError(
             f"'optimizer.class' cannot change from {saved['class']} to {kind}. {_AFRESH}"
         )
+    optimizer.add_saved_groups(saved)
+    names = optimizer.names
     if saved["names"] == names:
         return
     pairs = itertools.zip_longest(saved["names"], names, fillvalue=())
@@ -35,7 +38,7 @@ def align(saved: dict[str, Any], optimizer: OptimizerAdapter) -> None:
             "the optimiser's parameters and groups ('optimizer.groups') cannot change in a run, "
             f"but did for {listing(sorted(moved))}. {_AFRESH}"
         )
-    if needs_closure(optimizer.raw):  # Its history is of all parameters, joined in their order.
+    if needs_closure(optimizer.raw) or saved.get("wrapped"):  # Its state goes by their order.
         raise CheckpointError(f"the order of {kind}'s parameters cannot change. {_AFRESH}")
     place = {name: index for index, name in enumerate(itertools.chain(*names))}
     before, state = list(itertools.chain(*saved["names"])), saved["optimizer"]["state"]
@@ -76,6 +79,8 @@ def load(
     before, now = saved["initial_scheduler"] or {}, scheduler.initial or {}
     # Versions of torch differ in which keys there are.
     edited = {k: v for k, v in now.items() if k in before and _text(v) != _text(before[k])}
+    if optimizer.added and isinstance(saved["scheduler"], dict):  # Their lists have grown since.
+        edited = {k: v for k, v in edited.items() if not isinstance(v, list)}
     same_kind = str(scheduler) == saved["scheduler_class"]
     # A function of the user's is in no state, and may go by `total_steps`.
     may_differ = length_changed and "lr_lambdas" in repr(now)
@@ -83,7 +88,7 @@ def load(
     if not (unchanged or (same_kind and scheduler.on_plateau)):
         _run_schedule_from_start(optimizer, position)
     elif scheduler.initial is not None:
-        scheduler.raw.load_state_dict(saved["scheduler"] | edited if edited else saved["scheduler"])
+        load_scheduler(scheduler.raw, saved["scheduler"] | edited if edited else saved["scheduler"])
     if not unchanged:
         changes.append(f"scheduler: now {scheduler}, at the saved position")
     return list(dict.fromkeys(changes))
@@ -99,7 +104,14 @@ def _load_optimizer(
 ) -> None:
     raw = optimizer.raw
     before = [dict(group) for group in raw.param_groups]
+    wrapped = optimizer.wrapped()
+    sharing = [one for one in wrapped.values() if one.param_groups is raw.param_groups]
+    for name, state in saved.get("wrapped", {}).items():
+        if name in wrapped:
+            wrapped[name].load_state_dict(wrapped[name].state_dict() | {"state": state})
     raw.load_state_dict({**saved["optimizer"], "param_groups": groups})
+    for one in sharing:
+        one.param_groups = raw.param_groups
     for group, old in zip(raw.param_groups, before, strict=True):
         for key in group.keys() & old.keys():  # Loading has replaced settings that are tensors.
             assign(old, key, group[key])
@@ -132,4 +144,4 @@ def _run_schedule_from_start(optimizer: OptimizerAdapter, position: Mapping[str,
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             for _ in range(count):
-                scheduler.step()
+                scheduler.step(replaying=True)

@@ -1,5 +1,6 @@
 """Warm-up, hold and decay, for optimiser settings and for scalars of the user's own."""
 
+import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,8 +11,10 @@ from treadle.config.options import ScheduleConfig
 from treadle.errors import ConfigError, listing
 from treadle.optim.optimizers import OptimizerAdapter
 from treadle.optim.settings import assign
+from treadle.optim.several import kind_of
 from treadle.state import State
 
+log = logging.getLogger(__name__)
 OPTIMIZER_SETTINGS = ("lr", "weight_decay", "momentum", "beta1")
 
 
@@ -104,7 +107,7 @@ class Schedules:
         #: kind would have reached, less the true one.
         self.offset = 0.0
         self._named: list[tuple[str, Curve, float]] = []
-        self._settings: list[tuple[str, Curve, float, Any, list[float]]] = []
+        self._settings: list[tuple[str, Curve, float, OptimizerAdapter, float]] = []
         for given, config in configs.items():
             curve = self._curves[given] = Curve(given, config, length)
             if (name := given.lower()) not in OPTIMIZER_SETTINGS:
@@ -116,9 +119,12 @@ class Schedules:
                 self._named.append((given, curve, config.peak))
                 continue
             for owner in optimizers:
-                usual, ratios = _ratios(name, owner)
+                usual = _usual(name, owner)
                 peak = usual if config.peak is None else config.peak
-                self._settings.append((name, curve, peak, owner.raw, ratios))
+                self._settings.append((name, curve, peak, owner, usual))
+        #: Whether an edit that is about to be undone is still to be warned of.
+        self.warns = False
+        self._rates: dict[int, Any] = {}
 
     def settings(self) -> dict[str, float]:
         """For the log: the values of the user's own scalars."""
@@ -152,25 +158,53 @@ class Schedules:
                     continue
             curve.parts = [part * ratio if curve.unit == "steps" else part for part in parts]
 
-    def apply(self, state: State) -> None:
+    def apply(self, state: State, after_step: bool = False) -> None:
         def count(unit: str) -> float:
             return state.count(unit) + (self.offset if unit == "steps" else 0)
 
         for name, curve, peak in self._named:
             self._values[name] = curve.value(count, peak)
-        for name, curve, peak, optimizer, ratios in self._settings:
+        for name, curve, peak, owner, usual in self._settings:
             value = self._values[name] = curve.value(count, peak)
-            for group, ratio in zip(optimizer.param_groups, ratios, strict=False):
-                if name == "beta1":
-                    assign(group, "betas", (value * ratio, *group["betas"][1:]))
-                else:
-                    assign(group, name, value * ratio)
+            for group, initial in zip(owner.raw.param_groups, owner.initial, strict=False):
+                if _key(name) not in initial:  # One of several optimisers may have no such setting.
+                    continue
+                own = value * _ratio(name, initial, usual)
+                if name == "lr" and self.warns:
+                    self._warn_if_edited(group, own, after_step)
+                assign(group, _key(name), (own, *group["betas"][1:]) if name == "beta1" else own)
+
+    def _warn_if_edited(self, group: dict[str, Any], rate: float, after_step: bool) -> None:
+        left, self._rates[id(group)] = self._rates.get(id(group)), rate
+        if after_step and isinstance(group["lr"], float) and left not in (None, group["lr"]):
+            self.warns = False
+            log.warning(
+                "A learning rate was edited, but schedules.lr sets it anew at each step. For a "
+                "lasting ratio, give the group its rate from the start, or in add_param_group."
+            )
 
 
-def _ratios(name: str, owner: OptimizerAdapter) -> tuple[float, list[float]]:
-    """The value that a schedule speaks of, and each group's own as a multiple of it."""
-    kind, key = type(owner.raw).__name__, "betas" if name == "beta1" else name
-    if any(key not in group for group in owner.initial):
+def _key(name: str) -> str:
+    return "betas" if name == "beta1" else name
+
+
+def _read(name: str, group: Mapping[str, Any]) -> float:
+    return float(group["betas"][0] if name == "beta1" else group[name])
+
+
+def _ratio(name: str, group: Mapping[str, Any], usual: float) -> float:
+    """A group's own value, as a multiple of the one that a schedule speaks of."""
+    ratio = _read(name, group) / usual if usual else 1.0
+    # timm leaves its layer decay to the scheduler. Others have applied it already.
+    scale = group.get("lr_scale", 1.0) if name == "lr" else 1.0
+    return ratio if math.isclose(ratio, scale) else float(ratio * scale)
+
+
+def _usual(name: str, owner: OptimizerAdapter) -> float:
+    """The value that a schedule speaks of."""
+    own = [_read(name, group) for group in owner.initial if _key(name) in group]
+    if not own:
+        kind = kind_of(owner.raw)
         raise ConfigError(f"'schedules.{name}' cannot apply: {kind} has no setting '{name}'.")
     scheduler = owner.scheduler.raw
     cycled = name in ("momentum", "beta1") and getattr(scheduler, "cycle_momentum", False)
@@ -179,18 +213,11 @@ def _ratios(name: str, owner: OptimizerAdapter) -> tuple[float, list[float]]:
             f"'schedules.{name}' and the scheduler {type(scheduler).__name__} would both set "
             f"{name}. Keep one of them."
         )
-
-    def read(group: Mapping[str, Any]) -> float:
-        return float(group[key][0] if name == "beta1" else group[key])
-
-    own = [read(group) for group in owner.initial]
-    default = read(owner.raw.defaults)
+    default = _read(name, owner.raw.defaults) if _key(name) in owner.raw.defaults else 0
     usual = default if default and default in own else max(own)
-    if usual:
-        return usual, [value / usual for value in own]
-    if len(own) > 1:
+    if not usual and len(own) > 1:
         raise ConfigError(
             f"'schedules.{name}' cannot tell which groups it is for, since all have {name} 0. Set "
             f"optimizer.{name} to the peak."
         )
-    return 0.0, [1.0]
+    return usual

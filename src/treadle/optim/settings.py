@@ -1,4 +1,4 @@
-"""An optimiser's settings, such as its learning rate: reading, comparing and setting them."""
+"""An optimiser's settings and a scheduler's state: reading, comparing and setting them."""
 
 import copy
 from typing import Any
@@ -14,6 +14,7 @@ from treadle.data.batches import map_leaves
 Settings = list[dict[str, Any]]
 #: These say how torch computes a step on this machine, so a checkpoint has no say in them.
 MECHANICS = ("param_names", "fused", "foreach", "capturable", "differentiable")
+_HELD = "held scheduler "
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -55,3 +56,43 @@ def _filled(old: Any, new: Any) -> Any:
     if isinstance(old, tuple) and isinstance(new, tuple) and len(old) == len(new):
         return tuple(map(_filled, old, new))
     return new.clone() if isinstance(new, Tensor) else new
+
+
+def _held_schedulers(scheduler: Any) -> dict[str, list[Any]]:
+    """Those in its attributes, as in a warm-up that wraps another."""
+    lists = {n: x if isinstance(x, list | tuple) else [x] for n, x in vars(scheduler).items()}
+    return {
+        name: list(held) for name, held in lists.items() if held and all(map(_is_scheduler, held))
+    }
+
+
+def _is_scheduler(value: Any) -> bool:
+    return all(hasattr(value, name) for name in ("optimizer", "step", "state_dict"))
+
+
+def nested_schedulers(scheduler: Any) -> list[Any]:
+    held = _held_schedulers(scheduler).values() if hasattr(scheduler, "__dict__") else ()
+    return [scheduler, *(x for inner in held for one in inner for x in nested_schedulers(one))]
+
+
+def scheduler_state(scheduler: Any) -> Any:
+    """With that of any scheduler it holds, which `state_dict` leaves out or gives as an object."""
+    if not hasattr(scheduler, "state_dict"):
+        return None
+    state = scheduler.state_dict()
+    for name, held in _held_schedulers(scheduler).items() if isinstance(state, dict) else ():
+        if name not in state or state[name] is getattr(scheduler, name):
+            state = {key: value for key, value in state.items() if key != name}
+            state[_HELD + name] = list(map(scheduler_state, held))
+    return plain(state)
+
+
+def load_scheduler(scheduler: Any, state: Any) -> None:
+    if not isinstance(state, dict):
+        return scheduler.load_state_dict(state)  # type: ignore[no-any-return]
+    scheduler.load_state_dict(
+        plain({k: v for k, v in state.items() if not str(k).startswith(_HELD)})
+    )
+    for name, held in _held_schedulers(scheduler).items():
+        for one, own in zip(held, state.get(_HELD + name, ()), strict=False):
+            load_scheduler(one, own)

@@ -1,7 +1,6 @@
 """One phase's update of the weights. `Updater.update` is the heart of the loop."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -90,6 +89,12 @@ class Updater:
         self._has_fp16 = "fp16" in (config.precision, config.distributed.gradient_dtype) or any(
             param.dtype == torch.float16 for param in self.modules.parameters.values()
         )
+        self.take_up_parameters()
+
+    def take_up_parameters(self) -> None:
+        """A starting hook may have added modules, or parameters to the optimiser."""
+        own = set(map(id, self.optimizer.params))
+        self._other_params = [p for p in self.modules.parameters.values() if id(p) not in own]
         self._complex_params = [param for param in self.optimizer.params if param.is_complex()]
 
     def update(self, window: Window) -> Totals:
@@ -259,7 +264,8 @@ class Updater:
     # What surrounds `update`
 
     def is_due(self) -> bool:
-        return self.state.step % self.phase.every == 0
+        step, when = self.state.step, self.phase.when
+        return step % self.phase.every == 0 if when is None else when(step)
 
     def run(self, window: Window) -> Totals:
         """`update`, with only this phase's parameters taking gradients. `finish` must follow."""
@@ -306,12 +312,6 @@ class Updater:
         """Log the update, once every phase of the step has been run."""
         if totals.skip_reason is None:
             self._log(totals)
-
-    @functools.cached_property
-    def _other_params(self) -> list[Tensor]:
-        """Found at the first update, since `on_fit_start` may add modules."""
-        own = set(map(id, self.optimizer.params))
-        return [param for param in self.modules.parameters.values() if id(param) not in own]
 
     @contextlib.contextmanager
     def _isolation(self) -> Iterator[None]:

@@ -29,6 +29,8 @@ class MetricLogger:
     def __init__(self, state: State, world: World) -> None:
         self._state, self._world = state, world
         self.means = Means()
+        #: Of the training value that is monitored, if one is.
+        self.epoch_means = Means()
         #: What a running step has logged, with weights. It counts only if the step does.
         self.pending: list[tuple[str, Scalar, float]] | None = None
         #: The weight of the batch that is being run.
@@ -53,6 +55,14 @@ class MetricLogger:
             self.progress = Progress(config.progress, self._state.step, total_steps)
         with contextlib.closing(self.progress):
             yield
+
+    def watch(self, name: str | None) -> None:
+        self.means.passing_on = {name: self.epoch_means} if name else {}
+
+    def end_epoch(self) -> dict[str, float]:
+        found = self.epoch_means.compute(self._world)
+        self.epoch_means.clear()
+        return found
 
     def log(self, name: str, value: Any) -> None:
         if self.pending is None:
@@ -125,10 +135,14 @@ class Means:
 
     def __init__(self) -> None:
         self._sums: dict[str, tuple[Scalar, float]] = {}
+        #: Other means, which get the values of some name too.
+        self.passing_on: dict[str, Means] = {}
 
     def add(self, name: str, value: Scalar, weight: float) -> None:
         if isinstance(value, Tensor):
             value = value.to(backends.widest_float(value.device))
+        if name in self.passing_on:
+            self.passing_on[name].add(name, value, weight)
         total, weights = self._sums.get(name, (0.0, 0.0))
         self._sums[name] = total + value * weight, weights + weight
 

@@ -1,13 +1,14 @@
 """The losses and penalties of GANs."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.errors import ConfigError
 from treadle.plugins import Plugin
 
 
@@ -33,10 +34,39 @@ def at_least_fp32(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.element_size() < 4 else tensor
 
 
-def input_gradient(outputs: Tensor, inputs: Tensor) -> Tensor:
+def score_list(output: Any) -> list[Tensor] | None:
+    """The scores in what `discriminate` gave: one for each scale. None if there is no telling."""
+    if isinstance(output, Mapping):
+        output = output["scores"] if "scores" in output else list(output.values())
+    found = [output] if isinstance(output, Tensor) else list(output)
+    return found if all(isinstance(scores, Tensor) for scores in found) else None
+
+
+def scores_of(output: Any) -> list[Tensor]:
+    if not (found := score_list(output)):
+        raise ConfigError(
+            "cannot tell which part of discriminate's output are scores. Return a tensor, a list "
+            "of them, or a dict that has those under 'scores'."
+        )
+    return found
+
+
+def mean_over(function: Callable[[Tensor], Tensor], output: Any) -> Tensor:
+    """Each scale counts the same, whatever its size."""
+    means = [function(scores).mean() for scores in scores_of(output)]
+    return means[0] if len(means) == 1 else torch.stack(means).mean()
+
+
+def total_score(output: Any) -> Tensor:
+    first, *others = scores_of(output)
+    return sum((scores.sum() for scores in others), first.sum()) if others else first
+
+
+def input_gradient(outputs: Tensor, *inputs: Tensor) -> Tensor:
     """One row for each sample. It is taken apart from the loss, so no loss scale touches it."""
-    (gradient,) = torch.autograd.grad(outputs.sum(), inputs, create_graph=True)
-    return at_least_fp32(gradient).reshape(len(gradient), -1)
+    gradients = torch.autograd.grad(outputs.sum(), inputs, create_graph=True)
+    rows = [at_least_fp32(gradient).reshape(len(gradient), -1) for gradient in gradients]
+    return rows[0] if len(rows) == 1 else torch.cat(rows, 1)
 
 
 def gradient_penalty(score: Callable[[Tensor], Tensor], real: Tensor, fake: Tensor) -> Tensor:

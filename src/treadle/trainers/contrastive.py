@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from treadle.checkpoint.attributes import find_modules
 from treadle.compute.calling import inherits
@@ -46,12 +45,10 @@ class ContrastiveTrainer(Trainer):
         output = self.embed(batch)
         return tuple(output) if isinstance(output, list) else output
 
-    def build_optimizer(self) -> Optimizer:
+    def build_optimizer(self) -> Any:
         """Over the model, and what else the trainer holds that is trainable, like a temperature."""
-        if self.optimizer is not None:
-            return super().build_optimizer()
         held = {n: m for n, m in find_modules(vars(self), ()).items() if not n.startswith("_")}
-        return factory.build_optimizer(self.config.optimizer, self.model, besides=held)
+        return factory.optimizer_for(self.config, self.optimizer, self.model, held)
 
     def phases(self) -> list[Phase]:
         if not inherits(self.train_step, Trainer):

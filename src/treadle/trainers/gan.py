@@ -1,19 +1,23 @@
 """A GAN as two phases of the ordinary loop."""
 
-from collections.abc import Callable, Iterable, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from treadle.compute.calling import inherits
+from treadle.compute.calling import inherits, loss_and_terms
+from treadle.compute.modules import Modules
 from treadle.config.loading import ConfigSource
+from treadle.config.options import later
 from treadle.data import batches, opening
 from treadle.errors import ConfigError, listing
 from treadle.loop.checks import check_model
 from treadle.loop.monitor import main_mode
-from treadle.optim import factory
+from treadle.optim import factory, given
 from treadle.optim.phase import Phase
+from treadle.optim.several import as_one
 from treadle.plugins import Plugin
 from treadle.trainer import Loader, Trainer, ValidLoaders
 from treadle.trainers import adversarial
@@ -43,6 +47,8 @@ class GANTrainer(Trainer):
         *,
         evaluate: Evaluate | None = None,
         callbacks: Iterable[Any] = (),
+        g_optimizer: Any = None,
+        d_optimizer: Any = None,
     ) -> None:
         _check_networks(generator, discriminator)
         both = nn.ModuleDict({"generator": generator, "discriminator": discriminator})
@@ -52,6 +58,7 @@ class GANTrainer(Trainer):
             raise ConfigError("evaluate is called with each validation set. Pass a valid_loader.")
         if inherits(self.generate, GANTrainer) and inherits(self.latents, GANTrainer):
             self.__latent_dim()
+        self.__given = {"g": g_optimizer, "d": d_optimizer}
         self.__plugin = _GeneratorPlugin(evaluate)
         if self.config.path_length:
             self.path_length = adversarial.PathLength(self.config.path_length_decay)
@@ -60,8 +67,8 @@ class GANTrainer(Trainer):
 
     # Small overrides, for conditional and image-to-image GANs
 
-    def real(self, batch: Any) -> Tensor:
-        """The part of the batch that the generator imitates."""
+    def real(self, batch: Any) -> Any:
+        """The part of the batch that the generator imitates. It may be a list of scales."""
         real = batch[0] if isinstance(batch, list | tuple) else batch
         if not isinstance(real, Tensor):
             raise ConfigError(
@@ -72,29 +79,33 @@ class GANTrainer(Trainer):
 
     def latents(self, batch: Any) -> Tensor:
         """Normal latents for a batch. Path length and truncation act on what this returns."""
-        real = self.real(batch)
+        real = _tensors(self.real(batch))[0]
         dtype = next(self.generator.parameters()).dtype
         drawn = torch.randn(len(real), self.__latent_dim(), device=real.device, dtype=dtype)
         return self.__watched(drawn)
 
-    def generate(self, batch: Any) -> Tensor:
+    def generate(self, batch: Any) -> Any:
+        """Samples; or a list, a tuple or a dict with several scales, or with extras."""
         self.__latents = None
         latents = self.latents(batch)  # An override may draw its own, without super().
-        fake: Tensor = self.generator(
-            self.__watched(latents) if self.__latents is None else latents
-        )
-        return fake
+        return self.generator(self.__watched(latents) if self.__latents is None else latents)
 
-    def discriminate(self, samples: Tensor, batch: Any) -> Tensor:
-        scores: Tensor = self.discriminator(samples)
-        return scores
+    def discriminate(self, samples: Any, batch: Any) -> Any:
+        """Scores; a list of them; or a dict with those under "scores", beside any features."""
+        if not isinstance(samples, Tensor) and isinstance(real := self.real(batch), Tensor):
+            samples = _like(samples, real)
+        return self.discriminator(samples)
 
-    def discriminator_loss(self, real_scores: Tensor, fake_scores: Tensor) -> Tensor:
+    def discriminator_loss(self, real_scores: Any, fake_scores: Any) -> Any:
         objective = adversarial.OBJECTIVES[self.config.loss]
-        return objective.real(real_scores).mean() + objective.fake(fake_scores).mean()
+        real = adversarial.mean_over(objective.real, real_scores)
+        return real + adversarial.mean_over(objective.fake, fake_scores)
 
-    def generator_loss(self, fake_scores: Tensor, fake: Tensor, batch: Any) -> Tensor:
-        return adversarial.OBJECTIVES[self.config.loss].generator(fake_scores).mean()
+    def generator_loss(self, fake_scores: Any, fake: Any, batch: Any) -> Any:
+        loss = adversarial.mean_over(
+            adversarial.OBJECTIVES[self.config.loss].generator, fake_scores
+        )
+        return torch.zeros_like(loss) if self.__is_alone() else loss
 
     # The two phases
 
@@ -103,10 +114,20 @@ class GANTrainer(Trainer):
         r1_every = config.r1_every if config.r1_gamma else None
         path_every = config.path_length_every if config.path_length else None
         penalised = bool(r1_every or (config.loss == "wasserstein" and config.gp_weight))
-        return [
-            self.__phase("discriminator", 1, r1_every, penalised),
-            self.__phase("generator", config.d_steps, path_every, bool(path_every)),
-        ]
+        first = self.__phase("discriminator", 1, r1_every, penalised)
+        second = self.__phase("generator", config.d_steps, path_every, bool(path_every))
+        if start := later(config, "d_start"):
+            if inherits(self.generator_loss, GANTrainer):
+                raise ConfigError(
+                    "d_start leaves the generator without its adversarial term. Override "
+                    "generator_loss to add another, such as a reconstruction loss."
+                )
+            first.when = lambda step: step >= start
+            second.when = lambda step: step < start or step % second.every == 0
+        return [first, second]
+
+    def __is_alone(self) -> bool:
+        return self.state.phase == "generator" and self.state.step < later(self.config, "d_start")
 
     def __phase(self, name: str, every: int, lazy_every: int | None, penalised: bool) -> Phase:
         config, side, network = self.config, name[0], getattr(self, name)
@@ -115,12 +136,22 @@ class GANTrainer(Trainer):
         section = _DEFAULT_OPTIMIZER
         for layer in (config.optimizer, getattr(config, f"{side}_optimizer")):
             section = layer if "class" in layer else section | layer
-        optimizer = factory.build_optimizer(section, network, f"{side}_optimizer")
+        optimizer = self.__given[side]
+        if optimizer is not None and getattr(config, f"{side}_optimizer"):
+            raise ConfigError(f"there is a {side}_optimizer in the config and another given.")
+        if given.is_factory(optimizer):
+            optimizer = optimizer(list(factory.parameters_to_train(network).values()))
+        elif optimizer is not None and config.lazy_adam:
+            raise ConfigError("lazy_adam does not edit an optimiser of yours. Pass a factory.")
+        optimizer = as_one(optimizer) or factory.build_optimizer(
+            section, network, f"{side}_optimizer"
+        )
         if config.lazy_adam and lazy_every:
             _correct_for_laziness(optimizer, lazy_every)
         clip = getattr(config, f"{side}_grad_clip")
         phase = Phase(name, optimizer, every, clip, double_backward=penalised)
         if section := getattr(config, f"{side}_scheduler"):
+            given.rewind(optimizer)
             phase.scheduler = self.__scheduler(section, optimizer, f"{side}_scheduler")
             phase.frequency = section.get("frequency")
         return phase
@@ -137,11 +168,16 @@ class GANTrainer(Trainer):
             return self.__discriminator_step(batch)
         self.__latents = None
         fake = self.generate(batch)
-        values = {"loss": self.generator_loss(self.__scores(fake, batch), fake, batch)}
+        with _as_onlooker(self.discriminator) if self.__is_alone() else contextlib.nullcontext():
+            scores = self.__scores(fake, batch)
+        loss, values = loss_and_terms(self.generator_loss(scores, fake, batch), "generator_loss")
+        values["loss"] = loss
         if self.__path_length_due():
             if self.__latents is None:
                 raise ConfigError("path_length needs generate to draw with GANTrainer's latents.")
-            penalty = values["path_length"] = self.path_length.penalty(fake, self.__latents)
+            penalty = values["path_length"] = self.path_length.penalty(
+                _like(fake, self.real(batch)), self.__latents
+            )
             weight = self.config.path_length * self.config.path_length_every
             values["loss"] = values["loss"] + weight * penalty
         return values
@@ -151,21 +187,28 @@ class GANTrainer(Trainer):
         with torch.no_grad():
             fake = _checked(self.generate(batch), real)
         if r1_due := bool(config.r1_gamma) and self.state.step % config.r1_every == 0:
-            real = real.detach().requires_grad_()
+            real = batches.map_tensors(lambda x: x.detach().requires_grad_(), real)
         real_scores, fake_scores = self.__scores(real, batch), self.__scores(fake, batch)
-        loss = self.discriminator_loss(real_scores, fake_scores)
-        values = {
-            "real_score": real_scores.detach().mean(),
-            "fake_score": fake_scores.detach().mean(),
-        }
+        output = self.discriminator_loss(real_scores, fake_scores)
+        loss, values = loss_and_terms(output, "discriminator_loss")
+        if adversarial.score_list(real_scores):
+            values["real_score"] = adversarial.mean_over(Tensor.detach, real_scores)
+            values["fake_score"] = adversarial.mean_over(Tensor.detach, fake_scores)
         if r1_due:
-            values["r1"] = adversarial.input_gradient(real_scores, real).square().sum(1).mean()
+            slopes = adversarial.input_gradient(
+                adversarial.total_score(real_scores), *_tensors(real)
+            )
+            values["r1"] = slopes.square().sum(1).mean()
             loss = loss + config.r1_gamma * config.r1_every / 2 * values["r1"]
         if config.loss == "wasserstein" and config.gp_weight:
-            penalty = adversarial.gradient_penalty(lambda x: self.__scores(x, batch), real, fake)
+            if not isinstance(real, Tensor):
+                raise ConfigError("the gradient penalty needs real(batch) to be one tensor.")
+            penalty = adversarial.gradient_penalty(
+                lambda x: adversarial.total_score(self.__scores(x, batch)), real, _like(fake, real)
+            )
             loss, values["gradient_penalty"] = loss + config.gp_weight * penalty, penalty
         if config.drift:
-            values["drift"] = real_scores.square().mean()
+            values["drift"] = adversarial.mean_over(torch.square, real_scores)
             loss = loss + config.drift * values["drift"]
         return values | {"loss": loss}
 
@@ -173,20 +216,24 @@ class GANTrainer(Trainer):
         real = self.real(batch)
         fake = _checked(self.generate(batch), real)
         real_scores, fake_scores = self.__scores(real, batch), self.__scores(fake, batch)
-        return {
-            "discriminator_loss": self.discriminator_loss(real_scores, fake_scores),
-            "generator_loss": self.generator_loss(fake_scores, fake, batch),
-        }
+        values = {}
+        for side, output in (
+            ("discriminator", self.discriminator_loss(real_scores, fake_scores)),
+            ("generator", self.generator_loss(fake_scores, fake, batch)),
+        ):
+            values[f"{side}_loss"], terms = loss_and_terms(output, f"{side}_loss")
+            values |= {f"{side}/{name}": term for name, term in terms.items()}
+        return values
 
     def predict_step(self, batch: Any) -> Any:
         return self.generate(batch)
 
     def batch_weight(self, batch: Any) -> Any:
-        return len(self.real(batch))
+        return len(_tensors(self.real(batch))[0])
 
     def log_pictures(self, batch: Any, name: str) -> None:
         """The latents are the same each time, since pictures are drawn under one seed."""
-        real = self.real(batch)
+        real = max(_tensors(self.real(batch)), key=Tensor.numel)
         if real.ndim != 4 or real.shape[1] not in (1, 3):
             return
         span = (-1.0, 1.0) if real.is_floating_point() and real.min() < 0 else None
@@ -198,7 +245,7 @@ class GANTrainer(Trainer):
 
             self.__truncation = self.config.truncation
             try:
-                return self.generate(batches.map_tensors(take, batch)).float()
+                return _like(self.generate(batches.map_tensors(take, batch)), real).float()
             finally:
                 self.__truncation = 1.0
 
@@ -215,8 +262,8 @@ class GANTrainer(Trainer):
             self.__latents = self.__latents.detach().requires_grad_()
         return self.__latents
 
-    def __scores(self, samples: Tensor, batch: Any) -> Tensor:
-        return adversarial.at_least_fp32(self.discriminate(samples, batch))
+    def __scores(self, samples: Any, batch: Any) -> Any:
+        return batches.map_tensors(adversarial.at_least_fp32, self.discriminate(samples, batch))
 
     def __latent_dim(self) -> int:
         if self.config.latent_dim is None:
@@ -254,13 +301,36 @@ def _refuse_replaced_networks(trainer: GANTrainer) -> None:
             )
 
 
-def _checked(fake: Tensor, real: Tensor) -> Tensor:
-    if fake.shape != real.shape:
+def _tensors(output: Any) -> list[Tensor]:
+    return (
+        [output]
+        if type(output) is Tensor
+        else [x for x in batches.leaves(output) if isinstance(x, Tensor)]
+    )
+
+
+def _like(fake: Any, real: Any) -> Tensor:
+    """The samples among what `generate` gave: its first tensor of the real ones' shape."""
+    shape = max(_tensors(real), key=Tensor.numel).shape[1:]
+    found = _tensors(fake)
+    return next((tensor for tensor in found if tensor.shape[1:] == shape and tensor.ndim), found[0])
+
+
+def _checked(fake: Any, real: Any) -> Any:
+    made, wanted = _like(fake, real).shape, max(_tensors(real), key=Tensor.numel).shape
+    if made != wanted:
         raise ConfigError(
-            f"the generator made samples of shape {tuple(fake.shape)}, but the real ones have "
-            f"shape {tuple(real.shape)}. Change the generator's output, or define real(batch)."
+            f"the generator made samples of shape {tuple(made)}, but the real ones have "
+            f"shape {tuple(wanted)}. Change the generator's output, or define real(batch)."
         )
     return fake
+
+
+@contextlib.contextmanager
+def _as_onlooker(network: nn.Module) -> Iterator[None]:
+    """It passes no gradient on, and its statistics stay as they are."""
+    with Modules({"network": network}).eval(), torch.no_grad():
+        yield
 
 
 def _check_networks(generator: nn.Module, discriminator: nn.Module) -> None:

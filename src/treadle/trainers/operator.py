@@ -7,11 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from treadle.checkpoint.files import ATTRIBUTE
 from treadle.checkpoint.finding import saved_modules
-from treadle.compute.calling import Signatures, check_loss, inherits, named_functions
+from treadle.compute.calling import (
+    Signatures,
+    check_loss,
+    inherits,
+    loss_and_terms,
+    named_functions,
+)
 from treadle.config.loading import ConfigSource
 from treadle.data import batches
 from treadle.data.opening import named_sets
@@ -46,7 +51,7 @@ class OperatorTrainer(Trainer):
         valid_loader: ValidLoaders | None = None,
         config: ConfigSource = None,
         *,
-        optimizer: Optimizer | None = None,
+        optimizer: Any = None,
         scheduler: Any = None,
         callbacks: Iterable[Any] = (),
         loss: Any = None,
@@ -91,11 +96,13 @@ class OperatorTrainer(Trainer):
             self.regularizer.reset()
         surrogate = self.__surrogate()
         frames = surrogate.training_frames(batch)
-        loss = _mean([surrogate.score("loss", self.loss, frame) for frame in frames])
+        scored = [_loss_of(surrogate.score("loss", self.loss, frame)) for frame in frames]
+        terms = {name: _mean([values[name] for values in scored]) for name in scored[0]}
+        loss = terms["loss"]
         if self.regularizer is None:
-            return loss
+            return terms if len(terms) > 1 else loss
         penalty = self.regularizer.loss
-        return {"loss": loss + penalty, "data_loss": loss, "regularizer": penalty}
+        return terms | {"loss": loss + penalty, "data_loss": loss, "regularizer": penalty}
 
     def valid_step(self, batch: Any) -> Any:
         surrogate, functions = self.__surrogate(), {"loss": self.loss, **self.metrics}
@@ -103,10 +110,13 @@ class OperatorTrainer(Trainer):
         with torch.set_grad_enabled(self.config.input_gradients):
             for frame in surrogate.valid_frames(batch, self.state.valid_set or ""):
                 for name, function in functions.items():
-                    scores[name].append(surrogate.score(name, function, frame).detach())
+                    value = surrogate.score(name, function, frame)
+                    for key, term in (_loss_of(value) if name == "loss" else {name: value}).items():
+                        if key == name or key not in functions:
+                            scores.setdefault(key, []).append(term.detach())
         values = {name: _mean(found) for name, found in scores.items()}
         if self.state.valid_set in self.config.rollout:
-            for name in self.metrics or scores:
+            for name in self.metrics or ["loss"]:
                 values |= {f"{name}/step{n}": value for n, value in enumerate(scores[name], 1)}
         if inherits(self.log_pictures, OperatorTrainer):  # Another would expect the batch.
             return Illustrated(values, lambda: surrogate.sketch(batch, frame))
@@ -180,6 +190,11 @@ class _OperatorPlugin(Plugin):
             }
             if any(curves.values()):
                 trainer.log_images(f"{name}/rollout_error", fields.error_curves(curves))
+
+
+def _loss_of(value: Any) -> dict[str, Tensor]:
+    loss, terms = loss_and_terms(value, "the loss")
+    return {"loss": loss} | {name: torch.as_tensor(term) for name, term in terms.items()}
 
 
 def _mean(values: list[Tensor]) -> Tensor:

@@ -8,6 +8,7 @@ from treadle.config.values import (
     Component,
     Count,
     Fraction,
+    Index,
     NonNegative,
     Positive,
     SchedulerSection,
@@ -43,6 +44,7 @@ class GANConfig(TrainConfig):
     lazy_adam: bool = False
     sample_count: Count = 64
     truncation: Positive = 1.0
+    d_start: Index = field(default=0, kw_only=True)
 
 
 @dataclass

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from treadle.compute.calling import Signature, Signatures, pick
+from treadle.data.batches import map_leaves
 from treadle.errors import ConfigError
 
 
@@ -29,7 +30,7 @@ class Scorer(NamedTuple):
             if len(in_order) == 1 and not named:  # As in `loss(output, **batch)`.
                 keys += [self.target_key] if self.loss_keys else batch
         value = function(*in_order, **pick(batch, keys, "the loss's arguments"))
-        return value / len(output) if _sums(function) else value
+        return map_leaves(lambda x: x / len(output), value) if _sums(function) else value
 
     def _positions(self, signature: Signature, batch: Mapping[str, Any]) -> int:
         """2 if the target follows the prediction, and 1 if all else goes by name."""

@@ -4,9 +4,15 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
-from treadle.compute.calling import Signatures, check_loss, inherits, named_functions, pick
+from treadle.compute.calling import (
+    Signatures,
+    check_loss,
+    inherits,
+    loss_and_terms,
+    named_functions,
+    pick,
+)
 from treadle.config.loading import ConfigSource
 from treadle.data import batches
 from treadle.errors import ConfigError, listing, suggest
@@ -38,7 +44,7 @@ class SupervisedTrainer(Trainer):
         valid_loader: ValidLoaders | None = None,
         config: ConfigSource = None,
         *,
-        optimizer: Optimizer | None = None,
+        optimizer: Any = None,
         scheduler: Any = None,
         callbacks: Iterable[Any] = (),
         loss: Any = None,
@@ -127,12 +133,10 @@ class SupervisedTrainer(Trainer):
     def valid_metrics(self) -> Mapping[str, Any]:
         return self.__aggregates
 
-    def build_optimizer(self) -> Optimizer:
+    def build_optimizer(self) -> Any:
         """Over the model, and any parameters that a loss has of its own."""
         learned = {f"losses.{n}": f for n, f in self.losses.items() if isinstance(f, nn.Module)}
-        if self.optimizer is None:
-            return factory.build_optimizer(self.config.optimizer, self.model, besides=learned)
-        return super().build_optimizer()
+        return factory.optimizer_for(self.config, self.optimizer, self.model, learned)
 
     def __forward(self, batch: Any, needs_target: bool = True) -> tuple[Any, Any]:
         if isinstance(batch, Mapping):
@@ -159,10 +163,14 @@ class SupervisedTrainer(Trainer):
     def __losses(self, output: Any, target: Any) -> dict[str, Any]:
         if not self.losses:
             return {"loss": _own_loss(output)}
-        values = {name: loss(_prediction(output), target) for name, loss in self.losses.items()}
+        values: dict[str, Any] = {}
+        logged: dict[str, Any] = {}
+        for name, loss in self.losses.items():
+            values[name], own = loss_and_terms(loss(_prediction(output), target), f"loss '{name}'")
+            logged |= {k if len(self.losses) == 1 else f"{name}/{k}": v for k, v in own.items()}
         weights = self.__factors()
         terms = [v if weights[name] == 1 else weights[name] * v for name, v in values.items()]
-        return values | {"loss": sum(terms[1:], terms[0])}
+        return logged | values | {"loss": sum(terms[1:], terms[0])}
 
 
 def _field(output: Any, name: str) -> Any:

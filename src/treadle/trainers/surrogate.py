@@ -79,7 +79,7 @@ class Surrogate:
         rolled = self.config.rollout.get(set_name)
         return self.roll_out(batch, rolled.horizon) if rolled else [self.apply(batch)]
 
-    def score(self, name: str, function: Any, frame: Frame) -> Tensor:
+    def score(self, name: str, function: Any, frame: Frame) -> Any:
         """A loss or a metric, as a mean over the samples."""
         key, output = self.config.target_key, frame.output
         target = pick(frame.batch, [key], "target_key")[key]
@@ -93,8 +93,7 @@ class Surrogate:
         if self.learning and self._outputs_are_physical:
             output, target = (self.normalizer.encode(key, field) for field in (output, target))
         scorer = Scorer(self.signatures, key, self.config.loss_keys)
-        value: Tensor = scorer.score(f"score {name}", function, output, frame.batch | {key: target})
-        return value
+        return scorer.score(f"score {name}", function, output, frame.batch | {key: target})
 
     def sketch(self, batch: Any, frame: Frame) -> Sketch:
         given = self.as_dict(batch).get(self.layout.window)

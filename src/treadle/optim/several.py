@@ -1,0 +1,92 @@
+"""Several optimisers that share one loss, as one."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch.optim import Optimizer
+
+from treadle.errors import ConfigError
+
+
+class Several(Optimizer):
+    """Its groups are its members' own, so a schedule or a scheduler reaches them all."""
+
+    def __init__(self, members: Sequence[Any]) -> None:
+        # The base class would make groups and a state of its own.
+        self.members, self.defaults = list(members), members[0].defaults
+        params = [id(p) for group in self.param_groups for p in group["params"]]
+        if len(set(params)) < len(params):
+            raise ConfigError("optimisers on one loss share a parameter. Give each its own.")
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        return [group for member in self.members for group in member.param_groups]
+
+    @property
+    def state(self) -> dict[Any, Any]:  # type: ignore[override]
+        return {param: own for member in self.members for param, own in member.state.items()}
+
+    def __getitem__(self, index: int) -> Any:
+        return self.members[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.members)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.members[-1].add_param_group(param_group)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for member in self.members:
+            member.zero_grad(set_to_none)
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for member in self.members:
+            member.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        """As if it were one optimiser, whose parameters are numbered through."""
+        joined: dict[str, Any] = {"state": {}, "param_groups": [], "members": []}
+        for member, start in zip(self.members, self._starts(), strict=False):
+            own = dict(member.state_dict())
+            joined["state"] |= {start + index: state for index, state in own.pop("state").items()}
+            for group in own.pop("param_groups"):
+                joined["param_groups"].append(
+                    group | {"params": [start + i for i in group["params"]]}
+                )
+            joined["members"].append(own)
+        return joined
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        groups = iter(state_dict["param_groups"])
+        for member, rest in zip(self.members, state_dict["members"], strict=True):
+            own = list(itertools.islice(groups, len(member.param_groups)))
+            numbers = [number for group in own for number in group["params"]]
+            state = {n: state_dict["state"][n] for n in numbers if n in state_dict["state"]}
+            member.load_state_dict(rest | {"state": state, "param_groups": own})
+
+    def _starts(self) -> Iterator[int]:
+        sizes = (sum(len(group["params"]) for group in m.param_groups) for m in self.members)
+        return itertools.accumulate(sizes, initial=0)
+
+
+def as_one(given: Any) -> Any:
+    """A list of optimisers as one, which is the same one each time. Anything else as it is."""
+    if not (isinstance(given, list | tuple) and given):
+        return given
+    if not all(hasattr(member, "param_groups") for member in given):
+        raise ConfigError(f"a list of optimisers must hold instances, but is {given!r:.80}.")
+    if len(given) == 1:
+        return given[0]
+    known = vars(given[0]).get("_treadle_several")
+    if known is None or list(map(id, known)) != list(map(id, given)):
+        known = given[0]._treadle_several = Several(given)
+    return known
+
+
+def members_of(optimizer: Any) -> list[Any]:
+    return optimizer.members if isinstance(optimizer, Several) else [optimizer]
+
+
+def kind_of(optimizer: Any) -> str:
+    return " + ".join(type(member).__name__ for member in members_of(optimizer))
