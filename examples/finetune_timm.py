@@ -5,7 +5,8 @@ It has layer decay, mixup, an EMA, and a backbone that thaws after the first epo
 
 import sys
 
-import timm
+import timm.optim
+import timm.scheduler
 import torch
 import torch.nn.functional as F
 from digits import accuracy, load_digits

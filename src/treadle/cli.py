@@ -11,7 +11,7 @@ from treadle import __version__
 from treadle.checkpoint import files
 from treadle.checkpoint.history import earlier_rows
 from treadle.checkpoint.urls import Location, locate, same
-from treadle.errors import CheckpointError, ConfigError, TreadleError, import_extra, listing
+from treadle.errors import CheckpointError, ConfigError, TreadleError, listing
 from treadle.reporting import jsonl, plots
 
 
@@ -40,6 +40,11 @@ def make_parser() -> argparse.ArgumentParser:
     export.add_argument("--which", default="best", help="best (default), last, a set or a metric")
     export.add_argument("--ema", action="store_true", help="the averaged weights")
     export.add_argument("--part", help="an attribute of the trainer, or a submodule of the model")
+    export.add_argument(
+        "--dtype",
+        choices=["fp32", "bf16", "fp16", "float32", "bfloat16", "float16"],
+        help="convert the floating-point tensors",
+    )
     export.set_defaults(action=_export)
     return parser
 
@@ -117,9 +122,7 @@ def _plot(options: argparse.Namespace) -> None:
 
 
 def _export(options: argparse.Namespace) -> None:
-    import torch
-
-    from treadle.checkpoint.finding import read_source, saved_modules, select_weights
+    from treadle.checkpoint import export, finding
 
     out = locate(options.out)
     if same(out, locate(options.run)) or (out.exists() and files.step_of(out.name) is not None):
@@ -128,25 +131,14 @@ def _export(options: argparse.Namespace) -> None:
         )
     if isinstance(out, Path) and not out.parent.is_dir():
         raise ConfigError(f"there is no folder {out.parent} to write to.")
-    content = read_source(options.run, options.which)
-    weights = select_weights(content, str(options.run), options.ema, options.part)
-    if out.name.endswith(".safetensors"):
-        if others := [key for key, value in weights.items() if not isinstance(value, torch.Tensor)]:
-            raise ConfigError(
-                f"safetensors cannot hold '{others[0]}', which is no tensor. Export to .pt."
-            )
-        # It rejects tensors that share memory, as tied weights do.
-        apart = {key: value.contiguous().clone() for key, value in weights.items()}
-        try:
-            data = import_extra("safetensors.torch", "safetensors").save(apart)
-        except (KeyError, ValueError) as error:
-            raise ConfigError(f"safetensors cannot hold {error}. Export to .pt.") from None
-        files.write_atomically(out, lambda file: file.write(data))
-    else:
-        files.write_atomically(out, lambda file: torch.save(weights, file))
+    content = finding.read_source(options.run, options.which)
+    weights = finding.select_weights(content, str(options.run), options.ema, options.part)
+    count = export.write(weights, out, options.dtype)
     step = f" of step {content['step']}" if "step" in content else ""
-    print(f"Wrote {len(weights)} tensors{step} to {out}")
+    print(f"Wrote {count} tensors{step} to {out}")
+    if count < len(weights):
+        print(f"The run did not save its {len(weights) - count} frozen ones (save_frozen: false).")
     if content.get("ema") and not options.ema and options.part is None:
         print("These are the live weights. The run validated their EMA, which --ema gives.")
-    if options.part is None and (others := saved_modules(content)):
+    if options.part is None and (others := finding.saved_modules(content)):
         print(f"Left out: {listing(others)}. Export each with --part.")

@@ -18,7 +18,7 @@ from treadle.data.stream import Counts, Window
 from treadle.distributed import world
 from treadle.distributed.reducers import Totals
 from treadle.errors import ConfigError
-from treadle.loop import build, checks, failures, starting_hooks, trials
+from treadle.loop import build, checks, failures, final_weights, starting_hooks, trials
 from treadle.loop.checkpointer import Checkpointer
 from treadle.loop.monitor import main_mode
 from treadle.loop.run import Carryover, Run
@@ -99,10 +99,12 @@ class Trainer:
         return self.train_step(batch)
 
     def predict_step(self, batch: Any) -> Any:
-        """Return one batch's output. By default, the model's for the batch's first element."""
+        """Return one batch's output. By default, the model's for the inputs that it needs."""
         if isinstance(batch, Mapping):
             return Signature(self.model).call_with_its_keys(self.model, batch)
-        return self.model(batch[0] if isinstance(batch, list | tuple) else batch)
+        if not isinstance(batch, list | tuple):
+            return self.model(batch)
+        return self.model(*batch[: len(Signature(self.model).required) or 1])
 
     def batch_weight(self, batch: Any) -> Any:
         """What a step's means are over, or a dict for its terms. The batch is not yet moved."""
@@ -352,6 +354,17 @@ class Trainer:
             reader = opening.open_reader(loader, self.world, seed, "the loader")
             with contextlib.closing(reader):
                 return evaluator.predict(reader, None, seed)
+
+    def test(self, loader: ValidLoaders, which: str = "best") -> dict[str, float]:
+        """Score the run's `best` or `last` checkpoint under `test/`, and log that to the run.
+
+        It is a validation in all else. The live weights stay as they were.
+        """
+        return final_weights.score(self, loader, which)
+
+    def eval_weights(self) -> contextlib.AbstractContextManager[None]:
+        """A block in which the model has the weights that validation uses, whole, in eval mode."""
+        return final_weights.lent(self)
 
     def benchmark(self, steps: int = 20, warmup: int = 5) -> dict[str, float]:
         """Time a few steps, and leave the trainer as it was."""

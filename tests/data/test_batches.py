@@ -73,12 +73,6 @@ def test_tensors_that_disagree_are_neither_counted_nor_sliced():
         batches.split(graph, 2)
 
 
-def test_outputs_join_by_structure_and_ragged_ones_become_lists():
-    parts = [{"a": Pair(torch.zeros(2, n), ["p", "q"])} for n in (1, 2)]
-    joined = batches.join(parts, [3, 2, 1, 0])["a"]
-    assert [row.shape for row in joined.x] == [(2,), (2,), (1,), (1,)] and joined.y == list("qpqp")
-
-
 @pytest.mark.parametrize(
     "listed",
     [

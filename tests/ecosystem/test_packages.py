@@ -2,14 +2,18 @@
 
 # ruff: noqa: RUF012
 
+import argparse
 import math
 import re
 from functools import partial
+from pathlib import Path
 
+import lightning
 import peft
 import pytest
 import schedulefree
-import timm
+import timm.optim
+import timm.scheduler
 import torch
 import torch.nn.functional as F
 import torchvision
@@ -194,3 +198,37 @@ def test_the_timm_example_learns():
     options = "extra.model=test_resnet", "extra.pretrained=false", "extra.size=28", "device=cpu"
     done = succeed(ROOT / "examples/finetune_timm.py", *options, "extra.lr=1e-2")
     assert float(re.search(r"accuracy (\S+)", done.stdout)[1]) > 0.5
+
+
+def test_a_lora_checkpoint_is_little_more_than_the_adapter_and_its_moments():
+    def adapted():
+        torch.manual_seed(0)
+        base = nn.Sequential(nn.Linear(4, 1024), nn.Linear(1024, 1024), nn.Linear(1024, 1))
+        return peft.get_peft_model(base.double(), peft.LoraConfig(target_modules=["1"]))
+
+    make(model=adapted(), save_frozen=False, run_dir="run", max_steps=2).fit()
+    result = (resumed := make(model=adapted(), save_frozen=False, run_dir="run", max_steps=4)).fit()
+    (plain := make(model=adapted(), max_steps=4)).fit()
+    assert distance(resumed.model, plain.model) == 0
+    adapter = sum(p.nbytes for p in plain.model.parameters() if p.requires_grad)
+    assert result.last_checkpoint.stat().st_size < 3 * adapter + 30_000
+
+
+class Lit(lightning.LightningModule):
+    def __init__(self, options):
+        super().__init__()
+        self.save_hyperparameters()
+        self.net = mlp()
+
+    def training_step(self, batch):
+        return F.mse_loss(self.net(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+
+def test_a_checkpoint_that_lightning_wrote():
+    theirs = lightning.Trainer(max_steps=3, logger=False, accelerator="cpu", precision=64)
+    theirs.fit(source := Lit(argparse.Namespace(data=Path("x"))), DataLoader(points(), 4))
+    load_weights(model := mlp(seed=1), theirs.checkpoint_callback.best_model_path)
+    assert distance(model, source.net) == 0 < distance(model, mlp())

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle.checkpoint.weights import load_into, module_state
+from treadle.checkpoint.state_dicts import load_into, module_state
 from treadle.data.batches import leaves, map_tensors
 from treadle.errors import listing
 from treadle.system.snapshot import Snapshot

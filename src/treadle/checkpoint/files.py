@@ -161,24 +161,30 @@ def reading(path: Location, read: Callable[[], T]) -> T:
     raise AssertionError
 
 
-def read_file(path: Location, verify: bool | None = True) -> Any:
+def weights_only(path: Path) -> Any:
+    import torch
+
+    return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def read_file(
+    path: Location, verify: bool | None = True, load: Callable[[Path], Any] = weights_only
+) -> Any:
     """Any file of `torch.save`, without unpickling. None verifies it only if it is an archive."""
 
     def read() -> Any:
         with on_disk(path) as local:
             local.open("rb").close()
-            return _load(local, path, zipfile.is_zipfile(local) if verify is None else verify)
+            return _load(local, path, zipfile.is_zipfile(local) if verify is None else verify, load)
 
     return reading(path, read)
 
 
-def _load(local: Path, path: Location, verify: bool) -> Any:
-    import torch
-
+def _load(local: Path, path: Location, verify: bool, load: Callable[[Path], Any]) -> Any:
     try:
         if verify:
             _verify(local)
-        return torch.load(local, map_location="cpu", weights_only=True)
+        return load(local)
     except MemoryError:
         raise
     except Exception as error:
@@ -213,9 +219,15 @@ def check_format(content: Any, path: Location) -> dict[str, Any]:
     return checkpoint
 
 
-def read_checkpoint(path: Location, verify: bool = True) -> dict[str, Any]:
-    checkpoint = check_format(read_file(path, verify), path)
-    if verify and checkpoint.get("shards"):
+def read_checkpoint(
+    path: Location, verify: bool = True, load: Callable[[Path], Any] = weights_only
+) -> dict[str, Any]:
+    checkpoint = check_format(read_file(path, verify, load), path)
+    return check_shards(checkpoint, path) if verify else checkpoint
+
+
+def check_shards(checkpoint: dict[str, Any], path: Location) -> dict[str, Any]:
+    if checkpoint.get("shards"):
         from treadle.distributed import shards
 
         folder = path.with_name(checkpoint["shards"]["folder"])

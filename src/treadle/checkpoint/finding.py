@@ -5,9 +5,9 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
-
-from treadle.checkpoint import files
+from treadle.checkpoint import files, foreign
+from treadle.checkpoint.frozen import mark_omitted
+from treadle.checkpoint.keys import children, holds_tensors, unwrapped, within
 from treadle.checkpoint.store import newest_good
 from treadle.checkpoint.urls import Location, locate
 from treadle.errors import CheckpointError, ConfigError, listing, suggest
@@ -17,24 +17,24 @@ WeightsPath = str | os.PathLike[str]
 
 
 def read_source(source: WeightsPath, which: str = "best") -> dict[str, Any]:
-    """A checkpoint, with the model and its EMA whole. A plain state dict is dressed as one."""
+    """A checkpoint, whose tensors are read as they are used. Other files are dressed as one."""
     if not isinstance(source, str | os.PathLike):
         raise ConfigError(f"weights come from a checkpoint's or a run's path, not from {source!r}.")
     path = locate(source)
-    if files.reading(path, path.is_dir):
-        path, content = _choose(path, which)
+    is_folder = files.reading(path, path.is_dir)
+    is_run = is_folder and files.newest_first(files.folder_of(path))
+    file = path if not is_folder else None if is_run else foreign.find_in(path)
+    if file is None:
+        path, checkpoint = _choose(path, which)
+    elif files.is_checkpoint(content := foreign.read(file)):
+        checkpoint = files.check_shards(files.check_format(content, file), file)
     else:
-        content = files.read_file(path, verify=None)
-    if not files.is_checkpoint(content):
-        if not _holds_tensors(content):
-            raise CheckpointError(f"{path} is neither a Treadle checkpoint nor a state dict.")
-        content = {"format": files.FORMAT, "model": content}
-    if files.check_format(content, path).get("shards"):
+        checkpoint = foreign.as_checkpoint(content, file)
+    if checkpoint.get("shards"):
         from treadle.distributed import shards
 
-        content = files.read_checkpoint(path)
-        shards.load([content["model"], content["ema"]], path, content)
-    checkpoint: dict[str, Any] = content
+        shards.defer(checkpoint, path, checkpoint)
+    mark_omitted(checkpoint)
     return checkpoint
 
 
@@ -55,18 +55,9 @@ def select_weights(
     if ema and not averaged:
         raise CheckpointError(f"'{part}' is not averaged in {source}. Load it without ema.")
     if ema:
-        weights.update({key: value for key, value in averaged.items() if key in weights})
+        plain = {unwrapped(key): value for key, value in averaged.items()} | averaged
+        weights.update({key: plain.get(key, value) for key, value in weights.items()})
     return weights
-
-
-def within(state: Mapping[str, Any], path: str) -> dict[str, Any]:
-    """A submodule's own state dict."""
-    head = f"{path}."
-    return {key.removeprefix(head): value for key, value in state.items() if key.startswith(head)}
-
-
-def children(state: Mapping[str, Any]) -> list[str]:
-    return list(dict.fromkeys(key.partition(".")[0] for key in state if "." in key))
 
 
 def saved_modules(content: Mapping[str, Any]) -> list[str]:
@@ -74,21 +65,20 @@ def saved_modules(content: Mapping[str, Any]) -> list[str]:
     return [
         key.removeprefix(files.ATTRIBUTE)
         for key, state in content.items()
-        if key.startswith(files.ATTRIBUTE) and _holds_tensors(state)
+        if key.startswith(files.ATTRIBUTE) and holds_tensors(state)
     ]
 
 
-def _holds_tensors(state: Any) -> bool:
-    return isinstance(state, dict) and any(isinstance(value, Tensor) for value in state.values())
-
-
 def _choose(run_dir: Location, which: str) -> tuple[Location, dict[str, Any]]:
+    """The best or the last of a run's checkpoints that is not damaged."""
     folder = files.folder_of(run_dir)
     if not files.newest_first(folder):
-        raise CheckpointError(f"{run_dir} has no checkpoint.")
+        raise CheckpointError(
+            f"{run_dir} has no checkpoint, and no file such as model.safetensors."
+        )
     index = files.read_index(folder)
     if which in ("last", "newest") or index is None:
-        newest = newest_good(folder)
+        newest = newest_good(folder, foreign.mapped)
         assert newest is not None
         if which in ("last", "newest"):
             return newest
@@ -103,7 +93,8 @@ def _choose(run_dir: Location, which: str) -> tuple[Location, dict[str, Any]]:
         raise ConfigError(f"which={which!r} is not one of: {listing(['best', 'last', *ranked])}.")
     for entry in ranked[metrics[0]]:
         try:
-            return folder / entry["name"], files.read_checkpoint(folder / entry["name"])
+            path = folder / entry["name"]
+            return path, files.read_checkpoint(path, load=foreign.mapped)
         except CheckpointError as error:
             if (folder / entry["name"]).exists() and not isinstance(error, files.DamagedError):
                 raise

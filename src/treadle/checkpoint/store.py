@@ -23,12 +23,14 @@ log = logging.getLogger(__name__)
 Payload = dict[str, Any]
 
 
-def newest_good(folder: Location) -> tuple[Location, dict[str, Any]] | None:
+def newest_good(
+    folder: Location, load: Callable[[Path], Any] = files.weights_only
+) -> tuple[Location, dict[str, Any]] | None:
     """None only if the folder never had a checkpoint."""
     problems = []
     for path in files.reading(folder, lambda: files.newest_first(folder)):
         try:
-            return path, files.read_checkpoint(path)
+            return path, files.read_checkpoint(path, load=load)
         except files.DamagedError as error:
             log.warning("Passing over a checkpoint: %s", error)
             problems.append(str(error))

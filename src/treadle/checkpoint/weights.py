@@ -1,7 +1,8 @@
-"""Weights alone: out of a module, and into one."""
+"""`load_weights` and `init_from`: a model's weights alone, from any kind of file."""
 
 import itertools
 import logging
+import re
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -9,10 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle.checkpoint import files
-from treadle.checkpoint.finding import WeightsPath, children, read_source, select_weights, within
-from treadle.errors import CheckpointError, listing
-from treadle.system.torch_private import buffer_names, is_sharded
+from treadle.checkpoint import files, keys
+from treadle.checkpoint.finding import WeightsPath, read_source, select_weights
+from treadle.checkpoint.state_dicts import load_into, module_state
 
 log = logging.getLogger(__name__)
 #: Gives a later number at each call.
@@ -30,7 +30,9 @@ def load_weights(
     *,
     part: str | None = None,
 ) -> Any:
-    """Load a checkpoint, a plain state dict's file, or a run folder's `best` or `last` weights.
+    """Load a run's `best` or `last` weights, a checkpoint, or another program's weights.
+
+    `source` may be a state dict's file, safetensors, a Hugging Face folder or a Lightning file.
 
     `which` may also name a validation set or a metric that has best checkpoints of its own.
     `part` names an attribute of the trainer, or a submodule of its model, to read in its place.
@@ -38,9 +40,9 @@ def load_weights(
     reported, and tensors of another shape count as missing.
     """
     weights = select_weights(read_source(source, which), str(source), ema, part)
-    keys = load_into(model, _matching_part(weights, model), str(source), strict)
+    report = load_into(model, _matching_part(weights, model), str(source), strict)
     _loaded[model] = moment()
-    return keys
+    return report
 
 
 def has_been_loaded(model: nn.Module) -> bool:
@@ -76,82 +78,20 @@ def initialize(
             )
 
 
-def _equal(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
-    tensors = [key for key in a if isinstance(a[key], Tensor)]
-    return _shapes(a) == _shapes(b) and all(torch.equal(a[key], b[key].cpu()) for key in tensors)
+def _equal(saved: Mapping[str, Any], own: Mapping[str, Any]) -> bool:
+    tensors = [key for key in saved if isinstance(saved[key], Tensor)]
+    return saved.keys() == own.keys() and all(
+        saved[key].shape == own[key].shape and torch.equal(saved[key], own[key].cpu())
+        for key in tensors
+    )
 
 
-def module_state(module: nn.Module) -> dict[str, Any]:
-    state = module.state_dict()
-    # neuraloperator keeps its constructor's arguments under this key, functions among them.
-    for key in [key for key in state if key.rpartition(".")[2] == "_metadata"]:
-        del state[key]
-    return state
-
-
-def _matching_part(weights: dict[str, Any], model: nn.Module) -> dict[str, Any]:
-    """One network of several, such as a GAN's generator, if just one has this model's shapes."""
-    wanted = _shapes(module_state(model))
-    if set(wanted) & set(weights):
-        return weights
-    parts = [within(weights, child) for child in children(weights)]
-    matching = [part for part in parts if _shapes(part) == wanted]
-    return matching[0] if len(matching) == 1 else weights
-
-
-def _shapes(state: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: tuple(getattr(value, "shape", ())) for key, value in state.items()}
-
-
-def _size_empty_buffers(module: nn.Module, weights: Mapping[str, Any]) -> None:
-    """A buffer that is empty or None is waiting to be fitted, as a normaliser's are."""
-    near = next(itertools.chain(module.parameters(), module.buffers()), None)
-    for path, owner in module.named_modules():
-        for name in buffer_names(owner):
-            buffer, saved = getattr(owner, name), weights.get(f"{path}.{name}" if path else name)
-            if not isinstance(saved, Tensor):
-                continue
-            if buffer is not None and not buffer.numel():
-                buffer.data = saved.to(buffer.device, copy=True)
-            elif buffer is None and not list(owner.parameters(recurse=False)):
-                setattr(owner, name, saved.to((saved if near is None else near).device, copy=True))
-
-
-def _prune_alike(module: nn.Module, weights: Mapping[str, Any]) -> None:
-    """A weight that was pruned is saved as its original and a mask, under keys of their own."""
-    if not any(key.endswith("_mask") for key in weights):
-        return
-    from torch.nn.utils import prune
-
-    for key in dict(module.named_parameters()):
-        if f"{key}_orig" in weights and f"{key}_mask" in weights:
-            path, _, name = key.rpartition(".")
-            prune.identity(module.get_submodule(path), name)
-
-
-def load_into(module: nn.Module, weights: dict[str, Any], origin: str, strict: bool = True) -> Any:
-    _prune_alike(module, weights)
-    _size_empty_buffers(module, weights)
-    current = module_state(module)
-    has, given = _shapes(current), _shapes(weights)
-    odd = [k for k in has if k in given and has[k] != given[k] and "_extra_state" not in k]
-    problems = {
-        "missing": [key for key in has if key not in given],
-        "unexpected": [key for key in given if key not in has],
-        "of another shape": [f"{key} (saved {given[key]}, now {has[key]})" for key in odd],
-    }
-    if found := "; ".join(f"{kind}: {listing(keys)}" for kind, keys in problems.items() if keys):
-        if strict:
-            raise CheckpointError(
-                f"{origin} does not fit {type(module).__name__}. Keys {found}. To take what fits, "
-                "use init_from with init_strict: false, or load_weights(..., strict=False)."
-            )
-        log.warning("Loaded only part of %s. Keys %s.", origin, found)
-    for key in odd:
-        del weights[key]
-    for key, tensor in current.items():
-        if is_sharded(tensor) and key in weights and not is_sharded(weights[key]):
-            from treadle.distributed import shards
-
-            weights[key] = shards.shard_like(weights[key], tensor)
-    return module.load_state_dict(weights, strict=False)
+def _matching_part(weights: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
+    """Under the model's own keys, and without those that a Hugging Face model says to ignore."""
+    own = {k: None if nn.parameter.is_lazy(v) else v for k, v in module_state(model).items()}
+    part = keys.matching_part(weights, own, getattr(model, "base_model_prefix", ""))
+    found = keys.wrapped_like(part, own, dict(model.named_modules()))
+    for pattern in getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ():
+        for key in [key for key in found if key not in own and re.search(pattern, key)]:
+            del found[key]
+    return found

@@ -16,7 +16,7 @@ READ_AT_START = (
     *("grad_clip", "optimizer", "scheduler", "loggers", "progress"),
     *("compile", "channels_last", "matmul_precision", "deterministic"),
     *("local_dir", "upload_timeout", "keep_every", "max_tokens", "read_ahead"),
-    *("global_batch", "drop_last_step"),
+    *("global_batch", "drop_last_step", "save_frozen"),
 )
 
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar, overload
 
 from treadle.config import parsing
 from treadle.config.options import TrainConfig
+from treadle.config.quantities import Word, untyped
 from treadle.config.schema import OptionError, build, parse_path
 from treadle.errors import ConfigError
 
@@ -95,35 +96,60 @@ def _apply(values: dict[Any, Any], override: str) -> None:
     path, equals, text = override.partition("=")
     if not equals or not path.strip():
         raise ConfigError(f"the override '{override}' must look like key=value or key.sub=value.")
-    *parents, last = path.strip().split(".")
+    *parents, last = re.sub(r"\[(-?\w+)\]", r".\1", path.strip()).split(".")
+    node: Any = values
     for part in parents:
-        key = _existing(values, part)
-        section = values.get(key)
+        key = _existing(node, part, override)
+        section = node[key] if isinstance(node, list) else node.get(key)
         if dataclasses.is_dataclass(section):
-            section = dict(vars(section))
+            section = _unwrap(vars(section))
+        elif isinstance(section, tuple):
+            section = list(section)
         elif isinstance(section, str) and part.lower().endswith(("optimizer", "scheduler")):
             section = {"class": section}
-        values[key] = section if isinstance(section, dict) else {}
-        values = values[key]
-    values[_existing(values, last)] = parsing.parse_text(text, f"the override '{override}'")
+        node[key] = section if isinstance(section, dict | list) else {}
+        node = node[key]
+    node[_existing(node, last, override)] = parsing.parse_text(text, f"the override '{override}'")
 
 
-def _existing(values: dict[Any, Any], name: str) -> Any:
-    return next((key for key in values if str(key).lower() == name.lower()), name)
+def _existing(node: Any, name: str, override: str) -> Any:
+    if isinstance(node, dict):
+        return next((key for key in node if str(key).lower() == name.lower()), name)
+    if name not in map(str, range(-len(node), len(node))):
+        raise ConfigError(
+            f"the override '{override}' asks for item {name} of a list of {len(node)}. Count from "
+            "0, or give the whole list."
+        )
+    return int(name)
 
 
 def _interpolate(values: dict[Any, Any], origin: str) -> Any:
     leaves = list(leaves_of(values, into_lists=True))
+    for path, leaf in leaves:
+        if isinstance(leaf, str) and leaf == "???":
+            key = ".".join(path)
+            raise ConfigError(f"'{key}' is still ??? in {origin}. Set it, as with {key}=VALUE.")
     if not any(isinstance(leaf, str) and "${" in leaf for _, leaf in leaves):
         return values
     from omegaconf import OmegaConf  # Slow to import, and seldom needed.
 
     _refuse_explosion(leaves, origin)
     try:
-        node = OmegaConf.create(values, flags={"allow_objects": True})
+        node = OmegaConf.create(untyped(values), flags={"allow_objects": True})
     except Exception as error:
         raise _unresolved(error, origin) from None
-    return _resolve(node, origin)
+    return _with_words(values, _resolve(node, origin))
+
+
+def _with_words(written: Any, resolved: Any) -> Any:
+    """Typed options are still to see how a word was spelt."""
+    if isinstance(written, dict) and len(written) == len(resolved):
+        return dict(
+            zip(written, map(_with_words, written.values(), resolved.values()), strict=True)
+        )
+    if isinstance(written, list):
+        return list(map(_with_words, written, resolved))
+    return written if isinstance(written, Word) else resolved
 
 
 def _resolve(node: Any, origin: str) -> Any:

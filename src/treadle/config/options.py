@@ -116,6 +116,14 @@ class ProfileConfig:
 
 
 @dataclass
+class MlflowConfig:
+    tracking_uri: str | None = None
+    experiment: str | None = None
+    run_name: str | None = None
+    tags: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
 class TrainConfig:
     """The options of a run. Extend it with a dataclass and name that in `config_class`."""
 
@@ -171,7 +179,7 @@ class TrainConfig:
     progress: Progress = "auto"
     pictures: PicturesConfig = field(default_factory=PicturesConfig)
     profile: ProfileConfig | None = None
-    extra: dict[str, Any] = field(default_factory=dict)
+    extra: dict[Any, Any] = field(default_factory=dict)
 
     # Options since 0.1 are keyword-only, so that a subclass's own keep their positions. Read them
     # with `later`.
@@ -184,6 +192,8 @@ class TrainConfig:
     max_tokens: Count | None = field(default=None, kw_only=True)
     global_batch: Count | None = field(default=None, kw_only=True)
     drop_last_step: bool = field(default=False, kw_only=True)
+    save_frozen: bool = field(default=True, kw_only=True)
+    mlflow: MlflowConfig | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         clean_fields(self)

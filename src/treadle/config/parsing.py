@@ -1,7 +1,6 @@
-"""YAML and JSON text to plain values, without YAML's surprises.
+"""YAML and JSON text to the values that OmegaConf would give, with limits on their size.
 
-Only the node tree comes from PyYAML. No tag is ever constructed, `1e-4` is a number, and `no`,
-`010` and `12:30` stay text for the option's own type to judge.
+`010` and `12:30` stay text, where YAML 1.1 would make them 8 and 750.
 """
 
 import json
@@ -11,12 +10,30 @@ from typing import Any
 
 import yaml
 
-from treadle.config.quantities import NUMBER, parse_number
+from treadle.config.quantities import NUMBER, Word, parse_number
 from treadle.errors import ConfigError
 
 MOST_BYTES = 256 * 1024
 MOST_VALUES = 50_000
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
+
+
+_SAFE: Any = yaml.SafeLoader("")
+_TAG = "tag:yaml.org,2002:"
+_TAGS = {
+    yaml.ScalarNode: ("str", "int", "float", "bool", "null", "binary"),
+    yaml.SequenceNode: ("seq",),
+    yaml.MappingNode: ("map",),
+}
+# OmegaConf adds these floats, which have no dot or no sign in their exponent.
+_FLOAT = re.compile(r"[-+]?[0-9]+(_[0-9]+)*(\.[0-9_]*)?[eE][-+]?[0-9]+")
+_AMBIGUOUS = re.compile(r"[-+]?0[0-9_]+|.*:.*")
+
+
+class _Composer(yaml.BaseLoader):
+    """Tells a scalar that has no tag from one with `!!str`."""
+
+    DEFAULT_SCALAR_TAG = ""  # type: ignore[misc]
 
 
 def read_file(path: Path) -> dict[Any, Any]:
@@ -55,10 +72,7 @@ def _is_json(text: str) -> bool:
 
 def parse_text(text: str, origin: str) -> Any:
     try:
-        node = yaml.compose(text, yaml.BaseLoader)
-        for event in yaml.parse(text, yaml.BaseLoader):
-            if tag := getattr(event, "tag", None):
-                raise _refusal(event, f"the tag {tag} is not allowed. Write a plain value")
+        node = yaml.compose(text, _Composer)
         return None if node is None else _Builder().build(node)
     except RecursionError:
         raise ConfigError(f"{origin} is nested too deeply, or contains itself.") from None
@@ -86,6 +100,8 @@ class _Builder:
         self.built += 1
         if self.built > MOST_VALUES:
             raise _refusal(node, f"the config is too large: it has over {MOST_VALUES} values")
+        if node.tag and node.tag.removeprefix(_TAG) not in _TAGS[type(node)]:
+            raise _refusal(node, f"the tag {node.tag} is not allowed. Write a plain value")
         if isinstance(node, yaml.ScalarNode):
             return _scalar(node)
         if isinstance(node, yaml.SequenceNode):
@@ -99,7 +115,7 @@ class _Builder:
                 raise _refusal(key, f"duplicate key '{key.value}'. Keep one of them")
             value = self.build(item)
             if key.value != "<<":
-                own[key.value] = value
+                own[_word(key.value, self.build(key))] = value
                 continue
             for section in value if isinstance(value, list) else [value]:
                 if not isinstance(section, dict):
@@ -110,11 +126,33 @@ class _Builder:
 
 def _scalar(node: yaml.ScalarNode) -> Any:
     text: str = node.value
+    if node.tag:
+        return _construct(node.tag, node)
     if node.style:
         # JSON writes characters beyond U+FFFF as pairs, which YAML leaves apart.
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
-    if len(text) < 100 and re.fullmatch(NUMBER, text) and not re.match(r"[-+]?0[\d_]", text):
+    if len(text) >= 100 or _AMBIGUOUS.fullmatch(text):
+        return text
+    if re.fullmatch(NUMBER, text, re.ASCII) and not re.match(r"[-+]?0[\d_]", text):
         return parse_number(text)
-    return text
+    tag = _SAFE.resolve(yaml.ScalarNode, text, (True, False))
+    tag = f"{_TAG}float" if _FLOAT.fullmatch(text) else tag
+    is_value = tag.removeprefix(_TAG) in ("bool", "int", "float")
+    return _word(text, _construct(tag, node)) if is_value else text
+
+
+def _construct(tag: str, node: yaml.ScalarNode) -> Any:
+    try:
+        return _SAFE.yaml_constructors[tag](_SAFE, node)
+    except (ValueError, LookupError):
+        raise _refusal(node, f"'{node.value}' is no {tag.removeprefix(_TAG)}") from None
+
+
+def _word(text: str, value: Any) -> str:
+    if type(value) is str or isinstance(value, Word):
+        return value
+    word = Word(text)
+    word.value = text if value is None else value
+    return word

@@ -16,7 +16,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import yaml
 
-from treadle.config.quantities import parse_count, parse_number
+from treadle.config.quantities import Word, parse_count, parse_number, untyped
 from treadle.errors import ConfigError, suggest
 
 T = TypeVar("T")
@@ -114,7 +114,7 @@ def _convert(hint: Any, value: Any) -> Any:
     if isinstance(hint, type) and issubclass(hint, enum.Enum) and not isinstance(value, hint):
         members = {str(member.value): member for member in hint} | dict(hint.__members__)
         return _choose(members, value)
-    return _SCALARS[hint](value) if hint in _SCALARS else value
+    return _SCALARS[hint](value) if hint in _SCALARS else untyped(value)
 
 
 def _convert_union(choices: tuple[Any, ...], value: Any) -> Any:
@@ -126,8 +126,9 @@ def _convert_union(choices: tuple[Any, ...], value: Any) -> Any:
         )
         if value is None or word or switched_off:
             return None
-    if len(others) > 1 and type(value) in others:
-        return value
+    for reading in (str(value) if isinstance(value, Word) else untyped(value), untyped(value)):
+        if len(others) > 1 and type(reading) in others:
+            return reading
     for choice in others[:-1]:
         try:
             return _convert(choice, value)

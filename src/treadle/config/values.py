@@ -60,7 +60,7 @@ def _progress(value: object) -> str:
 
 
 def _logger(value: Any) -> Any:
-    names = ("tensorboard", "jsonl", "wandb")
+    names = ("tensorboard", "jsonl", "wandb", "mlflow")
     if isinstance(value, str) and value.strip().lower() in names:
         return value.strip().lower()
     if callable(getattr(value, "log_scalars", None)):
@@ -70,6 +70,7 @@ def _logger(value: Any) -> Any:
 
 def _argument(value: Any) -> Any:
     """An argument of an optimiser or a scheduler, whose type only that class knows."""
+    value = quantities.untyped(value)
     if isinstance(value, Mapping):
         return {key: convert(Argument, item, str(key)) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -78,6 +79,8 @@ def _argument(value: Any) -> Any:
         return value
     word = value.strip().lower()
     refuse_comma(word)
+    if re.fullmatch(r"\(.*\)", word):
+        raise ValueError(f"YAML takes that for text. Write a list, as in [{value.strip()[1:-1]}]")
     try:
         return parse_number(value)
     except ValueError:
@@ -92,12 +95,20 @@ def _component(value: Any) -> dict[str, Any]:
         raise ValueError("expected a name, or a section with 'class' and its arguments")
     own = ("class", "groups", "frequency", "lr")
     section: dict[str, Any] = {}
-    for key, item in value.items():
+    for key, item in _from_hydra(value):
         name = str(key).lower() if str(key).lower() in own else str(key)
         if name.lower() in map(str.lower, section):
             raise OptionError(name, "duplicate option", "Keep one of them.")
+        if name == "groups" and isinstance(item, list):
+            item = [dict(_from_hydra(x)) if isinstance(x, Mapping) else x for x in item]
         section[name] = convert(Argument, item, name)
     return section
+
+
+def _from_hydra(section: Mapping[Any, Any]) -> list[tuple[Any, Any]]:
+    """`_target_` is the class. Hydra's other marks say how to call it, which is known here."""
+    marks = ("_partial_", "_convert_", "_recursive_")
+    return [("class" if k == "_target_" else k, v) for k, v in section.items() if k not in marks]
 
 
 def _optimizer(value: Any) -> dict[str, Any]:

@@ -1,13 +1,12 @@
-"""Batches as trees of tensors: mapping, measuring, slicing and joining, with types intact."""
+"""Batches as trees of tensors: mapping, measuring and slicing, with types intact."""
 
 import copy
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
@@ -17,7 +16,7 @@ from treadle.errors import ConfigError, listing
 Weight = float | dict[str, float]
 
 
-def _children(node: Any) -> dict[Any, Any] | None:
+def children_of(node: Any) -> dict[Any, Any] | None:
     if isinstance(node, Tensor | PackedSequence):
         return None
     if isinstance(node, list | tuple):
@@ -29,7 +28,7 @@ def _children(node: Any) -> dict[Any, Any] | None:
     return None
 
 
-def _rebuild(node: Any, children: dict[Any, Any]) -> Any:
+def rebuild(node: Any, children: dict[Any, Any]) -> Any:
     if isinstance(node, list | tuple):
         values = children.values()
         return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
@@ -63,12 +62,12 @@ def map_leaves(
         return function(node)
     if kind is list or kind is tuple:
         return kind([map_leaves(function, child, is_leaf) for child in node])
-    if (children := _children(node)) is None:
+    if (children := children_of(node)) is None:
         return function(node)
     if dataclasses.is_dataclass(node) and not isinstance(node, Mapping):
         added = getattr(node, "__dict__", {}).items()  # As by `__post_init__`.
         children |= {k: v for k, v in added if isinstance(v, Tensor | list | tuple | dict)}
-    return _rebuild(node, {k: map_leaves(function, v, is_leaf) for k, v in children.items()})
+    return rebuild(node, {k: map_leaves(function, v, is_leaf) for k, v in children.items()})
 
 
 def map_tensors(function: Callable[[Tensor], Any], node: Any) -> Any:
@@ -76,7 +75,7 @@ def map_tensors(function: Callable[[Tensor], Any], node: Any) -> Any:
 
 
 def leaves(node: Any, is_leaf: Callable[[Any], bool] | None = None) -> Iterator[Any]:
-    if (is_leaf and is_leaf(node)) or (children := _children(node)) is None:
+    if (is_leaf and is_leaf(node)) or (children := children_of(node)) is None:
         yield node
     else:
         for child in children.values():
@@ -98,7 +97,7 @@ def clone(batch: Any) -> Any:
     return map_leaves(own, batch)
 
 
-def _is_column(node: Any) -> bool:
+def is_column(node: Any) -> bool:
     """A list with one plain value for each sample, as collating makes of strings."""
     plain = str | bytes | int | float
     return type(node) in (list, tuple) and bool(node) and all(isinstance(x, plain) for x in node)
@@ -109,9 +108,9 @@ def _has_rows(leaf: Any) -> bool:
 
 
 def _lengths(batch: Any) -> set[int]:
-    found = list(leaves(batch, _is_column))
+    found = list(leaves(batch, is_column))
     arrays = {len(x) for x in found if _has_rows(x)}
-    lengths = arrays or {len(x) for x in found if _is_column(x)}
+    lengths = arrays or {len(x) for x in found if is_column(x)}
     # A leading 1 beside other lengths is something that the samples share, such as a grid.
     return lengths - {1} or lengths
 
@@ -177,7 +176,7 @@ def split(batch: Any, most: int | None) -> list[Any]:
         return [batch]
 
     def is_listed(node: Any) -> bool:
-        return _is_column(node) or (node is not batch and _lists_samples(node, size))
+        return is_column(node) or (node is not batch and _lists_samples(node, size))
 
     def part(start: int) -> Any:
         def cut(leaf: Any) -> Any:
@@ -208,36 +207,3 @@ def _lists_samples(node: Any, size: int) -> bool:
         f"each sample: {node!r:.80}. Collate it into a tensor, or use a smaller batch_size with "
         "accumulate."
     )
-
-
-def row_counts(joined: Any) -> set[int]:
-    """The lengths of the tensors, arrays and lists that `join` gave."""
-    found = leaves(joined, lambda node: type(node) is list)
-    return {len(leaf) for leaf in found if isinstance(leaf, Tensor | np.ndarray | list)}
-
-
-def join(parts: Sequence[Any], order: Sequence[int] | None = None) -> Any:
-    """Join batches along their samples, and put these in `order` if it has one entry for each.
-
-    Tensors whose other dimensions differ become a list with a tensor for each sample.
-    """
-    first = parts[0]
-    if first is None:
-        return None
-    if isinstance(first, np.ndarray):
-        joined = join([torch.from_numpy(part) for part in parts], order)
-        return joined.numpy() if isinstance(joined, Tensor) else [row.numpy() for row in joined]
-    if isinstance(first, Tensor):
-        tensors = [torch.atleast_1d(part) for part in parts]
-        if len({tensor.shape[1:] for tensor in tensors}) == 1:
-            whole = torch.cat(tensors)
-            return whole[list(order)] if order and len(order) == len(whole) else whole
-        rows = [row for tensor in tensors for row in tensor]
-    elif type(first) is list or _is_column(first):
-        rows = [row for part in parts for row in part]
-    elif (children := _children(first)) is not None:
-        columns = [_children(part) or {} for part in parts]
-        return _rebuild(first, {k: join([c[k] for c in columns], order) for k in children})
-    else:
-        rows = list(parts)
-    return [rows[i] for i in order] if order and len(order) == len(rows) else rows

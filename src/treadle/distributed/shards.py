@@ -1,22 +1,24 @@
 """Sharded tensors of a checkpoint, in a torch.distributed.checkpoint folder beside its file."""
 
+import functools
 import pickle
 import shutil
 import warnings
 import zlib
 from collections import ChainMap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemReader
-from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor import Replicate
 
 from treadle.distributed.collectives import PLACEHOLDER
+from treadle.distributed.stored import Stored, realised
 from treadle.distributed.world import World
 from treadle.errors import CheckpointError, TreadleError
 from treadle.system.torch_private import is_sharded
@@ -115,61 +117,66 @@ class _Reader(FileSystemReader):
     def __init__(self, folder: Any) -> None:
         super().__init__(folder.name)
         self.fs: Any = _Files(folder)
+        with self.fs.create_stream(".metadata", "rb") as file:
+            self._index = _MetadataUnpickler(file).load()
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-        with self.fs.create_stream(".metadata", "rb") as file:
-            return _MetadataUnpickler(file).load()
+        return self._index
 
 
-def load(tree: Any, path: Any, checkpoint: Mapping[str, Any], mesh: Any = None) -> Any:
-    """`tree` with its placeholders filled: as this rank's shards on `mesh`, or whole."""
+def defer(tree: Any, path: Any, checkpoint: Mapping[str, Any]) -> None:
+    """Replace the placeholders in `tree`. Each tensor is read when its layout is known."""
     reader = _Reader(path.with_name(checkpoint["shards"]["folder"]))
     known = reader.read_metadata().state_dict_metadata
-    targets: dict[str, Tensor] = {}
 
-    def fill(node: Any) -> Any:
-        if isinstance(node, dict) and PLACEHOLDER in node:
-            shape, dtype = (entry := known[node[PLACEHOLDER]]).size, entry.properties.dtype
-            if mesh is None:
-                target = torch.empty(shape, dtype=dtype, device="cpu")
-            else:
-                target = dist.tensor.empty(
-                    shape, dtype=dtype, device_mesh=mesh, placements=[Shard(0)]
-                )
-            return targets.setdefault(node[PLACEHOLDER], target)
-        if isinstance(node, dict | list):
-            for key in list(node) if isinstance(node, dict) else range(len(node)):
-                node[key] = fill(node[key])
-        return node
+    def read(name: str, like: Any) -> Tensor:
+        target = _empty(known[name].size, known[name].properties.dtype, like)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is")  # Each rank reads for itself.
+            dcp.load({name: target}, storage_reader=reader, no_dist=True)
+        return target
 
-    fill(tree)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is")  # Each rank reads for itself.
-        dcp.load(targets, storage_reader=reader, no_dist=True)
-    return tree
+    def stand_in(node: Any) -> Any:
+        if not (isinstance(node, dict) and PLACEHOLDER in node):
+            return node
+        return Stored(known[node[PLACEHOLDER]].size, functools.partial(read, node[PLACEHOLDER]))
+
+    _replace(tree, stand_in)
 
 
-def shard_like(whole: Tensor, model: Any) -> DTensor:
-    return distribute_tensor(whole.to(model.device), model.device_mesh, model.placements)
+def _replace(node: Any, function: Callable[[Any], Any]) -> None:
+    """In place, so that a state dict keeps its modules' versions."""
+    if isinstance(node, dict | list):
+        for key in list(node) if isinstance(node, dict) else range(len(node)):
+            node[key] = function(node[key])
+            _replace(node[key], function)
 
 
-def fit_to_model(saved: dict[str, Any], model: nn.Module, optimizers: Mapping[str, Any]) -> None:
-    """Shard the optimiser state and the EMA of a checkpoint that was saved whole."""
+def _empty(shape: torch.Size, dtype: torch.dtype, like: Any) -> Tensor:
+    """Sharded as `like` is, along the dimensions in which the two agree."""
+    if not is_sharded(like):
+        return torch.empty(shape, dtype=dtype, device="cpu")
 
-    def fitted(value: Any, param: Any) -> Any:
-        whole = isinstance(value, Tensor) and not is_sharded(value)
-        return (
-            shard_like(value, param)
-            if whole and is_sharded(param) and value.shape == param.shape
-            else value
-        )
+    def agrees(dim: int | None) -> bool:
+        return dim is not None and shape[dim : dim + 1] == like.shape[dim : dim + 1]
 
-    params = dict(model.named_parameters(remove_duplicate=False))
-    for name, value in (saved["ema"] or {}).items():
-        saved["ema"][name] = fitted(value, params.get(name))
-    for name in sorted(set(optimizers) & set(saved["optimizers"])):
-        owned = [param for group in optimizers[name].param_groups for param in group["params"]]
-        for index, state in saved["optimizers"][name]["optimizer"]["state"].items():
-            state.update(
-                {k: fitted(v, owned[index]) for k, v in state.items() if index < len(owned)}
-            )
+    placements = [p if agrees(getattr(p, "dim", None)) else Replicate() for p in like.placements]
+    empty: Tensor = dist.tensor.empty(
+        shape, dtype=dtype, device_mesh=like.device_mesh, placements=placements
+    )
+    return empty
+
+
+def read_beside(tree: Any, params: Iterable[Tensor]) -> None:
+    """Read what belongs to no parameter in particular, as one of its shape is laid out."""
+    by_shape = {param.shape: param for param in params}
+    _replace(tree, lambda x: x.read(by_shape.get(x.shape)) if isinstance(x, Stored) else x)
+
+
+def fit_to_optimizer(saved: dict[str, Any], params: Sequence[Tensor]) -> None:
+    """Lay each parameter's saved state out like that parameter."""
+    for states in [saved["optimizer"]["state"], *saved.get("wrapped", {}).values()]:
+        for index, param in enumerate(params):
+            if index in states:
+                _replace(states[index], functools.partial(realised, like=param))
+    read_beside(saved, params)

@@ -52,7 +52,7 @@ _SHARED_OPTIONS = (
     *("log_every", "validate_every", "save_every", "validation", "pictures", "ema"),
     *("monitor", "mode", "patience", "min_delta", "top_k", "keep_last"),
     *("keep_every", "on_diverge", "max_rewinds", "read_ahead"),
-    *("max_tokens", "global_batch", "drop_last_step"),
+    *("max_tokens", "global_batch", "drop_last_step", "save_frozen"),
 )
 
 
@@ -68,7 +68,8 @@ def for_fit(trainer: "Trainer") -> Iterator[tuple[Run, Checkpointer]]:
             checks.warn_of_trained_weights(kept.failed_at)
         kept.failed_at = None
         kept.seed = start.seed
-        kept.has_weights |= start.checkpoint is not None
+        # What a checkpoint has left out may have come from `init_from`.
+        kept.has_weights |= start.checkpoint is not None and not start.saved.get("frozen")
         strategy = _build_strategy(trainer, stack)
         valid_sets = stack.enter_context(opening.open_sets(trainer.valid_loader, world))
         run = _build_run(trainer, strategy, valid_sets, stack)
@@ -119,14 +120,14 @@ def for_trial(trainer: "Trainer") -> Iterator[Run]:
 
 
 @contextlib.contextmanager
-def for_evaluation(trainer: "Trainer") -> Iterator[Evaluator]:
+def for_evaluation(trainer: "Trainer", loads_weights: bool = False) -> Iterator[Evaluator]:
     """Within a fit, this is the fit's own evaluator."""
     config, world, kept = trainer.config, trainer.world, trainer._treadle
     if kept.evaluator is not None:
         yield kept.evaluator
         return
     with _call(trainer) as stack:
-        if world.is_main and not (kept.has_weights or config.init_from):
+        if world.is_main and not (kept.has_weights or config.init_from or loads_weights):
             checks.warn_of_unloaded_run(config.run_dir, trainer.model)
         strategy = _build_strategy(trainer, stack)
         if kept.ema and world.max([kept.ema.outdated()])[0]:
@@ -176,7 +177,7 @@ def _build_strategy(trainer: "Trainer", stack: ExitStack) -> Strategy:
         weights.initialize(roots, content, config.init_from, config.init_strict, kept.made_at)
     kept.has_weights = True
     kept.fixed_options["init_from"] = config.init_from
-    strategy = Strategy(config, trainer.device, trainer.world, roots)
+    strategy = kept.strategy = Strategy(config, trainer.device, trainer.world, roots)
     stack.enter_context(strategy.compile())
     stack.enter_context(precision.fp32_transforms(trainer.device, config.precision))
     return strategy

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
 
-from treadle.checkpoint import attributes, files, staging, torchmetrics
+from treadle.checkpoint import attributes, files, frozen, staging, torchmetrics
 from treadle.checkpoint.history import HistoryFile, earlier_rows
+from treadle.checkpoint.state_dicts import load_into, module_state
 from treadle.checkpoint.urls import Location
-from treadle.checkpoint.weights import load_into, module_state
 from treadle.config import edits, to_plain
 from treadle.config.length import RunLength
+from treadle.config.options import later
 from treadle.data.fingerprints import signature
 from treadle.errors import ConfigError
 from treadle.loop.run import Run
@@ -76,6 +77,9 @@ class Contents:
         self.history = HistoryFile()
         #: The step that each of the run's rewinds went back to.
         self.rewinds: list[int] = []
+        self._frozen = None
+        if not later(trainer.config, "save_frozen"):
+            self._frozen = frozen.Frozen(self.saved_modules(), self._world)
 
     def collect(self, alone: bool = False) -> dict[str, Any]:
         """The checkpoint. The store adds `ledger`, and `shards` for a sharded model.
@@ -116,6 +120,8 @@ class Contents:
             checkpoint["model_in_training"] = checkpoint["model"]
             with evaluation_weights(run.optimizers):
                 checkpoint["model"] = _copied(module_state(self._trainer.model))
+        if self._frozen:
+            self._frozen.leave_out(checkpoint, alone)
         if order := run.updaters[0].reducer.state_dict():
             checkpoint["gradient_order"] = order
         edited = edits.edited_options(self._trainer.config, self._initial_config)
@@ -148,6 +154,13 @@ class Contents:
             **{files.ATTRIBUTE + name: attributes.state_of(value) for name, value in stateful},
         }
 
+    def saved_modules(self) -> dict[str, nn.Module]:
+        """By their keys in the checkpoint."""
+        held = {files.ATTRIBUTE + name: x for name, x in self.stateful_attributes().items()}
+        return {"model": self._trainer.model} | {
+            key: value for key, value in held.items() if isinstance(value, nn.Module)
+        }
+
     def stateful_attributes(self) -> dict[str, Any]:
         trainer = self._trainer
         elsewhere = [x for one in self._run.optimizers for x in (one.raw, *one.members)]
@@ -158,11 +171,16 @@ class Contents:
     def restore(self, path: Location, saved: dict[str, Any], in_place: bool) -> Restored:
         """`in_place` says that the checkpoint is in the folder that the run goes on in."""
         run, state, device = self._run, self._state, self._trainer.device
-        sharded = run.strategy.sharded
         if saved.get("shards"):
             from treadle.distributed import shards  # Slow to import.
 
-            saved = shards.load(saved, path, saved, sharded and sharded.mesh)
+            shards.defer(saved, path, saved)
+            read_later = {"model_in_training", "ema", "optimizers", *self.saved_modules()}
+            rest = [value for key, value in saved.items() if key not in read_later]
+            shards.read_beside(rest, self._modules.parameters.values())
+        frozen.mark_omitted(saved)
+        if self._frozen:
+            self._frozen.resume(saved)
         same_ranks = len(saved["ranks"]) == self._world.size
         if same_ranks:  # Otherwise every rank takes rank 0's state.
             saved = saved | saved["ranks"][self._world.rank]
@@ -271,11 +289,10 @@ class Contents:
             )
         for name, optimizer in optimizers.items():
             resuming.align(states[name], optimizer)
-        if run.strategy.sharded:
-            from treadle.distributed import shards
+            if run.strategy.sharded or saved.get("shards"):
+                from treadle.distributed import shards
 
-            raw = {name: optimizer.raw for name, optimizer in optimizers.items()}
-            shards.fit_to_model(saved, self._trainer.model, raw)
+                shards.fit_to_optimizer(states[name], optimizer.params)
 
         before, now = (set(map(str.lower, c["schedules"])) for c in (saved["config"], self.config))
         unscheduled = ["betas" if name == "beta1" else name for name in before - now]

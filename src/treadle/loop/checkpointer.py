@@ -7,8 +7,6 @@ import shutil
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
-
 from treadle.checkpoint import files, folder, lock, urls
 from treadle.checkpoint.health import FiniteWeights
 from treadle.checkpoint.ledger import Health
@@ -86,13 +84,9 @@ class Checkpointer:
             self._start.home,
         )
 
-    def check_initial_state(self, model: nn.Module) -> None:
+    def check_initial_state(self) -> None:
         """Refuse what could not be saved, and note which weights must stay finite."""
-        roots = {"model": model}
-        for name, value in self.contents.stateful_attributes().items():
-            if isinstance(value, nn.Module):
-                roots[files.ATTRIBUTE + name] = value
-        self._finite = FiniteWeights(roots, self._world)
+        self._finite = FiniteWeights(self.contents.saved_modules(), self._world)
         self._check_savable()
 
     def _check_savable(self) -> None:

@@ -20,6 +20,7 @@ from treadle.distributed.world import raise_together
 from treadle.errors import ConfigError, annotate, left_state_whole
 from treadle.loop import joining
 from treadle.loop.hooks import Hooks, overrides, plugins_of
+from treadle.loop.predictions import Predictions
 from treadle.optim.ema import Ema
 from treadle.optim.optimizers import OptimizerAdapter, evaluation_weights
 from treadle.plugins import Illustrated, Weighted
@@ -87,16 +88,16 @@ class Evaluator:
         return self._world.broadcast(joining.flatten("", metrics))
 
     def predict(self, reader: Reader, name: str | None, seed: int) -> Any:
-        predictions = joining.Predictions()
+        predictions = Predictions(self._world)
 
         def visit(loaded: Loaded, piece: Any) -> None:
             predictions.fetch()  # Only now, so that the loading was done while the device worked.
-            predictions.add(loaded, self._run(self.trainer.predict_step, piece))
+            predictions.add(loaded, piece, self._run(self.trainer.predict_step, piece))
 
         with self._evaluating(seeding.derive(seed, "prediction", name or "")):
             self._state.valid_set = name
             self._visit_all(reader, visit, None, None, whole=False)
-        return predictions.join(self._world)
+        return predictions.join()
 
     def draw_training(self, window: Sequence[Loaded]) -> None:
         if self._draws and (first := self._world.broadcast(window[:1])):

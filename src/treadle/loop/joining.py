@@ -1,6 +1,5 @@
-"""Joins what the ranks made of their shares of a set: metrics, and predictions."""
+"""Joins what the ranks made of their shares of a set, into metrics."""
 
-import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,8 +11,6 @@ from treadle.data.readers import Loaded
 from treadle.distributed.world import World
 from treadle.reporting.metrics import Means, scalar
 from treadle.system.snapshot import Snapshot
-
-log = logging.getLogger(__name__)
 
 
 def flatten(name: str, value: Any) -> dict[str, float]:
@@ -69,40 +66,3 @@ class Share:
             for name, value in values.items():
                 means.add(name, value, self._samples)
         return means.compute(world)
-
-
-class Predictions:
-    """The outputs of `predict_step`, to be joined in dataset order."""
-
-    def __init__(self) -> None:
-        #: By the batch's number: its dataset indices, and an output for each of its slices.
-        self._batches: dict[int, tuple[list[Any], list[Any]]] = {}
-        self._on_device: list[tuple[Loaded, Any]] = []
-
-    def add(self, loaded: Loaded, output: Any) -> None:
-        self._on_device.append((loaded, output))
-
-    def fetch(self) -> None:
-        """Bring what has been added to the CPU."""
-        while self._on_device:
-            loaded, output = self._on_device.pop(0)
-            _, outputs = self._batches.setdefault(loaded.number, (loaded.indices or [], []))
-            outputs.append(batches.map_tensors(lambda tensor: tensor.detach().cpu(), output))
-
-    def join(self, world: World) -> Any:
-        self.fetch()
-        everyones = {n: own for theirs in world.gather(self._batches) for n, own in theirs.items()}
-        keys, outputs = [], []
-        for number in sorted(everyones):
-            keys += everyones[number][0]
-            outputs += everyones[number][1]
-        numbered = all(hasattr(key, "__index__") for key in keys)
-        order = sorted(range(len(keys)), key=keys.__getitem__) if numbered else None
-        joined = batches.join(outputs, order)
-        unsorted = order and order != sorted(order) and batches.row_counts(joined) - {len(order)}
-        if unsorted and world.is_main:
-            log.warning(
-                "The loader shuffles, and an output without one row for each sample cannot be "
-                "put back in dataset order. Predict from a loader that does not shuffle."
-            )
-        return joined

@@ -62,6 +62,8 @@ class Carryover:
     #: How often `predict` has been called at each place, so that each call gets a new seed.
     predictions: Counter[tuple[int, ...]] = field(default_factory=Counter)
 
+    strategy: Strategy | None = None
+
     # Of the latest fit.
     #: The step at which it raised, if it did; and whether it follows a rewind.
     failed_at: int | None = None

@@ -51,7 +51,7 @@ def fit_start(trainer: "Trainer", run: Run, checkpointer: Checkpointer) -> Itera
         contents.set_up_keys = list(trainer.state.extra)
         if run.ema:
             run.ema.restart()  # The hook may have set the initial weights.
-    checkpointer.check_initial_state(trainer.model)
+    checkpointer.check_initial_state()
     run.control.sync()
     if restored and "on_epoch_start" in run.hooks and _epoch_set_up_matters(trainer, run):
         _repeat_epoch_start(trainer, run, contents, restored)

@@ -1,13 +1,14 @@
 """An exponential moving average of a module's weights."""
 
 from collections.abc import Collection, Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from treadle.config.options import EmaConfig
 from treadle.distributed.collectives import as_real, checksum
+from treadle.distributed.stored import Omitted, realised
 from treadle.optim.spectral import fit_spectral_norms
 from treadle.system import torch_private
 from treadle.system.snapshot import Snapshot
@@ -145,11 +146,12 @@ class Ema:
         return [0 if live.is_meta else int(checksum(live)) for _, live, _ in self._pairs()]
 
     @torch.no_grad()
-    def load(self, weights: Mapping[str, Tensor], updates: int) -> None:
+    def load(self, weights: Mapping[str, Any], updates: int) -> None:
         self.updates = updates
         self.restart(only=weights)  # Restoring the model may have filled a buffer.
         for name, average in self._weights.items():
-            local(average).copy_(local(weights[name]))
+            if not isinstance(weights[name], Omitted):  # Its average is the weight itself.
+                local(average).copy_(local(realised(weights[name], average)))
 
 
 def _is_statistic(module: nn.Module, key: str) -> bool:

@@ -3,6 +3,7 @@
 import fnmatch
 import importlib
 import inspect
+import re
 from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
@@ -51,6 +52,8 @@ def _arguments(cls: Any, written: Section, path: str) -> dict[str, Any]:
                 raise ConfigError(f"unknown option '{path}.{key}' for {cls.__name__}. {advice}")
             arguments[key] = value
             continue
+        if value is None and not re.search("None|Optional", str(known.annotation)):
+            continue  # Its default, unless None is among the values that it takes.
         if isinstance(value, str) and type(known.default) in (int, float, bool):
             raise ConfigError(f"bad value {value!r} for '{path}.{key}'. Expected a number.")
         if isinstance(value, list) and isinstance(known.default, tuple):

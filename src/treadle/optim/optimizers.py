@@ -55,6 +55,7 @@ class OptimizerAdapter:
         return kind_of(self.raw) + schedule
 
     def switch(self, mode: str) -> None:
+        self.mode = mode
         for member in self.with_modes:
             getattr(member, mode)()
 
@@ -182,7 +183,7 @@ def evaluation_weights(optimizers: Sequence[OptimizerAdapter]) -> Snapshot:
     """Switch schedule-free optimisers to eval. The snapshot gives the very same bits back."""
     before = Snapshot()
     for optimizer in optimizers:
-        if optimizer.with_modes:
+        if optimizer.with_modes and optimizer.mode == "train":
             before.values(optimizer.params).on_restore(optimizer.switch, "train")
             optimizer.switch("eval")
     return before

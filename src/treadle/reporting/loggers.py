@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from treadle.config import TrainConfig
+from treadle.config.options import MlflowConfig, later
 from treadle.reporting import images
 from treadle.reporting.jsonl import JsonlLogger
 from treadle.state import State
@@ -28,6 +29,10 @@ def make_loggers(config: TrainConfig) -> list[Any]:
             from treadle.reporting.wandb import WandbLogger
 
             choice = WandbLogger(config.wandb)
+        elif choice == "mlflow":
+            from treadle.reporting.mlflow import MlflowLogger
+
+            choice = MlflowLogger(later(config, "mlflow") or MlflowConfig())
         made.append(JsonlLogger() if choice == "jsonl" else choice)
     return made
 

@@ -135,7 +135,8 @@ class GANTrainer(Trainer):
             network.train()
         section = _DEFAULT_OPTIMIZER
         for layer in (config.optimizer, getattr(config, f"{side}_optimizer")):
-            section = layer if "class" in layer else section | layer
+            filled = {key: x for key, x in layer.items() if x is not None or key not in section}
+            section = layer if "class" in layer else section | filled
         optimizer = self.__given[side]
         if optimizer is not None and getattr(config, f"{side}_optimizer"):
             raise ConfigError(f"there is a {side}_optimizer in the config and another given.")

@@ -1,5 +1,6 @@
 """Inputs, targets, losses and metrics."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -22,6 +23,8 @@ from treadle.plugins import Weighted
 from treadle.trainer import Loader, Trainer, ValidLoaders
 from treadle.trainers import denominators
 from treadle.trainers.options import SupervisedConfig
+
+log = logging.getLogger(__name__)
 
 _TARGET_KEYS = ("y", "target", "targets", "label", "labels")
 
@@ -61,6 +64,7 @@ class SupervisedTrainer(Trainer):
         )
         self.__signatures = Signatures()
         self.__denominators = denominators.Denominators()
+        self.__labelled_length: int | None = None
         self.losses: dict[str, Any] = {}
         self.__weights: dict[str, float] = {}
         given = loss if isinstance(loss, Mapping) else {} if loss is None else {"loss": loss}
@@ -149,7 +153,28 @@ class SupervisedTrainer(Trainer):
         target = parts[-1] if len(parts) > 1 else None
         required = self.__signatures.of("model", self.model).required
         own_loss = not self.losses and len(required) >= len(parts)
+        if needs_target:
+            self.__labelled_length = len(parts)
+        elif self.__is_unlabelled(len(parts)):
+            return self.model(*parts), None
         return self.model(*(parts if own_loss or len(parts) == 1 else parts[:-1])), target
+
+    def __is_unlabelled(self, length: int) -> bool:
+        """Whether the last element of a batch to predict from is an input."""
+        signature = self.__signatures.of("model", self.model)
+        optional = (signature.positional or [])[length - 1 : length]
+        if length == 1 or length <= len(signature.required):
+            return True
+        if self.__labelled_length is not None:
+            return length < self.__labelled_length and (bool(optional) or not signature.positional)
+        if optional:
+            self.__labelled_length = length
+            log.warning(
+                "predict takes a batch's last element for its target. If it is the model's '%s', "
+                "use dict batches, or define predict_step.",
+                *optional,
+            )
+        return False
 
     def __forward_mapping(self, batch: Mapping[str, Any], needs_target: bool) -> tuple[Any, Any]:
         key = self.__target_key(batch)

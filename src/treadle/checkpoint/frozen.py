@@ -1,0 +1,75 @@
+"""`save_frozen: false`: a checkpoint has only the checksums of parameters that never trained."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from treadle.checkpoint.keys import unwrapped
+from treadle.distributed.collectives import checksum
+from treadle.distributed.stored import Omitted, whole
+from treadle.distributed.world import World
+from treadle.system.torch_private import local
+
+
+def checksum_of(tensor: Tensor) -> int:
+    """The same on any number of ranks."""
+    return int(checksum(whole(tensor)))
+
+
+class Frozen:
+    """`roots` are the modules by their keys in a checkpoint, as they are before it is restored."""
+
+    def __init__(self, roots: Mapping[str, nn.Module], world: World) -> None:
+        self._world = world
+        #: By root and name: the parameter, and the checksum that this rank's share began with.
+        self._began = {
+            (root, unwrapped(name)): (param, int(checksum(local(param))))
+            for root, module in roots.items()
+            for name, param in module.named_parameters(remove_duplicate=False)
+        }
+        self._whole: dict[int, int] = {}
+
+    def resume(self, saved: Mapping[str, Any]) -> None:
+        """What the checkpoint holds has trained, even if this process has it already."""
+        left_out = saved.get("frozen", {})
+        names = {(root, unwrapped(key)) for root in left_out for key in left_out[root]}
+        self._began = {name: entry for name, entry in self._began.items() if name in names}
+
+    def leave_out(self, checkpoint: dict[str, Any], alone: bool) -> None:
+        changed = [
+            param.requires_grad or int(checksum(local(param))) != began
+            for param, began in self._began.values()
+        ]
+        anywhere = changed if alone else self._world.max(changed)
+        frozen: dict[str, dict[str, int]] = {}
+        keys = {
+            (r, unwrapped(k)): k for r in {r for r, _ in self._began} for k in checkpoint.get(r, ())
+        }
+        for (name, (param, _)), has_changed in zip(self._began.items(), anywhere, strict=True):
+            if name in keys and not has_changed:
+                if id(param) not in self._whole:
+                    self._whole[id(param)] = checksum_of(param)
+                frozen.setdefault(name[0], {})[keys[name]] = self._whole[id(param)]
+        if checkpoint["ema"]:
+            checkpoint["ema"] = dict(checkpoint["ema"])  # It is the average's own dict.
+        for state, key, _ in _places(checkpoint, frozen):
+            state.pop(key, None)
+        checkpoint["frozen"] = frozen
+
+
+def mark_omitted(checkpoint: dict[str, Any]) -> None:
+    for state, key, total in _places(checkpoint, checkpoint.get("frozen", {})):
+        state[key] = Omitted(total)
+
+
+def _places(
+    checkpoint: Mapping[str, Any], frozen: Mapping[str, Mapping[str, int]]
+) -> list[tuple[dict[str, Any], str, int]]:
+    return [
+        (checkpoint[copy], key, total)
+        for root, sums in frozen.items()
+        for copy in (("model", "model_in_training", "ema") if root == "model" else (root,))
+        if checkpoint.get(copy) is not None
+        for key, total in sums.items()
+    ]

@@ -1,0 +1,152 @@
+"""A module's state dict: taking it, and having torch load one."""
+
+import itertools
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from treadle.checkpoint import keys
+from treadle.checkpoint.frozen import checksum_of
+from treadle.distributed.stored import Omitted, Stored, realised
+from treadle.errors import CheckpointError, listing
+from treadle.system.snapshot import Snapshot
+from treadle.system.torch_private import buffer_names, is_sharded
+
+log = logging.getLogger(__name__)
+
+
+def module_state(module: nn.Module) -> dict[str, Any]:
+    state = module.state_dict()
+    # neuraloperator keeps its constructor's arguments under this key, functions among them.
+    for key in [key for key in state if key.rpartition(".")[2] == "_metadata"]:
+        del state[key]
+    return state
+
+
+def load_into(module: nn.Module, saved: Mapping[str, Any], origin: str, strict: bool = True) -> Any:
+    """Returns torch's report, in which a tensor that does not fit is missing.
+
+    A refusal leaves the module's values as they were.
+    """
+    weights = keys.wrapped_like(saved, module_state(module), dict(module.named_modules()))
+    _prune_alike(module, weights)
+    _size_empty_buffers(module, weights)
+    own = module_state(module)
+    _complete_ties(module, weights, own)
+    omitted = _take_omitted(weights, own, origin, strict)
+    odd = {key: weights.pop(key) for key in _of_other_shape(weights, own) if is_sharded(own[key])}
+    for key, value in list(weights.items()):
+        weights[key] = realised(value, own.get(key))
+        if key.rpartition(".")[2] == "_metadata":
+            del weights[key]
+
+    before = Snapshot(on_host=True)
+    if strict and (own.keys() - omitted != weights.keys() or _of_other_shape(weights, own)):
+        tensors = [*module.parameters(), *module.buffers()]
+        before.values(tensor for tensor in tensors if not nn.parameter.is_lazy(tensor))
+    report = _let_torch_load(module, weights, odd, origin)
+    report.missing_keys[:] = [key for key in report.missing_keys if key not in omitted]
+
+    problems = {
+        "missing": [key for key in report.missing_keys if key not in odd],
+        "unexpected": report.unexpected_keys,
+        "of another shape": [
+            f"{key} (saved {tuple(value.shape)}, now {tuple(own[key].shape)})"
+            for key, value in odd.items()
+        ],
+    }
+    if found := "; ".join(f"{kind}: {listing(names)}" for kind, names in problems.items() if names):
+        refusal = f"{origin} does not fit {type(module).__name__}. Keys {found}."
+        if not omitted and weights.keys() <= set(report.unexpected_keys):
+            raise CheckpointError(
+                f"{refusal} Not one tensor fits. Check that it is this model's, or name one of its "
+                "networks with load_weights(..., part=)."
+            )
+        if strict:
+            before.restore()
+            raise CheckpointError(
+                f"{refusal} To take what fits, use init_from with init_strict: false, or "
+                "load_weights(..., strict=False)."
+            )
+        log.warning("Loaded only part of %s. Keys %s.", origin, found)
+    return report
+
+
+def _let_torch_load(
+    module: nn.Module, weights: dict[str, Any], odd: dict[str, Any], origin: str
+) -> Any:
+    """Some modules take another shape, so only those that torch has refused are moved to `odd`."""
+    try:
+        report = module.load_state_dict(weights, strict=False)
+    except RuntimeError as error:
+        if not (refused := _of_other_shape(weights, module_state(module))):
+            raise CheckpointError(f"cannot load {origin}: {error}") from error
+        odd |= {key: weights.pop(key) for key in refused}
+        return _let_torch_load(module, weights, odd, origin)
+    if report is None:  # An override may keep it to itself.
+        own, report = module_state(module), nn.Module().load_state_dict({})
+        report.missing_keys.extend(key for key in own if key not in weights)
+        report.unexpected_keys.extend(key for key in weights if key not in own)
+    return report
+
+
+def _of_other_shape(weights: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:
+    return [
+        key
+        for key, value in own.items()
+        if isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
+        if isinstance(weights.get(key), Tensor | Stored) and "_extra_state" not in key
+        if weights[key].shape != value.shape
+    ]
+
+
+def _complete_ties(module: nn.Module, weights: dict[str, Any], own: Mapping[str, Any]) -> None:
+    """A file may have a tied weight under only one of its keys."""
+    if own.keys() - weights.keys():
+        live = nn.Module.state_dict(module, keep_vars=True)
+        tensors = {key: id(value) for key, value in live.items() if isinstance(value, Tensor)}
+        given = {identity: weights[key] for key, identity in tensors.items() if key in weights}
+        weights |= {k: given[i] for k, i in tensors.items() if i in given and k not in weights}
+
+
+def _take_omitted(
+    weights: dict[str, Any], own: Mapping[str, Any], origin: str, strict: bool
+) -> set[str]:
+    """Returns the keys of those that the module has, with the same values."""
+    omitted = {key: weights.pop(key) for key in list(weights) if isinstance(weights[key], Omitted)}
+    same = [k for k, x in omitted.items() if k in own and checksum_of(own[k]) == x.checksum]
+    if strict and len(same) < len(omitted):
+        raise CheckpointError(
+            f"{origin} has only the weights that trained (save_frozen: false), and this model has "
+            f"other values for {listing(key for key in omitted if key not in same)}. Build it from "
+            "the same base weights, in the same dtype."
+        )
+    return set(same)
+
+
+def _size_empty_buffers(module: nn.Module, weights: Mapping[str, Any]) -> None:
+    """A buffer that is empty or None is waiting to be fitted, as a normaliser's are."""
+    near = next(itertools.chain(module.parameters(), module.buffers()), None)
+    for path, owner in module.named_modules():
+        for name in buffer_names(owner):
+            buffer, saved = getattr(owner, name), weights.get(f"{path}.{name}" if path else name)
+            if not isinstance(saved, Tensor):
+                continue
+            if buffer is not None and not buffer.numel():
+                buffer.data = saved.to(buffer.device, copy=True)
+            elif buffer is None and not list(owner.parameters(recurse=False)):
+                setattr(owner, name, saved.to((saved if near is None else near).device, copy=True))
+
+
+def _prune_alike(module: nn.Module, weights: Mapping[str, Any]) -> None:
+    """A weight that was pruned is saved as its original and a mask, under keys of their own."""
+    if not any(key.endswith("_mask") for key in weights):
+        return
+    from torch.nn.utils import prune
+
+    for key in dict(module.named_parameters()):
+        if f"{key}_orig" in weights and f"{key}_mask" in weights:
+            path, _, name = key.rpartition(".")
+            prune.identity(module.get_submodule(path), name)

@@ -1,0 +1,210 @@
+"""Keeps the outputs of `predict_step`, and joins them along the samples in dataset order."""
+
+import itertools
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treadle.data import batches
+from treadle.data.readers import Loaded
+from treadle.distributed.world import World
+from treadle.errors import ConfigError, listing
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Place:
+    """The rank and the position in the output whose arrays share a block of memory."""
+
+    rank: int
+    leaf: int
+    dtype: Any
+
+
+class _Kept:
+    """An array, whose bytes follow those that the batch before had in its place."""
+
+    def __init__(self, place: _Place, start: int, end: int, shape: tuple[int, ...]) -> None:
+        self.place, self.start, self.end, self.shape = place, start, end, shape
+
+
+class Predictions:
+    """Each array of the output grows in one block, so that joining needs no second copy."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        #: By the batch's number: its dataset indices, and each slice's output and samples.
+        self._batches: dict[int, tuple[list[Any], list[tuple[Any, int | None]]]] = {}
+        self._blocks: dict[_Place, bytearray] = defaultdict(bytearray)
+        self._on_device: list[tuple[Loaded, Any, int | None]] = []
+        self._first: list[Any] = []
+        self._doubts: set[str] = set()
+
+    def add(self, loaded: Loaded, piece: Any, output: Any) -> None:
+        samples = batches.sample_count(piece) or loaded.samples
+        self._on_device.append((loaded, output, samples))
+        if all(leaf.is_cpu for leaf in batches.leaves(output) if isinstance(leaf, Tensor)):
+            self.fetch()
+
+    def fetch(self) -> None:
+        """Copy what has been added to the CPU."""
+        while self._on_device:
+            loaded, output, samples = self._on_device.pop(0)
+            kept = self._keep(output)
+            self._first = self._first or [kept]
+            _check_alike(self._first[0], kept, loaded.number)
+            _, outputs = self._batches.setdefault(loaded.number, (loaded.indices or [], []))
+            outputs.append((kept, samples))
+
+    def _keep(self, output: Any) -> Any:
+        leaves = itertools.count()
+
+        def keep(leaf: Any) -> Any:
+            if isinstance(leaf, Tensor):
+                leaf = leaf.detach().cpu()
+            if (data := _bytes_of(leaf)) is None:
+                return batches.clone(leaf)
+            block = self._blocks[place := _Place(self._world.rank, next(leaves), leaf.dtype)]
+            block += memoryview(data)
+            return _Kept(place, len(block) - len(data), len(block), tuple(leaf.shape))
+
+        return batches.map_leaves(keep, output)
+
+    def join(self) -> Any:
+        self._world.jointly(self.fetch)
+        everyones: dict[int, Any] = {}
+        for theirs, blocks in self._world.gather((self._batches, self._blocks)):
+            everyones |= theirs
+            self._blocks |= blocks
+        keys, outputs, self._sizes = [], [], []
+        for number in sorted(everyones):
+            keys += everyones[number][0]
+            for output, samples in everyones[number][1]:
+                outputs.append(output)
+                self._sizes.append(samples)
+                _check_alike(outputs[0], output, number)
+        numbered = all(hasattr(key, "__index__") for key in keys)
+        order = sorted(range(len(keys)), key=keys.__getitem__) if numbered else []
+        self._order = order if order != sorted(order) else []
+        joined = self._join(outputs)
+        for doubt in sorted(self._doubts) if self._world.is_main else ():
+            log.warning(doubt)
+        return joined
+
+    def _join(self, parts: Sequence[Any]) -> Any:
+        first, kind = parts[0], _kind(parts[0])
+        if first is None:
+            return None
+        if kind in ("a tensor", "an array"):
+            return self._in_order(self._join_arrays(parts))
+        if kind == "a value":
+            return self._in_order([self._opened(part) for part in parts])
+        if kind == "a list" and not self._are_heads(parts):
+            return self._in_order([row for part in parts for row in self._opened(part)])
+        columns = [batches.children_of(part) or {} for part in parts]
+        return batches.rebuild(first, {k: self._join([c[k] for c in columns]) for k in columns[0]})
+
+    def _are_heads(self, lists: Sequence[Any]) -> bool:
+        """Whether they have a fixed number of outputs, and not an entry for each sample."""
+        pairs = list(zip(lists, self._sizes, strict=True))
+        if len(set(map(len, lists))) > 1 or not all(size in _rows(x) for x, size in pairs):
+            return False
+        if set(self._sizes) != {len(lists[0])}:
+            return True
+        if len(lists[0]) > 1:
+            self._doubts.add(
+                "predict takes a list to have an entry for each sample, though each entry also has "
+                "a row for each. If the entries are heads, return them as a tuple or a dict."
+            )
+        return False
+
+    def _join_arrays(self, parts: Sequence[Any]) -> Any:
+        """Those whose other dimensions differ become a list with an array for each sample."""
+        first, last = parts[0], parts[-1]
+        if len({part.shape[1:] for part in parts}) > 1:
+            opened = map(self._opened, parts)
+            return [row for x in opened for row in (x if x.ndim else x[None])]
+        if all(isinstance(part, _Kept) for part in parts) and all(
+            (a.place, a.end) == (b.place, b.start) for a, b in itertools.pairwise(parts)
+        ):
+            shape = sum(math.prod(part.shape[:1]) for part in parts), *first.shape[1:]
+            return self._opened(_Kept(first.place, first.start, last.end, shape))
+        arrays = [self._opened(part) for part in parts]
+        if isinstance(arrays[0], Tensor):
+            return torch.cat([torch.atleast_1d(array) for array in arrays])
+        return np.concatenate([np.atleast_1d(array) for array in arrays])
+
+    def _opened(self, output: Any) -> Any:
+        def view(leaf: Any) -> Any:
+            if not isinstance(leaf, _Kept):
+                return leaf
+            data, dtype = (
+                memoryview(self._blocks[leaf.place])[leaf.start : leaf.end],
+                leaf.place.dtype,
+            )
+            library: Any = torch if isinstance(dtype, torch.dtype) else np
+            return library.frombuffer(data, dtype=dtype).reshape(leaf.shape)
+
+        return batches.map_leaves(view, output)
+
+    def _in_order(self, rows: Any) -> Any:
+        if self._order and len(rows) == len(self._order):
+            return [rows[i] for i in self._order] if isinstance(rows, list) else rows[self._order]
+        if self._order:
+            self._doubts.add(
+                "The loader shuffles, and an output without one row for each sample cannot be "
+                "put back in dataset order. Predict from a loader that does not shuffle."
+            )
+        return rows
+
+
+def _bytes_of(leaf: Any) -> Any:
+    """None for what is not plain memory."""
+    if type(leaf) is np.ndarray and leaf.nbytes and not leaf.dtype.hasobject:
+        return np.ascontiguousarray(leaf).reshape(-1).view(np.uint8)
+    is_plain = type(leaf) is Tensor and leaf.layout == torch.strided
+    if not is_plain or leaf.is_quantized or leaf.is_nested or not leaf.numel():
+        return None
+    flat = leaf.resolve_conj().resolve_neg().contiguous().reshape(-1)
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
+
+
+def _kind(node: Any) -> str:
+    if isinstance(node, _Kept):
+        return "a tensor" if isinstance(node.place.dtype, torch.dtype) else "an array"
+    if isinstance(node, Tensor | np.ndarray):
+        return "a tensor" if isinstance(node, Tensor) else "an array"
+    if type(node) is list or batches.is_column(node):
+        return "a list"
+    if (children := batches.children_of(node)) is None:
+        return "None" if node is None else "a value"
+    return f"entries {listing(sorted(map(str, children)), 100)}"
+
+
+def _rows(output: Any) -> set[int]:
+    """The lengths of the arrays and columns within a list."""
+    found = [leaf for entry in output for leaf in batches.leaves(entry, batches.is_column)]
+    shapes = [(len(x),) if batches.is_column(x) else getattr(x, "shape", ()) for x in found]
+    return {shape[0] for shape in shapes if shape}
+
+
+def _check_alike(first: Any, later: Any, number: int, path: str = "output") -> None:
+    kind = _kind(first)
+    if kind == "a value" or (kind == "a list" and isinstance(later, list | tuple)):
+        return
+    if kind != _kind(later):
+        raise ConfigError(
+            f"predict cannot join batch {number}: its {path} has {_kind(later)}, where the first "
+            f"batch's has {kind}. Return the same structure for every batch."
+        )
+    theirs = batches.children_of(later) or {}
+    for key, child in (batches.children_of(first) or {}).items():
+        _check_alike(child, theirs[key], number, f"{path}[{key!r}]")
