@@ -7,11 +7,11 @@ import platform
 
 import torch
 
-from benchmarks import contrastive, costs, ranks, steps
+from benchmarks import contrastive, costs, ranks, sharding, steps
 
 BENCHMARKS = [steps.overhead, steps.defaults, steps.models, steps.gan, ranks.ranks, costs.pause]
 BENCHMARKS += [costs.importing, costs.growth, costs.late_resume, steps.compiling]
-BENCHMARKS += [contrastive.contrastive]
+BENCHMARKS += [contrastive.contrastive, sharding.sharded_memory, sharding.sharded_step]
 
 
 def main():

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.distributed.ranks import needs_fsdp
 from tests.support import ROOT, checkpoints, distance, newest, rows, succeed
 
 
@@ -87,3 +88,14 @@ def test_retrieval_learns():
     output = run("retrieval", "extra.model=tiny", "extra.held_out=50", "optimizer.lr=1e-2")
     losses = [row["valid/loss"] for row in rows("run")]
     assert "Recall at 1" in output and losses[-1] < losses[0]
+
+
+@needs_fsdp
+def test_pretraining_moves_from_two_by_two_ranks_to_one_process():
+    options = "max_tokens=40k", "extra.width=32", "save_every=10 steps", "keep_last=all"
+    ranks = "-m", "torch.distributed.run", "--nproc-per-node=4", "--rdzv-backend=c10d"
+    ranks += "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
+    script = ROOT / "examples/pretrain_lm.py", "device=cpu", "distributed.tensor_parallel=2"
+    first, last = figures(succeed(*ranks, *script, "run_dir=mesh", *options).stdout)
+    alone = run("pretrain_lm", *options, "resume=mesh/checkpoints/step-00000010.pt")
+    assert last < first - 2 and figures(alone) == pytest.approx([first, last], abs=2e-3)

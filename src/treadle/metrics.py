@@ -18,7 +18,7 @@ __all__ = ["ConfusionMatrix", "FrechetDistance", "Gathered"]
 
 
 def _sum_over_ranks(tensor: Tensor | None) -> Tensor | None:
-    everyones = world.current().gather(None if tensor is None else tensor.cpu())
+    everyones = world.current().data.gather(None if tensor is None else tensor.cpu())
     found = [theirs for theirs in everyones if theirs is not None]
     return torch.stack(found).sum(0) if found else None
 
@@ -41,7 +41,7 @@ class Gathered:
 
     def values(self) -> list[Tensor]:
         """Each column, from all ranks. The order of rows depends on the number of ranks."""
-        rows = [row for theirs in world.current().gather(self._rows) for row in theirs]
+        rows = [row for theirs in world.current().data.gather(self._rows) for row in theirs]
         return [torch.cat(column) for column in zip(*rows, strict=True)]
 
     def compute(self) -> Any:

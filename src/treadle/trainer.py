@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from treadle.checkpoint import weights
+from treadle.compute import meta
 from treadle.compute.calling import Signature
 from treadle.config import Interval, TrainConfig, make_config
 from treadle.config.loading import ConfigSource
@@ -77,6 +78,7 @@ class Trainer:
         checks.check_attributes(vars(self))
         checks.check_trainer(self)
         self.world = world.join(self.device, Interval.parse(self.config.distributed.timeout).amount)
+        build.lay_out_ranks(self)
         checks.warn_of_shared_device(self.device, self.world)
         if self.config.strategy != "fsdp":
             devices.move(model, self.device)
@@ -85,7 +87,7 @@ class Trainer:
             given=given.Given(self),
             fixed_options={"device": self.config.device},
             made_at=weights.moment(),
-            metrics=MetricLogger(self.state, self.world),
+            metrics=MetricLogger(self.state, self.world.data),
         )
 
     # What to compute
@@ -145,6 +147,20 @@ class Trainer:
     def phases(self) -> list[Phase]:
         """The updates within one step, in order."""
         return [Phase("train", self.build_optimizer())]
+
+    def init_weights(self) -> None:
+        """Fill a model that was built on the meta device, as if its tensors were whole.
+
+        By default with its own `init_weights`, or else each module's `reset_parameters`.
+        """
+        meta.initialize(self.model)
+
+    def parallelize(self, mesh: Any) -> None:
+        """Under `distributed.tensor_parallel`, call torch's `parallelize_module` with this mesh."""
+        raise ConfigError(
+            f"distributed.tensor_parallel needs {type(self).__name__}.parallelize(self, mesh), "
+            "which calls torch's parallelize_module on the model."
+        )
 
     # Hooks. They run on every rank, and before the callbacks' methods of the same name.
 
@@ -335,7 +351,7 @@ class Trainer:
         loaders = self.valid_loader if loader is None else loader
         with (
             build.for_evaluation(self) as evaluator,
-            opening.open_sets(loaders, self.world) as readers,
+            opening.open_sets(loaders, self.world.data) as readers,
         ):
             if not readers:
                 raise ConfigError("there is nothing to validate on. Pass a loader.")
@@ -349,9 +365,9 @@ class Trainer:
         seed = self.__prediction_seed()
         with build.for_evaluation(self) as evaluator:
             if isinstance(loader, Mapping):
-                with opening.open_sets(loader, self.world, seed) as sets:
+                with opening.open_sets(loader, self.world.data, seed) as sets:
                     return {k: evaluator.predict(sets[str(k)], str(k), seed) for k in loader}
-            reader = opening.open_reader(loader, self.world, seed, "the loader")
+            reader = opening.open_reader(loader, self.world.data, seed, "the loader")
             with contextlib.closing(reader):
                 return evaluator.predict(reader, None, seed)
 

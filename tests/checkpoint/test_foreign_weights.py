@@ -23,9 +23,13 @@ class Settings(dict):
     pass
 
 
+def make_folder(name):
+    Path(name).mkdir()
+
+
 class Trap:
     def __reduce__(self):
-        return Path.mkdir, (Path("ran"),)
+        return make_folder, ("ran",)
 
 
 FILES = {

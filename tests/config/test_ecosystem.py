@@ -45,7 +45,8 @@ def test_a_file_gives_omegaconfs_values(key, tree):
 def test_typed_options_keep_their_spellings_and_ambiguous_values_their_text(reference):
     Path("c.yaml").write_text(
         f"{reference}progress: off\nmax_steps: 0x10\ninput_keys: [x, on]\ntarget_key: no\n"
-        "validation: {1.10: {}, off: {}}\nextra: {n: 1, a: 010, b: 12:30, c: (2, 3), d: -.5}"
+        "validation: {1.10: {}, off: {}}\n"
+        "extra:\n  n: 1\n  a: 010\n  b: 12:30\n  c: (2, 3)\n  d: -.5"
     )
     config = load_config("c.yaml", config_class=SupervisedConfig)
     assert (config.progress, config.max_steps, config.target_key) == ("off", 16, "no")

@@ -16,7 +16,7 @@ import timm.optim
 import timm.scheduler
 import torch
 import torch.nn.functional as F
-import torchvision
+import torchvision.transforms.v2
 import transformers
 from torch import nn, optim
 from torch.utils.data import DataLoader, TensorDataset

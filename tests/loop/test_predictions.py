@@ -68,7 +68,7 @@ def test_a_list_that_could_be_either_is_pointed_out(caplog):
 
 def test_an_output_that_the_next_batch_overwrites_is_copied():
     reused = torch.empty(3, 4)
-    assert torch.equal(predict(reused.copy_, 3), ROWS)
+    assert torch.equal(predict(lambda x: reused.copy_(x), 3), ROWS)
 
 
 def test_another_structure_is_refused_at_its_batch():

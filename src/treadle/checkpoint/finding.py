@@ -10,28 +10,53 @@ from treadle.checkpoint.frozen import mark_omitted
 from treadle.checkpoint.keys import children, holds_tensors, unwrapped, within
 from treadle.checkpoint.store import newest_good
 from treadle.checkpoint.urls import Location, locate
+from treadle.distributed.world import World
 from treadle.errors import CheckpointError, ConfigError, listing, suggest
 
 log = logging.getLogger(__name__)
 WeightsPath = str | os.PathLike[str]
 
 
-def read_source(source: WeightsPath, which: str = "best") -> dict[str, Any]:
-    """A checkpoint, whose tensors are read as they are used. Other files are dressed as one."""
+def read_source(
+    source: WeightsPath, which: str = "best", world: World | None = None
+) -> dict[str, Any]:
+    """A checkpoint, whose tensors are read as they are used. Other files are dressed as one.
+
+    With a `world`, only its rank 0 reads all of the files, for their checksums.
+    """
     if not isinstance(source, str | os.PathLike):
         raise ConfigError(f"weights come from a checkpoint's or a run's path, not from {source!r}.")
-    path = locate(source)
+    world, read = world or World(), {}
+
+    def choose() -> Location:
+        path, read[0] = _read_checked(locate(source), which)
+        return path
+
+    def read_own() -> dict[str, Any]:
+        content = read[0] if read else foreign.read(path, verify=False)
+        if not files.is_checkpoint(content):
+            return foreign.as_checkpoint(content, path)
+        return complete(files.check_format(content, path), path)
+
+    path = world.on_main(choose)
+    return world.jointly(read_own)
+
+
+def _read_checked(path: Location, which: str) -> tuple[Location, Any]:
     is_folder = files.reading(path, path.is_dir)
     is_run = is_folder and files.newest_first(files.folder_of(path))
     file = path if not is_folder else None if is_run else foreign.find_in(path)
     if file is None:
-        path, checkpoint = _choose(path, which)
-    elif files.is_checkpoint(content := foreign.read(file)):
-        checkpoint = files.check_shards(files.check_format(content, file), file)
-    else:
-        checkpoint = foreign.as_checkpoint(content, file)
+        return _choose(path, which)
+    if files.is_checkpoint(content := foreign.read(file)):
+        files.check_shards(files.check_format(content, file), file)
+    return file, content
+
+
+def complete(checkpoint: dict[str, Any], path: Location) -> dict[str, Any]:
+    """Put stand-ins where its file lacks a tensor that is sharded or frozen."""
     if checkpoint.get("shards"):
-        from treadle.distributed import shards
+        from treadle.distributed import shards  # Slow to import.
 
         shards.defer(checkpoint, path, checkpoint)
     mark_omitted(checkpoint)

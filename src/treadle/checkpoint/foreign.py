@@ -32,13 +32,13 @@ def find_in(folder: Location) -> Location | None:
     return None
 
 
-def read(path: Location) -> Any:
+def read(path: Location, verify: bool | None = None) -> Any:
     """Files are mapped to memory, so that a tensor is read only when it is used."""
     if path.name.endswith(".index.json"):
-        return {key: value for part in _shards(path) for key, value in read(part).items()}
+        return {k: value for part in _shards(path) for k, value in read(part, verify).items()}
     if path.name.endswith(".safetensors"):
         return files.reading(path, lambda: _safetensors(path))
-    return files.read_file(path, verify=None, load=_without_objects)
+    return files.read_file(path, verify, load=_without_objects)
 
 
 def _shards(index: Location) -> list[Location]:

@@ -104,6 +104,15 @@ class Modules:
         shapes = world.gather({(name, t.shape, str(t.dtype)) for name, t in tensors.items()})
         if odd := {entry[0] for other in shapes for entry in other ^ shapes[0]}:
             raise TreadleError(f"the ranks built different models: {listing(sorted(odd))} differ.")
+        # A buffer that no state dict holds may be a cache, of another size on each rank.
+        others = _unique(
+            named
+            for path, module in self.submodules.items()
+            for named in nn.Module.named_buffers(module, path, recurse=False)
+        )
+        forms = [(name, t.shape, str(t.dtype), t.device.type) for name, t in others.items()]
+        alike = set.intersection(*world.gather(set(forms)))
+        tensors |= {form[0]: others[form[0]] for form in forms if form in alike}
         equalize(list(tensors.values()))
 
     def check_replicas(self, world: World) -> None:

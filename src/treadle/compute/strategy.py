@@ -24,7 +24,10 @@ Step = Callable[[Any], Any]
 
 
 class Strategy:
-    """Puts the modules on the device or shards them, with rank 0's weights on every rank."""
+    """Puts the modules on the device or shards them, with rank 0's weights on every rank.
+
+    `fill` gives modules on the meta device their values, which must wait until they are sharded.
+    """
 
     def __init__(
         self,
@@ -32,6 +35,8 @@ class Strategy:
         device: torch.device,
         world: World,
         roots: Mapping[str, nn.Module],
+        parallelize: Callable[[Any], None] | None = None,
+        fill: Callable[[], None] | None = None,
     ) -> None:
         _check_options(config)
         self.config, self.device, self.world = config, device, world
@@ -53,8 +58,12 @@ class Strategy:
         #: The model's `fsdp.Sharded`, if it is sharded.
         self.sharded: Any = None
         if config.strategy == "fsdp":
-            self.sharded = self._shard()
+            self.sharded = self._shard(parallelize)
             self.modules.index(roots)
+        if fill:
+            fill()
+            self.modules.index(roots)
+            self.modules.adopt_main_rank(world)
         # A compiler finds repeated casts itself, and FSDP frees a block's weights after each call.
         plain = () if config.compile or self.sharded else self.modules.submodules.values()
         #: Gives the context for a forward pass.
@@ -92,18 +101,18 @@ class Strategy:
                 if param.ndim == 4 and not param.is_complex():
                     param.data = param.data.to(memory_format=torch.channels_last)
 
-    def _shard(self) -> Any:
+    def _shard(self, parallelize: Any) -> Any:
         if not backends.torch_is_at_least(2, 13):
             raise ConfigError(f"strategy: fsdp needs torch 2.13 or later, not {torch.__version__}.")
         from treadle.distributed import fsdp  # Slow to import.
 
         options = self.config.distributed
-        blocks = fsdp.find_blocks(self._model, options.blocks)
+        fsdp.find_blocks(self._model, options.blocks)  # One process finds a wrong name too.
         if self.world.size == 1:
             return None
-        sharded = fsdp.shard(self._model, blocks, self.world, self.device, self._wire_dtype)
-        sharded.reduce_each_batch = options.reduce_each_batch
-        return sharded
+        return fsdp.shard(
+            self._model, options, self.world, self.device, self._wire_dtype, parallelize
+        )
 
     def make_reducer(self, suits_ddp: bool) -> Reducer:
         """`suits_ddp` says that a step is one dense backward over the model."""
@@ -181,3 +190,6 @@ def _check_options(config: TrainConfig) -> None:
         raise ConfigError("distributed.gradient_dtype needs strategy: allreduce or fsdp.")
     if config.distributed.blocks and config.strategy != "fsdp":
         raise ConfigError("distributed.blocks names what to shard: set strategy: fsdp too.")
+    for name in ("replicate", "tensor_parallel", "param_dtype"):
+        if getattr(config.distributed, name) not in (1, None) and config.strategy != "fsdp":
+            raise ConfigError(f"distributed.{name} is for a sharded model: set strategy: fsdp too.")

@@ -97,6 +97,10 @@ class DistributedConfig:
     blocks: list[str] = field(default_factory=list)
     reduce_each_batch: bool = False
     requeue: bool = False
+    replicate: Count = 1
+    tensor_parallel: Count = 1
+    param_dtype: Literal["bf16"] | None = None
+    same_blocks: bool = False
 
 
 @dataclass

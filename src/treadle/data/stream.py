@@ -13,7 +13,7 @@ from treadle.data.opening import deal
 from treadle.data.read_ahead import ReadAhead, checksums
 from treadle.data.readers import Loaded, Reader
 from treadle.data.transfer import Transfer
-from treadle.distributed.world import World, raise_together
+from treadle.distributed.world import World, is_counted, raise_together
 from treadle.errors import ConfigError, annotate
 from treadle.state import State
 
@@ -75,6 +75,7 @@ class DataStream:
         self._may_read_ahead = later(config, "read_ahead")
         self._drops_last = later(config, "drop_last_step")
         self._own_share = deal(config, reader, world)
+        self._is_counted = is_counted(world)
         self.fingerprints = Fingerprints(world)
         self._tokens: float | None = None
         #: The batches of the latest window.
@@ -142,7 +143,9 @@ class DataStream:
         """The fields of `Counts`. The tokens are those that the first phase has weighed."""
         if self._tokens is None:
             self.micro_batches(window)
-        return [window.counts.samples, self._tokens or 0, *window.counts[2:]]
+        samples, _, length, *rest = window.counts
+        amounts = [samples, self._tokens or 0, length] if self._is_counted else [0, 0, 0]
+        return [*amounts, *rest]
 
     def load_next_window(self) -> None:
         """For the time in which the device works. A second call does nothing.

@@ -36,7 +36,7 @@ def buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
 @torch.no_grad()
 def equalize(tensors: Sequence[Tensor], average: bool = False) -> None:
     """Give every rank the values of rank 0, or the mean. Integers are never averaged."""
-    for bucket in buckets([tensor for tensor in tensors if tensor.numel()]):
+    for bucket in buckets([tensor for tensor in tensors if tensor.numel() and _is_plain(tensor)]):
         flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
         group = host_group() if flat.is_cpu else None
         if average and (flat.is_floating_point() or flat.is_complex()):
@@ -51,6 +51,12 @@ def equalize(tensors: Sequence[Tensor], average: bool = False) -> None:
         torch_private.each("copy_", bucket, shaped)
 
 
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not (
+        tensor.is_meta or torch_private.is_sharded(tensor)
+    )
+
+
 def checksum(tensor: Tensor) -> Tensor:
     """The sum of a tensor's bits, taken on its device."""
     flat = tensor.detach().resolve_conj().contiguous().reshape(-1)
@@ -61,11 +67,13 @@ def checksum(tensor: Tensor) -> Tensor:
 
 
 def gather_rows(rows: Tensor, counts: Sequence[int]) -> list[Tensor]:
-    """Every rank's rows, of which rank r has `counts[r]`."""
+    """The rows of every rank of `world.data`, of which rank r has `counts[r]`."""
+    ranks = dist.get_world_size()
     padded = rows.new_zeros(max(counts), *rows.shape[1:])
     padded[: len(rows)] = rows
-    everyones = padded.new_empty(len(counts), *padded.shape)
-    as_bytes = everyones.view(len(counts), -1).view(torch.uint8)
+    everyones = padded.new_empty(ranks, *padded.shape)
+    as_bytes = everyones.view(ranks, -1).view(torch.uint8)
     group = host_group() if rows.is_cpu else None
     dist.all_gather(list(as_bytes), padded.view(-1).view(torch.uint8), group=group)
-    return [theirs[:count] for theirs, count in zip(everyones, counts, strict=True)]
+    distinct = everyones[:: ranks // len(counts)]
+    return [theirs[:count] for theirs, count in zip(distinct, counts, strict=True)]

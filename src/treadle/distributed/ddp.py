@@ -91,7 +91,7 @@ class DDP(AllReduce):
 
     def __init__(self, world: World, named: dict[str, Tensor]) -> None:
         super().__init__(world)
-        self.divisor = world.size
+        self.divisor = self.sum_divisor = world.size
         self._names = {id(param): name for name, param in named.items()}
         self._phases: dict[str, _Watched] = {}
         #: For each phase, its parameters' names from the first to arrive to those that never did.

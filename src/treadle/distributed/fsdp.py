@@ -3,24 +3,30 @@
 FSDP needs every rank to enter the same blocks in the same order. So before each block the ranks
 say which one they want next, and a rank that wants another (or has no data) passes a dummy
 through it. That keeps the collectives matched in forward and, by autograd's order, in backward.
+With `same_blocks`, they say so only in a step in which some rank has fewer batches.
 """
 
+import contextlib
 import fnmatch
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from treadle.distributed.reducers import AllReduce, norm_of_shards
+from treadle.config import Interval
+from treadle.config.options import DistributedConfig
+from treadle.distributed import mesh
+from treadle.distributed.reducers import AllReduce, Flags, Losses, Totals, squared_shards
+from treadle.distributed.stored import whole
 from treadle.distributed.world import World
 from treadle.errors import ConfigError, listing
-from treadle.system.torch_private import is_sharded, leaves
+from treadle.system.snapshot import Snapshot
+from treadle.system.torch_private import forward_hooks, hiding_hooks, is_sharded, leaves, map_leaves
 
 
 def find_blocks(model: nn.Module, patterns: list[str]) -> list[nn.Module]:
@@ -59,14 +65,23 @@ def _class_names(module: nn.Module) -> list[str]:
     return [cls.__name__ for cls in type(module).__mro__]
 
 
-def shard(
-    model: nn.Module, blocks: list[nn.Module], world: World, device: torch.device, wire: Any
-) -> "Sharded":
+def shard(model: nn.Module, options: DistributedConfig, *others: Any) -> "Sharded":
     """Sharding cannot be undone, so a model keeps its sharding for later fits."""
     if "_treadle_fsdp" not in vars(model):
-        vars(model)["_treadle_fsdp"] = Sharded(model, blocks, world, device, wire)
+        vars(model)["_treadle_fsdp"] = Sharded(model, options, *others)
     sharded: Sharded = vars(model)["_treadle_fsdp"]
+    if sharded.layout != _layout(options):
+        raise ConfigError(
+            f"this model is sharded already, with {sharded.layout}. Build it again for another."
+        )
+    sharded.options = options
     return sharded
+
+
+def _layout(options: DistributedConfig) -> dict[str, Any]:
+    return {
+        name: getattr(options, name) for name in ("replicate", "tensor_parallel", "param_dtype")
+    }
 
 
 class _Root(nn.Module):
@@ -88,26 +103,28 @@ class Sharded(AllReduce):
     def __init__(
         self,
         model: nn.Module,
-        blocks: list[nn.Module],
+        options: DistributedConfig,
         world: World,
         device: torch.device,
         wire: Any,
+        parallelize: Callable[[Any], None],
     ) -> None:
         super().__init__(world, wire)
-        self.divisor, self._device, self._blocks = world.size, device, blocks
-        self.reduce_each_batch = False
-        self.mesh = init_device_mesh(device.type, (world.size,))
-        before = dict(model.named_parameters())
-        whole = {p for p in before.values() if not p.is_floating_point() or not p.ndim}
-        options: dict[str, Any] = {"mesh": self.mesh}
-        options["mp_policy"] = MixedPrecisionPolicy(reduce_dtype=wire)
-        if whole:
-            options["ignored_params"] = whole
-            for param in whole:
-                param.data = param.data.to(device)
+        self.options, self.layout = options, _layout(options)
+        # FSDP takes the mean over the data-parallel ranks. What stays whole is summed over all.
+        self.divisor, self.sum_divisor = world.data.size, world.size
+        self._model, self._device = model, device
+        self._blocks = blocks = find_blocks(model, options.blocks)
+        before, users_hooks = dict(model.named_parameters()), forward_hooks(model.modules())
+        timeout = Interval.parse(options.timeout).amount
+        sizes = options.replicate, options.tensor_parallel
+        data_mesh, tensor_mesh = mesh.make_meshes(world, device.type, *sizes, timeout)
+        if tensor_mesh is not None:
+            mesh.apply_plan(model, parallelize, tensor_mesh)
+        #: Those that a dummy must not meet; and those that need a sharded model.
+        self._other_hooks = forward_hooks(blocks)
         self._root: Any = _Root(model)
-        for module in [*blocks, self._root]:
-            fully_shard(module, **options)
+        self._fully_shard(data_mesh, wire)
         after = dict(model.named_parameters())
         if set(after) != set(before):
             raise ConfigError(
@@ -124,13 +141,49 @@ class Sharded(AllReduce):
         self._outer = [module for module in self._paths if module not in inner]
         self._watched: set[int] = set()
         self._used: set[str] = set()
-        self._announcing = False
+        self._announcing = self._in_lockstep = self._is_whole = False
         self._dummies: list[Tensor] = []
         self._outputs: list[Tensor] = []
         for index, block in enumerate(blocks):
             announce = functools.partial(self._announce, index)
             block.register_forward_pre_hook(announce, prepend=True, with_kwargs=True)
             block.register_forward_hook(self._after_block, prepend=True)
+        self._own_hooks = forward_hooks(model.modules()) - users_hooks
+
+    def _fully_shard(self, data_mesh: Any, wire: Any) -> None:
+        narrow = torch.bfloat16 if self.options.param_dtype else None
+        policy = MixedPrecisionPolicy(narrow, wire or (narrow and torch.float32))
+        ignored = {p for p in self._model.parameters() if not p.is_floating_point() or not p.ndim}
+        for param in ignored:
+            if not param.is_meta:
+                param.data = param.data.to(self._device)
+        for module in [*self._blocks, self._root]:
+            fully_shard(module, mesh=data_mesh, mp_policy=policy, ignored_params=ignored or None)
+        # The ranks must reduce the same gradients, whichever they have.
+        self._root.set_reduce_scatter_unused_params(True)
+        if narrow:  # FSDP does it for each block, but sees no batch go into the root.
+            self._model.register_forward_pre_hook(_inputs_to_bf16, prepend=True, with_kwargs=True)
+
+    @contextlib.contextmanager
+    def whole(self) -> Iterator[None]:
+        """For the time being the model is a plain one, with a copy of all of its weights."""
+        places = [
+            (module, key)
+            for module in self._paths
+            for key, param in module.named_parameters(recurse=False, remove_duplicate=False)
+            if is_sharded(param)
+        ]
+        copies: dict[int, nn.Parameter] = {}
+        with (
+            Snapshot().attributes([*places, (self, "_is_whole")]),
+            hiding_hooks(self._paths, self._own_hooks),
+        ):
+            self._is_whole = True
+            for module, key in places:
+                if id(param := getattr(module, key)) not in copies:
+                    copies[id(param)] = nn.Parameter(whole(param).clone(), param.requires_grad)
+                setattr(module, key, copies[id(param)])
+            yield
 
     def current(self, param: Tensor) -> Tensor:
         """What the model now holds in place of a parameter that it had before sharding."""
@@ -138,10 +191,21 @@ class Sharded(AllReduce):
         return shard
 
     def begin(self, phase: str, params: list[Tensor]) -> None:
+        if self._is_whole:
+            raise ConfigError("a sharded model cannot train within eval_weights. Leave it first.")
         self._used.clear()
 
     def passes(self, micro_batches: int) -> int:
-        return int(self.world.max([micro_batches])[0])
+        most, fewest = self.world.max([micro_batches, -micro_batches])
+        self._in_lockstep = self.options.same_blocks and most == -fewest
+        return int(most)
+
+    def reduce(self, params: list[Tensor], losses: Losses, scale: float, flags: Flags) -> Totals:
+        self._in_lockstep = False
+        return super().reduce(params, losses, scale, flags)
+
+    def close(self) -> None:
+        self._in_lockstep = False
 
     def wrap(self, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return functools.partial(self._forward, step)
@@ -151,6 +215,8 @@ class Sharded(AllReduce):
         self._forward(lambda batch: None, None)
 
     def _forward(self, step: Callable[[Any], Any], batch: Any) -> Any:
+        if self._is_whole:
+            return step(batch)
         output = None
         failures: list[Exception] = []
 
@@ -159,7 +225,7 @@ class Sharded(AllReduce):
             self._dummies, self._outputs, self._announcing = [], [], True
             try:
                 try:
-                    output = step(batch)
+                    output = _as_plain(step(batch))
                 except Exception as error:
                     if torch.is_grad_enabled():
                         raise
@@ -186,6 +252,8 @@ class Sharded(AllReduce):
 
     def _wait_for(self, index: int, tracked: bool) -> None:
         """Pass dummies through the blocks that other ranks want first."""
+        if self._in_lockstep:
+            return
         wish = index * 4 + torch.is_grad_enabled() * 2 + (tracked and torch.is_grad_enabled())
         while (first := -int(self.world.max([-wish])[0])) != wish and first < 4 * len(self._blocks):
             self._pass_dummy(self._blocks[first // 4], bool(first & 2), bool(first & 1))
@@ -197,7 +265,7 @@ class Sharded(AllReduce):
         own = vars(block).get("forward")
         block.forward, self._announcing = forward, False
         try:
-            with torch.set_grad_enabled(with_grad):
+            with torch.set_grad_enabled(with_grad), hiding_hooks([block], self._other_hooks):
                 dummy = block(torch.zeros((), device=self._device, requires_grad=tracked) * 1)
         finally:
             self._announcing = True
@@ -212,7 +280,7 @@ class Sharded(AllReduce):
         params = self._watch(list(block.modules()))
         for tensor in leaves(output):
             if isinstance(tensor, Tensor) and tensor.requires_grad:
-                tensor.register_hook(lambda _: _fill_gradients(params))
+                tensor.register_hook(lambda _: self._fill_gradients(params))
                 self._outputs.append(tensor)
 
     def _watch(self, modules: list[nn.Module]) -> list[Tensor]:
@@ -230,9 +298,17 @@ class Sharded(AllReduce):
                         )
         return found
 
+    def _fill_gradients(self, params: list[Tensor]) -> None:
+        """FSDP accumulates in the dtype that it reduces in, and cannot reduce a mix of dtypes."""
+        if not self._reduces and (self._wire_dtype or self.options.param_dtype):
+            for param in params:
+                if param.grad is None:
+                    param.grad = torch.zeros_like(param)
+
     def backward(self, loss: Tensor | None, coefficient: float, last: bool) -> None:
-        self._root.set_requires_gradient_sync(last or self.reduce_each_batch)
-        _fill_gradients(self._outer_params)
+        self._reduces = last or self.options.reduce_each_batch
+        self._root.set_requires_gradient_sync(self._reduces)
+        self._fill_gradients(self._outer_params)
         roots = [self._anchor, *self._dummies]
         seeds = [torch.zeros_like(root) for root in roots]
         used = set(self._used)
@@ -257,12 +333,20 @@ class Sharded(AllReduce):
         return super().all_reduce([param for param in params if not is_sharded(param)], packed)
 
     def norm(self, params: list[Tensor]) -> float:
-        (shards,) = self.world.sum([float(norm_of_shards(params)) ** 2])
+        (shards,) = self.world.sum([float(squared_shards(params, self.world))])
         return math.hypot(super().norm(params), math.sqrt(shards))
 
 
-def _fill_gradients(params: list[Tensor]) -> None:
-    """FSDP reduces only the gradients that exist, and the ranks must agree on which those are."""
-    for param in params:
-        if param.grad is None:
-            param.grad = torch.zeros(param.shape, dtype=param.dtype, device=param.device)
+def _inputs_to_bf16(model: nn.Module, args: Any, kwargs: Any) -> Any:
+    def cast(x: Any) -> Any:
+        return x.bfloat16() if isinstance(x, Tensor) and x.is_floating_point() else x
+
+    return map_leaves(cast, (args, kwargs))
+
+
+def _as_plain(output: Any) -> Any:
+    """A tensor-parallel model may give a DTensor, and so may a loss of one."""
+    if isinstance(output, dict):
+        for key in [key for key in output if is_sharded(output[key])]:
+            output[key] = output[key].full_tensor()
+    return output.full_tensor() if is_sharded(output) else output

@@ -14,7 +14,7 @@ from torch import Tensor
 from treadle.distributed import packing
 from treadle.distributed.collectives import as_real, buckets
 from treadle.distributed.watchdog import waiting
-from treadle.distributed.world import World
+from treadle.distributed.world import World, is_counted
 from treadle.system import backends, torch_private
 from treadle.system.torch_private import is_sharded, local
 
@@ -149,9 +149,20 @@ def _joint(norms: list[Tensor], device: torch.device) -> Tensor:
     return norm
 
 
-def norm_of_shards(params: list[Tensor]) -> Tensor:
-    shards = [local(p.grad) for p in params if is_sharded(p) and p.grad is not None]
-    return _joint(_norms(shards), params[0].device)
+def squared_shards(params: list[Tensor], world: World) -> Tensor:
+    """This rank's part of the squared norm. Ranks that hold the same shard split it."""
+    by_copies: dict[int, list[Tensor]] = {1: []}
+    for param in params:
+        if is_sharded(param) and param.grad is not None:
+            by_copies.setdefault(world.size // _shard_count(param), []).append(local(param.grad))
+    device = params[0].device
+    squares = [_joint(_norms(grads), device).square() / n for n, grads in by_copies.items()]
+    return sum(squares[1:], squares[0])
+
+
+def _shard_count(tensor: Any) -> int:
+    sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+    return math.prod([size for size, placement in sizes if not placement.is_replicate()])
 
 
 class AllReduce(Reducer):
@@ -162,20 +173,24 @@ class AllReduce(Reducer):
     def __init__(self, world: World, wire_dtype: torch.dtype | None = None) -> None:
         super().__init__(world)
         self._wire_dtype = wire_dtype
+        #: What this class's own sums over ranks are divided by.
+        self.sum_divisor = 1
 
     def reduce(self, params: list[Tensor], losses: Losses, scale: float, flags: Flags) -> Totals:
         device = params[0].device
-        on_device = torch.stack([_weighted(losses, device), norm_of_shards(params).square()])
+        if not is_counted(self.world.data):  # A NaN still comes through.
+            losses = [(loss * 0, 0.0) for loss, _ in losses]
+        on_device = torch.stack([_weighted(losses, device), squared_shards(params, self.world)])
         on_host = [sum(weight for _, weight in losses), *flags]
         used = self.used(params)
         packed = packing.pack(params, self.world, on_device, on_host, used)
         with waiting:
             packed = self.all_reduce(params, packed)
-        sums, users = packing.unpack(packed, self.world, self.divisor)
+        sums, users = packing.unpack(packed, self.world, self.sum_divisor)
 
-        weighted_loss, squared_shards, weight = sums[:3]
+        weighted_loss, squares, weight = sums[:3]
         whole = _joint(_norms([param.grad for param in params if not is_sharded(param)]), device)
-        norm = torch.hypot(squared_shards.sqrt(), whole.to(sums.device).to(sums.dtype))
+        norm = torch.hypot(squares.sqrt(), whole.to(sums.device).to(sums.dtype))
         totals = Totals.of(sums[3 : 3 + len(flags)], weight, weighted_loss, norm, scale)
         if places := [index for index, is_used in enumerate(used) if not is_used]:
             totals.unused = [params[index] for index in places]
@@ -202,8 +217,8 @@ class AllReduce(Reducer):
             work.wait()
             if wire is not flat:
                 flat.copy_(wire)
-            if self.divisor != 1:
-                flat /= self.divisor
+            if self.sum_divisor != 1:
+                flat /= self.sum_divisor
         return carrier.grad
 
 

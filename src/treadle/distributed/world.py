@@ -34,6 +34,8 @@ class World:
         self.rank, self.size, self.is_main = rank, size, rank == 0
         # Host values travel over gloo, so that agreeing never waits for a GPU.
         self._control = control
+        #: The ranks as the data sees them: each tensor-parallel group is one.
+        self.data = self
 
     def __repr__(self) -> str:
         return f"World(rank={self.rank}, size={self.size})"
@@ -89,6 +91,49 @@ class World:
         return self.broadcast(result)  # type: ignore[no-any-return]
 
 
+class _Groups(World):
+    """Neighbouring ranks that run the same batches. Only the first of each adds to a result.
+
+    A maximum and a failure come from any rank, so that all ranks decide alike.
+    """
+
+    def __init__(self, everyone: World, group_size: int) -> None:
+        super().__init__(everyone.rank // group_size, everyone.size // group_size)
+        self.is_main, self.everyone, self.group_size = everyone.is_main, everyone, group_size
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        return self.everyone.sum([value * is_counted(self) for value in values])
+
+    def max(self, values: Sequence[float]) -> list[float]:
+        return self.everyone.max(values)
+
+    def gather(self, value: T) -> list[T]:
+        own: Any = value if is_counted(self) else None
+        return self.everyone.gather(own)[:: self.group_size]
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        return self.everyone.broadcast(value, source * self.group_size)
+
+    def jointly(self, action: Callable[[], T]) -> T:
+        return self.everyone.jointly(action)
+
+
+def is_counted(world: World) -> bool:
+    """False on a rank whose samples another rank of its group counts."""
+    return not isinstance(world, _Groups) or world.everyone.rank % world.group_size == 0
+
+
+def lay_out(world: World, replicate: int, tensor_parallel: int) -> None:
+    """Check that the mesh fits the ranks, and set `world.data` for it."""
+    if world.size % (replicate * tensor_parallel):
+        raise ConfigError(
+            f"distributed.replicate: {replicate} with tensor_parallel: {tensor_parallel} needs a "
+            f"multiple of {replicate * tensor_parallel} ranks, but this job has {world.size}. "
+            "Lower them, or start more ranks."
+        )
+    world.data = world if tensor_parallel == 1 else _Groups(world, tensor_parallel)
+
+
 def _portable(error: Exception, rank: int) -> Exception:
     if isinstance(error, TreadleError):
         return error
@@ -115,8 +160,8 @@ def host_group() -> Any:
 
 def start_sum(world: World, values: Sequence[float]) -> Callable[[], list[float]]:
     """`world.sum`, which travels while the caller goes on. The result waits for it."""
-    tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
-    work = dist.all_reduce(tensor, group=world._control, async_op=True)
+    tensor = torch.tensor(values, dtype=torch.float64, device="cpu") * is_counted(world)
+    work = dist.all_reduce(tensor, group=host_group(), async_op=True)
 
     @functools.cache
     def sums() -> list[float]:

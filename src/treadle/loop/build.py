@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from treadle.checkpoint import attributes, weights
-from treadle.checkpoint.finding import read_source
-from treadle.checkpoint.folder import find_start
+from treadle.checkpoint import attributes
+from treadle.checkpoint.folder import Start, find_start
 from treadle.compute import precision
 from treadle.compute.strategy import Strategy
 from treadle.config import edits, make_config, to_plain
@@ -21,8 +20,9 @@ from treadle.data import opening
 from treadle.data.readers import Reader
 from treadle.data.stream import DataStream
 from treadle.data.transfer import Transfer
+from treadle.distributed.world import lay_out
 from treadle.errors import ConfigError
-from treadle.loop import checks, failures, hooks, trials
+from treadle.loop import checks, failures, hooks, initial_weights, trials
 from treadle.loop.checkpoint_contents import Contents
 from treadle.loop.checkpointer import Checkpointer
 from treadle.loop.control import Control
@@ -70,8 +70,8 @@ def for_fit(trainer: "Trainer") -> Iterator[tuple[Run, Checkpointer]]:
         kept.seed = start.seed
         # What a checkpoint has left out may have come from `init_from`.
         kept.has_weights |= start.checkpoint is not None and not start.saved.get("frozen")
-        strategy = _build_strategy(trainer, stack)
-        valid_sets = stack.enter_context(opening.open_sets(trainer.valid_loader, world))
+        strategy = _build_strategy(trainer, stack, start)
+        valid_sets = stack.enter_context(opening.open_sets(trainer.valid_loader, world.data))
         run = _build_run(trainer, strategy, valid_sets, stack)
         plateau = any(optimizer.scheduler.on_plateau for optimizer in run.optimizers)
         checks.check_validation(config, list(valid_sets), plateau)
@@ -161,23 +161,25 @@ def _call(trainer: "Trainer") -> Iterator[ExitStack]:
         Snapshot().generators(trainer.device),
         Snapshot().attributes((kept, name) for name in ("run", "evaluator", "metrics")),
         devices.switched(config.matmul_precision, config.deterministic),
+        Snapshot().attributes([(trainer.world, "data")]),
         torch.enable_grad(),
         ExitStack() as stack,
     ):
-        kept.metrics = MetricLogger(trainer.state, trainer.world)
+        lay_out_ranks(trainer)
+        kept.metrics = MetricLogger(trainer.state, trainer.world.data)
         yield stack
 
 
-def _build_strategy(trainer: "Trainer", stack: ExitStack) -> Strategy:
+def lay_out_ranks(trainer: "Trainer") -> None:
+    options = trainer.config.distributed
+    lay_out(trainer.world, options.replicate, options.tensor_parallel)
+
+
+def _build_strategy(trainer: "Trainer", stack: ExitStack, start: Start | None = None) -> Strategy:
     config, kept, roots = trainer.config, trainer._treadle, modules_of(trainer)
-    if config.init_from and not kept.has_weights:
-        content = read_source(config.init_from)
-        for plugin in hooks.plugins_of(trainer):
-            plugin.on_init_from(trainer, content)
-        weights.initialize(roots, content, config.init_from, config.init_strict, kept.made_at)
-    kept.has_weights = True
-    kept.fixed_options["init_from"] = config.init_from
-    strategy = kept.strategy = Strategy(config, trainer.device, trainer.world, roots)
+    with initial_weights.loading(trainer, roots, start) as fill:
+        strategy = Strategy(config, trainer.device, trainer.world, roots, trainer.parallelize, fill)
+    kept.strategy = strategy
     stack.enter_context(strategy.compile())
     stack.enter_context(precision.fp32_transforms(trainer.device, config.precision))
     return strategy
@@ -194,10 +196,10 @@ def _build_run(
         trainer.model.train()
 
     reader, weigh = open_train_reader(trainer), trainer.batch_weight
-    data = DataStream(reader, config, state, world, weigh, strategy.place, strategy.queues)
+    data = DataStream(reader, config, state, world.data, weigh, strategy.place, strategy.queues)
     stack.callback(data.close)
-    opening.check_not_empty(data.reader, world)
-    length = kept.length = opening.measure_run(config, data.reader, world)
+    opening.check_not_empty(data.reader, world.data)
+    length = kept.length = opening.measure_run(config, data.reader, world.data)
     trainer.total_steps = length.total("steps")
 
     phases = _build_phases(trainer, strategy)
@@ -346,6 +348,6 @@ def open_train_reader(trainer: "Trainer") -> Reader:
     kept, loader = trainer._treadle, trainer.train_loader
     reader = kept.train_reader
     if not (isinstance(loader, Iterator) and reader and reader.loader is loader):
-        reader = opening.open_reader(loader, trainer.world, kept.seed, "train_loader")
+        reader = opening.open_reader(loader, trainer.world.data, kept.seed, "train_loader")
     kept.train_reader = reader
     return reader

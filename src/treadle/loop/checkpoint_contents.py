@@ -181,9 +181,10 @@ class Contents:
         frozen.mark_omitted(saved)
         if self._frozen:
             self._frozen.resume(saved)
-        same_ranks = len(saved["ranks"]) == self._world.size
+        world, group = self._world, saved["config"]["distributed"].get("tensor_parallel", 1)
+        same_ranks = len(saved["ranks"]) == world.data.size * group
         if same_ranks:  # Otherwise every rank takes rank 0's state.
-            saved = saved | saved["ranks"][self._world.rank]
+            saved = saved | saved["ranks"][world.data.rank * group + world.rank % group]
 
         state.set_counters(saved)
         run.control.epoch_start = saved["epoch_start"]

@@ -198,6 +198,11 @@ def check_phases(phases: Any, config: TrainConfig, world: World) -> list[Phase]:
     optimizers = [one for phase in phases for one in members_of(phase.optimizer)]
     if world.size > 1 and any(isinstance(one, torch.optim.SparseAdam) for one in optimizers):
         raise ConfigError("SparseAdam cannot train on several ranks, which make gradients dense.")
+    if any(type(one).__name__ == "ZeroRedundancyOptimizer" for one in optimizers):
+        raise ConfigError(
+            "ZeroRedundancyOptimizer is not supported, as it can save only by gathering its state "
+            "on one rank. Use the plain optimiser with strategy: fsdp, which shards that too."
+        )
     return list(phases)
 
 

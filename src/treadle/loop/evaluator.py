@@ -53,7 +53,7 @@ class Evaluator:
     in_run: bool = False
 
     def __post_init__(self) -> None:
-        self._config, self._world = self.strategy.config, self.strategy.world
+        self._config, self._world = self.strategy.config, self.strategy.world.data
         self._state = self.trainer.state
         self._draws = self.in_run and overrides(self.trainer, "log_pictures")
         self._seeds = seeding.derive(self.seed, "evaluation")
@@ -134,7 +134,7 @@ class Evaluator:
     def _run(self, step: Step, batch: Any) -> Any:
         batch = self.strategy.place(batch)
         # Among several ranks, the others may be waiting for this one within the step.
-        abandonable = self._abandonable and self._world.size == 1
+        abandonable = self._abandonable and self.strategy.world.size == 1
         with self.strategy.autocast(), interruptible if abandonable else contextlib.nullcontext():
             return self.strategy.wrap(step)(batch)
 

@@ -47,13 +47,13 @@ def score(trainer: "Trainer", loaders: Any, which: str) -> dict[str, float]:
     kept, world = trainer._treadle, trainer.world
     if (home := trainer.config.run_dir or kept.run_dir) is None:
         raise ConfigError("test scores a run's checkpoint. Call fit first, or set run_dir.")
-    content = world.jointly(lambda: finding.read_source(home, which))
+    content = finding.read_source(home, which, world)
     # A lone loader goes by the validation set's name meanwhile, so that hooks find their metrics.
     own = list(opening.named_sets(trainer.valid_loader))
     alias = None if isinstance(loaders, Mapping) else own[0] if len(own) == 1 else "test"
     with (
         build.for_evaluation(trainer, loads_weights=True) as usual,
-        opening.open_sets({alias: loaders} if alias else loaders, world) as readers,
+        opening.open_sets({alias: loaders} if alias else loaders, world.data) as readers,
         usual.strategy.modules.snapshot(),
     ):
         weights = finding.select_weights(content, str(home), bool(content.get("ema")), None)

@@ -36,7 +36,7 @@ def compute(metric: Any, world: World) -> Any:
         found = world.gather(state.cpu())
         return [theirs.to(state.device) for theirs in found if theirs.numel()] or [state]
 
-    parts = metric.modules() if isinstance(metric, nn.Module) and world.size > 1 else ()
+    parts = metric.modules() if isinstance(metric, nn.Module) else ()
     unset = [part for part in parts if getattr(part, "dist_sync_fn", gather) is None]
     with Snapshot().attributes((part, "dist_sync_fn") for part in unset):
         for part in unset:

@@ -64,7 +64,7 @@ class Updater:
 
     def __post_init__(self) -> None:
         config = self.strategy.config
-        self.world = self.strategy.world
+        self.world = self.strategy.world.data
         self.modules = self.strategy.modules
         has_buffers = bool(self.modules.buffer_places)
         self.guard = Guard(self.phase.name, config, self.world.is_main, has_buffers)
@@ -305,7 +305,7 @@ class Updater:
             self.buffers.restore()
 
     def share_buffers(self) -> None:
-        if self.world.size > 1:
+        if self.strategy.world.size > 1:
             equalize(list(self.modules.buffers().values()), self._averages_buffers)
 
     def finish(self, totals: Totals) -> None:

@@ -52,8 +52,14 @@ def _count(device: torch.device) -> int:
     return int(backends.call(device, "device_count") or 1)
 
 
+def has_meta(module: nn.Module) -> bool:
+    return any(tensor.is_meta for tensor in [*module.parameters(), *module.buffers()])
+
+
 def move(module: nn.Module, device: torch.device) -> None:
     """In place. On some plug-ins `to` makes new parameters, which no optimiser would know."""
+    if device.type != "meta" and has_meta(module):
+        return  # It has no values yet, and gets its memory when it is filled.
     swaps = torch.__future__.get_swap_module_params_on_conversion()
     with Snapshot().on_restore(torch.__future__.set_swap_module_params_on_conversion, swaps):
         if backends.is_accelerator(device) and not backends.takes_over_tensors(device):

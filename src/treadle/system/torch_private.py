@@ -7,7 +7,7 @@ import contextlib
 import functools
 import importlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -75,6 +75,10 @@ def local(tensor: Any) -> Tensor:
 def leaves(tree: Any) -> list[Any]:
     """As FSDP itself finds the tensors among a block's inputs and outputs."""
     return list(importlib.import_module("torch.utils._pytree").tree_leaves(tree))
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    return importlib.import_module("torch.utils._pytree").tree_map(function, tree)
 
 
 # Optimisers
@@ -186,6 +190,25 @@ def buffer_names(module: Any) -> list[str]:
     except AttributeError:
         saved = module.state_dict()
         return [name for name, _ in module.named_buffers(recurse=False) if name in saved]
+
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+
+
+def forward_hooks(modules: Iterable[Any]) -> set[int]:
+    """The ids of their hooks."""
+    return {key for module in modules for name in _HOOKS for key in getattr(module, name, ())}
+
+
+@contextlib.contextmanager
+def hiding_hooks(modules: Iterable[Any], hidden: set[int]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for module, name in itertools.product(modules, _HOOKS):
+            if hidden & (hooks := getattr(module, name, {})).keys():
+                stack.callback(setattr, module, name, hooks)
+                shown = type(hooks)((k, hook) for k, hook in hooks.items() if k not in hidden)
+                setattr(module, name, shown)
+        yield
 
 
 def compile_in_place(module: Any) -> Callable[[], None]:

@@ -94,7 +94,7 @@ class PathLength(Plugin):
         """Once a step and over all ranks, so that it does not depend on how the batch was split."""
         lengths, self._lengths = self._lengths, []
         own = [sum(float(x.sum()) for x in lengths), sum(map(len, lengths))]
-        total, count = trainer.world.sum(own)
+        total, count = trainer.world.data.sum(own)
         if count and math.isfinite(total):
             self.mean += self._decay * (total / count - self.mean)
 

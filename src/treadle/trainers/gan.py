@@ -158,8 +158,8 @@ class GANTrainer(Trainer):
         return phase
 
     def __scheduler(self, section: Any, optimizer: torch.optim.Optimizer, option: str) -> Any:
-        reader = opening.make_reader(self.train_loader, self.world, 0, "train_loader")
-        length = opening.measure_run(self.config, reader, self.world)
+        reader = opening.make_reader(self.train_loader, self.world.data, 0, "train_loader")
+        length = opening.measure_run(self.config, reader, self.world.data)
         mode = main_mode(self.config, list(opening.named_sets(self.valid_loader)))
         return factory.build_scheduler(section, optimizer, length, mode, option)
 

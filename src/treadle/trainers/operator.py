@@ -178,7 +178,7 @@ class _OperatorPlugin(Plugin):
             )
         parts = trainer.model, trainer.processor, normalizer, config, Signatures()
         chosen = Surrogate(*parts, learning=False).fields_to_normalize
-        normalizer.fit(((number, chosen(batch)) for number, batch in batches), trainer.world)
+        normalizer.fit(((number, chosen(batch)) for number, batch in batches), trainer.world.data)
 
     def on_valid_end(self, trainer: OperatorTrainer, metrics: Mapping[str, float]) -> None:
         if not (trainer.config.pictures.batches and importlib.util.find_spec("matplotlib")):
