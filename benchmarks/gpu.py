@@ -23,7 +23,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from benchmarks import networks
+from benchmarks import networks, whole_step
 from benchmarks.harness import take_turns
 from treadle import Trainer
 from treadle.system import backends, devices
@@ -212,6 +212,12 @@ def main():
         except torch.OutOfMemoryError:
             rows[job.name] = "left out: it needs more memory than this device has"
         print(f"{job.name}: {rows[job.name]}", flush=True)
+    if not options.toy:
+        bare, _, compiled = whole_step.measure("Small MLP", options.device, 2).values()
+        ratio = statistics.median(
+            ours / theirs for ours, theirs in zip(compiled, bare, strict=True)
+        )
+        rows["Small MLP, compile: step"] = f"{ratio:.3f} of a bare loop's step"
     name = backends.call(device, "get_device_name", device) or device
     print(f"\n{name}, torch {torch.__version__}, Python {platform.python_version()}\n")
     for name, result in rows.items():

@@ -4,6 +4,7 @@ import logging
 import os
 import statistics
 import tempfile
+import time
 from itertools import pairwise
 from pathlib import Path
 from unittest import mock
@@ -14,7 +15,6 @@ from torch.utils.data import DataLoader
 
 import treadle
 from benchmarks.harness import report, take_turns
-from benchmarks.steps import Stopwatch
 
 RANKS, BLOCKS, STEPS = 4, 24, 8
 
@@ -33,8 +33,13 @@ def _model(width, blocks, device="meta"):
         return nn.Sequential(*(Block(width) for _ in range(blocks)))
 
 
+#: When each step began. A hook would add a round trip between the ranks.
+_STARTS = []
+
+
 class Squares(treadle.Trainer):
     def train_step(self, x):
+        _STARTS.append(time.perf_counter())
         return self.model(x).square().mean()
 
 
@@ -54,7 +59,7 @@ def _peaks(options, config):
     """The kernel's high-water mark in each stage, over what a rank with a tiny model holds."""
     logging.basicConfig(filename=options.log)
     torch.set_num_threads(1)
-    _fit(_model(8, 2), 1, run_dir=f"{config['run_dir']}-tiny", resume=False)
+    _fit(_model(8, 2), 1, run_dir=f"{config['run_dir']}-tiny-{config['max_steps']}")
     base, peaks = _megabytes("VmRSS"), {}
 
     def end(stage):
@@ -97,7 +102,7 @@ def sharded_memory(options):
             print(f"  {name:14}", ", ".join(ratios), flush=True)
 
 
-def _plain_fsdp(model, rows, watch):
+def _plain_fsdp(model, rows):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
@@ -106,11 +111,11 @@ def _plain_fsdp(model, rows, watch):
         fully_shard(module, mesh=mesh)
     optimizer = torch.optim.AdamW(model.parameters())
     for x in DataLoader(torch.randn(STEPS * rows, width), rows):
+        _STARTS.append(time.perf_counter())
         model(x).square().mean().backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
         optimizer.zero_grad()
-        watch.on_step_end(None)
 
 
 def _steps(options):
@@ -119,13 +124,14 @@ def _steps(options):
     world = treadle.Trainer(nn.Identity(), config={"device": "cpu"}).world
 
     def measure(same_blocks):
-        model, watch = _model(256, 8, "cpu"), Stopwatch()
+        model = _model(256, 8, "cpu")
+        _STARTS.clear()
         with tempfile.TemporaryDirectory() as folder:
             if same_blocks is None:
-                _plain_fsdp(model, 64, watch)
+                _plain_fsdp(model, 64)
             else:
-                _fit(model, 64, same_blocks, [watch], run_dir=folder)
-        return statistics.median(b - a for a, b in pairwise(watch.times[2:]))
+                _fit(model, 64, same_blocks, run_dir=folder)
+        return statistics.median(b - a for a, b in pairwise(_STARTS[2:]))
 
     contenders = {"plain FSDP2": None, "Treadle, same_blocks": True, "Treadle": False}
     measures = {name: lambda same=same: measure(same) for name, same in contenders.items()}

@@ -305,6 +305,20 @@ def test_compiled_run_equals_the_eager_one():
 
 
 @real_only
+def test_compiled_step_equals_the_eager_one_and_is_captured(caplog):
+    from torch._dynamo.utils import counters
+
+    counters.clear()
+    options = {"optimizer": OPTIMIZERS["adamw"], "schedules": {"lr": {}}, "ema": True}
+    compiled, eager = make(compile="step", **options), make(**options)
+    compiled.fit()
+    eager.fit()
+    assert "compile: step" not in caplog.text
+    assert distance(on_cpu(compiled.model), on_cpu(eager.model)) < TOLERANCE
+    assert not counters["inductor"]["cudagraph_skips"]
+
+
+@real_only
 @pytest.mark.parametrize("kind", ["ddp", "allreduce"])
 def test_one_rank_reduces_over_the_devices_own_back_end(kind, monkeypatch):
     """A run on one rank would reduce nothing, so it is handed the reducer of a larger one."""

@@ -77,12 +77,16 @@ class BufferBackup:
                 tensor.data = torch.empty_like(copy)
         _copy(live, copies)
 
+    def watched(self) -> list[tuple[Any, str]]:
+        """The places of those that must stay finite."""
+        self._forget_written()
+        return [self._places[index] for index in self._finite if index not in self._constant]
+
     def nan_if_spoilt(self) -> Tensor | None:
         """Zero, or NaN if the forward has left one that was finite no longer so."""
         if not self._finite:
             return None
-        self._forget_written()
-        now = [getattr(*self._places[i]) for i in self._finite if i not in self._constant]
+        now = [getattr(*place) for place in self.watched()]
         real = [as_real(tensor.detach()) for tensor in now if tensor is not None and tensor.numel()]
         return torch.stack(torch_private.norms(real, math.inf)).max() * 0 if real else None
 

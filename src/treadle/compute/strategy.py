@@ -126,7 +126,8 @@ class Strategy:
         wanted &= not has_complex or backends.torch_is_at_least(2, 13)
         # SyncBatchNorm communicates in backward too. A parameter that only some ranks use would
         # put DDP's buckets before that on some ranks, and after it on others.
-        if wanted and not self.modules.synced_norms:
+        # A compiled step gives all its gradients at once, and past DDP's hooks.
+        if wanted and not self.modules.synced_norms and config.compile != "step":
             return DDP(self.world, self.modules.parameters)
         return AllReduce(self.world, self._wire_dtype)
 
@@ -142,7 +143,10 @@ class Strategy:
     def compile(self) -> Snapshot:
         """Compile in place, so the model and its keys stay the user's. The snapshot undoes it."""
         undo = Snapshot()
-        if self.config.compile:
+        if self.config.compile == "step":  # The updaters compile it, when they first run.
+            undo.on_restore((stack := contextlib.ExitStack()).close)
+            stack.enter_context(torch_private.tracing_steps())
+        elif self.config.compile:
             is_container = isinstance(self._model, nn.ModuleDict | nn.ModuleList)
             for network in self._model.children() if is_container else [self._model]:
                 # One graph would give all its gradients at once, when backward is over.
@@ -154,7 +158,8 @@ class Strategy:
     def eager(self, wanted: bool) -> AbstractContextManager[Any]:
         """Compiled code cannot be differentiated twice."""
         stance: Any = torch.compiler.set_stance
-        return stance("force_eager") if wanted and self.config.compile else contextlib.nullcontext()
+        wanted &= self.config.compile is True
+        return stance("force_eager") if wanted else contextlib.nullcontext()
 
 
 def repeated_blocks(module: nn.Module) -> list[nn.Module]:

@@ -1,4 +1,4 @@
-"""Every option of the base trainer. docs/config.md explains them."""
+"""Every option of the base trainer. docs/reference/config.md explains them."""
 
 import functools
 from dataclasses import dataclass, field, fields
@@ -173,7 +173,7 @@ class TrainConfig:
     strategy: Literal["auto", "ddp", "allreduce", "fsdp"] = "auto"
     distributed: DistributedConfig = field(default_factory=DistributedConfig)
 
-    compile: bool = False
+    compile: Literal["step"] | bool = False
     channels_last: bool = False
     matmul_precision: Literal["highest", "high", "medium"] | None = None
     deterministic: bool = False

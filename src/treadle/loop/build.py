@@ -244,6 +244,8 @@ def _build_run(
             before_update=before_update if "before_update" in own_hooks else None,
             control_flags=control.flags,
             usual_weight=length.step_samples or 1,
+            ema=ema,
+            scheduled=trainer.scheduled,
         )
         for index, phase in enumerate(phases)
     ]
@@ -294,6 +296,10 @@ def _build_phases(trainer: "Trainer", strategy: Strategy) -> list[Phase]:
 def _updater_class(phase: Phase, strategy: Strategy, has_hook: bool) -> type[Updater]:
     """Each kind overrides some stages of the update, so several can be combined."""
     kinds: list[type[Updater]] = []
+    if strategy.config.compile == "step":
+        from treadle.optim.compiled import CompiledUpdater
+
+        kinds.append(CompiledUpdater)
     if strategy.config.on_oom != "raise":
         from treadle.optim.out_of_memory import RecoveringUpdater
 

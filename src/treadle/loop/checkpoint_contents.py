@@ -1,4 +1,4 @@
-"""What a checkpoint holds, and how a run is restored from it. docs/checkpoints.md has the keys."""
+"""What a checkpoint holds, and how it is restored. docs/reference/format.md has the keys."""
 
 import json
 import logging

@@ -306,7 +306,7 @@ class Evaluator:
             return visit(loaded, piece)
         except (RuntimeError, MemoryError) as error:
             if self._config.on_oom == "raise" or not devices.is_out_of_memory(error):
-                advise(error, self._config.compile)
+                advise(error, self._config.compile is True)
                 raise
         devices.release_memory(self.strategy.device)
         size = batches.sliceable_size(piece) or 1

@@ -34,6 +34,8 @@ class Ema:
         self._prefix = next(name for name, module in model.named_modules() if module is part)
         self._param_ids = set(map(id, part.parameters()))
         self.updates = 0
+        #: Whether a compiled step has made the move that `update` is about to count.
+        self.has_moved = False
         self._sealed: list[int] = []
         self.restart()
 
@@ -84,6 +86,10 @@ class Ema:
             pairs.append((local(average), local(live), averaged))
         return pairs
 
+    def entries(self) -> list[_Entry]:
+        self._pairs()
+        return list(self._entries.values())
+
     def weights(self) -> dict[str, Tensor]:
         """By their keys in the model's state dict. Tied weights share one."""
         self._pairs()
@@ -96,20 +102,26 @@ class Ema:
     @torch.no_grad()
     def update(self, step: int, batch: int, samples: int) -> None:
         """Follow an update on `batch` samples, which `step` and `samples` already include."""
-        config = self._config
-        if step > config.start:
-            self.updates += 1
-            if self.updates % config.every:
-                return
-        decay = self._decay(batch, samples) ** config.every if step > config.start else 0.0
+        pull, has_moved, self.has_moved = self.pull(step, batch, samples), self.has_moved, False
+        self.updates += step > self._config.start
+        if has_moved or not pull:
+            return
         moving: tuple[list[Tensor], list[Tensor]] = [], []
         copied: tuple[list[Tensor], list[Tensor]] = [], []
         for average, live, averaged in self._pairs():
-            targets, sources = moving if averaged and decay else copied
+            targets, sources = moving if averaged and pull != 1 else copied
             targets.append(as_real(average))
             sources.append(as_real(live if live.dtype == average.dtype else live.to(average.dtype)))
-        torch_private.each_by_dtype("lerp_", *moving, 1 - decay)
+        torch_private.each_by_dtype("lerp_", *moving, pull)
         torch_private.each_by_dtype("copy_", *copied)
+
+    def pull(self, step: int, batch: int, samples: int) -> float:
+        """How far the next `update` moves the average towards the weights."""
+        config = self._config
+        if step <= config.start:
+            return 1.0
+        is_due = (self.updates + 1) % config.every == 0
+        return 1 - self._decay(batch, samples) ** config.every if is_due else 0.0
 
     def _decay(self, batch: int, samples: int) -> float:
         config = self._config
@@ -119,7 +131,7 @@ class Ema:
             ramp = config.rampup * samples if config.rampup else config.half_life
             decay = 0.5 ** (batch / max(min(config.half_life, ramp), 1e-8))
         if config.start > 0 if config.warmup is None else config.warmup:
-            decay = min(decay, (1 + self.updates) / (10 + self.updates))
+            decay = min(decay, (2 + self.updates) / (11 + self.updates))
         return decay
 
     @torch.no_grad()

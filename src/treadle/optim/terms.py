@@ -36,9 +36,16 @@ def shares_of(pieces: Sequence[Piece], world: World) -> list[tuple[float, Shares
 
 
 def combine(
-    output: Any, shares: Shares, metrics: MetricLogger, check: Callable[[Any], Tensor]
+    output: Any,
+    shares: Shares,
+    metrics: MetricLogger,
+    check: Callable[[Any], Tensor],
+    tensors: Mapping[str, Any] | None = None,
 ) -> Tensor:
-    """A micro-batch's part of the step's loss, from what `train_step` has returned."""
+    """A micro-batch's part of the step's loss, from what `train_step` has returned.
+
+    A graph gets the shares as `tensors`, and `shares` then only say which are 0.
+    """
     # A term without weight is a mean over nothing, which is NaN.
     counted = {name: share for name, share in shares.items() if share}
     if not isinstance(output, Mapping) or not set(counted) <= set(output):
@@ -59,6 +66,6 @@ def combine(
             metrics.log(name, value)
     factors = getattr(output, "factors", {})
     parts: list[Tensor] = [
-        check(output[name]) * (share * factors.get(name, 1)) for name, share in counted.items()
+        check(output[name]) * ((tensors or shares)[name] * factors.get(name, 1)) for name in counted
     ]
     return sum(parts[1:], parts[0])

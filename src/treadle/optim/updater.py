@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from treadle.distributed.reducers import Losses, Reducer, Totals
 from treadle.distributed.world import start_sum
 from treadle.errors import ConfigError, annotate, listing
 from treadle.optim import terms
+from treadle.optim.ema import Ema
 from treadle.optim.guard import NO_LOSS, Guard
 from treadle.optim.optimizers import OptimizerAdapter
 from treadle.optim.phase import Phase
@@ -61,6 +62,8 @@ class Updater:
     control_flags: Callable[[], list[float]]
     #: The samples of a full step on all ranks, or any other number that the ranks share.
     usual_weight: float
+    ema: Ema | None = None
+    scheduled: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         config = self.strategy.config
@@ -180,8 +183,8 @@ class Updater:
         self.metrics.weight = (shares and next(iter(shares.values()))) or micro_batch.weight
         output = self.train_step(self.data.place(micro_batch.batch, keep=self.reuses_batches))
         if shares:
-            loss = terms.combine(output, shares, self.metrics, _as_scalar)
-            return _checked_loss(loss / micro_batch.weight)
+            loss = terms.combine(output, shares, self.metrics, as_scalar)
+            return checked_loss(loss / micro_batch.weight)
         return self.loss_of(output)
 
     def loss_of(self, output: Any) -> Tensor | None:
@@ -189,12 +192,12 @@ class Updater:
         if output is None:
             return None
         if type(output) is Tensor or not isinstance(output, Mapping):
-            return _checked_loss(output)
+            return checked_loss(output)
         if "loss" not in output:
             raise ConfigError(
                 f"train_step returned a dict without 'loss'. It has: {listing(output)}."
             )
-        loss = _checked_loss(output["loss"])
+        loss = checked_loss(output["loss"])
         for name, value in output.items():
             if name != "loss":
                 self.metrics.log(name, value)
@@ -288,7 +291,7 @@ class Updater:
 
     def _explain(self, error: Exception, window: Window) -> None:
         if self.running is not None and isinstance(error, RuntimeError | MemoryError):
-            advise(error, self.strategy.config.compile)
+            advise(error, self.strategy.config.compile is True)
         state = self.state
         first = state.epoch_step * self.data.window_size()
         numbers = listing(range(first, first + len(window.loaded)))
@@ -353,7 +356,7 @@ def multiply_gradients(params: list[Tensor], factor: float | Tensor) -> None:
         torch_private.each("mul_", grads, factor)
 
 
-def _as_scalar(loss: object) -> Tensor:
+def as_scalar(loss: object) -> Tensor:
     if not isinstance(loss, Tensor):
         is_float = isinstance(loss, float)
         advice = "the loss tensor, without .item()" if is_float else "a dict with a 'loss' key"
@@ -367,8 +370,8 @@ def _as_scalar(loss: object) -> Tensor:
     return loss.float() if loss.element_size() < 4 else loss
 
 
-def _checked_loss(given: object) -> Tensor:
-    loss = _as_scalar(given)
+def checked_loss(given: object) -> Tensor:
+    loss = as_scalar(given)
     if not loss.requires_grad:
         raise ConfigError(
             "train_step returned a loss that has no graph, so there is no gradient. Check for "

@@ -7,6 +7,8 @@ import contextlib
 import functools
 import importlib
 import itertools
+import re
+import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -107,6 +109,18 @@ def has_step_hooks(optimizer: Any) -> bool:
             or _OPTIMIZER_MODULE._global_optimizer_pre_hooks
             or _OPTIMIZER_MODULE._global_optimizer_post_hooks
         )
+    except AttributeError:
+        return True
+
+
+def has_usual_step(optimizer: Any) -> bool:
+    """Whether nothing but one of torch's schedulers has put another `step` on the object."""
+    return "step" not in vars(optimizer) or hasattr(optimizer.step, "_wrapped_by_lr_sched")
+
+
+def has_gradient_hooks(params: Sequence[Any]) -> bool:
+    try:
+        return any([p._backward_hooks or p._post_accumulate_grad_hooks for p in params])
     except AttributeError:
         return True
 
@@ -223,10 +237,8 @@ def compile_in_place(module: Any) -> Callable[[], None]:
     def call(*arguments: Any, **options: Any) -> Any:
         return module._call_impl(*arguments, **options)
 
-    # Dynamo keeps its graphs, its limit on them and its guesses at shapes by the code's name.
-    call.__code__ = call.__code__.replace(co_name=f"call_{type(module).__name__}_{next(_COMPILED)}")
     before = module._compiled_call_impl
-    module._compiled_call_impl = before or torch.compile(call)
+    module._compiled_call_impl = before or torch.compile(with_own_code(call))
     return functools.partial(setattr, module, "_compiled_call_impl", before)
 
 
@@ -245,6 +257,51 @@ def autocast_kernels(device_type: str, kernels: Mapping[str, Callable[..., Any]]
     finally:
         if hasattr(library, "_destroy"):  # Otherwise the garbage collector does it.
             library._destroy()
+
+
+# The compiler
+
+
+def with_own_code(function: Any) -> Any:
+    """Dynamo keeps its graphs, its limit on them and its guesses at shapes by the code's name."""
+    code = function.__code__.replace(co_name=f"{function.__name__}_{next(_COMPILED)}")
+    return types.FunctionType(code, function.__globals__, closure=function.__closure__)
+
+
+@contextlib.contextmanager
+def tracing_steps() -> Iterator[None]:
+    """Let a graph call `autograd.grad`, and take the run's counters as variables."""
+    config = importlib.import_module("torch._dynamo").config
+    if not hasattr(config, "trace_autograd_ops"):
+        yield
+        return
+    compiler: Any = torch.compiler.config
+    sources = compiler.dynamic_sources + r",.*\.state\.(step|epoch|epoch_step|samples)$"
+    with config.patch(trace_autograd_ops=True), compiler.patch(dynamic_sources=sources.strip(",")):
+        yield
+
+
+def inductor(graph: Any, inputs: list[Any], options: dict[str, Any]) -> Any:
+    compile_fx = importlib.import_module("torch._inductor.compile_fx").compile_fx
+    return compile_fx(graph, inputs, config_patches=options)
+
+
+def is_compiler_error(error: Exception) -> bool:
+    return any(cls.__module__.startswith("torch._dynamo") for cls in type(error).__mro__)
+
+
+def why_recompiled(function: Any) -> str | None:
+    """What the latest guard to fail was watching."""
+    with contextlib.suppress(AttributeError, LookupError):
+        reason = torch._dynamo.utils.guard_failures[function.__code__][-1].reason
+        return re.sub(r"^\S+: |\S*__self__\.|\s*#.*", "", reason.splitlines()[0])
+    return None
+
+
+def mark_static(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
+        if not hasattr(tensor, "_dynamo_static_input_type"):
+            torch._dynamo.mark_static_address(tensor)
 
 
 # Data loaders

@@ -1,4 +1,4 @@
-"""The options that the built-in trainers add. docs/config.md explains them."""
+"""The options that the built-in trainers add. docs/reference/config.md explains them."""
 
 from dataclasses import dataclass, field
 from typing import Literal

@@ -1,0 +1,76 @@
+"""A function that is compiled as one graph, or else says why it cannot be."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle.system import torch_private
+
+#: Enough for a short batch, and for a hook that freezes or thaws some layers.
+MOST_GRAPHS = 6
+_MOST_IN_A_ROW = 3
+
+
+class CannotCompileError(Exception):
+    """Its text is the cause. The function has not run."""
+
+
+class Graph:
+    """Each shape has its own graph, so which one runs does not depend on what ran before.
+
+    With `captures`, it runs as a CUDA graph where torch finds that possible.
+    """
+
+    def __init__(self, method: Any, device: torch.device, captures: bool) -> None:
+        self._method = method
+        self._compiled: Any = None
+        self._captures = captures and device.type == "cuda"
+        self._calls = 0
+        #: The calls that have needed a new graph.
+        self._compiled_at: list[int] = []
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self._compiled is None:
+            self._function = torch_private.with_own_code(self._method.__func__)
+            options: Any = {"fullgraph": True, "dynamic": False, "backend": self._compile}
+            self._compiled = torch.compile(self._function, **options)
+        self._calls += 1
+        if self._captures:
+            torch.compiler.cudagraph_mark_step_begin()
+        try:
+            return self._compiled(self._method.__self__, *arguments)
+        except Exception as error:
+            if not torch_private.is_compiler_error(error):
+                raise
+            raise CannotCompileError(_cause(error)) from None
+
+    def hold_still(self, tensors: Iterable[Tensor]) -> None:
+        """A CUDA graph may write only to those inputs that are promised to stay where they are."""
+        if self._captures:
+            torch_private.mark_static(tensors)
+
+    def _compile(self, graph: Any, inputs: list[Any]) -> Any:
+        earlier = [call for call in self._compiled_at if call != self._calls]
+        in_a_row = earlier[-_MOST_IN_A_ROW:][:1] == [self._calls - _MOST_IN_A_ROW]
+        if in_a_row or len(earlier) == MOST_GRAPHS:
+            change = torch_private.why_recompiled(self._function) or "something that it reads"
+            raise CannotCompileError(f"it keeps recompiling, for a change in {change}")
+        self._compiled_at = [*earlier, self._calls]
+        # Torch's own random operations draw what an eager step would.
+        options = {"fallback_random": True, "triton.cudagraphs": self._captures}
+        return torch_private.inductor(graph, inputs, options)
+
+
+def _cause(error: Any) -> str:
+    """The first line of torch's long account, with the line of code that it blames."""
+    inner = getattr(error, "inner_exception", error)
+    if isinstance(inner, CannotCompileError):
+        return str(inner)
+    summary = next(iter(str(inner).strip().splitlines()), type(inner).__name__).rstrip(".")
+    places = re.findall(r'File "(.*?)", line (\d+), in (\w+)\n\s*(.*)', str(error))
+    own = [place for place in places if not re.search(r"[/\\]torch[/\\]", place[0])]
+    where = " (in {2}, line {1}: {3})".format(*own[-1]) if own else ""
+    return f"torch cannot compile it: {summary[:300]}{where}"
