@@ -155,6 +155,19 @@ def test_lasting_outage_stops_the_run_and_its_local_copy_continues_it(url, serve
     assert_like_a_local_run(url)
 
 
+def test_checkpoints_that_a_failed_job_could_not_delete_go_on_resume(url, server):
+    def cut_off(trainer):
+        if trainer.state.step == 3:
+            wait_until(lambda: checkpoints(fetched(url)) == [2])
+            server.down = True
+
+    with pytest.raises(CheckpointError):
+        job(url, 12, upload_timeout="2 s", callbacks=[hook(on_step_end=cut_off)]).fit()
+    server.down = False
+    job(url, 12).fit()
+    assert checkpoints(fetched(url)) == checkpoints(job("local", 12).fit().run_dir)
+
+
 def test_signal_waits_for_the_upload(url, server):
     def cut(trainer):
         if trainer.state.step == 3:

@@ -103,7 +103,9 @@ class Store:
         index, obsolete = None, []
         if files.step_of(name) is not None:
             index, obsolete = self._ledger.index(), self._ledger.obsolete()
-            self._ledger.forget(set(obsolete).__contains__)
+            # Uploads lag. Until a file is gone, checkpoints list it, so that a resume deletes it.
+            deleted = self._uploader.take_deleted() if self._uploader else set(obsolete)
+            self._ledger.forget(deleted.intersection(obsolete).__contains__)
         path = self._local / name
         shards = None
         if self._staging.sharded:

@@ -63,6 +63,7 @@ class Uploader:
         self._unsent: dict[str, int] = {}
         self._obsolete: set[str] = set()
         self._index: dict[str, Any] | None = None
+        self._deleted: set[str] = set()
         self._saves = self._saves_sent = 0
         self._ended = False
         self._thread = threading.Thread(target=self._run, name="treadle-upload", daemon=True)
@@ -75,6 +76,12 @@ class Uploader:
             self._index = index or self._index
             self._obsolete.update(obsolete)
             self.lock.notify_all()
+
+    def take_deleted(self) -> set[str]:
+        """The names that have gone from the store since the last call."""
+        with self.lock:
+            deleted, self._deleted = self._deleted, set()
+        return deleted
 
     def wait(self) -> None:
         with self.lock:
@@ -152,5 +159,6 @@ class Uploader:
             files.tidy(self._remote, index, sorted(obsolete))
         with self.lock:
             self._obsolete -= obsolete
+            self._deleted |= obsolete
             self._saves_sent = saves
             self.lock.notify_all()
