@@ -38,7 +38,9 @@ class _FieldLoss(nn.Module):
                 f"the prediction has shape {tuple(prediction.shape)} and the target "
                 f"{tuple(target.shape)}. They must be equal, and end in {self.d} grid axes."
             )
-        dtype = torch.promote_types(torch.result_type(prediction, target), torch.float32)
+        dtype = torch.promote_types(
+            torch.promote_types(prediction.dtype, target.dtype), torch.float32
+        )
         error, target = prediction.to(dtype) - target.to(dtype), target.to(dtype)
         spacing = [m / n for m, n in zip(self.measure, target.shape[-self.d :], strict=True)]
         size = self._norm(error, spacing)

@@ -54,7 +54,7 @@ class Graph:
 
     def _compile(self, graph: Any, inputs: list[Any]) -> Any:
         earlier = [call for call in self._compiled_at if call != self._calls]
-        in_a_row = earlier[-_MOST_IN_A_ROW:][:1] == [self._calls - _MOST_IN_A_ROW]
+        in_a_row = earlier[-_MOST_IN_A_ROW:] == [*range(self._calls - _MOST_IN_A_ROW, self._calls)]
         if in_a_row or len(earlier) == MOST_GRAPHS:
             change = torch_private.why_recompiled(self._function) or "something that it reads"
             raise CannotCompileError(f"it keeps recompiling, for a change in {change}")

@@ -139,7 +139,8 @@ class Sharded(AllReduce):
         self._paths = {module: f"{path}." * bool(path) for path, module in model.named_modules()}
         inner = {module for block in blocks for module in block.modules()}
         self._outer = [module for module in self._paths if module not in inner]
-        self._watched: set[int] = set()
+        #: The names of the gathered parameters, by their ids.
+        self._watched: dict[int, str] = {}
         self._used: set[str] = set()
         self._announcing = self._in_lockstep = self._is_whole = False
         self._dummies: list[Tensor] = []
@@ -291,8 +292,7 @@ class Sharded(AllReduce):
                 if param.requires_grad and id(param) not in self._names:
                     found.append(param)
                     if id(param) not in self._watched:
-                        self._watched.add(id(param))
-                        name = self._paths[module] + key
+                        name = self._watched[id(param)] = self._paths[module] + key
                         param.register_post_accumulate_grad_hook(
                             lambda _, n=name: self._used.add(n)
                         )
@@ -311,17 +311,19 @@ class Sharded(AllReduce):
         self._fill_gradients(self._outer_params)
         roots = [self._anchor, *self._dummies]
         seeds = [torch.zeros_like(root) for root in roots]
-        used = set(self._used)
-        if loss is None:  # Blocks that ran before the step gave up still owe their backward.
-            roots += self._outputs
-            seeds += [torch.zeros_like(output) for output in self._outputs]
-        else:
+        # Blocks owe their backward even if this rank's loss leaves them out, as another's may not.
+        needed = _nodes_behind([] if loss is None else [loss])
+        left_out = [output for output in self._outputs if output.grad_fn not in needed]
+        roots += left_out
+        seeds += [torch.zeros_like(output) for output in left_out]
+        idle = [getattr(node, "variable", None) for node in _nodes_behind(left_out) - needed]
+        unused = {self._watched.get(id(param)) for param in idle} - self._used
+        if loss is not None:
             roots.append(loss)
             seeds.append(torch.full_like(loss, coefficient * self.divisor))
         self._dummies, self._outputs = [], []
         torch.autograd.backward(roots, seeds)
-        if loss is None:
-            self._used = used
+        self._used -= unused
 
     def used(self, params: list[Tensor]) -> list[bool]:
         return [
@@ -335,6 +337,18 @@ class Sharded(AllReduce):
     def norm(self, params: list[Tensor]) -> float:
         (shards,) = self.world.sum([float(squared_shards(params, self.world))])
         return math.hypot(super().norm(params), math.sqrt(shards))
+
+
+def _nodes_behind(tensors: list[Tensor]) -> set[Any]:
+    """Those that a backward from them would run."""
+    found: set[Any] = set()
+    waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in found:
+            found.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return found
 
 
 def _inputs_to_bf16(model: nn.Module, args: Any, kwargs: Any) -> Any:

@@ -293,7 +293,7 @@ def is_compiler_error(error: Exception) -> bool:
 def why_recompiled(function: Any) -> str | None:
     """What the latest guard to fail was watching."""
     with contextlib.suppress(AttributeError, LookupError):
-        reason = torch._dynamo.utils.guard_failures[function.__code__][-1].reason
+        reason = torch._dynamo.utils.guard_failures[function.__code__][-1]
         return re.sub(r"^\S+: |\S*__self__\.|\s*#.*", "", reason.splitlines()[0])
     return None
 

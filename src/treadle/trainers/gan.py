@@ -64,6 +64,7 @@ class GANTrainer(Trainer):
             self.path_length = adversarial.PathLength(self.config.path_length_decay)
         self.__latents: Tensor | None = None
         self.__truncation = 1.0
+        self.__d_start: int = 0
 
     # Small overrides, for conditional and image-to-image GANs
 
@@ -116,7 +117,8 @@ class GANTrainer(Trainer):
         penalised = bool(r1_every or (config.loss == "wasserstein" and config.gp_weight))
         first = self.__phase("discriminator", 1, r1_every, penalised)
         second = self.__phase("generator", config.d_steps, path_every, bool(path_every))
-        if start := later(config, "d_start"):
+        self.__d_start = start = later(config, "d_start")
+        if start:
             if inherits(self.generator_loss, GANTrainer):
                 raise ConfigError(
                     "d_start leaves the generator without its adversarial term. Override "
@@ -127,7 +129,7 @@ class GANTrainer(Trainer):
         return [first, second]
 
     def __is_alone(self) -> bool:
-        return self.state.phase == "generator" and self.state.step < later(self.config, "d_start")
+        return self.state.phase == "generator" and self.state.step < self.__d_start
 
     def __phase(self, name: str, every: int, lazy_every: int | None, penalised: bool) -> Phase:
         config, side, network = self.config, name[0], getattr(self, name)
@@ -234,7 +236,7 @@ class GANTrainer(Trainer):
 
     def log_pictures(self, batch: Any, name: str) -> None:
         """The latents are the same each time, since pictures are drawn under one seed."""
-        real = max(_tensors(self.real(batch)), key=Tensor.numel)
+        real = _largest(self.real(batch))
         if real.ndim != 4 or real.shape[1] not in (1, 3):
             return
         span = (-1.0, 1.0) if real.is_floating_point() and real.min() < 0 else None
@@ -310,15 +312,21 @@ def _tensors(output: Any) -> list[Tensor]:
     )
 
 
+def _largest(output: Any) -> Tensor:
+    tensors = _tensors(output)
+    sizes = [tensor.numel() for tensor in tensors]
+    return tensors[sizes.index(max(sizes))]
+
+
 def _like(fake: Any, real: Any) -> Tensor:
     """The samples among what `generate` gave: its first tensor of the real ones' shape."""
-    shape = max(_tensors(real), key=Tensor.numel).shape[1:]
+    shape = _largest(real).shape[1:]
     found = _tensors(fake)
     return next((tensor for tensor in found if tensor.shape[1:] == shape and tensor.ndim), found[0])
 
 
 def _checked(fake: Any, real: Any) -> Any:
-    made, wanted = _like(fake, real).shape, max(_tensors(real), key=Tensor.numel).shape
+    made, wanted = _like(fake, real).shape, _largest(real).shape
     if made != wanted:
         raise ConfigError(
             f"the generator made samples of shape {tuple(made)}, but the real ones have "
