@@ -1,6 +1,7 @@
 """`compile: step`: the user's step, backward, the guard, the update and the EMA as one graph."""
 
 import logging
+from array import array
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -190,7 +191,7 @@ class CompiledUpdater(Updater):
             self.scheduled.update(scheduled)
 
     def _tensor(self, numbers: list[float]) -> Any:
-        tensor = torch.tensor(numbers, dtype=self._dtype, device="cpu")
+        tensor = torch.frombuffer(array("d", numbers), dtype=torch.float64)  # The quickest way.
         return self.strategy.place(tensor) if self.strategy.queues else tensor
 
     def _weighed(self, names: list[str], micro_batch: MicroBatch) -> list[tuple[str, float]]:

@@ -69,7 +69,7 @@ def apply(
         new["exp_avg_sq"] = square = beta2 * square + (1 - beta2) * grad * grad
         if group["amsgrad"]:
             new["max_exp_avg_sq"] = square = torch.maximum(wide(state["max_exp_avg_sq"]), square)
-        rate, spread = _once(lr / (1 - beta1**step), (1 - beta2**step).rsqrt())
+        rate, spread = _corrections(lr, beta1, beta2, step)
         change = rate * mean / (square.sqrt() * spread + eps)
     elif state:
         moving = beta1 * wide(state["momentum_buffer"]) + grad
@@ -82,9 +82,11 @@ def apply(
         write(state[name], value, good)
 
 
-def _once(*scalars: Tensor) -> tuple[Tensor, ...]:
-    """Through memory, or the compiler would compute them again for every element."""
-    return torch.stack(scalars).as_strided((len(scalars),), (1,)).unbind()
+def _corrections(lr: Tensor, beta1: Tensor, beta2: Tensor, step: Tensor) -> tuple[Tensor, ...]:
+    """They go through one buffer, or the compiler would compute them again for every element."""
+    is_first = torch.arange(2, device=lr.device) == 0
+    both = torch.where(is_first, lr / (1 - beta1**step), (1 - beta2**step).rsqrt())
+    return both.as_strided((2,), (1,)).unbind()
 
 
 def wide(tensor: Tensor) -> Tensor:
