@@ -3,13 +3,19 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
 
-.PHONY: demo test test-ecosystem lint bench soak gpu gpu-packages
+.PHONY: demo test test-slow test-ecosystem lint docs bench soak gpu gpu-packages
 
 demo: $(VENV)/.with-examples
 	$(BIN)/python examples/mnist.py
 
 test: $(VENV)/.with-dev
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow"
+
+test-slow: $(VENV)/.with-dev
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow
+
+docs: $(VENV)/.with-docs
+	$(BIN)/mkdocs build
 
 lint: $(VENV)/.with-dev
 	$(BIN)/ruff check src tests examples benchmarks

@@ -10,7 +10,7 @@ import yaml
 import treadle
 from tests.support import ROOT, succeed
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 CONFIGS = [treadle.TrainConfig, treadle.SupervisedConfig, treadle.GANConfig, treadle.OperatorConfig]
 
 
@@ -19,7 +19,8 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
-def test_code_runs(page, capsys):
+def test_code_runs(page, capsys, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["page.py"])
     Path("page.py").write_text(script := "\n".join(blocks(page, "python")))
     if "launch(" in script:
         succeed("page.py")
@@ -49,7 +50,10 @@ def option_paths(cls, prefix=""):
 @pytest.mark.parametrize("cls", CONFIGS)
 def test_every_option_is_documented_and_no_other(cls):
     text = (
-        (ROOT / "docs/config.md").read_text().split(f"\n## {cls.__name__}\n")[1].split("\n## ")[0]
+        (ROOT / "docs/reference/config.md")
+        .read_text()
+        .split(f"\n## {cls.__name__}\n")[1]
+        .split("\n## ")[0]
     )
     cells = re.findall(r"^\| (`.*?) \|", text, re.MULTILINE)
     documented = {key for cell in cells for key in re.findall(r"`(.*?)`", cell)}
@@ -65,4 +69,4 @@ def test_links_lead_somewhere(page):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]

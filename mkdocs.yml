@@ -1,0 +1,62 @@
+site_name: Treadle
+site_description: A PyTorch training loop that is exact, hard to kill and small enough to read
+strict: true
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, navigation.footer, content.code.copy]
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true, toc_depth: 3}
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            filters: ["!^_"]
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_if_no_docstring: true
+            show_root_heading: true
+            show_source: false
+            show_attribute_values: false
+nav:
+  - index.md
+  - tutorial.md
+  - Guides:
+      - guides/fine-tuning.md
+      - guides/language-models.md
+      - guides/contrastive.md
+      - guides/gans.md
+      - guides/operators.md
+      - guides/validation.md
+      - guides/experiments.md
+      - guides/clusters.md
+      - guides/large-models.md
+      - guides/speed.md
+      - guides/migrating.md
+  - Reference:
+      - reference/glossary.md
+      - reference/api.md
+      - reference/config.md
+      - reference/trainer.md
+      - reference/data.md
+      - reference/optimisers.md
+      - reference/weights.md
+      - reference/checkpoints.md
+      - reference/format.md
+      - reference/ranks.md
+      - reference/accelerators.md
+      - reference/performance.md
+  - troubleshooting.md
+  - architecture.md
