@@ -167,3 +167,10 @@ def test_dataclass_checks_itself_and_is_not_shared_between_trainers():
     config = TrainConfig(max_steps=1)
     Regression(mlp(), config=config).config.distributed.requeue = True
     assert not config.distributed.requeue
+
+
+def test_compile_is_a_switch_or_a_word():
+    found = [load_config({}, [f"compile={text}"]).compile for text in ("on", "false", "Step")]
+    assert found == [True, False, "step"]
+    with pytest.raises(ConfigError, match="true or false, or step"):
+        load_config({"compile": "model"})

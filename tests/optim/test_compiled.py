@@ -340,6 +340,20 @@ def test_a_loss_that_holds_gradients(graphs, caplog):
     assert graphs == [10] and not messages(caplog)
 
 
+def test_an_operator_with_input_gradients_and_dict_batches(graphs, caplog):
+    def residual(u, target, x):
+        (slope,) = torch.autograd.grad(u.sum(), x, create_graph=True)
+        return (slope - x.cos()).square().mean()
+
+    def build(compile):
+        data = [{"x": x, "y": y} for x, y in loader()]
+        options = {"given": {"loss": residual, "metrics": {}}, "input_gradients": True}
+        return make(treadle.OperatorTrainer, train=data, compile=compile, **options)
+
+    assert_like_eager(build)
+    assert sum(graphs) == 10 and not messages(caplog)
+
+
 class Spectral(nn.Module):
     def __init__(self):
         super().__init__()

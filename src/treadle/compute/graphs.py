@@ -71,6 +71,7 @@ def _cause(error: Any) -> str:
         return str(inner)
     summary = next(iter(str(inner).strip().splitlines()), type(inner).__name__).rstrip(".")
     places = re.findall(r'File "(.*?)", line (\d+), in (\w+)\n\s*(.*)', str(error))
-    own = [place for place in places if not re.search(r"[/\\]torch[/\\]", place[0])]
+    in_library = r"[/\\](torch|python3[.\d]*(?![.\d]|.site-packages))[/\\]"
+    own = [place for place in places if not re.search(in_library, place[0])]
     where = " (in {2}, line {1}: {3})".format(*own[-1]) if own else ""
     return f"torch cannot compile it: {summary[:300]}{where}"

@@ -134,7 +134,11 @@ def _convert_union(choices: tuple[Any, ...], value: Any) -> Any:
             return _convert(choice, value)
         except (ValueError, OptionError):
             continue
-    return _convert(others[-1], value)
+    try:
+        return _convert(others[-1], value)
+    except ValueError as error:
+        words = [w for c in others[:-1] if typing.get_origin(c) is Literal for w in c.__args__]
+        raise ValueError(", or ".join(map(str, [error, *words]))) from None
 
 
 def _choose(choices: dict[str, T], value: object) -> T:

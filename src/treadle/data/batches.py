@@ -62,6 +62,8 @@ def map_leaves(
         return function(node)
     if kind is list or kind is tuple:
         return kind([map_leaves(function, child, is_leaf) for child in node])
+    if kind is dict:
+        return {key: map_leaves(function, child, is_leaf) for key, child in node.items()}
     if (children := children_of(node)) is None:
         return function(node)
     if dataclasses.is_dataclass(node) and not isinstance(node, Mapping):

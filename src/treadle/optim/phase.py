@@ -21,8 +21,8 @@ class Phase:
     `grad_clip` defaults to the config's. `scheduler` is stepped at its `frequency`: each `step`
     (the default), `epoch`, or `validation` (the default for a plateau scheduler).
     `double_backward` says that the loss holds a gradient, as a gradient penalty does; the phase
-    then runs eagerly under `compile`. `embed` and `joint_loss` take the place of `train_step`, as
-    in `ContrastiveTrainer`.
+    then runs eagerly under `compile: true`. `embed` and `joint_loss` take the place of
+    `train_step`, as in `ContrastiveTrainer`.
     """
 
     name: str
