@@ -1,6 +1,8 @@
 site_name: Treadle
 site_description: A PyTorch training loop that is exact, hard to kill and small enough to read
 strict: true
+use_directory_urls: false
+extra_css: [wide.css]
 validation:
   omitted_files: warn
   absolute_links: warn
@@ -26,12 +28,10 @@ plugins:
             members_order: source
             merge_init_into_class: true
             separate_signature: true
-            show_if_no_docstring: true
             show_root_heading: true
             show_source: false
-            show_attribute_values: false
 nav:
-  - index.md
+  - Overview: index.md
   - tutorial.md
   - Guides:
       - guides/fine-tuning.md

@@ -125,6 +125,7 @@ class FrechetDistance:
 
     @torch.no_grad()
     def update(self, samples: Tensor, real: bool) -> None:
+        """Add a batch of real or of generated samples."""
         rows = (samples if self._features is None else self._features(samples)).flatten(1)
         rows = (rows if backends.has_float64(rows.device) else rows.cpu()).double()
         # With a column of ones, one product holds the count, the sum and the sum of squares.

@@ -129,6 +129,7 @@ class Trainer:
         return factory.optimizer_for(self.config, self._treadle.given.optimizer, self.model)
 
     def build_scheduler(self, optimizer: Optimizer) -> Any:
+        """Return a scheduler or None. `self.total_steps` is set by now."""
         scheduler = self._treadle.given.scheduler_of(self)
         given.refuse_two(self.config, scheduler=scheduler)
         if given.is_factory(scheduler):
@@ -164,14 +165,29 @@ class Trainer:
 
     # Hooks. They run on every rank, and before the callbacks' methods of the same name.
 
-    def on_fit_start(self) -> None: ...
-    def on_epoch_start(self) -> None: ...
-    def before_update(self) -> None: ...
-    def on_step_end(self) -> None: ...
-    def on_valid_start(self) -> None: ...
-    def on_valid_end(self, metrics: dict[str, float]) -> None: ...
-    def on_epoch_end(self) -> None: ...
-    def on_fit_end(self) -> None: ...
+    def on_fit_start(self) -> None:
+        """After any checkpoint is restored."""
+
+    def on_epoch_start(self) -> None:
+        """The place to change the data, or to freeze layers, by `state.epoch`."""
+
+    def before_update(self) -> None:
+        """The gradients are reduced and unscaled, but not yet clipped."""
+
+    def on_step_end(self) -> None:
+        """The counters include this step, even if its update was skipped."""
+
+    def on_valid_start(self) -> None:
+        """In eval mode, with the EMA weights if there are any."""
+
+    def on_valid_end(self, metrics: dict[str, float]) -> None:
+        """What you add to `metrics` is logged, and can be monitored."""
+
+    def on_epoch_end(self) -> None:
+        """After the epoch's last step, and any validation that is due."""
+
+    def on_fit_end(self) -> None:
+        """Once the checkpoints are stored. An exception or a signal skips it."""
 
     def on_checkpoint(self, path: Any) -> None:
         """On rank 0 alone, between steps, once the checkpoint at `path` is safely stored."""
@@ -194,9 +210,11 @@ class Trainer:
         self._treadle.metrics.loggers.images(name, images, columns, value_range)
 
     def log_histogram(self, name: str, values: Any) -> None:
+        """From rank 0."""
         self._treadle.metrics.loggers.histogram(name, values)
 
     def log_text(self, name: str, text: str) -> None:
+        """From rank 0."""
         self._treadle.metrics.loggers.text(name, text)
 
     def stop(self) -> None:

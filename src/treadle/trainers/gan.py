@@ -98,11 +98,13 @@ class GANTrainer(Trainer):
         return self.discriminator(samples)
 
     def discriminator_loss(self, real_scores: Any, fake_scores: Any) -> Any:
+        """The objective that `loss` names, without penalties. It may return a dict of terms."""
         objective = adversarial.OBJECTIVES[self.config.loss]
         real = adversarial.mean_over(objective.real, real_scores)
         return real + adversarial.mean_over(objective.fake, fake_scores)
 
     def generator_loss(self, fake_scores: Any, fake: Any, batch: Any) -> Any:
+        """The adversarial term. Override it to add another, such as a reconstruction loss."""
         loss = adversarial.mean_over(
             adversarial.OBJECTIVES[self.config.loss].generator, fake_scores
         )
