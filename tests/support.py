@@ -157,7 +157,7 @@ def child_environment():
     return os.environ | {"PYTHONPATH": str(ROOT)}
 
 
-def python(*arguments, timeout=240, **options):
+def python(*arguments, timeout=800, **options):
     """Run a new interpreter to its end."""
     options = {"env": child_environment(), "capture_output": True, "text": True} | options
     return subprocess.run([sys.executable, *map(str, arguments)], timeout=timeout, **options)

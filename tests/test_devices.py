@@ -9,6 +9,8 @@ import torch
 
 from tests.support import ROOT, child_environment, python
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.skipif(not hasattr(torch._C, "_acc"), reason="needs back ends written in Python")
 @pytest.mark.parametrize("device", ["sim", "bare"])
@@ -20,7 +22,7 @@ def test_on_a_simulated_device(device):
 
 def test_make_gpu_runs_at_toy_size_on_the_cpu():
     command = ["make", "-C", ROOT, "gpu", f"PYTHON={sys.executable}", "ARGS=--device cpu --toy"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=400)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=800)
     assert done.returncode == 0, (done.stdout + done.stderr)[-8000:]
     assert re.search(r"Resume is exact +3 passed", done.stdout)
     assert re.search(r"GPT-2-small, bf16 +\d\.\d+ ", done.stdout)

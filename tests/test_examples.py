@@ -7,6 +7,8 @@ import torch
 from tests.distributed.ranks import needs_fsdp
 from tests.support import ROOT, checkpoints, distance, newest, rows, succeed
 
+pytestmark = pytest.mark.slow
+
 
 def run(name, *overrides):
     return succeed(ROOT / f"examples/{name}.py", "device=cpu", "run_dir=run", *overrides).stdout

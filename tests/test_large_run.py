@@ -17,6 +17,8 @@ from tests.support import (
 )
 from treadle.samplers import MixtureSampler
 
+pytestmark = pytest.mark.slow
+
 
 class Weighted(Job):
     def train_step(self, batch):

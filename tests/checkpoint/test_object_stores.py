@@ -184,6 +184,7 @@ def heavy():
     return model
 
 
+@pytest.mark.slow
 def test_kill_in_the_middle_of_an_upload_leaves_the_earlier_checkpoint(url, server):
     with pytest.raises(SystemExit):
         job(url, model=heavy(), callbacks=[signal_at(2)]).fit()
@@ -243,6 +244,7 @@ def sharded(url):
 
 
 @needs_fsdp
+@pytest.mark.slow
 def test_sharded_run_needs_no_shared_file_system(url):
     resumed, unbroken = treadle.launch(sharded, 2, url)
     assert distance(resumed, unbroken) == 0

@@ -71,6 +71,7 @@ def told(own_half):
     return "ranks' datasets differ" in said.getvalue()
 
 
+@pytest.mark.slow
 def test_ranks_whose_datasets_differ_are_told(tmp_path):
     found = run_cases(2, {on: (told, on) for on in (False, True)}, tmp_path)
     assert found[True][0] and not found[False][0]

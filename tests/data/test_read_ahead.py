@@ -57,6 +57,7 @@ def test_epochs_end_and_are_validated_as_with_it():
     assert_alike(epochs(True, 20), epochs(False, 20))
 
 
+@pytest.mark.slow
 def test_so_they_do_on_two_ranks(tmp_path):
     cases = {(on, count): (epochs, on, count) for on in (True, False) for count in (20, 24)}
     found = run_cases(2, cases, tmp_path)

@@ -28,6 +28,8 @@ from treadle import SupervisedTrainer, load_weights
 from treadle.metrics import ConfusionMatrix, FrechetDistance, Gathered
 from treadle.samplers import BudgetBatchSampler, MixtureSampler
 
+pytestmark = pytest.mark.slow
+
 
 class Branching(nn.Module):
     """Has a branch that few samples take, an unused block, and complex and scalar parameters."""

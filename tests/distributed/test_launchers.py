@@ -15,6 +15,8 @@ from tests import job
 from tests.support import assert_identical, child_environment, final_state, make, signal_at, succeed
 from treadle.distributed import slurm, world
 
+pytestmark = pytest.mark.slow
+
 TORCHRUN = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--local-addr=127.0.0.1"]
 
 

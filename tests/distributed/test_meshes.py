@@ -14,7 +14,7 @@ from treadle import ConfigError, Phase, load_weights
 from treadle.distributed.world import World
 from treadle.metrics import Gathered
 
-pytestmark = needs_fsdp
+pytestmark = [pytest.mark.slow, needs_fsdp]
 MAIN = ("sharded", "replicated", "tensor")
 
 

@@ -96,9 +96,10 @@ def test_a_failed_load_leaves_no_bare_memory_to_train_on():
     assert all(param.is_meta for param in net.parameters())
 
 
-def test_load_weights_refuses_a_model_that_could_not_keep_them():
+def test_weights_that_a_meta_model_could_not_keep_are_not_silently_replaced():
+    load_weights(net := hollow_mlp(), make().fit().run_dir)
     with pytest.raises(ConfigError, match="Name the file in init_from"):
-        load_weights(hollow_mlp(), make().fit().run_dir)
+        make(model=net).fit()
 
 
 def test_a_real_model_never_meets_a_subclasss_methods_of_these_names():
@@ -163,6 +164,7 @@ def zero_redundancy():
 
 
 @needs_fsdp
+@pytest.mark.slow
 def test_ranks_get_the_same_weights_from_every_source(subtests):
     sharded_folder()
     functions = [(from_file, "folder"), (from_rank_0,), (all_real,), (elaborate,)]

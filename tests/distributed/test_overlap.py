@@ -15,6 +15,8 @@ from tests.support import Regression, distance, hook, loader, make, mlp, newest
 from treadle.compute.strategy import Strategy, repeated_blocks
 from treadle.distributed import watchdog
 
+pytestmark = pytest.mark.slow
+
 
 class Deep(nn.Module):
     """Its layers are registered against the order of their use, and one is never used."""

@@ -21,6 +21,8 @@ from tests.support import (
     points,
 )
 
+pytestmark = pytest.mark.slow
+
 GENERATORS = {
     "torch": lambda seed: torch.Generator().manual_seed(seed),
     "numpy": np.random.default_rng,

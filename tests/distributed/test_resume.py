@@ -25,6 +25,8 @@ from tests.support import (
 )
 from treadle import CheckpointError, load_weights
 
+pytestmark = pytest.mark.slow
+
 
 class OwnState(Regression):
     def train_step(self, batch):

@@ -82,7 +82,7 @@ def misspelt(**more):
         (lambda: with_attributes(opt=sgd), lambda: with_attributes(optimizer=sgd), "self.opt is"),
         (
             lambda: with_attributes(optimizer=sgd, decay=lambda t: StepLR(t.optimizer, 1)),
-            lambda: with_attributes(optimizer=sgd, scheduler=lambda t: StepLR(t.optimizer, 1)),
+            lambda: with_attributes(optimizer=sgd, scheduler=lambda t: StepLR(t.optimizer, 9)),
             "does not step self.decay",
         ),
         (cosine, lambda: cosine(frequency="epoch"), "T_max equals max_epochs"),

@@ -15,7 +15,7 @@ def control(**options):
 def test_trigger_stays_due_until_it_is_done():
     ours, due = control(log_every="10 samples"), []
     for step in range(1, 7):
-        ours.count_step(4, skipped=False, had_loss=True)
+        ours.count_step(4, 4, skipped=False, had_loss=True)
         due.append(ours.is_due(ours.log))
         if step != 3:
             ours.log.done()

@@ -157,6 +157,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 def test_ranks_save_together_when_one_loader_or_validation_or_every_step_raises(tmp_path):
     cases = {
         (strategy, name): (broken_then_mended, strategy, name, fault)

@@ -23,6 +23,7 @@ def fewer_batches_than_ranks():
     return whole(trainer.model)
 
 
+@pytest.mark.slow
 def test_global_batch_moves_from_two_ranks_to_three_to_one(tmp_path):
     cases = {"first": (fixed, 5), "stopped": (fixed, 2, "noisy", True)}
     cases |= {"resumed": (fixed, 0, "noisy", True), "unbroken": (fixed, 0, "other", True)}

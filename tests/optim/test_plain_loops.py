@@ -234,6 +234,7 @@ def test_it_equals_the_plain_loop(recipe):
     check_alone(recipe)
 
 
+@pytest.mark.slow
 def test_they_do_so_on_two_ranks(tmp_path):
     check_on_ranks(RECIPES, tmp_path)
 

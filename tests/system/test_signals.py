@@ -56,6 +56,7 @@ def assert_ends_like_an_unbroken_run(*options):
 @pytest.mark.parametrize(
     ("place", "step"), [("train", 0), ("train", 7), ("valid", 10), ("epoch", 5)]
 )
+@pytest.mark.slow
 def test_sigkill_anywhere_then_a_new_process_ends_identical(place, step):
     arguments = (
         "-m",
@@ -256,6 +257,7 @@ def test_children_of_workers_and_of_hooks_can_be_terminated():
     assert make(train=train, callbacks=[hook(on_step_end=fork)], max_steps=1).fit().steps == 1
 
 
+@pytest.mark.slow
 def test_ranks_end_with_the_process_that_launched_them():
     held = "extra={place: train, step: 1, action: wait}"
     script = f"import treadle, tests.job as j; treadle.launch(j.main, 2, ['run_dir=run', {held!r}])"

@@ -170,6 +170,7 @@ def dropping(count, drop_last):
     return trainer.fit().steps, trainer.total_steps, {size for step in sizes for size in step}
 
 
+@pytest.mark.slow
 def test_on_three_ranks_of_which_one_runs_out_of_data(tmp_path):
     cases = {(s, *split): (on_ranks, s, *split) for s in STRATEGIES for split in ((2, 2), (4, 1))}
     cases["memory"] = (out_of_memory,)

@@ -168,6 +168,7 @@ def on_ranks(strategy):
     return two_terms(accumulate=2, **options)
 
 
+@pytest.mark.slow
 def test_the_same_on_three_ranks(tmp_path):
     cases = {strategy: (on_ranks, strategy) for strategy in STRATEGIES}
     cases["several"] = (functools.partial(supervised, "several", accumulate=3),)

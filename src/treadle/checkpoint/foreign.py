@@ -1,6 +1,7 @@
 """Weights that other programs have saved: safetensors, Hugging Face folders and torch's files."""
 
 import json
+import pickle
 import zipfile
 from collections import OrderedDict
 from pathlib import Path
@@ -71,22 +72,41 @@ def mapped(path: Path) -> Any:
     return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
 
 
+def _with_stand_ins(path: Path, names: list[str], dicts: list[str]) -> Any:
+    """Torch fills only its own kinds of dict, so one of those stands in for each of `dicts`."""
+
+    def stand_in(name: str) -> type:
+        def new(cls: type, *arguments: Any) -> Any:
+            is_dict = name in dicts and (name.lower().endswith("dict") or not arguments)
+            return OrderedDict() if is_dict else object.__new__(cls)
+
+        return type("Inert", (_Inert,), {"__new__": new})
+
+    pairs: list[Any] = [(stand_in(name), name) for name in names]
+    with torch.serialization.safe_globals(pairs):
+        return mapped(path)
+
+
 def _without_objects(path: Path) -> Any:
     is_archive = zipfile.is_zipfile(path)
     names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_archive else []
-    # Torch fills only its own kinds of dict.
-    as_dict: dict[str, Any] = {"__new__": lambda *arguments: OrderedDict()}
-    stand_ins: list[Any] = [
-        (type("Inert", (_Inert,), as_dict if name.lower().endswith("dict") else {}), name)
-        for name in names
-    ]
-    with torch.serialization.safe_globals(stand_ins):
-        content = mapped(path)
+    try:
+        content = _with_stand_ins(
+            path, names, dicts=[n for n in names if n.lower().endswith("dict")]
+        )
+    except pickle.UnpicklingError as error:
+        if "SETITEM" not in str(error):
+            raise
+        content = _with_stand_ins(path, names, dicts=names)  # One is a dict by another name.
     needed = content["model"] if files.is_checkpoint(content) else _weights_in(content)[0]
     is_whole = isinstance(needed, dict) and keys.holds_tensors(needed)
-    if names and (not is_whole or any(isinstance(x, _Inert) for x in needed.values())):
+    if names and (not is_whole or any(map(_is_stand_in, needed.values()))):
         raise ValueError("Weights only load failed")  # As torch says it.
     return content
+
+
+def _is_stand_in(value: Any) -> bool:
+    return isinstance(value, _Inert) or (type(value) is OrderedDict and not value)
 
 
 def as_checkpoint(content: Any, path: Location) -> dict[str, Any]:

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from treadle.checkpoint import files, keys
 from treadle.checkpoint.finding import WeightsPath, read_source, select_weights
 from treadle.checkpoint.state_dicts import load_into, module_state
-from treadle.errors import ConfigError
 
 log = logging.getLogger(__name__)
 #: Gives a later number at each call.
@@ -40,20 +39,15 @@ def load_weights(
     Returns torch's `missing_keys` and `unexpected_keys`; with `strict=False` they are also
     reported, and tensors of another shape count as missing.
     """
-    if any(param.is_meta for param in model.parameters()):
-        raise ConfigError(
-            "a model on the meta device has no memory to load weights into. Name the file in "
-            "init_from, and the trainer fills it."
-        )
     weights = select_weights(read_source(source, which), str(source), ema, part)
     report = load_into(model, _matching_part(weights, model), str(source), strict)
     _loaded[model] = moment()
     return report
 
 
-def has_been_loaded(model: nn.Module) -> bool:
-    """Whether `load_weights` was called on it, or on a part of it."""
-    return any(module in _loaded for module in model.modules())
+def loaded_parts(model: nn.Module) -> list[nn.Module]:
+    """Those that `load_weights` was called on, which may be the model itself."""
+    return [module for module in model.modules() if module in _loaded]
 
 
 def initialize(

@@ -29,6 +29,7 @@ from treadle.optim.optimizers import OptimizerAdapter
 from treadle.optim.phase import Phase
 from treadle.optim.schedulers import is_timms
 from treadle.optim.schedules import ScheduledValues
+from treadle.optim.settings import same
 from treadle.optim.several import members_of
 from treadle.state import State
 from treadle.system import backends, devices
@@ -284,7 +285,9 @@ def warn_of_schedulers(
                 *(scheduler.plateau.mode, mode),
             )
         scaled = any(group.get("lr_scale", 1) != 1 for group in optimizer.initial)
-        same_rates = len({repr(group.get("lr")) for group in optimizer.initial}) == 1
+        same_rates = all(
+            same(group.get("lr"), optimizer.initial[0].get("lr")) for group in optimizer.initial
+        )
         applied = is_timms(scheduler.raw) or "lr" in map(str.lower, config.schedules)
         if scaled and same_rates and not applied:
             log.warning("Nothing applies the groups' lr_scale. Set schedules.lr, or use timm's.")
@@ -307,7 +310,7 @@ def _has_modes(module: nn.Module) -> bool:
 
 def warn_of_unloaded_run(run_dir: str | None, model: nn.Module) -> None:
     holds_run = run_dir and files.newest_first(urls.locate(run_dir) / files.CHECKPOINTS)
-    if holds_run and not weights.has_been_loaded(model):
+    if holds_run and not weights.loaded_parts(model):
         log.warning(
             "%s holds a run, but only fit reads it: this uses the model's weights as they are. To "
             "use the run's, set init_from to it, or call load_weights.",

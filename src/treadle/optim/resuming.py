@@ -84,8 +84,8 @@ def load(
     same_kind = str(scheduler) == saved["scheduler_class"]
     # A function of the user's is in no state, and may go by `total_steps`.
     may_differ = length_changed and "lr_lambdas" in repr(now)
-    unchanged = same_kind and not (edited or rate_changed or may_differ)
-    if not (unchanged or (same_kind and scheduler.on_plateau)):
+    unchanged = same_kind and not (edited or rate_changed)
+    if may_differ or not (unchanged or (same_kind and scheduler.on_plateau)):
         _run_schedule_from_start(optimizer, position)
     elif scheduler.initial is not None:
         load_scheduler(scheduler.raw, saved["scheduler"] | edited if edited else saved["scheduler"])
