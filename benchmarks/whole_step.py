@@ -1,5 +1,6 @@
 """`compile: step` in steady state, with its start-up and the step at which that has paid off."""
 
+import logging
 import os
 import statistics
 import tempfile
@@ -105,6 +106,7 @@ def _treadle(job, compile):
 
 def _start_up(name, device):
     """In a new process: the seconds by which the first epoch is longer than the second."""
+    logging.basicConfig(filename=os.devnull)
     torch.set_num_threads(1)
     job = _job(name, device)
     began = time.perf_counter()
