@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 import treadle
+from tests.distributed.ranks import FSDP
 from tests.support import ROOT, succeed
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -22,6 +23,8 @@ def blocks(page, language):
 def test_code_runs(page, capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", ["page.py"])
     Path("page.py").write_text(script := "\n".join(blocks(page, "python")))
+    if '"fsdp"' in script and not FSDP:
+        pytest.skip("needs a later torch")
     if "launch(" in script:
         succeed("page.py")
     else:

@@ -94,10 +94,8 @@ def _without_objects(path: Path) -> Any:
         content = _with_stand_ins(
             path, names, dicts=[n for n in names if n.lower().endswith("dict")]
         )
-    except pickle.UnpicklingError as error:
-        if "SETITEM" not in str(error):
-            raise
-        content = _with_stand_ins(path, names, dicts=names)  # One is a dict by another name.
+    except (pickle.UnpicklingError, TypeError):
+        content = _with_stand_ins(path, names, dicts=names)  # One may be a dict by another name.
     needed = content["model"] if files.is_checkpoint(content) else _weights_in(content)[0]
     is_whole = isinstance(needed, dict) and keys.holds_tensors(needed)
     if names and (not is_whole or any(map(_is_stand_in, needed.values()))):

@@ -114,8 +114,9 @@ def _load_optimizer(
         one.param_groups = raw.param_groups
     for group, old in zip(raw.param_groups, before, strict=True):
         for key in group.keys() & old.keys():  # Loading has replaced settings that are tensors.
-            assign(old, key, group[key])
-            group[key] = old[key]
+            if not isinstance(group[key], float):  # Unless the run itself had.
+                assign(old, key, group[key])
+                group[key] = old[key]
     if saved["dtypes"] == optimizer.dtypes():  # If not, the model was converted on purpose.
         _undo_casts(saved["optimizer"]["state"], optimizer)
     fusing.lay_out_like_parameters(raw)  # A checkpoint's tensors are all contiguous.
