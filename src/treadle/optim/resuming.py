@@ -83,7 +83,7 @@ def load(
         edited = {k: v for k, v in edited.items() if not isinstance(v, list)}
     same_kind = str(scheduler) == saved["scheduler_class"]
     # A function of the user's is in no state, and may go by `total_steps`.
-    may_differ = length_changed and "lr_lambdas" in repr(now)
+    may_differ = length_changed and "lr_lambdas" in _text(now)
     unchanged = same_kind and not (edited or rate_changed)
     if may_differ or not (unchanged or (same_kind and scheduler.on_plateau)):
         _run_schedule_from_start(optimizer, position)
