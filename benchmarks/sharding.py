@@ -66,11 +66,17 @@ def _peaks(options, config):
         peaks[stage] = max(peaks.get(stage, 0), _megabytes("VmHWM") - base)
         Path("/proc/self/clear_refs").write_text("5")
 
-    stages = mock.Mock(["on_fit_start", "on_step_end"])
-    stages.on_fit_start = lambda trainer: end("start")
+    def end_start(*_):
+        first_forward.remove()
+        end("start")
+
+    # Not on_fit_start: around that hook, a resume keeps a copy of the state on the host.
+    model = _model(1024, BLOCKS)
+    first_forward = model.register_forward_pre_hook(end_start)
+    stages = mock.Mock(["on_step_end"])
     stages.on_step_end = lambda trainer: end("step")
     end("start")
-    _fit(_model(1024, BLOCKS), 1, callbacks=[stages], **config)
+    _fit(model, 1, callbacks=[stages], **config)
     end("save")
     everyones = treadle.Trainer(nn.Identity(), config={"device": "cpu"}).world.gather(peaks)
     return {stage: max(theirs[stage] for theirs in everyones) for stage in peaks}

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import logging
 import shutil
 from collections.abc import Callable
@@ -51,8 +50,6 @@ class Checkpointer:
             self._in_place = urls.same(start.checkpoint.parent, self.store.folder)
             self.restored = contents.restore(start.checkpoint, start.saved, self._in_place)
             start.saved.clear()
-            if run.strategy.sharded:  # Torch's reader leaves the loaded shards in reference cycles.
-                gc.collect()
             if not self._in_place or files.step_of(start.checkpoint.name) is None:
                 self._control.save.last_step = -1  # No checkpoint of this folder holds this step.
         self._done_when_saved = self._done()
