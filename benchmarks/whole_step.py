@@ -19,6 +19,7 @@ import treadle
 from benchmarks import tasks
 from benchmarks.harness import report, take_turns
 from examples.fno import FNO
+from treadle.system import devices
 
 
 class Job(NamedTuple):
@@ -70,8 +71,7 @@ def _step_time(job, epoch_ends):
 
 
 def _now(device):
-    if device != "cpu":
-        torch.accelerator.synchronize()
+    devices.synchronize(torch.device(device))
     return time.perf_counter()
 
 

@@ -101,6 +101,15 @@ def train_with_lbfgs(strategy, scale):
     return weights(trainer.model)
 
 
+def train_the_head(strategy, scale):
+    """In the last step only the first rank has a batch."""
+    head = mlp()
+    model = nn.Sequential(*(nn.Linear(4, 4).double().requires_grad_(False) for _ in range(2)), head)
+    options = strategy_options(strategy) if strategy else {}
+    make(model=model, train=loader(14, 2), accumulate=scale, **options).fit()
+    return whole(model)
+
+
 def train_on(kind, scale):
     data = ConcatDataset([Augmented(19), points(4)])
     size = int(os.environ.get("WORLD_SIZE", 1))
@@ -201,6 +210,7 @@ def noise_and_messages():
 @pytest.fixture(scope="module", params=[2, 3])
 def outcomes(request, tmp_path_factory):
     cases = {name: (train, name, 1) for name in STRATEGIES}
+    cases |= {f"head {name}": (train_the_head, name, 1) for name in STRATEGIES}
     cases |= {kind: (train_on, kind, 1) for kind in ("mixture", "budget", "distributed")}
     cases |= {f"fp16 {name}": (narrow_fp16, name, 1) for name in STRATEGIES}
     cases |= {
@@ -245,6 +255,12 @@ def test_each_strategy_equals_one_process(outcomes, case):
 def test_samplers_draw_the_same_on_any_ranks(outcomes, kind):
     size, found = outcomes
     assert distance(found[kind][-1], train_on(kind, size)) < 1e-9
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_rank_without_a_batch_keeps_pace_through_frozen_layers(outcomes, strategy):
+    size, found = outcomes
+    assert distance(found[f"head {strategy}"][-1], train_the_head(None, size)) < 1e-9
 
 
 def test_lbfgs_equals_one_process(outcomes):

@@ -81,6 +81,14 @@ def normalised(batch_size=4):
     return trainer, trainer.fit()
 
 
+@pytest.mark.parametrize("split", [{"accumulate": 4}, {"global_batch": 4}])
+def test_statistics_are_of_the_first_epochs_steps(split):
+    config = split | {"normalize": ["x"], "steps_per_epoch": 2}
+    (trainer := operator(train=fields(batch_size=1), config=config)).fit()
+    seen = next(iter(fields(batch_size=8)))["x"]
+    assert trainer.normalizer.x_mean.item() == pytest.approx(seen.mean().item(), abs=1e-12)
+
+
 def test_normalize_fits_statistics_and_reports_physical_units():
     trainer, result = normalised()
     x, y = next(iter(fields(batch_size=13))).values()

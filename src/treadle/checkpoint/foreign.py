@@ -72,12 +72,12 @@ def mapped(path: Path) -> Any:
     return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
 
 
-def _with_stand_ins(path: Path, names: list[str], dicts: list[str]) -> Any:
-    """Torch fills only its own kinds of dict, so one of those stands in for each of `dicts`."""
+def _with_stand_ins(path: Path, names: list[str], guesses_dicts: bool) -> Any:
+    """Torch fills only its own kinds of dict, so one of those stands in for any other."""
 
     def stand_in(name: str) -> type:
         def new(cls: type, *arguments: Any) -> Any:
-            is_dict = name in dicts and (name.lower().endswith("dict") or not arguments)
+            is_dict = name.lower().endswith("dict") or (guesses_dicts and not arguments)
             return OrderedDict() if is_dict else object.__new__(cls)
 
         return type("Inert", (_Inert,), {"__new__": new})
@@ -91,11 +91,9 @@ def _without_objects(path: Path) -> Any:
     is_archive = zipfile.is_zipfile(path)
     names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_archive else []
     try:
-        content = _with_stand_ins(
-            path, names, dicts=[n for n in names if n.lower().endswith("dict")]
-        )
-    except (pickle.UnpicklingError, TypeError):
-        content = _with_stand_ins(path, names, dicts=names)  # One may be a dict by another name.
+        content = _with_stand_ins(path, names, guesses_dicts=False)
+    except (pickle.UnpicklingError, TypeError):  # One may be a dict by another name.
+        content = _with_stand_ins(path, names, guesses_dicts=True)
     needed = content["model"] if files.is_checkpoint(content) else _weights_in(content)[0]
     is_whole = isinstance(needed, dict) and keys.holds_tensors(needed)
     if names and (not is_whole or any(map(_is_stand_in, needed.values()))):

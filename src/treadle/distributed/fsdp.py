@@ -260,8 +260,11 @@ class Sharded(AllReduce):
             self._pass_dummy(self._blocks[first // 4], bool(first & 2), bool(first & 1))
 
     def _pass_dummy(self, block: nn.Module, with_grad: bool, tracked: bool) -> None:
+        # A frozen block has no backward of its own on the other ranks, so it must have none here.
+        trains = with_grad and any(param.requires_grad for param in block.parameters())
+
         def forward(x: Tensor) -> Tensor:
-            return x + torch.zeros_like(x, requires_grad=with_grad)
+            return x + torch.zeros_like(x, requires_grad=trains)
 
         own = vars(block).get("forward")
         block.forward, self._announcing = forward, False

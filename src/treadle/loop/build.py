@@ -334,7 +334,8 @@ def _prepare_plugins(trainer: "Trainer") -> None:
     def one_epoch() -> Generator[tuple[int, Any], None, None]:
         config, reader = trainer.config, open_train_reader(trainer)
         place = Transfer(trainer.device)
-        count = config.steps_per_epoch and config.steps_per_epoch * config.accumulate
+        share, steps = opening.deal(config, reader, trainer.world.data), config.steps_per_epoch
+        count = steps and steps * (config.accumulate if share is None else share)
         with contextlib.closing(reader), reader.snapshot():
             for loaded in signals.until_signalled(itertools.islice(reader.batches(0), count)):
                 yield loaded.number, place(loaded.batch)

@@ -14,6 +14,7 @@ from treadle.data.stream import Window
 from treadle.distributed.reducers import Losses, Totals
 from treadle.optim import formulas, terms
 from treadle.optim.formulas import wide, write
+from treadle.optim.guard import clip_factor, is_good
 from treadle.optim.updater import MicroBatch, Updater, as_scalar, checked_loss
 from treadle.system import backends, torch_private
 
@@ -196,8 +197,7 @@ class CompiledUpdater(Updater):
 
     def _weighed(self, names: list[str], micro_batch: MicroBatch) -> list[tuple[str, float]]:
         shares = micro_batch.shares or {}
-        usual = next(iter(shares.values()), 0) or micro_batch.weight
-        return [(name, shares.get(name) or usual) for name in names]
+        return [(name, shares.get(name) or micro_batch.log_weight) for name in names]
 
     def _keep_logged(self, logged: list[tuple[str, float]], values: list[Any]) -> None:
         assert self.metrics.pending is not None
@@ -252,9 +252,9 @@ class CompiledUpdater(Updater):
                     used.append((slot, sum(parts[1:], parts[0])))
             squares = sum([grad.square().sum() for _, grad in used], numbers.new_zeros(()))
             norm = squares.sqrt() * unscale
-            good = norm + loss * 0 <= largest_norm
+            good = is_good(loss, norm, largest_norm)
             if self.max_norm is not None:
-                unscale = unscale * (self.max_norm / (norm + 1e-6)).clamp(max=1)
+                unscale = unscale * clip_factor(norm, self.max_norm)
             for (param, index, group, state), grad in used:
                 own = settings[5 * index : 5 * index + 5]
                 formulas.apply(group, own, param, grad * unscale, state, good)

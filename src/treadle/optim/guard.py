@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from treadle.config import TrainConfig
 from treadle.config.options import ScalerConfig
@@ -19,6 +20,17 @@ SMALLEST_SCALE = 2.0**-10
 OVERFLOW = "the scaled gradient overflowed"
 NO_LOSS = "every batch was left out"
 log = logging.getLogger(__name__)
+
+
+def is_good(loss: Tensor, norm: Tensor, largest_norm: Tensor | float) -> Tensor:
+    """`Guard.skip_reason`'s verdict, for a device to act on before the host has read anything."""
+    return norm + loss * 0 <= largest_norm  # False for NaN, as a loss that is not finite gives.
+
+
+def clip_factor(norm: Any, max_norm: float) -> Any:
+    """As torch's `clip_grad_norm_` has it, from a tensor or from a number."""
+    factor = max_norm / (norm + 1e-6)
+    return factor.clamp(max=1) if isinstance(factor, Tensor) else min(1.0, factor)
 
 
 class LossScale:

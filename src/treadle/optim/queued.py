@@ -5,7 +5,7 @@ from torch import Tensor
 
 from treadle.data.stream import Window
 from treadle.distributed.reducers import Totals
-from treadle.optim.guard import NO_LOSS
+from treadle.optim.guard import NO_LOSS, clip_factor, is_good
 from treadle.optim.updater import Updater, multiply_gradients
 from treadle.system import torch_private
 
@@ -26,11 +26,11 @@ class QueuedUpdater(Updater):
         self._settled = True
 
     def check(self, params: list[Tensor], totals: Totals) -> bool:
-        norm = totals.grad_norm + totals.loss * 0  # NaN too if the loss is not finite.
-        self._bad = ~(norm <= self.guard.largest_good_norm()) | (totals.weight == 0)
+        good = is_good(totals.loss, totals.grad_norm, self.guard.largest_good_norm())
+        self._bad = ~good | (totals.weight == 0)
         self._factor = totals.unscale
         if self.max_norm is not None:
-            self._factor = self._factor * (self.max_norm / (totals.grad_norm + 1e-6)).clamp(max=1)
+            self._factor = self._factor * clip_factor(totals.grad_norm, self.max_norm)
         # Only the host can leave out a gradient that no rank has, or keep hooks from running.
         if totals.unused or torch_private.has_step_hooks(self.optimizer.raw):
             self.seed_update()

@@ -19,7 +19,7 @@ from treadle.distributed.world import start_sum
 from treadle.errors import ConfigError, annotate, listing
 from treadle.optim import terms
 from treadle.optim.ema import Ema
-from treadle.optim.guard import NO_LOSS, Guard
+from treadle.optim.guard import NO_LOSS, Guard, clip_factor
 from treadle.optim.optimizers import OptimizerAdapter
 from treadle.optim.phase import Phase
 from treadle.reporting.metrics import MetricLogger, scalar
@@ -37,6 +37,11 @@ class MicroBatch(NamedTuple):
     number: int = 0
     #: Only if the loss has terms with weights of their own.
     shares: terms.Shares | None = None
+
+    @property
+    def log_weight(self) -> float:
+        """What the values that its step logs are means over."""
+        return (self.shares and next(iter(self.shares.values()))) or self.weight
 
 
 @dataclass(eq=False)
@@ -179,11 +184,10 @@ class Updater:
         if not micro_batch.weight:
             self.strategy.idle()
             return None
-        shares = micro_batch.shares
-        self.metrics.weight = (shares and next(iter(shares.values()))) or micro_batch.weight
+        self.metrics.weight = micro_batch.log_weight
         output = self.train_step(self.data.place(micro_batch.batch, keep=self.reuses_batches))
-        if shares:
-            loss = terms.combine(output, shares, self.metrics, as_scalar)
+        if micro_batch.shares:
+            loss = terms.combine(output, micro_batch.shares, self.metrics, as_scalar)
             return checked_loss(loss / micro_batch.weight)
         return self.loss_of(output)
 
@@ -258,7 +262,7 @@ class Updater:
         """Both in one pass over the gradients."""
         factor = totals.unscale
         if self.max_norm is not None:
-            factor *= min(1.0, self.max_norm / (totals.grad_norm + 1e-6))
+            factor *= clip_factor(totals.grad_norm, self.max_norm)
         multiply_gradients(params, factor)
 
     def step(self, window: Window, totals: Totals) -> None:
