@@ -33,7 +33,8 @@ from tests.support import (
 from tests.support import make as make_any
 from treadle.system import backends, torch_private
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(torch.__version__ < "2.13", reason="too old")]
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(torch.__version__ < "2.11", reason="too old")]
+input_gradients = pytest.mark.skipif(torch.__version__ < "2.13", reason="cannot compile them")
 ADAM = {"class": "AdamW", "lr": 0.02, "eps": 1e-3}
 
 
@@ -270,9 +271,9 @@ def test_a_gradient_hook_is_not_passed_by(caplog):
 
 
 def test_an_older_torch_runs_eagerly(monkeypatch, graphs, caplog):
-    monkeypatch.setattr(backends, "torch_is_at_least", lambda *version: version < (2, 13))
+    monkeypatch.setattr(backends, "torch_is_at_least", lambda *version: version < (2, 11))
     assert_like_eager(lambda compile: make(compile=compile))
-    assert not graphs and "needs torch 2.13" in messages(caplog)[0]
+    assert not graphs and "needs torch 2.11" in messages(caplog)[0]
 
 
 def test_a_machine_without_a_compiler_runs_eagerly(tmp_path):
@@ -314,7 +315,9 @@ def test_supervised_losses(graphs, caplog):
     assert sum(graphs) == 10 and not messages(caplog)
 
 
-@pytest.mark.parametrize("options", [{"d_steps": 2}, {"r1_gamma": 1, "r1_every": 3}])
+@pytest.mark.parametrize(
+    "options", [{"d_steps": 2}, pytest.param({"r1_gamma": 1, "r1_every": 3}, marks=input_gradients)]
+)
 def test_both_phases_of_a_gan(options, graphs, caplog):
     def build(compile):
         discriminator = mlp()
@@ -335,11 +338,13 @@ class Pinn(Regression):
         return (bend[:, :1] + slope[:, 1:2] - batch[1]).square().mean()
 
 
+@input_gradients
 def test_a_loss_that_holds_gradients(graphs, caplog):
     assert_like_eager(lambda compile: make(Pinn, compile=compile))
     assert graphs == [10] and not messages(caplog)
 
 
+@input_gradients
 def test_an_operator_with_input_gradients_and_dict_batches(graphs, caplog):
     def residual(u, target, x):
         (slope,) = torch.autograd.grad(u.sum(), x, create_graph=True)

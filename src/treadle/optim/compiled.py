@@ -52,8 +52,8 @@ class CompiledUpdater(Updater):
             self._fall_back(cause)
 
     def _obstacle(self) -> str | None:
-        if not backends.torch_is_at_least(2, 13):
-            return f"it needs torch 2.13 or later, not {torch.__version__}"
+        if not backends.torch_is_at_least(2, 11):
+            return f"it needs torch 2.11 or later, not {torch.__version__}"
         if self.strategy.sharded:
             return "the model is sharded; compile: true compiles its blocks"
         if self.phase.has_closure or self.phase.joint_loss:
