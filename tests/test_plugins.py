@@ -21,7 +21,7 @@ class Everything(Plugin):
     def prepare(self, trainer, batches):
         self.calls.append([(number, len(x)) for number, (x, _) in batches])
 
-    def set_metrics(self, trainer, batches):
+    def score_set(self, trainer, batches):
         return {"rows": sum(len(x) for x, _ in batches)}
 
     def on_fit_end(self, trainer):

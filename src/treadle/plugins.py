@@ -32,7 +32,7 @@ class Plugin:
         among all ranks' batches. Nothing is loaded unless it is iterated.
         """
 
-    def set_metrics(self, trainer: Any, batches: Iterable[Any]) -> Mapping[str, Any]:
+    def score_set(self, trainer: Any, batches: Iterable[Any]) -> Mapping[str, Any]:
         """More metrics of a validation set, from this rank's batches on the device.
 
         It runs after the set's `valid_step`s. The ranks' results are averaged by their samples.

@@ -169,7 +169,7 @@ class Evaluator:
             share = joining.Share(lambda: self._load(reader, limit, signals), self.strategy.place)
             self._reseed(_WHOLE_SET)
             with self._catching(f"in the metrics of {reader.name}"):
-                values = self._run(functools.partial(plugin.set_metrics, self.trainer), share)
+                values = self._run(functools.partial(plugin.score_set, self.trainer), share)
             self._meet(signals)
             found |= share.average(joining.flatten("", values), self._world)
         if drawn:  # All ranks draw each batch, whichever of them had it.

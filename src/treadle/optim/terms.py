@@ -16,23 +16,34 @@ from treadle.reporting.metrics import MetricLogger
 Shares = dict[str, float]
 
 
-def shares_of(pieces: Sequence[Piece], world: World) -> list[tuple[float, Shares]]:
-    """Also one weight for each piece, such that those of all ranks add up to 1.
+class Weigher:
+    """Terms cannot be rescaled apart after backward, so the ranks add up their weights before."""
 
-    Terms cannot be rescaled apart after backward, so the ranks add up their weights beforehand.
-    """
-    own: list[dict[str, float]] = []
-    for piece in pieces:
-        if not isinstance(piece.weight, dict):
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._has_terms: bool | None = None
+
+    def shares_of(self, pieces: Sequence[Piece]) -> list[tuple[float, Shares]]:
+        """Also one weight for each piece, such that those of all ranks add up to 1.
+
+        The list is empty if the loss has no terms.
+        """
+        own = [piece.weight for piece in pieces if isinstance(piece.weight, dict)]
+        if self._has_terms is None or self._world.size == 1:
+            # A rank without a batch has to know too, so the ranks settle it once.
+            has_terms, has_batch = self._world.max([bool(own), bool(pieces)])
+            self._has_terms = bool(has_terms) if has_batch else None
+        if len(own) != (len(pieces) if self._has_terms else 0):
             raise ConfigError("batch_weight must return a dict for every batch, or for none.")
-        own.append(piece.weight)
-    totals: Counter[str] = Counter()
-    for theirs in world.gather(own):
-        for weights in theirs:
-            totals.update(weights)
-    terms = sum(total > 0 for total in totals.values())
-    found = [{name: w and w / totals[name] for name, w in weights.items()} for weights in own]
-    return [(sum(shares.values()) / terms, shares) for shares in found]
+        if not self._has_terms:
+            return []
+        totals: Counter[str] = Counter()
+        for theirs in self._world.gather(own):
+            for weights in theirs:
+                totals.update(weights)
+        terms = sum(total > 0 for total in totals.values())
+        found = [{name: w and w / totals[name] for name, w in weights.items()} for weights in own]
+        return [(sum(shares.values()) / terms, shares) for shares in found]
 
 
 def combine(

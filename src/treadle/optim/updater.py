@@ -12,7 +12,7 @@ from torch import Tensor
 from treadle.compute.buffers import BufferBackup
 from treadle.compute.calling import advise
 from treadle.compute.strategy import Strategy
-from treadle.data.stream import DataStream, Piece, Window
+from treadle.data.stream import DataStream, Window
 from treadle.distributed.collectives import equalize
 from treadle.distributed.reducers import Losses, Reducer, Totals
 from treadle.distributed.world import start_sum
@@ -86,7 +86,7 @@ class Updater:
         self._logged: list[tuple[str, Any, float]] = []
         #: Whether a batch may be run again, and so must be kept from a step's in-place edits.
         self.reuses_batches = self.phase_count > 1
-        self._terms: bool | None = None
+        self._terms = terms.Weigher(self.world)
         self.max_norm = self.phase.grad_clip or config.grad_clip
         self._averages_buffers = config.distributed.buffers == "average"
         self._step_seeds = seeding.derive(self.seed, "step")
@@ -154,9 +154,8 @@ class Updater:
             MicroBatch(batch, weight, n == passes, number)
             for n, (batch, weight, number) in enumerate(pieces, 1)
         ]
-        if self._has_terms(pieces):
-            for n, (weight, shares) in enumerate(terms.shares_of(pieces, self.world)):
-                micro_batches[n] = micro_batches[n]._replace(weight=weight, shares=shares)
+        for n, (weight, shares) in enumerate(self._terms.shares_of(pieces)):
+            micro_batches[n] = micro_batches[n]._replace(weight=weight, shares=shares)
         micro_batches += [MicroBatch(None, 0.0, n + 1 == passes) for n in range(count, passes)]
         own = sum([micro_batch.weight for micro_batch in micro_batches])
         if self.world.size == 1 or not (self._has_fp16 or self.modules.synced_norms):
@@ -168,16 +167,6 @@ class Updater:
             _, total, squares = sums()
             self.modules.sync_norms(total**2 == squares * self.world.size)
         return micro_batches, lambda: loss_scale / (sums()[0] or 1.0)
-
-    def _has_terms(self, pieces: list[Piece]) -> bool:
-        """A rank without a batch has to know too, so the ranks settle it once."""
-        own = any([isinstance(piece.weight, dict) for piece in pieces])
-        if self._terms is None or self.world.size == 1:
-            has_terms, has_batch = self.world.max([own, bool(pieces)])
-            self._terms = bool(has_terms) if has_batch else None
-        elif own and not self._terms:
-            raise ConfigError("batch_weight must return a dict for every batch, or for none.")
-        return bool(self._terms)
 
     def forward(self, micro_batch: MicroBatch) -> Tensor | None:
         self.running = micro_batch

@@ -19,7 +19,7 @@ class ContrastiveTrainer(Trainer):
     """Subclass it and write `embed` and `joint_loss`.
 
     The loss sees all rows of a step, from all micro-batches and ranks, though the model holds the
-    activations of only one micro-batch.
+    activations of only one micro-batch. It takes the arguments of `Trainer`.
     """
 
     def __init__(self, *arguments: Any, **options: Any) -> None:

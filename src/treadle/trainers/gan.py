@@ -293,7 +293,7 @@ class _GeneratorPlugin(Plugin):
     def prepare(self, trainer: GANTrainer, batches: Iterable[Any]) -> None:
         _refuse_replaced_networks(trainer)
 
-    def set_metrics(self, trainer: GANTrainer, batches: Iterable[Any]) -> Mapping[str, Any]:
+    def score_set(self, trainer: GANTrainer, batches: Iterable[Any]) -> Mapping[str, Any]:
         return self._evaluate(trainer.generator, batches) if self._evaluate else {}
 
 
