@@ -312,7 +312,7 @@ def test_supervised_losses(graphs, caplog):
         return make(treadle.SupervisedTrainer, valid=loader(), given=given, compile=compile)
 
     assert_like_eager(build)
-    assert sum(graphs) == 10 and not messages(caplog)
+    assert graphs == [10] and not messages(caplog)
 
 
 @pytest.mark.parametrize(
@@ -356,7 +356,7 @@ def test_an_operator_with_input_gradients_and_dict_batches(graphs, caplog):
         return make(treadle.OperatorTrainer, train=data, compile=compile, **options)
 
     assert_like_eager(build)
-    assert sum(graphs) == 10 and not messages(caplog)
+    assert graphs == [10] and not messages(caplog)
 
 
 class Spectral(nn.Module):

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from treadle.errors import ConfigError, listing
@@ -66,6 +67,8 @@ class Signatures:
 
     def of(self, role: str, function: Callable[..., Any]) -> Signature:
         """Of whatever plays this role now."""
+        if torch.compiler.is_compiling():  # A graph that fills the memory is good for one step.
+            return Signature(function)
         if role not in self._known or self._known[role][0] != function:
             self._known[role] = function, Signature(function)
         return self._known[role][1]
