@@ -296,6 +296,14 @@ def test_resume_is_exact_with_dropout_and_a_short_batch():
     assert_identical(run("broken"), whole)
 
 
+def test_a_resume_may_meet_all_its_shapes_at_once(graphs, caplog):
+    x, y = points(20).tensors
+    train = [(x[:size], y[:size]) for size in (2, 2, 3, 3, 4, 5, 2, 3)]
+    for callbacks in ([stop_at(4)], []):
+        make(train=train, compile="step", max_epochs=1, run_dir="run", callbacks=callbacks).fit()
+    assert graphs == [2, 2, 1, 1, 1, 1] and not messages(caplog)
+
+
 def test_a_checkpoint_moves_between_compiled_and_eager_runs():
     whole = make(run_dir="whole", ema=True)
     whole.fit()

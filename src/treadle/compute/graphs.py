@@ -9,9 +9,9 @@ from torch import Tensor
 
 from treadle.system import torch_private
 
-#: Enough for a short batch, and for a hook that freezes or thaws some layers.
+#: Enough for a short batch, and for a hook that freezes or thaws some layers. Only their number
+#: counts, and not their order, so a resume falls back only where the unbroken run does.
 MOST_GRAPHS = 6
-_MOST_IN_A_ROW = 3
 
 
 class CannotCompileError(Exception):
@@ -30,7 +30,7 @@ class Graph:
         self._captures = captures and device.type == "cuda"
         self._calls = 0
         #: The calls that have needed a new graph.
-        self._compiled_at: list[int] = []
+        self._compiled_at: set[int] = set()
 
     def __call__(self, *arguments: Any) -> Any:
         if self._compiled is None:
@@ -53,12 +53,10 @@ class Graph:
             torch_private.mark_static(tensors)
 
     def _compile(self, graph: Any, inputs: list[Any]) -> Any:
-        earlier = [call for call in self._compiled_at if call != self._calls]
-        in_a_row = earlier[-_MOST_IN_A_ROW:] == [*range(self._calls - _MOST_IN_A_ROW, self._calls)]
-        if in_a_row or len(earlier) == MOST_GRAPHS:
+        self._compiled_at.add(self._calls)
+        if len(self._compiled_at) > MOST_GRAPHS:
             change = torch_private.why_recompiled(self._function) or "something that it reads"
             raise CannotCompileError(f"it keeps recompiling, for a change in {change}")
-        self._compiled_at = [*earlier, self._calls]
         # Torch's own random operations draw what an eager step would.
         options = {"fallback_random": True, "triton.cudagraphs": self._captures}
         return torch_private.inductor(graph, inputs, options)
