@@ -29,7 +29,7 @@ from treadle import Trainer
 from treadle.system import backends, devices
 
 ROOT = Path(__file__).parents[1]
-TEST_SECONDS = 270
+TEST_SECONDS = 330
 GOAL = 1.02
 
 
@@ -178,7 +178,7 @@ def test(device):
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
         command = [sys.executable, "-m", "pytest", "-q", "--tb=short", f"--junitxml={report}"]
-        command.append(str(ROOT / "tests/device/test_promises.py"))
+        command += [f"tests/device/test_{name}.py" for name in ("promises", "combinations")]
         environment = os.environ | {"TREADLE_TEST_DEVICE": device.type}
         try:
             done = subprocess.run(command, cwd=ROOT, env=environment, timeout=TEST_SECONDS)

@@ -25,4 +25,5 @@ def test_make_gpu_runs_at_toy_size_on_the_cpu():
     done = subprocess.run(command, capture_output=True, text=True, timeout=800)
     assert done.returncode == 0, (done.stdout + done.stderr)[-8000:]
     assert re.search(r"Resume is exact +3 passed", done.stdout)
+    assert re.search(r"Random options keep the promises +20 passed", done.stdout)
     assert re.search(r"GPT-2-small, bf16 +\d\.\d+ ", done.stdout)
