@@ -305,6 +305,7 @@ def test_compiled_run_equals_the_eager_one():
 
 
 @real_only
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="too old")
 def test_compiled_step_equals_the_eager_one_and_is_captured(caplog):
     from torch._dynamo.utils import counters
 
