@@ -36,6 +36,7 @@ from tests.support import (
     points,
 )
 from treadle.distributed import ddp, reducers, world
+from treadle.system import backends
 from treadle.testing import check_trainer
 
 PRECISIONS = ["fp32", "bf16", "fp16"]
@@ -305,7 +306,7 @@ def test_compiled_run_equals_the_eager_one():
 
 
 @real_only
-@pytest.mark.skipif(torch.__version__ < "2.11", reason="too old")
+@pytest.mark.skipif(not backends.torch_is_at_least(2, 11), reason="too old")
 def test_compiled_step_equals_the_eager_one_and_is_captured(caplog):
     from torch._dynamo.utils import counters
 

@@ -33,7 +33,10 @@ from tests.support import (
 from tests.support import make as make_any
 from treadle.system import backends, torch_private
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(torch.__version__ < "2.11", reason="too old")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not backends.torch_is_at_least(2, 11), reason="too old"),
+]
 input_gradients = pytest.mark.skipif(torch.__version__ < "2.13", reason="cannot compile them")
 ADAM = {"class": "AdamW", "lr": 0.02, "eps": 1e-3}
 

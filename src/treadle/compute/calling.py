@@ -67,7 +67,7 @@ class Signatures:
 
     def of(self, role: str, function: Callable[..., Any]) -> Signature:
         """Of whatever plays this role now."""
-        if torch.compiler.is_compiling():  # A graph that fills the memory is good for one step.
+        if torch.compiler.is_compiling():  # Filling the cache would force a second graph.
             return Signature(function)
         if role not in self._known or self._known[role][0] != function:
             self._known[role] = function, Signature(function)
