@@ -103,6 +103,12 @@ def weights(model):
     return {name: value.detach().clone() for name, value in model.state_dict().items()}
 
 
+def flat(tensors, prefix):
+    for name, tensor in tensors.items():
+        real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+        yield from ((f"{prefix} {name} {n}", x) for n, x in enumerate(real.flatten().tolist()))
+
+
 def distance(a, b):
     a, b = (x.state_dict() if isinstance(x, nn.Module) else x for x in (a, b))
     assert a.keys() == b.keys()

@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from tests.distributed.ranks import STRATEGIES, run_cases, strategy_options, whole
-from tests.support import Augmented, Regression, hook, loader, make, mlp, newest, rows
+from tests.support import Augmented, Regression, flat, hook, loader, make, mlp, newest, rows
 from tests.trainers.test_gan import gan, pairs
 from tests.trainers.test_operator import fields, operator
 
@@ -154,12 +154,6 @@ def gan_on_two_ranks():
 
 ON_RANKS = {strategy: (on_two_ranks, strategy) for strategy in STRATEGIES}
 ON_RANKS["a gan on two ranks"] = (gan_on_two_ranks,)
-
-
-def flat(tensors, prefix):
-    for name, tensor in tensors.items():
-        real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-        yield from ((f"{prefix} {name} {n}", x) for n, x in enumerate(real.flatten().tolist()))
 
 
 def outcome(trainer):

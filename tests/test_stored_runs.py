@@ -1,33 +1,27 @@
-"""Stored runs keep opening. Each fixture was made by its builder here, with 7 steps.
+"""Stored runs keep opening. No fixture is ever made again.
 
-Apart from the GAN's noise, nothing in them depends on random draws.
+`SETS` come from tests/stored.py. Each other fixture was made by its builder here, with 7 steps.
 """
 
 import copy
+import json
 import logging
 import shutil
 from pathlib import Path
 
 import pytest
-import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import treadle
-from tests.distributed.ranks import needs_fsdp, strategy_options
+from tests import stored
+from tests.distributed.ranks import needs_fsdp, run_cases, strategy_options
+from tests.stored import X, Y, filled
 from tests.support import QUIET, assert_identical, distance, hook, make, newest, rows
 from treadle.cli import main
 
 FIXTURES = Path(__file__).parent / "fixtures"
-X = torch.arange(80.0, dtype=torch.float64).view(20, 4).sin()
-Y = X.sum(1, keepdim=True).cos()
-
-
-def filled(*layers):
-    model = nn.Sequential(*layers).double()
-    values = torch.arange(sum(p.numel() for p in model.parameters()), dtype=torch.float64).cos()
-    nn.utils.vector_to_parameters(values, model.parameters())
-    return model
+SETS = ["release-0.2.0"]
 
 
 def plain(**config):
@@ -120,9 +114,37 @@ def test_stored_logs_and_their_half_filled_averages_continue(fixture):
 
 
 def test_stored_gan_continues_with_both_optimisers_and_its_path_length():
-    stored = newest(FIXTURES / "format-1-gan")
+    old = newest(FIXTURES / "format-1-gan")
     _, began = continued("format-1-gan", gan)
-    assert stored["self.path_length"]["mean"] > 0
-    assert_identical(began, {key: stored[key] for key in began})
+    assert old["self.path_length"]["mean"] > 0
+    assert_identical(began, {key: old[key] for key in began})
     for saved in newest("old")["optimizers"].values():
         assert saved["optimizer"]["state"][0]["step"] == 12
+
+
+def assert_ends_as_it_did(made_by, name, found):
+    endings = json.loads((FIXTURES / made_by / "endings.json").read_text())
+    assert found == pytest.approx(endings[name], rel=0, abs=1e-9)
+
+
+@pytest.mark.parametrize("name", stored.ALONE)
+@pytest.mark.parametrize("made_by", SETS)
+def test_interrupted_run_continues_as_it_did_in_its_own_version(made_by, name, caplog):
+    shutil.copytree(FIXTURES / made_by / name, name)
+    assert main(["show", name]) == main(["export", name, "out.pt", "--which", "last"]) == 0
+    assert_ends_as_it_did(made_by, name, stored.ending(name))
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+@pytest.mark.parametrize("made_by", SETS)
+def test_interrupted_runs_of_two_ranks_continue_as_they_did(made_by, tmp_path):
+    shutil.copytree(FIXTURES / made_by, tmp_path, dirs_exist_ok=True)
+    cases = {name: (stored.ending, name) for name in stored.ON_RANKS}
+    for name, (first, _) in run_cases(2, cases, tmp_path).items():
+        assert_ends_as_it_did(made_by, name, first)
+
+
+def test_stored_run_that_goes_on_with_another_setting_ends_otherwise():
+    shutil.copytree(FIXTURES / SETS[0] / "ema", "ema")
+    with pytest.raises(AssertionError):
+        assert_ends_as_it_did(SETS[0], "ema", stored.ending("ema", grad_clip=0.01))
