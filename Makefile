@@ -50,7 +50,7 @@ gpu-packages:
 	$(PYTHON) -m pip install --quiet --upgrade --target .gpu-packages --only-binary :all: \
 		--python-version $(GPU_PYTHON) --no-deps \
 		pytest iniconfig packaging pluggy pygments pytest-timeout \
-		absl-py google-crc32c pillow protobuf pyyaml tensorboard tqdm
+		absl-py filelock pillow protobuf pyyaml tensorboard tqdm
 
 # Torch goes in first, so that no other package chooses its version.
 $(VENV)/.torch: constraints.txt

@@ -77,6 +77,7 @@ class NoiseScheduler:
         ("state", [], "self.state .* another name"),
         ("device", "cpu", "self.device .* replaced by a str"),
         ("phases", 2, "self.phases hides"),
+        ("save", True, "self.save hides"),
         ("scheduler", NoiseScheduler(), "NoiseScheduler.*another name"),
         ("optimizer", torch.optim.SGD(mlp().parameters()), "in the config and another given"),
     ],

@@ -83,7 +83,7 @@ def test_hooks_run_in_order_and_before_callbacks():
     make(cls, train=loader(8), valid=loader(), callbacks=[callback], max_epochs=1).fit()
     step = ["before_update", "on_step_end"]
     expected = ["on_fit_start", "on_epoch_start", *step, *step, "on_valid_start", "on_valid_end"]
-    expected += ["on_epoch_end", "on_fit_end"]
+    expected += ["on_epoch_end", "on_checkpoint", "on_fit_end"]
     assert calls == [label for name in expected for label in (name, f"callback {name}")]
 
 

@@ -5,13 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 
-class _Tokens:
-    """Reads the count. A program that sets `state.tokens` itself keeps its own value there."""
-
-    def __get__(self, state: "State | None", owner: type) -> float:
-        return 0 if state is None else state._tokens
-
-
 @dataclass
 class State:
     """Where a run stands. Counters are of what has been completed, over all ranks."""
@@ -19,17 +12,13 @@ class State:
     step: int = 0
     epoch: int = 0
     samples: int = 0
+    tokens: float = 0
     seconds: float = 0.0
     epoch_step: int = 0
     skipped_steps: int = 0
     phase: str | None = None
     valid_set: str | None = None
     extra: dict[str, Any] = field(default_factory=dict)
-    _tokens: float = 0
-    tokens = _Tokens()
-
-    def _add_tokens(self, count: float) -> None:
-        self._tokens += int(count) if count == int(count) else count
 
     def count(self, unit: str) -> float:
         """The counter behind an interval's unit."""
@@ -41,16 +30,16 @@ class State:
         vars(self).update(vars(State(extra=self.extra)))
 
     def counters(self) -> dict[str, float]:
-        return {name: getattr(self, name) for name in _SAVED_COUNTERS} | {"tokens": self._tokens}
+        return {name: getattr(self, name) for name in _SAVED_COUNTERS}
 
     def set_counters(self, saved: Mapping[str, Any]) -> None:
         vars(self).update({name: saved[name] for name in _SAVED_COUNTERS if name in saved})
-        self._tokens = saved.get("tokens", self.samples)  # Format 1 did not count them.
+        self.tokens = saved.get("tokens", self.samples)  # Format 1 did not count them.
 
 
 COUNTER_OF_UNIT = {"steps": "step", "epochs": "epoch", "samples": "samples", "seconds": "seconds"}
-_SAVED_COUNTERS = (*COUNTER_OF_UNIT.values(), "epoch_step", "skipped_steps")
 COUNTER_OF_UNIT["tokens"] = "tokens"
+_SAVED_COUNTERS = (*COUNTER_OF_UNIT.values(), "epoch_step", "skipped_steps")
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.checkpoint import attributes, files
-from treadle.config.options import later
+from treadle.config.length import LIMITS
 from treadle.data import batches
 from treadle.errors import ConfigError, listing
 from treadle.loop.checks import packed_rows
@@ -88,9 +88,7 @@ def check_trainer(make_trainer: Callable[[], Trainer], steps: int = 6) -> Report
 def _shorten(trainer: Trainer, run_dir: Path, **options: Any) -> None:
     config = trainer.config
     vars(config).update(loggers=[], progress="off", profile=None, resume=True, keep_last=1)
-    vars(config).update(max_epochs=None, max_samples=None, max_time=None, patience=None)
-    if later(config, "max_tokens"):
-        config.max_tokens = None
+    vars(config).update(dict.fromkeys([*LIMITS, "patience"]))
     vars(config).update(options, run_dir=str(run_dir))
     for schedule in config.schedules.values():
         schedule.warmup, schedule.hold, schedule.cooldown = "0 steps", "0 steps", None

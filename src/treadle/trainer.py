@@ -19,7 +19,7 @@ from treadle.data.stream import Counts, Window
 from treadle.distributed import world
 from treadle.distributed.reducers import Totals
 from treadle.errors import ConfigError
-from treadle.loop import build, checks, failures, final_weights, starting_hooks, trials
+from treadle.loop import build, checks, failures, final_weights, hooks, starting_hooks, trials
 from treadle.loop.checkpointer import Checkpointer
 from treadle.loop.monitor import main_mode
 from treadle.loop.run import Carryover, Run
@@ -74,7 +74,7 @@ class Trainer:
         #: The current value of each of the config's `schedules`.
         self.scheduled = ScheduledValues()
         given.refuse_two(self.config, self.optimizer, self.scheduler)
-        given.check_scheduler(scheduler, given.own_scheduler_step(self) is not None)
+        given.check_scheduler(scheduler, hooks.overrides(self, "step_scheduler"))
         checks.check_attributes(vars(self))
         checks.check_trainer(self)
         self.world = world.join(self.device, Interval.parse(self.config.distributed.timeout).amount)
@@ -313,6 +313,7 @@ class Trainer:
         if not control.anything_due():
             return
         checks.check_not_replaced(self, run.began_with)
+        checkpointer.contents.edits.check()
         run.checks.check_rows(run.data.latest)
         if self.state.epoch_step:
             run.checks.check_modes()

@@ -46,10 +46,12 @@ def test_any_rank_may_ask_and_only_rank_0_hears(tmp_path):
     assert run_cases(2, {0: (asking,)}, tmp_path)[0] == [([2, 5, 8], [2, 8]), ([], [2, 8])]
 
 
-@pytest.mark.parametrize("own", [lambda self: 1 / 0, lambda self, state: 1 / 0, True])
-def test_methods_of_those_names_from_before_are_left_alone(own):
-    earlier = type("Earlier", (Regression,), {"on_checkpoint": own, "save": own})
-    assert make(earlier, save_every="2 steps").fit().steps == 10
+def test_checkpoint_hook_is_called_whatever_its_argument_is_named_and_needs_one():
+    heard = []
+    named = type("Own", (Regression,), {"on_checkpoint": lambda self, file: heard.append(file)})
+    assert [make(named).fit().last_checkpoint] == heard
+    with pytest.raises(ConfigError, match=r"on_checkpoint\(self, path\)"):
+        make(type("Own", (Regression,), {"on_checkpoint": lambda self: None}))
 
 
 LOGGED = {"log_every": "1 step", "loggers": [], "run_dir": "run", "seed": 0}

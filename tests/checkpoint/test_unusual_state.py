@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from tests.support import Regression, assert_identical, final_state, hook, loader, make, mlp, newest
-from treadle import load_weights
+from treadle.checkpoint.state_dicts import load_into
 
 
 def assert_resumes_exactly(build):
@@ -102,7 +102,7 @@ def test_buffer_that_was_none_is_loaded_onto_the_device():
 
     build(torch.ones(3)).fit()
     (resumed := build(None, device="meta")).fit()
-    load_weights(loaded := holder(None).to("meta"), "run")
+    load_into(loaded := holder(None).to("meta"), newest("run")["model"], "run")
     assert resumed.model.centre.is_meta and resumed.bare.centre.is_meta and loaded.centre.is_meta
 
 

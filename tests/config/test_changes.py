@@ -1,12 +1,23 @@
 """A hook's change to the config is part of the run."""
 
 import dataclasses
+from pathlib import Path
 
 import pytest
 import torch
 
-from tests.support import Regression, assert_identical, final_state, hook, make, newest, stop_at
-from treadle import TrainConfig
+from tests.support import (
+    Regression,
+    assert_identical,
+    distance,
+    final_state,
+    hook,
+    make,
+    mlp,
+    newest,
+    stop_at,
+)
+from treadle import ConfigError, DivergedError, TrainConfig
 
 
 @dataclasses.dataclass
@@ -65,13 +76,51 @@ def test_object_that_a_repeated_hook_puts_into_the_config_stays_an_object():
     assert run(2) is run(4) is abs
 
 
-def test_edit_that_has_no_effect_is_pointed_out_and_has_none_after_a_resume(caplog):
-    clip = hook(on_step_end=lambda trainer: setattr(trainer.config, "grad_clip", 1e-3))
-    for steps in (3, 6):
-        make(callbacks=[clip], run_dir="run", max_steps=steps, seed=0).fit()
-    assert "config.grad_clip is read when a run starts" in caplog.text
-    make(run_dir="plain", max_steps=6, seed=0).fit()
-    assert_identical(newest("run")["model"], newest("plain")["model"])
+def test_clipping_that_a_hook_turns_on_holds_from_then_on():
+    options = {"run_dir": "run", "optimizer": {"class": "SGD", "lr": 1}}
+    clip = hook(on_epoch_end=lambda trainer: setattr(trainer.config, "grad_clip", 1e-6))
+    (first := make(callbacks=[clip], max_steps=5, **options)).fit()
+    (second := make(max_steps=8, **options)).fit()
+    assert distance(first.model, mlp()) > 0.1 and 0 < distance(first.model, second.model) < 3e-6
+
+
+def test_hook_may_lower_the_number_of_bad_steps():
+    lower = hook(on_fit_start=lambda trainer: setattr(trainer.config, "max_bad_steps", 2))
+    with pytest.raises(DivergedError, match="2 updates in a row"):
+        make(
+            train=[(torch.full((2, 4), torch.nan).double(), torch.ones(2, 1).double())] * 5,
+            callbacks=[lower],
+        ).fit()
+
+
+@pytest.mark.parametrize("when", ["on_fit_start", "on_epoch_start", "on_step_end", "on_epoch_end"])
+@pytest.mark.parametrize(
+    ("name", "edit"),
+    [
+        ("max_steps", lambda config: setattr(config, "max_steps", 3)),
+        ("optimizer.lr", lambda config: config.optimizer.update(lr=0.5)),
+        ("ema.buffers", lambda config: setattr(config.ema, "buffers", "average")),
+    ],
+)
+def test_edit_that_could_have_no_effect_is_refused(when, name, edit):
+    with pytest.raises(ConfigError, match=f"config.{name} was changed during the run"):
+        make(callbacks=[hook(**{when: lambda trainer: edit(trainer.config)})], ema=True).fit()
+
+
+def test_only_changes_that_bear_on_the_result_are_reported(caplog):
+    make(run_dir="run", max_steps=2).fit()
+    make(run_dir="run", max_steps=4, log_every="1 step", top_k=3).fit()
+    assert "Changed since the checkpoint: max_steps: 2 -> 4." in caplog.text
+
+
+def test_passwords_and_tokens_reach_the_program_and_not_the_run_folder():
+    extra = {"hub_token": "s3cret", "pad_token": "<pad>", "db": "sql://me:s3cret@host/x?sig=s3cret"}
+    for steps in (2, 4):
+        (trainer := make(run_dir="run", max_steps=steps, extra=extra)).fit()
+    assert trainer.config.extra == extra
+    assert not [path for path in Path("run").rglob("*.*") if b"s3cret" in path.read_bytes()]
+    recorded = {"hub_token": "***", "pad_token": "<pad>", "db": "sql://me:***@host/x?sig=***"}
+    assert newest("run")["config"]["extra"] == recorded
 
 
 def test_trial_leaves_the_config_as_it_was():

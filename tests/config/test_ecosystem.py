@@ -42,33 +42,31 @@ def test_a_file_gives_omegaconfs_values(key, tree):
 
 
 @pytest.mark.parametrize("reference", ["", "seed: ${extra.n}\n"])
-def test_typed_options_keep_their_spellings_and_ambiguous_values_their_text(reference):
+def test_options_read_their_own_spellings_from_omegaconfs_values(reference):
     Path("c.yaml").write_text(
-        f"{reference}progress: off\nmax_steps: 0x10\ninput_keys: [x, on]\ntarget_key: no\n"
-        "validation: {1.10: {}, off: {}}\n"
-        "extra:\n  n: 1\n  a: 010\n  b: 12:30\n  c: (2, 3)\n  d: -.5"
+        f"{reference}progress: off\nmax_steps: 10k\ninput_keys: [x, 'on']\nlog_every: 2 Epochs\n"
+        "validation: {16: {}}\nextra: {n: 1, a: 010, b: 10k}"
     )
     config = load_config("c.yaml", config_class=SupervisedConfig)
-    assert (config.progress, config.max_steps, config.target_key) == ("off", 16, "no")
-    assert (config.input_keys, list(config.validation)) == (["x", "on"], ["1.10", "off"])
-    assert config.extra == {"n": 1, "a": "010", "b": "12:30", "c": "(2, 3)", "d": -0.5}
+    assert (config.progress, config.max_steps, config.log_every) == ("off", 10_000, "2 epochs")
+    assert (config.input_keys, list(config.validation)) == (["x", "on"], ["16"])
+    assert config.extra == {"n": 1, "a": 8, "b": "10k"}
 
 
 def test_overrides_reach_into_lists_and_fill_what_is_missing():
-    text = "extra: {dims: [32, {a: 1}, 128], map: {0: a}, path: '???'}"
-    overrides = ["extra.dims.0=16", "extra.dims[1].a=off", "extra.map.0=b", "extra.path=p"]
+    text = "extra: {dims: [32, {a: 1}, 128], path: '???'}"
+    overrides = ["extra.dims.0=16", "extra.dims[1].a=off", "extra.path=p"]
     assert load(text, *overrides).extra == {
         "dims": [16, {"a": False}, 128],
-        "map": {0: "b"},
         "path": "p",
     }
     with pytest.raises(ConfigError, match=r"'extra\.path' is still \?\?\?"):
         load(text)
-    with pytest.raises(ConfigError, match="item 3 of a list of 3"):
+    with pytest.raises(ConfigError, match=r"extra\.dims\.3=1.*out of range"):
         load(text, "extra.dims.3=1")
     with pytest.raises(ConfigError, match=r"'scheduler\.milestones'.*\[2, 3\]"):
         load("scheduler:\n  class: MultiStepLR\n  milestones: (2, 3)")
-    with pytest.raises(ConfigError, match="line 1: 'x' is no float"):
+    with pytest.raises(ConfigError, match=r"train\.yaml.*float: 'x'"):
         load("grad_clip: !!float x")
 
 

@@ -30,10 +30,10 @@ def load(content, *overrides, name="train.yaml"):
     [
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
-        CLEAN.encode("utf-16-be"),
+        ("\ufeff" + CLEAN).encode("utf-16-be"),
         CLEAN.replace("\n", "\r\n"),
         "# héllo\n" + CLEAN.replace("\n", "  # note\n"),
-        *[CLEAN.replace("10000", count) for count in ("1e4", "10_000", "10k", "'10000'", "010000")],
+        *[CLEAN.replace("10000", count) for count in ("1e4", "10_000", "10k", "'10000'")],
         *[CLEAN.replace("0.0001", rate) for rate in ("1e-4", "'1E-4'", ".0001")],
         CLEAN.replace("1 epoch", "1 Epochs")
         .replace("bf16", "BF16")
@@ -41,12 +41,25 @@ def load(content, *overrides, name="train.yaml"):
         .replace("max_s", "Max_S"),
         CLEAN
         + "ema:\nscheduler: {}\nvalidation:\ndistributed:\npatience: ~\nspike_guard: no\nmode:\n",
-        CLEAN.replace("  ", "\xa0\xa0").replace(": ", ":\xa0"),
-        "// a note\n" + json.dumps(yaml.safe_load(CLEAN), indent="\t"),
     ],
 )
 def test_spellings_give_the_clean_config(typed):
     assert load(typed) == load(CLEAN)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_json_gives_the_same_config(encoding):
+    text = json.dumps(yaml.safe_load(CLEAN), indent="\t")
+    assert load(text.encode(encoding), name="train.json") == load(CLEAN)
+
+
+def test_overrides_are_free_in_case_and_keep_what_they_do_not_name():
+    config = load("Max_Steps: 1\noptimizer: SGD", "max_steps=2", "Optimizer.lr=0.5")
+    assert (config.max_steps, config.optimizer) == (2, {"class": "SGD", "lr": 0.5})
+    config = TrainConfig(ema={"start": 3}, schedules={"lr": {"warmup": "5%"}}, extra={"f": abs})
+    changed = load_config(config, ["ema.decay=0.5", "schedules.lr.end=1e-5"])
+    assert (changed.ema.start, changed.ema.decay, changed.extra) == (3, 0.5, {"f": abs})
+    assert (changed.schedules["lr"].warmup, changed.schedules["lr"].end) == ("5%", 1e-5)
 
 
 def test_interpolation_overrides_and_a_hydra_node():
@@ -90,7 +103,10 @@ ECHO = "extra:\n  a0: x\n" + "".join(f"  a{n + 1}: ${{.a{n}}}${{extra.a{n}}}\n" 
         ("ema: {decai: 1}", "'ema.decai' in train.yaml. Did you mean 'decay'"),
         ("optimizer: {lr: '0,001'}", "'optimizer.lr' in train.yaml.*comma"),
         ("grad_clip: 0,5", "'grad_clip' in train.yaml.*comma"),
-        ("max_time: 12:30", "'max_time' in train.yaml.*clock time"),
+        ("max_time: 12:30", "'max_time' in train.yaml.*unit"),
+        ("max_time: '12:30'", "'max_time' in train.yaml.*clock time"),
+        ("scheduler:\n\xa0\xa0mode: max", r"unknown option '\\xa0\\xa0mode'"),
+        ("monitor: no", "'monitor'.*quotes"),
         ("max_time: 100", "unit"),
         ("log_every: 50", "'log_every'.*unit"),
         ("max_epochs: 1.5", "whole number"),
@@ -99,14 +115,14 @@ ECHO = "extra:\n  a0: x\n" + "".join(f"  a{n + 1}: ${{.a{n}}}${{extra.a{n}}}\n" 
         ("precision: fp8", "fp32, bf16, fp16"),
         ("ema: {decay: 0.9, half_life: 5}", "'ema.half_life'.*decay or half_life"),
         ("latent_dim: 3", "option of GANConfig"),
-        ("seed: 1\nmode: min\nseed: 2", "train.yaml, line 3: duplicate key 'seed'"),
+        ("seed: 1\nmode: min\nseed: 2", "train.yaml, line 3: .*duplicate key seed"),
         ("seed: 1\nSeed: 2", "duplicate option 'seed'"),
         ("ema:\n\tdecay: 0.9", "train.yaml, line 2.*tab"),
         ("- 1", "'option: value' lines"),
         ("seed: ${nowhere}", "'seed' in train.yaml.*nowhere"),
         ("seed: !!python/object/apply:os.mkdir [ran]", "line 1.*tag"),
-        ("run_dir: caf\xe9".encode("latin-1"), "line 1.*UTF-8"),
-        ("extra: &a {b: *a}", "nest"),
+        ("run_dir: caf\xe9".encode("latin-1"), "Save it as UTF-8"),
+        ("extra: &a {b: *a}", "too large"),
         ("extra: " + "[" * 5000, "nested"),
         pytest.param("#" * 300_000, "too large", id="large"),
         (BOMB, "too large"),

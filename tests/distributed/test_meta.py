@@ -97,9 +97,9 @@ def test_a_failed_load_leaves_no_bare_memory_to_train_on():
 
 
 def test_weights_that_a_meta_model_could_not_keep_are_not_silently_replaced():
-    load_weights(net := hollow_mlp(), make(model=hollow_mlp()).fit().run_dir)
+    run_dir = make(model=hollow_mlp()).fit().run_dir
     with pytest.raises(ConfigError, match="Name the file in init_from"):
-        make(model=net).fit()
+        load_weights(hollow_mlp(), run_dir)
 
 
 def test_a_real_model_never_meets_a_subclasss_methods_of_these_names():

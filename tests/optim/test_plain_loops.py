@@ -259,12 +259,12 @@ def test_optimisers_on_one_loss_cannot_share_a_parameter():
         make(model=model, given={"optimizer": [optim.SGD(model.parameters()) for _ in "ab"]})
 
 
-def test_a_released_method_named_step_scheduler_is_not_called():
-    class Own(Recipe):
-        def step_scheduler(self):
-            raise AssertionError
-
-    assert make(Own, scheduler={"class": "StepLR", "step_size": 2}).fit().steps == 10
+def test_step_scheduler_is_called_whatever_its_arguments_are_named_and_needs_two():
+    stepped, scheduler = [], {"class": "StepLR", "step_size": 2}
+    named = type("Own", (Recipe,), {"step_scheduler": lambda self, s, value: stepped.append(s)})
+    assert make(named, scheduler=scheduler).fit().steps == len(stepped) == 10
+    with pytest.raises(ConfigError, match=r"step_scheduler\(self, scheduler, metric\)"):
+        make(type("Own", (Recipe,), {"step_scheduler": lambda self: None}))
 
 
 ONE_CYCLE = {"class": "OneCycleLR", "max_lr": 0.1}

@@ -118,12 +118,12 @@ def test_hugging_face_labels_shifted_or_not(kind, bound):
 
 class TwoTerms(Regression):
     def batch_weight(self, batch):
-        return {"tokens": batch[2].sum(), "rare": (batch[0][:, 0] > 1).sum(), "never": 0}
+        return {"words": batch[2].sum(), "rare": (batch[0][:, 0] > 1).sum(), "never": 0}
 
     def train_step(self, batch):
         x, y, tokens = batch
         error = (self.model(x) - y)[:, 0]
-        terms = {"tokens": (error.square() * tokens).sum() / tokens.sum()}
+        terms = {"words": (error.square() * tokens).sum() / tokens.sum()}
         return terms | {"rare": error[x[:, 0] > 1].abs().mean(), "never": error[:0].mean()}
 
 
@@ -137,13 +137,11 @@ def two_terms(**options):
 def assert_terms_are_those_of_one_batch(weights, metrics):
     plain = make(TwoTerms)
     terms = plain.train_step(token_points(13).tensors)
-    for name in ("tokens", "rare"):
+    for name in ("words", "rare"):
         assert metrics[f"train/{name}"] == pytest.approx(terms[name].item(), abs=1e-9)
-    assert distance(weights, stepped(plain.model, terms["tokens"] + terms["rare"])) < 1e-9
+    assert distance(weights, stepped(plain.model, terms["words"] + terms["rare"])) < 1e-9
     terms = plain.train_step(token_points(13).tensors)
-    assert metrics["valid/loss"] == pytest.approx(
-        (terms["tokens"] + terms["rare"]).item(), abs=1e-9
-    )
+    assert metrics["valid/loss"] == pytest.approx((terms["words"] + terms["rare"]).item(), abs=1e-9)
 
 
 def test_each_term_is_a_mean_over_its_own_weight():
@@ -152,7 +150,7 @@ def test_each_term_is_a_mean_over_its_own_weight():
 
 @pytest.mark.parametrize(
     ("output", "message"),
-    [(lambda t: t["tokens"], "a dict of them"), (lambda t: t | {"loss": 0}, "Leave 'loss'")],
+    [(lambda t: t["words"], "a dict of them"), (lambda t: t | {"loss": 0}, "Leave 'loss'")],
 )
 def test_step_that_does_not_return_the_terms_is_refused(output, message):
     class Wrong(TwoTerms):
@@ -201,11 +199,11 @@ def test_tokens_are_a_unit_of_limits_intervals_and_schedules():
     assert result.metrics["train/tokens_per_second"] > result.metrics["train/samples_per_second"]
 
 
-def test_programs_with_tokens_of_their_own_are_left_alone(caplog):
+def test_option_that_a_subclass_declares_again_is_treadles():
     @dataclass
     class Own(TrainConfig):
-        max_tokens: int = 3
-        global_batch: int = 7
+        max_tokens: int = 20
+        global_batch: int = 8
 
     class Counting(Regression):
         config_class = Own
@@ -214,7 +212,8 @@ def test_programs_with_tokens_of_their_own_are_left_alone(caplog):
             self.state.tokens = 0
 
         def on_step_end(self):
-            self.state.tokens += 1
+            self.log("words", -1)
 
-    assert (trainer := make(Counting, mlp())).fit().steps == trainer.state.tokens == 10
-    assert "declares 'max_tokens' itself" in caplog.text
+    result = make(Counting, mlp()).fit()
+    assert (result.steps, result.stop_reason) == (3, "max_tokens")
+    assert result.metrics["train/tokens"] == 20

@@ -8,7 +8,6 @@ import re
 import shutil
 import sys
 import tempfile
-import time
 import zipfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -16,6 +15,7 @@ from typing import IO, Any, TypeVar
 
 from treadle.checkpoint.urls import Location, Url, on_disk
 from treadle.errors import CheckpointError
+from treadle.system.retrying import retry
 
 T = TypeVar("T")
 FORMAT = 2
@@ -78,12 +78,8 @@ def write_atomically(path: Location, write: Callable[[IO[bytes]], object]) -> No
 
 def patiently(action: Callable[..., object], *arguments: Any) -> None:
     """Windows refuses to replace or delete a file while another program is reading it."""
-    for pause in (0.05, 0.2, 1.0, 4.0) if sys.platform == "win32" else ():
-        with contextlib.suppress(PermissionError):
-            action(*arguments)
-            return
-        time.sleep(pause)
-    action(*arguments)
+    pauses = (0.05, 0.2, 1.0, 4.0) if sys.platform == "win32" else ()
+    retry(lambda: action(*arguments), pauses, lambda error: isinstance(error, PermissionError))
 
 
 def write_text(path: Location, text: str) -> None:
@@ -146,19 +142,16 @@ def _verify(path: Path) -> None:
 
 def reading(path: Location, read: Callable[[], T]) -> T:
     """A failure of the file system says nothing about the file, and often passes."""
-    for pause in (0.5, 2.0, None):
-        try:
-            return read()
-        except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
-            raise CheckpointError(f"cannot read the checkpoint {path}: {error.strerror}.") from None
-        except OSError as error:
-            if pause is None:
-                raise CheckpointError(
-                    f"cannot read {path} just now: {error.strerror or error}. Nothing was changed. "
-                    "Check its file system or store, and try again."
-                ) from error
-            time.sleep(pause)
-    raise AssertionError
+    lasting = FileNotFoundError, PermissionError, IsADirectoryError
+    try:
+        return retry(read, (0.5, 2.0), lambda error: not isinstance(error, lasting))
+    except lasting as error:
+        raise CheckpointError(f"cannot read the checkpoint {path}: {error.strerror}.") from None
+    except OSError as error:
+        raise CheckpointError(
+            f"cannot read {path} just now: {error.strerror or error}. Nothing was changed. Check "
+            "its file system or store, and try again."
+        ) from error
 
 
 def weights_only(path: Path) -> Any:

@@ -16,12 +16,13 @@ import torch
 import treadle
 from treadle.checkpoint import files, lock, urls
 from treadle.checkpoint.files import CHECKPOINTS
+from treadle.checkpoint.lock import FolderLock
 from treadle.checkpoint.mirror import Mirror, folder_for
 from treadle.checkpoint.store import newest_good
 from treadle.checkpoint.urls import Location
 from treadle.config import TrainConfig
-from treadle.config.options import later
 from treadle.config.schema import to_yaml
+from treadle.config.secrets import masked
 from treadle.distributed.world import World
 from treadle.errors import CheckpointError, ConfigError
 
@@ -36,6 +37,8 @@ class Start(NamedTuple):
     run_dir: Path
     #: Only for a run in an object store.
     mirror: Mirror | None
+    #: Rank 0's, on `run_dir`.
+    lock: FolderLock | None
     seed: int
     checkpoint: Location | None
     saved: dict[str, Any]
@@ -58,12 +61,14 @@ def find_start(
     wanted = own_dir if again else config.run_dir
     mirror = None
     if urls.is_url(name := world.broadcast(config.run_dir)):
-        mirror = world.jointly(lambda: _mirror(str(name), later(config, "local_dir")))
+        mirror = world.jointly(lambda: _mirror(str(name), config.local_dir))
         wanted = mirror.local
     read: dict[str, Any] = {}
+    held = None
 
     def on_main() -> tuple[Path, Location | None, int]:
-        run_dir = stack.enter_context(_claim(wanted))
+        nonlocal held
+        run_dir, held = stack.enter_context(_claim(wanted))
         if mirror:
             mirror.open()
         home = mirror.url if mirror else run_dir
@@ -83,7 +88,7 @@ def find_start(
         read = world.broadcast(read)  # The nodes share no file system.
     elif path is not None and not world.is_main:
         read = files.read_checkpoint(path, verify=False)
-    return Start(mirror.local if mirror else run_dir, mirror, seed, path, read)
+    return Start(mirror.local if mirror else run_dir, mirror, held, seed, path, read)
 
 
 def _mirror(name: str, local_dir: str | None) -> Mirror:
@@ -95,7 +100,7 @@ def _mirror(name: str, local_dir: str | None) -> Mirror:
 
 
 @contextlib.contextmanager
-def _claim(run_dir: str | Path | None) -> Iterator[Path]:
+def _claim(run_dir: str | Path | None) -> Iterator[tuple[Path, FolderLock]]:
     """Make and lock the named folder, or a new `runs/version_N`."""
     with contextlib.ExitStack() as stack:
         try:
@@ -103,8 +108,8 @@ def _claim(run_dir: str | Path | None) -> Iterator[Path]:
             (path / CHECKPOINTS).mkdir(parents=True, exist_ok=True)
             if not run_dir:
                 stack.callback(_remove_if_unused, path)
-            lock.take(path)
-            stack.callback(lock.release, path)
+            (held := FolderLock(path)).take()
+            stack.callback(held.release)
             probe = path / CHECKPOINTS / f".probe{files.STAGING_SUFFIX}"
             probe.touch()
             probe.unlink()
@@ -113,15 +118,15 @@ def _claim(run_dir: str | Path | None) -> Iterator[Path]:
                 f"cannot write to the run folder {run_dir or 'runs'}: {error.strerror}. Set "
                 "run_dir to a writable folder."
             ) from None
-        yield path
+        yield path, held
 
 
 def _remove_if_unused(path: Path) -> None:
     """A run that was refused before it began should not use up a version."""
     with contextlib.suppress(OSError):
-        if {entry.name for entry in path.iterdir()} == {CHECKPOINTS, ".lock"}:
+        if {entry.name for entry in path.iterdir()} == {CHECKPOINTS, lock.NAME}:
             (path / CHECKPOINTS).rmdir()
-            (path / ".lock").unlink()
+            (path / lock.NAME).unlink()
             path.rmdir()
 
 
@@ -154,7 +159,7 @@ def _find_checkpoint(
             log.warning("%s has logs but no checkpoint, so the run starts again.", home)
         _mention_rescue(folder, own[1]["step"] if own else 0)
         return own
-    if own and own[1]["config"]["resume"] == resume:  # A requeued job has got further since.
+    if own and masked(own[1]["config"]["resume"]) == masked(resume):  # A requeued job.
         log.warning(
             "This run has gone on from %s already, so it continues from its newest checkpoint. To "
             "start from that one once more, name a new run_dir.",

@@ -10,14 +10,14 @@ from typing import Any
 from treadle.checkpoint import files
 from treadle.checkpoint.mirror import Mirror, TakenOverError
 from treadle.errors import CheckpointError
+from treadle.system.retrying import retry
 
 log = logging.getLogger(__name__)
 _SECONDS_BETWEEN_LOGS = 30.0
 
 
-def _pauses(error: OSError, patience: float, mirror: Mirror) -> Iterator[float]:
-    """How long to wait before each new attempt, until `patience` has run out."""
-    log.warning("Could not upload to %s, and will try again: %s", mirror.url, error.strerror)
+def _pauses(patience: float) -> Iterator[float]:
+    """Ever longer, until `patience` seconds have passed since the first."""
     deadline = time.monotonic() + patience
     for attempt in itertools.count():
         if (left := deadline - time.monotonic()) <= 0:
@@ -26,19 +26,23 @@ def _pauses(error: OSError, patience: float, mirror: Mirror) -> Iterator[float]:
 
 
 def retrying(upload: Callable[[], None], patience: float, mirror: Mirror) -> None:
-    waits = None
-    while True:
-        try:
-            return upload()
-        except OSError as error:
-            waits = waits or _pauses(error, patience, mirror)
-            if (pause := next(waits, None)) is None:
-                raise CheckpointError(
-                    f"could not upload to {mirror.url} for {patience:g} s: {error.strerror}. The "
-                    f"local copy is in {mirror.local}. Once the store works, run the same command "
-                    "on this machine, and it is uploaded and continued."
-                ) from error
-        time.sleep(pause)
+    failures = itertools.count()
+
+    def report(error: OSError) -> bool:
+        if not next(failures):
+            log.warning(
+                "Could not upload to %s, and will try again: %s", mirror.url, error.strerror
+            )
+        return True
+
+    try:
+        retry(upload, _pauses(patience), report)
+    except OSError as error:
+        raise CheckpointError(
+            f"could not upload to {mirror.url} for {patience:g} s: {error.strerror}. The local "
+            f"copy is in {mirror.local}. Once the store works, run the same command on this "
+            "machine, and it is uploaded and continued."
+        ) from error
 
 
 class Uploader:

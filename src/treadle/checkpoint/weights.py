@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from treadle.checkpoint import files, keys
 from treadle.checkpoint.finding import WeightsPath, read_source, select_weights
 from treadle.checkpoint.state_dicts import load_into, module_state
+from treadle.errors import ConfigError
+from treadle.system import devices
 
 log = logging.getLogger(__name__)
 #: Gives a later number at each call.
@@ -39,6 +41,11 @@ def load_weights(
     Returns torch's `missing_keys` and `unexpected_keys`; with `strict=False` they are also
     reported, and tensors of another shape count as missing.
     """
+    if devices.has_meta(model):
+        raise ConfigError(
+            "this model is on the meta device, which has no memory to keep weights. Name the file "
+            "in init_from instead, and the trainer fills the model."
+        )
     weights = select_weights(read_source(source, which), str(source), ema, part)
     report = load_into(model, _matching_part(weights, model), str(source), strict)
     _loaded[model] = moment()

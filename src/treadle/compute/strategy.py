@@ -65,9 +65,9 @@ class Strategy:
             self.modules.index(roots)
             self.modules.adopt_main_rank(world)
         # A compiler finds repeated casts itself, and FSDP frees a block's weights after each call.
-        plain = () if config.compile or self.sharded else self.modules.submodules.values()
+        may_cache = not (config.compile or self.sharded)
         #: Gives the context for a forward pass.
-        self.autocast = precision.autocast(device, config.precision, plain)
+        self.autocast = precision.autocast(device, config.precision, may_cache)
 
     def adopt(self, roots: Mapping[str, nn.Module]) -> None:
         """Take in those modules that have been made since."""

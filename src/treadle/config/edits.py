@@ -4,41 +4,61 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from treadle.config.loading import leaves_of
 from treadle.config.options import TrainConfig
-from treadle.config.schema import convert, hints_of, to_plain
-
-#: Options that are read once, when a call starts. Changing one later has no effect on that call.
-READ_AT_START = (
-    *("max_epochs", "max_steps", "max_samples", "max_time"),
-    *("log_every", "validate_every", "save_every", "monitor", "mode", "top_k", "keep_last"),
-    *("run_dir", "seed", "device", "strategy", "precision", "grad_scaler", "micro_batch"),
-    *("grad_clip", "optimizer", "scheduler", "loggers", "progress"),
-    *("compile", "channels_last", "matmul_precision", "deterministic"),
-    *("local_dir", "upload_timeout", "keep_every", "max_tokens", "read_ahead"),
-    *("global_batch", "drop_last_step", "save_frozen"),
-)
+from treadle.config.schema import convert, hints_of, leaves_of, to_plain
+from treadle.config.secrets import MASK, as_recorded
+from treadle.config.traits import traits_of
+from treadle.errors import ConfigError
 
 
-def edited_options(config: TrainConfig, started_as: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that now differ from a plain copy of the config, as plain values."""
-    return {name: now for name, now in to_plain(config).items() if now != started_as[name]}
+class ConfigEdits:
+    """What hooks have changed since the run started, as a part of its state."""
+
+    def __init__(self, config: TrainConfig) -> None:
+        self._config = config
+        self.initial = as_recorded(config)
+        self._fixed = _fixed_options(config)
+
+    def check(self) -> None:
+        """Refuse an edit that could have no effect."""
+        if (now := _fixed_options(self._config)) != self._fixed:
+            name = next(iter(_differences(self._fixed, now)))
+            raise ConfigError(
+                f"config.{name} was changed during the run, but is read only when a run starts. "
+                "Set it before fit. For a second stage, call stop(), change it, and fit again."
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        now = as_recorded(self._config)
+        return {name: value for name, value in now.items() if value != self.initial[name]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        _apply(self._config, as_recorded(self._config), self.initial | dict(state))
+
+    def carried_over(self, started_as: dict[str, Any], edits: dict[str, Any]) -> dict[str, Any]:
+        """An earlier job's edits, but for those options that the user has since chosen anew."""
+        edited: dict[str, Any] = _apply(to_plain(self.initial), started_as, started_as | edits)
+        return {name: edited[name] for name in edits if name in self.initial}
 
 
-def undo_edits(config: TrainConfig, earlier: Mapping[str, Any]) -> None:
-    """Bring a config back to a plain copy of it."""
-    apply_edits(config, to_plain(config), earlier)
+def _fixed_options(node: Any) -> Any:
+    if dataclasses.is_dataclass(node):
+        traits = traits_of(node).items()
+        return {name: _fixed_options(getattr(node, name)) for name, own in traits if not own.live}
+    if isinstance(node, dict):
+        return {key: _fixed_options(value) for key, value in node.items()}
+    return to_plain(node)
 
 
-def apply_edits(live: Any, before: Any, after: Any) -> Any:
-    """Change `live` as `before` was changed into `after`, which are plain values.
+def _apply(live: Any, before: Any, after: Any) -> Any:
+    """Change `live` as `before` was changed into `after`, which are recorded values.
 
-    Where `live` differs from `before`, the user has chosen anew, and that choice stays. Sections
-    are edited in place, since the loop and the user may hold them.
+    Where `live` differs from `before`, it stays. Sections are edited in place, since the loop and
+    the user may hold them.
     """
     is_options = dataclasses.is_dataclass(live)
     is_section = is_options or isinstance(live, dict)
-    if before == after:
+    if after in (before, MASK):
         return live
     if not (is_section and isinstance(before, dict) and isinstance(after, dict)):
         return after if to_plain(live) == before else live
@@ -49,18 +69,22 @@ def apply_edits(live: Any, before: Any, after: Any) -> Any:
     for key, value in after.items():
         if is_options and key not in entries:
             continue  # The trainer no longer has this option.
-        edited = apply_edits(entries.get(key), before.get(key), value)
+        edited = _apply(entries.get(key), before.get(key), value)
         if edited is not entries.get(key):
             entries[key] = convert(hints_of(type(live))[key], edited, key) if is_options else edited
     return live
 
 
+def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    old, new = ({".".join(path): leaf for path, leaf in leaves_of(x)} for x in (before, now))
+    pairs = {key: (old.get(key), new.get(key)) for key in old | new}
+    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+
+
 def describe_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    # An option that a later version added was no change of the user's.
-    old = {".".join(path): leaf for path, leaf in leaves_of(before)}
-    new = {".".join(path): leaf for path, leaf in leaves_of(now) if path[0] in before}
-    return [
-        f"{key}: {old.get(key)} -> {new.get(key)}"
-        for key in {**old, **new}
-        if old.get(key) != new.get(key) and key not in ("run_dir", "resume", "local_dir")
-    ]
+    """Of the entries that both have. An option that a later version added is no change."""
+    both = [name for name in now if name in before]
+    changed = _differences(
+        {name: before[name] for name in both}, {name: now[name] for name in both}
+    )
+    return [f"{key}: {old} -> {new}" for key, (old, new) in changed.items()]

@@ -3,25 +3,30 @@
 import math
 from dataclasses import dataclass
 
-from treadle.config.options import TrainConfig, later
+from treadle.config.options import TrainConfig
 from treadle.config.quantities import Interval
 from treadle.errors import ConfigError
+
+#: The options that end a run, with the unit that each counts.
+LIMITS = {
+    "max_epochs": "epochs",
+    "max_steps": "steps",
+    "max_samples": "samples",
+    "max_tokens": "tokens",
+    "max_time": "seconds",
+}
 
 
 def limits(config: TrainConfig) -> list[tuple[str, str, float]]:
     """The limits that are set: each one's option, unit and amount."""
-    seconds = Interval.parse(config.max_time).amount if config.max_time else None
-    given = [
-        ("max_epochs", "epochs", config.max_epochs),
-        ("max_steps", "steps", config.max_steps),
-        ("max_samples", "samples", config.max_samples),
-        ("max_tokens", "tokens", later(config, "max_tokens")),
-        ("max_time", "seconds", seconds),
+    chosen = [
+        (name, unit, Interval.parse(value).amount if unit == "seconds" else value)
+        for name, unit in LIMITS.items()
+        if (value := getattr(config, name))
     ]
-    if not (chosen := [(name, unit, amount) for name, unit, amount in given if amount]):
-        raise ConfigError(
-            "the run has no limit. Set max_epochs, max_steps, max_samples, max_tokens or max_time."
-        )
+    if not chosen:
+        *most, last = LIMITS
+        raise ConfigError(f"the run has no limit. Set {', '.join(most)} or {last}.")
     return chosen
 
 

@@ -1,22 +1,19 @@
 """From a file, a mapping or an OmegaConf node to a checked config."""
 
 import dataclasses
+import importlib
 import os
-import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
-from treadle.config import parsing
 from treadle.config.options import TrainConfig
-from treadle.config.quantities import Word, untyped
-from treadle.config.schema import OptionError, build, parse_path
+from treadle.config.schema import OptionError, build, leaves_of, parse_path
 from treadle.errors import ConfigError
 
 C = TypeVar("C", bound=TrainConfig)
 ConfigSource = TrainConfig | Mapping[Any, Any] | str | os.PathLike[str] | None
-Keys = tuple[str, ...]
 _MISPLACED = {
     "lr": "optimizer.lr",
     "learning_rate": "optimizer.lr",
@@ -40,21 +37,24 @@ def load_config(
     origin = ""
     if isinstance(path, str | os.PathLike):
         origin = parse_path(path) if str(path).strip() else "''"
-        values = parsing.read_file(Path(origin))
+        values = _reading().read_file(Path(origin))
     elif isinstance(path, TrainConfig):
         values = {f.name: getattr(path, f.name) for f in dataclasses.fields(path) if f.init}
     elif isinstance(path, Mapping | None):
-        values = dict(_unwrap(path or {}))
+        values = path or {}
     else:
         raise ConfigError(
             f"config must be a TrainConfig, a mapping or a file's path, not {type(path).__name__}."
         )
-    values = _unwrap(values)
+    values = _plain_containers(values)
     for override in [overrides] if isinstance(overrides, str) else overrides:
-        _apply(values, override)
+        values = _reading().with_override(values, override)
         origin = origin and origin.removesuffix(" or its overrides") + " or its overrides"
+    texts = [leaf for _, leaf in leaves_of(values, into_lists=True) if isinstance(leaf, str)]
+    if any(text == "???" or "${" in text for text in texts):
+        values = _reading().interpolated(values, origin or "the config")
     try:
-        return build(config_class, _interpolate(values, origin or "the config"))
+        return build(config_class, values)
     except OptionError as error:
         if error.problem == "unknown option" and (owner := _owner(error.path, config_class)):
             error.remedy = f"It is an option of {owner}: use its trainer, or config_class={owner}."
@@ -82,112 +82,18 @@ def _owner(option: str, parent: type) -> str | None:
     return None
 
 
-def _unwrap(value: Any) -> Any:
-    """A copy in plain containers. An OmegaConf node resolves against its own root."""
+def _plain_containers(value: Any) -> Any:
+    """A copy in dicts and lists."""
     omegaconf = sys.modules.get("omegaconf")
     if omegaconf and omegaconf.OmegaConf.is_config(value):
-        return _resolve(value, "the config")
+        return _reading().interpolated(value, "the config")
+    if dataclasses.is_dataclass(value) and type(value).__module__.startswith("treadle."):
+        value = vars(value)
     if isinstance(value, Mapping):
-        return {key: _unwrap(item) for key, item in value.items()}
-    return [_unwrap(item) for item in value] if isinstance(value, list) else value
+        return {key: _plain_containers(item) for key, item in value.items()}
+    return list(map(_plain_containers, value)) if isinstance(value, list) else value
 
 
-def _apply(values: dict[Any, Any], override: str) -> None:
-    path, equals, text = override.partition("=")
-    if not equals or not path.strip():
-        raise ConfigError(f"the override '{override}' must look like key=value or key.sub=value.")
-    *parents, last = re.sub(r"\[(-?\w+)\]", r".\1", path.strip()).split(".")
-    node: Any = values
-    for part in parents:
-        key = _existing(node, part, override)
-        section = node[key] if isinstance(node, list) else node.get(key)
-        if dataclasses.is_dataclass(section):
-            section = _unwrap(vars(section))
-        elif isinstance(section, tuple):
-            section = list(section)
-        elif isinstance(section, str) and part.lower().endswith(("optimizer", "scheduler")):
-            section = {"class": section}
-        node[key] = section if isinstance(section, dict | list) else {}
-        node = node[key]
-    node[_existing(node, last, override)] = parsing.parse_text(text, f"the override '{override}'")
-
-
-def _existing(node: Any, name: str, override: str) -> Any:
-    if isinstance(node, dict):
-        return next((key for key in node if str(key).lower() == name.lower()), name)
-    if name not in map(str, range(-len(node), len(node))):
-        raise ConfigError(
-            f"the override '{override}' asks for item {name} of a list of {len(node)}. Count from "
-            "0, or give the whole list."
-        )
-    return int(name)
-
-
-def _interpolate(values: dict[Any, Any], origin: str) -> Any:
-    leaves = list(leaves_of(values, into_lists=True))
-    for path, leaf in leaves:
-        if isinstance(leaf, str) and leaf == "???":
-            key = ".".join(path)
-            raise ConfigError(f"'{key}' is still ??? in {origin}. Set it, as with {key}=VALUE.")
-    if not any(isinstance(leaf, str) and "${" in leaf for _, leaf in leaves):
-        return values
-    from omegaconf import OmegaConf  # Slow to import, and seldom needed.
-
-    _refuse_explosion(leaves, origin)
-    try:
-        node = OmegaConf.create(untyped(values), flags={"allow_objects": True})
-    except Exception as error:
-        raise _unresolved(error, origin) from None
-    return _with_words(values, _resolve(node, origin))
-
-
-def _with_words(written: Any, resolved: Any) -> Any:
-    """Typed options are still to see how a word was spelt."""
-    if isinstance(written, dict) and len(written) == len(resolved):
-        return dict(
-            zip(written, map(_with_words, written.values(), resolved.values()), strict=True)
-        )
-    if isinstance(written, list):
-        return list(map(_with_words, written, resolved))
-    return written if isinstance(written, Word) else resolved
-
-
-def _resolve(node: Any, origin: str) -> Any:
-    from omegaconf import OmegaConf
-
-    try:
-        return OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
-    except Exception as error:
-        raise _unresolved(error, origin) from None
-
-
-def _unresolved(error: Exception, origin: str) -> ConfigError:
-    key, reason = getattr(error, "full_key", ""), str(error).partition("\n")[0]
-    return ConfigError(f"cannot resolve '{key}' in {origin}: {reason}")
-
-
-def leaves_of(node: Any, path: Keys = (), into_lists: bool = False) -> Iterator[tuple[Keys, Any]]:
-    for key, item in node.items() if isinstance(node, dict) else enumerate(node):
-        if isinstance(item, dict) or (into_lists and isinstance(item, list)):
-            yield from leaves_of(item, (*path, str(key)), into_lists)
-        else:
-            yield (*path, str(key)), item
-
-
-def _refuse_explosion(leaves: list[tuple[Keys, Any]], origin: str) -> None:
-    """Follow references by counting alone: a few lines can expand without practical end."""
-    references: dict[Keys, list[Keys]] = {}
-    for path, leaf in leaves:
-        for dots, name in re.findall(r"\$\{(?:oc\.select:)?\s*(\.*)([^${}:,]+)[,}]", str(leaf)):
-            target = (path[: -len(dots)] if dots else ()) + tuple(re.findall(r"[^.\[\]\s]+", name))
-            for length in range(len(path) + 1):
-                references.setdefault(path[:length], []).append(target)
-    pending, followed = list(references.get((), [])), 0
-    while pending:
-        followed += 1
-        if followed > 5000:
-            raise ConfigError(
-                f"the interpolations in {origin} refer to themselves or expand too far, "
-                f"at '{'.'.join(pending[-1])}'."
-            )
-        pending.extend(references.get(pending.pop(), ()))
+def _reading() -> Any:
+    """OmegaConf is slow to import, and a plain dict does without it."""
+    return importlib.import_module("treadle.config.reading")

@@ -1,11 +1,11 @@
-"""Every option of the base trainer. docs/reference/config.md explains them."""
+"""Every option of the base trainer, with its `Traits`. docs/reference/config.md explains them."""
 
-import functools
-from dataclasses import dataclass, field, fields
-from typing import Any, Literal, cast
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from treadle.config.quantities import Interval, stretch
 from treadle.config.schema import OptionError, bad_value, clean_fields
+from treadle.config.traits import option
 from treadle.config.values import (
     AboveOne,
     Count,
@@ -32,25 +32,25 @@ DEFAULT_OPTIMIZER = {"class": "AdamW", "lr": 1e-3}
 @dataclass
 class ScalerConfig:
     init_scale: Positive = 65536.0
-    growth_factor: AboveOne = 2.0
-    backoff_factor: Fraction = 0.5
-    growth_interval: Count = 2000
+    growth_factor: AboveOne = option(2.0, live=True)
+    backoff_factor: Fraction = option(0.5, live=True)
+    growth_interval: Count = option(2000, live=True)
 
 
 @dataclass
 class SpikeConfig:
-    factor: AboveOne = 10.0
+    factor: AboveOne = option(10.0, live=True)
     window: Count = 50
 
 
 @dataclass
 class ScheduleConfig:
-    start: float = 0.0
+    start: float = option(0.0, live=True)
     peak: float | None = None
-    end: float = 0.0
+    end: float = option(0.0, live=True)
     warmup: Stretch = "0 steps"
     hold: Stretch = "0 steps"
-    decay: Literal["cosine", "linear", "sqrt", "constant"] = "cosine"
+    decay: Literal["cosine", "linear", "sqrt", "constant"] = option("cosine", live=True)
     cooldown: Stretch | None = None
 
     def __post_init__(self) -> None:
@@ -62,12 +62,12 @@ class ScheduleConfig:
 
 @dataclass
 class EmaConfig:
-    decay: Fraction | None = None
-    half_life: Positive | None = None
-    rampup: Positive | None = None
-    start: Index = 0
-    warmup: bool | None = None
-    every: Count = 1
+    decay: Fraction | None = option(live=True)
+    half_life: Positive | None = option(live=True)
+    rampup: Positive | None = option(live=True)
+    start: Index = option(0, live=True)
+    warmup: bool | None = option(live=True)
+    every: Count = option(1, live=True)
     buffers: Literal["copy", "average"] = "copy"
     copy_back_every: Every = "never"
 
@@ -84,7 +84,7 @@ class SetConfig:
     monitor: str | None = None
     mode: Literal["min", "max"] | None = None
     top_k: Keep | None = None
-    max_batches: Count | None = None
+    max_batches: Count | None = option(live=True)
     at_start: bool = False
 
 
@@ -95,17 +95,17 @@ class DistributedConfig:
     buffers: Literal["broadcast", "average"] = "broadcast"
     sync_batchnorm: bool = False
     blocks: list[str] = field(default_factory=list)
-    reduce_each_batch: bool = False
-    requeue: bool = False
+    reduce_each_batch: bool = option(False, live=True)
+    requeue: bool = option(False, live=True)
     replicate: Count = 1
     tensor_parallel: Count = 1
     param_dtype: Literal["bf16"] | None = None
-    same_blocks: bool = False
+    same_blocks: bool = option(False, live=True)
 
 
 @dataclass
 class PicturesConfig:
-    batches: list[Index] = field(default_factory=lambda: [0])
+    batches: list[Index] = option(lambda: [0], live=True)
     train_every: Every | None = None
 
 
@@ -127,94 +127,77 @@ class MlflowConfig:
     tags: dict[str, Any] = field(default_factory=dict)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class TrainConfig:
     """The options of a run. Extend it with a dataclass and name that in `config_class`."""
 
     max_epochs: Count | None = None
     max_steps: Count | None = None
     max_samples: Count | None = None
+    max_tokens: Count | None = None
     max_time: Duration | None = None
-    steps_per_epoch: Count | None = None
+    steps_per_epoch: Count | None = option(live=True)
 
-    run_dir: FilePath | None = None
-    resume: Resume = True
-    init_from: FilePath | None = None
+    run_dir: FilePath | None = option(local=True, secret=True, defines_run=False)
+    local_dir: FilePath | None = option(local=True, defines_run=False)
+    upload_timeout: Duration = option("10 min", defines_run=False)
+    resume: Resume = option(True, local=True, secret=True, defines_run=False)
+    init_from: FilePath | None = option(local=True, secret=True)
     init_strict: bool = True
     seed: Index | None = None
 
-    device: Device = "auto"
+    device: Device = option("auto", local=True, defines_run=False)
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     grad_scaler: ScalerConfig = field(default_factory=ScalerConfig)
-    accumulate: Count = 1
-    micro_batch: Count | None = None
-    grad_clip: Positive | None = None
-    optimizer: OptimizerSection = field(default_factory=DEFAULT_OPTIMIZER.copy)
-    scheduler: SchedulerSection | None = None
+    accumulate: Count = option(1, live=True, local=True)
+    global_batch: Count | None = None
+    drop_last_step: bool = False
+    micro_batch: Count | None = option(local=True)
+    read_ahead: bool = True
+    grad_clip: Positive | None = option(live=True)
+    # These two may hold classes and functions, which cannot be sent to another rank.
+    optimizer: OptimizerSection = option(DEFAULT_OPTIMIZER.copy, local=True)
+    scheduler: SchedulerSection | None = option(local=True)
     schedules: dict[str, ScheduleConfig] = field(default_factory=dict)
     ema: EmaConfig | None = None
 
-    log_every: Every = "50 steps"
+    log_every: Every = option("50 steps", defines_run=False)
     validate_every: Every = "1 epoch"
-    save_every: Every = "10 min"
+    save_every: Every = option("10 min", defines_run=False)
+    keep_every: Every = option("never", defines_run=False)
     monitor: str | None = None
     mode: Literal["min", "max"] = "min"
-    patience: Count | None = None
-    min_delta: NonNegative = 0.0
-    top_k: Keep = 1
-    keep_last: Keep = 1
+    patience: Count | None = option(live=True)
+    min_delta: NonNegative = option(0.0, live=True)
+    top_k: Keep = option(1, defines_run=False)
+    keep_last: Keep = option(1, defines_run=False)
+    save_frozen: bool = option(True, defines_run=False)
     validation: dict[str, SetConfig] = field(default_factory=dict)
-    mean_over_sets: list[str] = field(default_factory=list)
+    mean_over_sets: list[str] = option(list, live=True)
 
     on_oom: Literal["raise", "skip", "split"] = "raise"
-    max_bad_steps: Count = 20
+    max_bad_steps: Count = option(20, live=True)
+    on_diverge: Literal["raise", "rewind"] = option("raise", live=True)
+    max_rewinds: Count = option(3, live=True)
     spike_guard: SpikeConfig | None = None
 
-    strategy: Literal["auto", "ddp", "allreduce", "fsdp"] = "auto"
-    distributed: DistributedConfig = field(default_factory=DistributedConfig)
+    strategy: Literal["auto", "ddp", "allreduce", "fsdp"] = option("auto", defines_run=False)
+    distributed: DistributedConfig = option(DistributedConfig, defines_run=False)
 
-    compile: Literal["step"] | bool = False
-    channels_last: bool = False
+    compile: Literal["step"] | bool = option(False, defines_run=False)
+    channels_last: bool = option(False, defines_run=False)
     matmul_precision: Literal["highest", "high", "medium"] | None = None
-    deterministic: bool = False
+    deterministic: bool = option(False, defines_run=False)
 
-    loggers: list[LoggerChoice] = field(default_factory=lambda: ["tensorboard", "jsonl"])
-    wandb: dict[str, Any] = field(default_factory=dict)
-    progress: Progress = "auto"
-    pictures: PicturesConfig = field(default_factory=PicturesConfig)
-    profile: ProfileConfig | None = None
-    extra: dict[Any, Any] = field(default_factory=dict)
-
-    # Options since 0.1 are keyword-only, so that a subclass's own keep their positions. Read them
-    # with `later`.
-    read_ahead: bool = field(default=True, kw_only=True)
-    local_dir: FilePath | None = field(default=None, kw_only=True)
-    upload_timeout: Duration = field(default="10 min", kw_only=True)
-    keep_every: Every = field(default="never", kw_only=True)
-    on_diverge: Literal["raise", "rewind"] = field(default="raise", kw_only=True)
-    max_rewinds: Count = field(default=3, kw_only=True)
-    max_tokens: Count | None = field(default=None, kw_only=True)
-    global_batch: Count | None = field(default=None, kw_only=True)
-    drop_last_step: bool = field(default=False, kw_only=True)
-    save_frozen: bool = field(default=True, kw_only=True)
-    mlflow: MlflowConfig | None = field(default=None, kw_only=True)
+    loggers: list[LoggerChoice] = option(
+        lambda: ["tensorboard", "jsonl"], local=True, defines_run=False
+    )
+    wandb: dict[str, Any] = option(dict, local=True, secret=True, defines_run=False)
+    mlflow: MlflowConfig | None = option(local=True, secret=True, defines_run=False)
+    progress: Progress = option("auto", local=True, defines_run=False)
+    pictures: PicturesConfig = option(PicturesConfig, defines_run=False)
+    profile: ProfileConfig | None = option(local=True, defines_run=False)
+    extra: dict[Any, Any] = option(dict, live=True, local=True, secret=True)
 
     def __post_init__(self) -> None:
         clean_fields(self)
-
-
-def later(config: TrainConfig, name: str) -> Any:
-    """An option's value; or its default, if a subclass has an option of its own by that name."""
-    ours = _later_options(cast(Any, type(config)))[name]
-    return getattr(config, name) if config.__dataclass_fields__[name] is ours else ours.default
-
-
-def shadowed(config: TrainConfig) -> list[str]:
-    options = _later_options(cast(Any, type(config))).items()
-    return [name for name, ours in options if config.__dataclass_fields__[name] is not ours]
-
-
-@functools.cache
-def _later_options(cls: Any) -> dict[str, Any]:
-    ours = next(base for base in cls.__mro__ if base.__module__.startswith("treadle."))
-    return {option.name: option for option in fields(ours) if option.kw_only}

@@ -3,11 +3,9 @@
 import functools
 import math
 import numbers
-import operator
 import re
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any
 
 NUMBER = r"[-+]?(?:\d+(?:_\d+)*(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,3})?"
 _WITH_SUFFIX = re.compile(rf"({NUMBER})\s*([kKMBG]?)")
@@ -31,29 +29,8 @@ _UNITS = {
 _PATTERN = re.compile(rf"({NUMBER}(?:[kKMBG](?=\s))?)\s*([A-Za-z]+|%)")
 
 
-class Word(str):
-    """Text of a YAML file, such as `off`, that stands for `value` unless an option wants text."""
-
-    value: Any
-
-
-def untyped(node: Any) -> Any:
-    """As a place without a type takes it. Containers that hold no `Word` stay the same objects."""
-    if isinstance(node, Word):
-        return node.value
-    if type(node) is dict:
-        pairs = [(untyped(key), untyped(item)) for key, item in node.items()]
-        same = all(a is k and b is v for (a, b), (k, v) in zip(pairs, node.items(), strict=True))
-        return node if same else dict(pairs)
-    if type(node) is list:
-        items = list(map(untyped, node))
-        return node if all(map(operator.is_, items, node)) else items
-    return node
-
-
 def parse_number(value: object) -> int | float:
     """Read `1e-4`, `10_000` or `10k`. Raises ValueError with the reason."""
-    value = untyped(value)
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         if math.isnan(value):
             raise ValueError("expected a number")

@@ -10,16 +10,17 @@ import functools
 import os
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import yaml
 
-from treadle.config.quantities import Word, parse_count, parse_number, untyped
+from treadle.config.quantities import parse_count, parse_number
 from treadle.errors import ConfigError, suggest
 
 T = TypeVar("T")
+Keys = tuple[str, ...]
 _type_hints = functools.cache(typing.get_type_hints)
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
@@ -50,9 +51,9 @@ def build(cls: type[T], values: Mapping[Any, Any]) -> T:
     names = {name.lower(): name for name in hints}
     given: dict[str, Any] = {}
     for key, value in values.items():
-        name = names.get(str(key).strip().lower())
+        name = names.get(str(key).lower())
         if name is None:
-            raise OptionError(str(key), "unknown option", suggest(key, hints))
+            raise OptionError(repr(str(key))[1:-1], "unknown option", suggest(key, hints))
         if name in given:
             raise OptionError(name, "duplicate option", "Keep one of them.")
         given[name] = value
@@ -114,7 +115,7 @@ def _convert(hint: Any, value: Any) -> Any:
     if isinstance(hint, type) and issubclass(hint, enum.Enum) and not isinstance(value, hint):
         members = {str(member.value): member for member in hint} | dict(hint.__members__)
         return _choose(members, value)
-    return _SCALARS[hint](value) if hint in _SCALARS else untyped(value)
+    return _SCALARS[hint](value) if hint in _SCALARS else value
 
 
 def _convert_union(choices: tuple[Any, ...], value: Any) -> Any:
@@ -126,9 +127,8 @@ def _convert_union(choices: tuple[Any, ...], value: Any) -> Any:
         )
         if value is None or word or switched_off:
             return None
-    for reading in (str(value) if isinstance(value, Word) else untyped(value), untyped(value)):
-        if len(others) > 1 and type(reading) in others:
-            return reading
+    if len(others) > 1 and type(value) in others:
+        return value
     for choice in others[:-1]:
         try:
             return _convert(choice, value)
@@ -171,7 +171,9 @@ def parse_path(value: object) -> str:
 
 
 def _text(value: object) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | int | float | os.PathLike):
+    if isinstance(value, bool):
+        raise ValueError("YAML takes words such as on and no for switches. Put it in quotes")
+    if not isinstance(value, str | int | float | os.PathLike):
         raise ValueError("expected text")
     return str(value)
 
@@ -204,6 +206,14 @@ def to_plain(value: Any) -> Any:
     # A name, since a repr may hold an address and would then differ on every resume.
     named = value if hasattr(value, "__qualname__") else type(value)
     return f"{named.__module__}.{named.__qualname__}"
+
+
+def leaves_of(node: Any, path: Keys = (), into_lists: bool = False) -> Iterator[tuple[Keys, Any]]:
+    for key, item in node.items() if isinstance(node, dict) else enumerate(node):
+        if isinstance(item, dict) or (into_lists and isinstance(item, list)):
+            yield from leaves_of(item, (*path, str(key)), into_lists)
+        else:
+            yield (*path, str(key)), item
 
 
 def to_yaml(values: Mapping[str, Any]) -> str:

@@ -70,7 +70,6 @@ def _logger(value: Any) -> Any:
 
 def _argument(value: Any) -> Any:
     """An argument of an optimiser or a scheduler, whose type only that class knows."""
-    value = quantities.untyped(value)
     if isinstance(value, Mapping):
         return {key: convert(Argument, item, str(key)) for key, item in value.items()}
     if isinstance(value, list | tuple):

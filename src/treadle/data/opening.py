@@ -9,7 +9,6 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from treadle.config import TrainConfig
 from treadle.config.length import RunLength
-from treadle.config.options import later
 from treadle.data.fingerprints import signature
 from treadle.data.indexed import IndexedReader
 from treadle.data.order import length_of
@@ -88,7 +87,7 @@ def check_not_empty(reader: Reader, world: World) -> None:
 
 def deal(config: TrainConfig, reader: Reader, world: World) -> int | None:
     """Under `global_batch`, have the reader deal by steps. Returns this rank's batches in each."""
-    samples, size = later(config, "global_batch"), reader.batch_size
+    samples, size = config.global_batch, reader.batch_size
     if samples is None:
         return None
     if size is None or samples % size:
@@ -110,7 +109,7 @@ def measure_run(config: TrainConfig, reader: Reader, world: World) -> RunLength:
     unknown, most = world.max([count is None, -(-(count or 0) // size)])
     step_samples = world.broadcast(reader.batch_size and reader.batch_size * per_step)
     steps, samples = int(most), reader.sample_count()
-    if later(config, "drop_last_step") and not unknown:
+    if config.drop_last_step and not unknown:
         whole = samples // step_samples if samples and step_samples else (count or 0) // size
         steps = -int(world.max([-whole if share else -steps])[0])
         samples = samples and step_samples and steps * step_samples

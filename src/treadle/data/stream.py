@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from treadle.config import TrainConfig
-from treadle.config.options import later
 from treadle.data import batches
 from treadle.data.fingerprints import Fingerprints
 from treadle.data.opening import deal
 from treadle.data.read_ahead import ReadAhead, checksums
 from treadle.data.readers import Loaded, Reader
 from treadle.data.transfer import Transfer
+from treadle.distributed.watchdog import waits_are_for
 from treadle.distributed.world import World, is_counted, raise_together
 from treadle.errors import ConfigError, annotate
 from treadle.state import State
@@ -72,8 +72,8 @@ class DataStream:
         self._batch_weight, self._transfer, self._overlaps = batch_weight, transfer, overlaps
         #: The most samples in a micro-batch. `on_oom: split` lowers it.
         self.micro_batch = config.micro_batch
-        self._may_read_ahead = later(config, "read_ahead")
-        self._drops_last = later(config, "drop_last_step")
+        self._may_read_ahead = config.read_ahead
+        self._drops_last = config.drop_last_step
         self._own_share = deal(config, reader, world)
         self._is_counted = is_counted(world)
         self.fingerprints = Fingerprints(world)
@@ -237,6 +237,7 @@ class DataStream:
         self._checked = self.reader
         return ReadAhead(self.reader, source, checks)
 
+    @waits_are_for("the training data")
     def _find_window(self) -> bool:
         """Whether any rank has a batch left. If none has, the pass is over."""
         self._pass = self._pass or self._open()

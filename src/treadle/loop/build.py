@@ -15,11 +15,13 @@ from treadle.checkpoint import attributes
 from treadle.checkpoint.folder import Start, find_start
 from treadle.compute import precision
 from treadle.compute.strategy import Strategy
-from treadle.config import edits, make_config, to_plain
+from treadle.config import edits, make_config
+from treadle.config.traits import traits_of
 from treadle.data import opening
 from treadle.data.readers import Reader
 from treadle.data.stream import DataStream
 from treadle.data.transfer import Transfer
+from treadle.distributed.watchdog import waits_are_for
 from treadle.distributed.world import lay_out
 from treadle.errors import ConfigError
 from treadle.loop import checks, failures, hooks, initial_weights, trials
@@ -46,15 +48,6 @@ from treadle.system.snapshot import Snapshot
 if TYPE_CHECKING:
     from treadle.trainer import Trainer
 
-# These decide when the ranks meet, so rank 0's hold for all.
-_SHARED_OPTIONS = (
-    *("max_epochs", "max_steps", "max_samples", "max_time", "steps_per_epoch", "max_bad_steps"),
-    *("log_every", "validate_every", "save_every", "validation", "pictures", "ema"),
-    *("monitor", "mode", "patience", "min_delta", "top_k", "keep_last"),
-    *("keep_every", "on_diverge", "max_rewinds", "read_ahead"),
-    *("max_tokens", "global_batch", "drop_last_step", "save_frozen"),
-)
-
 
 @contextlib.contextmanager
 def for_fit(trainer: "Trainer") -> Iterator[tuple[Run, Checkpointer]]:
@@ -79,7 +72,9 @@ def for_fit(trainer: "Trainer") -> Iterator[tuple[Run, Checkpointer]]:
 
         stack.enter_context(run.control.signals.watching())
         contents = Contents(trainer, run)
-        checkpointer = Checkpointer(start, contents, run, hooks.checkpoint_hooks(trainer))
+        checkpointer = Checkpointer(
+            start, contents, run, hooks.methods_of(trainer, "on_checkpoint")
+        )
         stack.push(checkpointer.close)
         stack.callback(run.metrics.loggers.close)
         kept.run_dir = start.run_dir
@@ -95,6 +90,7 @@ def for_fit(trainer: "Trainer") -> Iterator[tuple[Run, Checkpointer]]:
             stack.enter_context(trials.profiled(run, config.profile, start.run_dir))
         with failures.handled(trainer, run, checkpointer):
             _prepare_plugins(trainer)
+            stack.enter_context(waits_are_for("a step"))
             yield run, checkpointer
 
 
@@ -109,7 +105,7 @@ def for_trial(trainer: "Trainer") -> Iterator[Run]:
         for owner in (trainer, state, kept, kept.given):
             before.entries(vars(owner))
         before.entries(trainer.scheduled)
-        before.on_restore(edits.undo_edits, trainer.config, to_plain(trainer.config))
+        before.state(edits.ConfigEdits(trainer.config))
         state.extra = copy.deepcopy(state.extra)
         run = _build_run(trainer, strategy, {}, stack)
         stack.enter_context(attributes.snapshot(Contents(trainer, run).stateful_attributes()))
@@ -147,7 +143,9 @@ def _call(trainer: "Trainer") -> Iterator[ExitStack]:
         raise ConfigError("this trainer is already running. Call this outside its hooks.")
     checks.check_attributes(vars(trainer))
     vars(config).update(vars(make_config(config, type(config))))
-    shared = {name: getattr(config, name) for name in _SHARED_OPTIONS}
+    shared = {
+        name: getattr(config, name) for name, own in traits_of(config).items() if not own.local
+    }
     vars(config).update(trainer.world.broadcast(shared))
     for option, value in kept.fixed_options.items():
         if getattr(config, option) != value:
@@ -163,6 +161,7 @@ def _call(trainer: "Trainer") -> Iterator[ExitStack]:
         devices.switched(config.matmul_precision, config.deterministic),
         Snapshot().attributes([(trainer.world, "data")]),
         torch.enable_grad(),
+        waits_are_for("the start of a call"),
         ExitStack() as stack,
     ):
         lay_out_ranks(trainer)

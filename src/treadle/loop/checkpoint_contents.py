@@ -12,8 +12,8 @@ from treadle.checkpoint.history import HistoryFile, earlier_rows
 from treadle.checkpoint.state_dicts import load_into, module_state
 from treadle.checkpoint.urls import Location
 from treadle.config import edits, to_plain
-from treadle.config.length import RunLength
-from treadle.config.options import later
+from treadle.config.length import LIMITS, RunLength
+from treadle.config.traits import traits_of
 from treadle.data.fingerprints import signature
 from treadle.errors import ConfigError
 from treadle.loop.run import Run
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from treadle.trainer import Trainer
 
 log = logging.getLogger(__name__)
-_LIMITS = ("max_epochs", "max_steps", "max_samples", "max_tokens", "steps_per_epoch")
 
 
 class Restored(NamedTuple):
@@ -59,9 +58,9 @@ class Contents:
             "copy_back": control.copy_back,
         }
         self._initial_flags = self._modules.flags()
-        self._initial_config = to_plain(trainer.config)
+        self.edits = edits.ConfigEdits(trainer.config)
         #: The config that the run was started with.
-        self.config = self._initial_config | {"seed": trainer._treadle.seed}
+        self.config: dict[str, Any] = self.edits.initial | {"seed": trainer._treadle.seed}
         self.facts = {
             "device": trainer.device.type,
             "world_size": trainer.world.size,
@@ -78,7 +77,7 @@ class Contents:
         #: The step that each of the run's rewinds went back to.
         self.rewinds: list[int] = []
         self._frozen = None
-        if not later(trainer.config, "save_frozen"):
+        if not trainer.config.save_frozen:
             self._frozen = frozen.Frozen(self.saved_modules(), self._world)
 
     def collect(self, alone: bool = False) -> dict[str, Any]:
@@ -124,8 +123,7 @@ class Contents:
             self._frozen.leave_out(checkpoint, alone)
         if order := run.updaters[0].reducer.state_dict():
             checkpoint["gradient_order"] = order
-        edited = edits.edited_options(self._trainer.config, self._initial_config)
-        run.checks.check_config_edits(edited)
+        edited = self.edits.state_dict()
         if edited or "on_fit_start" in run.hooks or "on_epoch_start" in run.hooks:
             checkpoint["config_edits"] = edited
         if alone:  # The other ranks' loaders cannot take this one's state, and replay instead.
@@ -214,12 +212,14 @@ class Contents:
         attributes.refill_extra(state.extra, extra)
         self.set_up_keys = saved["extra_set_up"]
         load_into(self._trainer.model, saved.get("model_in_training", saved["model"]), str(path))
-        changes = edits.describe_changes(saved["config"], self.config)
+        traits = traits_of(self._trainer.config)
+        defining = {name: value for name, value in self.config.items() if traits[name].defines_run}
+        changes = edits.describe_changes(saved["config"], defining)
         changes += edits.describe_changes(saved["facts"], self.facts)
         changes += self._restore_updaters(saved, length_changed)
         restored = self._restore_attributes(saved, str(path))
-        edited = saved["config"] | saved.get("config_edits", {})
-        edits.apply_edits(self._trainer.config, saved["config"], edited)
+        edited = self.edits.carried_over(saved["config"], saved.get("config_edits", {}))
+        self.edits.load_state_dict(edited)
         run.schedules.apply(state)
         if self._world.is_main:
             log.info("Continuing from %s, at step %d.", path, state.step)
@@ -243,7 +243,7 @@ class Contents:
 
     def undo_hooks(self) -> None:
         """Set back the config and the flags, of which a checkpoint has only the changes."""
-        edits.undo_edits(self._trainer.config, self._initial_config)
+        self.edits.load_state_dict({})
         self._modules.set_flags(self._initial_flags)
 
     def _restore_position(self, saved: Mapping[str, Any], in_place: bool) -> bool:
@@ -254,7 +254,8 @@ class Contents:
         # Format 1 does not say how many steps a pass had.
         steps = -(-samples // step_samples) if samples and step_samples else length.pass_steps
         before = RunLength(length.config, data.get("steps_per_pass", steps), samples, step_samples)
-        same_limits = all(config.get(name) == self.config[name] for name in _LIMITS)
+        counted = [*(name for name in LIMITS if name != "max_time"), "steps_per_epoch"]
+        same_limits = all(config.get(name) == self.config[name] for name in counted)
         now = self.config["schedules"]
         kept = {
             n for n, old in config["schedules"].items() if now.get(n) == {"cooldown": None} | old

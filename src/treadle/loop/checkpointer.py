@@ -14,8 +14,8 @@ from treadle.checkpoint.staging import Staging
 from treadle.checkpoint.store import Store
 from treadle.checkpoint.urls import Location
 from treadle.config import Interval
-from treadle.config.options import later
 from treadle.distributed import slurm
+from treadle.distributed.watchdog import waits_are_for
 from treadle.errors import TreadleError, annotate
 from treadle.loop.checkpoint_contents import Contents
 from treadle.loop.run import Run
@@ -37,7 +37,7 @@ class Checkpointer:
         self.contents, self.ledger, self._start = contents, self._monitor.ledger, start
         self._local = start.run_dir / files.CHECKPOINTS
         on_failure = functools.partial(setattr, run.control, "own_save_failed", True)
-        patience = Interval.parse(later(self._config, "upload_timeout")).amount
+        patience = Interval.parse(self._config.upload_timeout).amount
         self.store = Store(
             self._local, start.mirror, patience, self.ledger, self._world, on_failure
         )
@@ -66,7 +66,7 @@ class Checkpointer:
     def close(self, kind: type[BaseException] | None, *_: object) -> None:
         """A second Ctrl-C does not wait for the upload."""
         all_sent = self.store.close(for_upload=kind is not KeyboardInterrupt)
-        if all_sent and not later(self._config, "local_dir"):
+        if all_sent and not self._config.local_dir:
             shutil.rmtree(self._start.run_dir, ignore_errors=True)
 
     def announce(self) -> None:
@@ -123,6 +123,7 @@ class Checkpointer:
         """Tells whether a step that has a checkpoint has since been validated or logged."""
         return [trigger.state_dict() for trigger in self._control.triggers]
 
+    @waits_are_for("a checkpoint")
     def save(self) -> None:
         """Returns once the state is copied. It is written in the background."""
         control, step = self._control, self._state.step
@@ -161,8 +162,8 @@ class Checkpointer:
             return False
         log.warning("%s has been deleted, and is made again.", self._local)
         self._local.mkdir(parents=True)
-        if not (self._start.run_dir / ".lock").exists():
-            lock.take(self._start.run_dir)
+        if self._start.lock and not (self._start.run_dir / lock.NAME).exists():
+            self._start.lock.take()
         folder.describe(self._start.run_dir, self.contents.config, self.contents.facts)
         return True
 
@@ -200,6 +201,7 @@ class Checkpointer:
                 annotate(error, f"in on_checkpoint, for {path}", state_is_whole=False)
                 raise
 
+    @waits_are_for("a checkpoint")
     def wait(self) -> None:
         """Until the checkpoints are stored."""
         self.store.wait()

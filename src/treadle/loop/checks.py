@@ -15,9 +15,8 @@ from torch.optim import Optimizer, lr_scheduler
 from treadle.checkpoint import files, urls, weights
 from treadle.compute.modules import Modules
 from treadle.config import TrainConfig
-from treadle.config.edits import READ_AT_START
 from treadle.config.length import limits
-from treadle.config.options import DEFAULT_OPTIMIZER, later, shadowed
+from treadle.config.options import DEFAULT_OPTIMIZER
 from treadle.data import batches
 from treadle.data.opening import named_sets
 from treadle.data.readers import Loaded, Reader
@@ -58,7 +57,6 @@ _OTHER_SPELLINGS = {
 }
 _HIGHER_IS_BETTER = re.compile(r"(^|[/_])(acc|accuracy|auc|auroc|bleu|f1|m?iou|psnr)$", re.I)
 _BY_ROWS = ("treadle.trainers.supervised", "treadle.trainer")
-_CALLED = ("phases", "batch_weight", "valid_metrics", "log_pictures")
 
 
 def check_attributes(attributes: Mapping[str, Any]) -> None:
@@ -68,18 +66,23 @@ def check_attributes(attributes: Mapping[str, Any]) -> None:
                 f"self.{name} is the trainer's own {kind.__name__}, but was replaced by a "
                 f"{type(attributes[name]).__name__}. Keep yours under another name."
             )
-    for name in _CALLED:
-        if name in attributes and not callable(attributes[name]):
-            raise ConfigError(f"self.{name} hides a method. Keep yours under another name.")
 
 
 def check_trainer(trainer: "Trainer") -> None:
     check_model(trainer.model)
+    (base,) = (cls for cls in type(trainer).__mro__ if cls.__module__ == "treadle.trainer")
+    for name, method in vars(base).items():
+        if inspect.isfunction(method) and not callable(getattr(trainer, name)):
+            raise ConfigError(f"self.{name} hides a method. Keep yours under another name.")
     for step in (trainer.train_step, trainer.valid_step, trainer.predict_step):
         _check_step(step)
     _check_callbacks(trainer.callbacks)
     for name in hooks.NAMES:
         _check_hook(name, hooks.methods_of(trainer, name))
+    if not _accepts(trainer.step_scheduler, "scheduler", "metric"):
+        raise ConfigError(
+            "step_scheduler has the wrong arguments. It is step_scheduler(self, scheduler, metric)."
+        )
     _check_sections(trainer.config)
     named_sets(trainer.valid_loader)
     if trainer.train_loader is not None:
@@ -102,33 +105,36 @@ def check_model(model: Any) -> None:
         )
 
 
-def _check_step(step: Callable[..., Any]) -> None:
+def _accepts(method: Callable[..., Any], *arguments: str) -> bool:
     try:
-        inspect.signature(step).bind("batch")
-    except TypeError:
+        inspect.signature(method).bind(*arguments)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _check_step(step: Callable[..., Any]) -> None:
+    if not _accepts(step, "batch"):
         raise ConfigError(
             f"{step.__name__}{inspect.signature(step)} must take the batch alone. In place of a "
             "batch_idx, read self.state.step; in place of an optimiser's index, self.state.phase."
-        ) from None
+        )
 
 
 def _check_hook(name: str, methods: list[Callable[..., Any]]) -> None:
-    arguments = ["metrics"] if name == "on_valid_end" else []
-    try:
-        for method in methods:
-            inspect.signature(method).bind(*arguments)
-    except (TypeError, ValueError):
+    arguments = {"on_valid_end": ["metrics"], "on_checkpoint": ["path"]}.get(name, [])
+    if not all(_accepts(method, *arguments) for method in methods):
         rest = "".join(f", {argument}" for argument in arguments)
         raise ConfigError(
             f"{name} has the wrong arguments. It is {name}(self{rest}) on a trainer, and "
             f"{name}(self, trainer{rest}) on a callback. Counters are in its state."
-        ) from None
+        )
 
 
 def _check_callbacks(callbacks: Sequence[Any]) -> None:
     for callback in callbacks:
         if isinstance(callback, type) or not (
-            any(hasattr(callback, name) for name in (*hooks.NAMES, "on_checkpoint", "state_dict"))
+            any(hasattr(callback, name) for name in (*hooks.NAMES, "state_dict"))
         ):
             raise ConfigError(
                 f"{callback!r} is no callback. Pass an instance with any of: "
@@ -146,9 +152,9 @@ def _check_sections(config: TrainConfig) -> None:
 def check_training(config: TrainConfig, loader: Any) -> None:
     if loader is None:
         raise ConfigError("there is no train_loader. Pass one as the trainer's second argument.")
-    if later(config, "on_diverge") == "rewind" and not config.keep_last:
+    if config.on_diverge == "rewind" and not config.keep_last:
         raise ConfigError("on_diverge: rewind needs a checkpoint. Set keep_last to 1 or more.")
-    if later(config, "global_batch") and config.accumulate > 1:
+    if config.global_batch and config.accumulate > 1:
         raise ConfigError("global_batch takes the place of accumulate. Keep one of them.")
     only_epochs = len(limits(config)) == 1 and not config.steps_per_epoch
     if isinstance(loader, Iterator) and only_epochs and (config.max_epochs or 0) > 1:
@@ -215,9 +221,6 @@ def check_phases(phases: Any, config: TrainConfig, world: World) -> list[Phase]:
 
 def warn_of_setup(trainer: "Trainer", phases: Sequence[Phase], modules: Modules) -> None:
     _warn_of_other_spellings([trainer, *trainer.callbacks])
-    for name in shadowed(trainer.config):
-        kind = type(trainer.config).__name__
-        log.warning("%s declares '%s' itself, so Treadle's option of that name is off.", kind, name)
     _warn_of_parameters(phases, modules)
     _warn_of_settings(phases, trainer.config, trainer.total_steps)
     _warn_of_idle_attributes(phases, vars(trainer))
@@ -355,7 +358,6 @@ class RunningChecks:
         speaks = trainer.world.is_main
         self._networks = {name: part for name, part in networks.items() if speaks and part.training}
         self._in_eval = list(_starting_in_eval(model, "self.model")) if speaks else []
-        self._unedited = set(READ_AT_START if speaks else ()) - set(shadowed(config))
         length_is_loaders = not (config.max_steps or config.steps_per_epoch)
         self._trusts_length = speaks and has_schedule and length_is_loaders
         slices = config.micro_batch or config.on_oom == "split"
@@ -381,11 +383,6 @@ class RunningChecks:
                     window[0].samples,
                     rows,
                 )
-
-    def check_config_edits(self, edited: Mapping[str, Any]) -> None:
-        for name in self._unedited & edited.keys():
-            self._unedited.remove(name)
-            log.warning("config.%s is read when a run starts, so changing it had no effect.", name)
 
     def check_modes(self) -> None:
         for name, part in self._in_eval:

@@ -8,7 +8,7 @@ from typing import Any
 
 from treadle.config import Interval, TrainConfig
 from treadle.config.length import limits
-from treadle.config.options import SetConfig, later
+from treadle.config.options import SetConfig
 from treadle.distributed.world import World
 from treadle.loop.monitor import Monitor
 from treadle.state import COUNTER_OF_UNIT, State
@@ -67,7 +67,7 @@ class Control:
 
         self.log = Trigger(config.log_every, state)
         self.save = Trigger(config.save_every, state)
-        self.keep = Trigger(later(config, "keep_every"), state)
+        self.keep = Trigger(config.keep_every, state)
         self.epoch_end = Trigger("1 epoch", state)
         self.copy_back = Trigger(config.ema.copy_back_every if config.ema else "never", state)
         usual = "never" if monitor.sets else config.validate_every
@@ -132,7 +132,7 @@ class Control:
         state.step += 1
         state.epoch_step += 1
         state.samples += samples
-        state._add_tokens(tokens)
+        state.tokens += int(tokens) if tokens == int(tokens) else tokens
         state.skipped_steps += skipped
         self.steps_taken += 1
         self._steps_without_loss = 0 if had_loss else self._steps_without_loss + 1

@@ -16,6 +16,7 @@ from treadle.compute.strategy import Step, Strategy
 from treadle.data import batches
 from treadle.data.readers import Loaded, Reader
 from treadle.data.stream import warn_if_duplicated
+from treadle.distributed.watchdog import waits_are_for
 from treadle.distributed.world import raise_together
 from treadle.errors import ConfigError, annotate, left_state_whole
 from treadle.loop import joining
@@ -117,6 +118,7 @@ class Evaluator:
             self.ema.apply() if self.ema else contextlib.nullcontext(),
             self.strategy.eager(self.double_backward),
             torch.no_grad(),
+            waits_are_for("a validation or a prediction"),
             Snapshot() as undo,
         ):
             self._seeds, self._abandonable = seeds, abandonable

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
 from treadle.checkpoint import attributes, files, folder
-from treadle.config.options import later
 from treadle.distributed.failing import FailedRanks
 from treadle.errors import CheckpointError, DivergedError, left_state_whole
 from treadle.loop.checkpointer import Checkpointer
@@ -117,8 +116,8 @@ def _rewind(trainer: "Trainer", run: Run, checkpointer: Checkpointer, error: Div
     names = [*index.get("healthy", []), *filter(None, [index.get("spare")])]
     if names:
         error.args = (f"{error} The last healthy checkpoint is {store.folder / names[0]}.",)
-    rewinds, most = contents.rewinds, later(config, "max_rewinds")
-    if later(config, "on_diverge") != "rewind" or not names or len(rewinds) >= most:
+    rewinds, most = contents.rewinds, config.max_rewinds
+    if config.on_diverge != "rewind" or not names or len(rewinds) >= most:
         return
     # If the last chance would be spent on one that has failed before, the older spare gets it.
     spent = len(rewinds) + 1 == most and files.step_of(names[0]) in rewinds

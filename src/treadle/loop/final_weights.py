@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.checkpoint import files, finding, folder
 from treadle.checkpoint.state_dicts import load_into
-from treadle.config.options import later
 from treadle.data import opening
 from treadle.errors import ConfigError
 from treadle.loop import build
@@ -84,7 +83,7 @@ def _log_to_run(trainer: "Trainer", metrics: Mapping[str, float]) -> None:
             loggers.scalars(step, metrics)
         if start.mirror:
             start.mirror.send_logs()
-            if not later(config, "local_dir"):
+            if not config.local_dir:
                 stack.callback(shutil.rmtree, start.run_dir, ignore_errors=True)
 
     with contextlib.ExitStack() as stack:

@@ -1,17 +1,15 @@
 """The hooks of a trainer, its plugins and its callbacks."""
 
 import functools
-import inspect
-import logging
 from collections.abc import Callable
 from typing import Any
 
 from treadle.compute.calling import inherits
+from treadle.distributed.watchdog import waits_are_for
 from treadle.errors import annotate
 from treadle.plugins import Plugin
 from treadle.system import seeding
 
-log = logging.getLogger(__name__)
 NAMES = (
     "on_fit_start",
     "on_epoch_start",
@@ -21,6 +19,7 @@ NAMES = (
     "on_valid_end",
     "on_epoch_end",
     "on_fit_end",
+    "on_checkpoint",
 )
 # The hooks that run between steps, each with the name of its random stream and the counter that
 # picks a seed from it. The others run within an update or a validation, which seed them.
@@ -59,14 +58,15 @@ class Hooks:
             stream, counter = _STREAMS[name]
             count = getattr(self._state, counter) if counter else 0
             seeding.seed_all(seeding.nth(seeding.derive(self._seed, stream), count), self._device)
-        try:
-            for method in self._methods[name]:
-                method(*arguments)
-        except Exception as error:
-            annotate(error, f"in {name}, at step {self._state.step}", state_is_whole=False)
-            raise
-        if name in _STREAMS and sync and self._sync:
-            self._sync()
+        with waits_are_for(f"a hook ({name})"):
+            try:
+                for method in self._methods[name]:
+                    method(*arguments)
+            except Exception as error:
+                annotate(error, f"in {name}, at step {self._state.step}", state_is_whole=False)
+                raise
+            if name in _STREAMS and sync and self._sync:
+                self._sync()
 
 
 def methods_of(trainer: Any, name: str) -> list[Callable[..., Any]]:
@@ -76,24 +76,6 @@ def methods_of(trainer: Any, name: str) -> list[Callable[..., Any]]:
 
     own = [getattr(trainer, name)] if overrides(trainer, name) else []
     return bound(plugins_of(trainer)) + own + bound(trainer.callbacks)
-
-
-def checkpoint_hooks(trainer: Any) -> list[Callable[..., Any]]:
-    """Programs had methods of this name before the hook did, so other signatures are left alone."""
-    found = []
-    for method in methods_of(trainer, "on_checkpoint"):
-        if not callable(method):
-            continue
-        own = getattr(method, "__self__", None) is trainer
-        try:
-            bound = inspect.signature(method).bind("path")
-        except (TypeError, ValueError):
-            bound = None
-        if bound and (not own or "path" in bound.arguments):
-            found.append(method)
-        else:
-            log.warning("on_checkpoint is not called: as a hook, it takes one argument, 'path'.")
-    return found
 
 
 def plugins_of(trainer: Any) -> list[Plugin]:

@@ -12,9 +12,8 @@ from treadle.checkpoint.finding import complete, read_source
 from treadle.checkpoint.folder import Start
 from treadle.checkpoint.state_dicts import load_into
 from treadle.compute import meta
-from treadle.errors import ConfigError
 from treadle.loop import hooks
-from treadle.system import devices, seeding
+from treadle.system import seeding
 
 if TYPE_CHECKING:
     from treadle.trainer import Trainer
@@ -30,13 +29,6 @@ def loading(
 
     If that fails they go back to the meta device, so that no later call trains on bare memory.
     """
-    if trainer.device.type != "meta" and any(
-        map(devices.has_meta, weights.loaded_parts(trainer.model))
-    ):
-        raise ConfigError(
-            "load_weights was called on a model on the meta device, which has no memory to keep "
-            "them. Name the file in init_from instead, and the trainer fills the model."
-        )
     hollow = meta.find(roots, trainer.world, trainer.device)
     if hollow is None:
         _init_from(trainer, roots)

@@ -14,8 +14,6 @@ from torch import nn
 
 from treadle.checkpoint import attributes, torchmetrics
 from treadle.compute.modules import Modules
-from treadle.config import edits, to_plain
-from treadle.config.options import later
 from treadle.loop import build, checks
 from treadle.loop.checkpoint_contents import Contents, Restored
 from treadle.loop.checkpointer import Checkpointer
@@ -61,7 +59,7 @@ def fit_start(trainer: "Trainer", run: Run, checkpointer: Checkpointer) -> Itera
         if run.control.stop_reason() and not sets_up:
             run.data.fingerprints.check_finished(run.data.reader)
     checkpointer.restored = None  # It holds a second copy of the attributes' state.
-    if not restored and later(trainer.config, "on_diverge") == "rewind":
+    if not restored and trainer.config.on_diverge == "rewind":
         checkpointer.save()  # So that there is always somewhere to go back to.
 
 
@@ -112,11 +110,11 @@ def _snapshot(
     for optimizer in run.optimizers:
         snapshot.on_restore(optimizer.snapshot().restore)
         optimizer.hide_groups_since(epoch)
-    state, config = trainer.state, trainer.config
+    state = trainer.state
     snapshot.state(run.metrics.means).state(run.metrics.epoch_means)
     snapshot.on_restore(attributes.refill_extra, state.extra, copy.deepcopy(state.extra))
     if restored.has_config_edits:
-        snapshot.on_restore(edits.undo_edits, config, to_plain(config))
+        snapshot.state(contents.edits)
     return snapshot
 
 

@@ -89,12 +89,8 @@ def belongs_to(scheduler: Any, optimizer: Any) -> bool:
 
 
 def own_scheduler_step(trainer: Any) -> Callable[[Any, float | None], None] | None:
-    """Programs had methods of this name before Treadle did, so its arguments must match too."""
     method = trainer.step_scheduler
-    if not callable(method) or getattr(method, "__module__", None) == "treadle.trainer":
-        return None
-    matches = list(inspect.signature(method).parameters) == ["scheduler", "metric"]
-    return method if matches else None
+    return None if getattr(method, "__module__", None) == "treadle.trainer" else method
 
 
 def check_scheduler(scheduler: Any, has_own_step: bool) -> None:

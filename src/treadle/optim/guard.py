@@ -92,7 +92,7 @@ class Guard:
 
     def __init__(self, name: str, config: TrainConfig, speaks: bool, has_buffers: bool) -> None:
         self._speaks = speaks
-        self._name, self._most_bad, self._spikes = name, config.max_bad_steps, config.spike_guard
+        self._name, self._config, self._spikes = name, config, config.spike_guard
         self.scale = LossScale(config.grad_scaler) if config.precision == "fp16" else None
         self._norms: deque[float] = deque(maxlen=self._spikes.window if self._spikes else 0)
         self.bad_in_a_row = 0
@@ -141,7 +141,7 @@ class Guard:
             self.level.add(loss)
         elif skip_reason != OVERFLOW:
             self.bad_in_a_row += 1
-            if self.bad_in_a_row >= self._most_bad:
+            if self.bad_in_a_row >= self._config.max_bad_steps:
                 count = f"{self.bad_in_a_row} updates in a row were skipped (max_bad_steps)"
                 self._give_up(step, f"{count}, the last because {skip_reason}")
 

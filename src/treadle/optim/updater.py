@@ -87,7 +87,6 @@ class Updater:
         #: Whether a batch may be run again, and so must be kept from a step's in-place edits.
         self.reuses_batches = self.phase_count > 1
         self._terms = terms.Weigher(self.world)
-        self.max_norm = self.phase.grad_clip or config.grad_clip
         self._averages_buffers = config.distributed.buffers == "average"
         self._step_seeds = seeding.derive(self.seed, "step")
         self._update_seeds = seeding.derive(self.seed, "update")
@@ -98,6 +97,10 @@ class Updater:
             param.dtype == torch.float16 for param in self.modules.parameters.values()
         )
         self.take_up_parameters()
+
+    @property
+    def max_norm(self) -> float | None:
+        return self.phase.grad_clip or self.strategy.config.grad_clip
 
     def take_up_parameters(self) -> None:
         """A starting hook may have added modules, or parameters to the optimiser."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from treadle.config import TrainConfig
-from treadle.config.options import MlflowConfig, later
+from treadle.config.options import MlflowConfig
 from treadle.reporting import images
 from treadle.reporting.jsonl import JsonlLogger
 from treadle.state import State
@@ -32,7 +32,7 @@ def make_loggers(config: TrainConfig) -> list[Any]:
         elif choice == "mlflow":
             from treadle.reporting.mlflow import MlflowLogger
 
-            choice = MlflowLogger(later(config, "mlflow") or MlflowConfig())
+            choice = MlflowLogger(config.mlflow or MlflowConfig())
         made.append(JsonlLogger() if choice == "jsonl" else choice)
     return made
 

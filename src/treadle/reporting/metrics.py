@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from treadle.config import TrainConfig
-from treadle.config.options import later
 from treadle.distributed.world import World
 from treadle.errors import ConfigError
 from treadle.reporting.loggers import Loggers
@@ -50,7 +49,7 @@ class MetricLogger:
     def showing(self, config: TrainConfig, total_steps: int | None) -> Iterator[None]:
         """Measure speed from the current step on, and show progress on rank 0."""
         self._speed = Speed(self._state, config, total_steps)
-        self._counts_tokens = bool(later(config, "max_tokens"))
+        self._counts_tokens = bool(config.max_tokens)
         if self._world.is_main:
             self.progress = Progress(config.progress, self._state.step, total_steps)
         with contextlib.closing(self.progress):
@@ -86,10 +85,9 @@ class MetricLogger:
     def add_training(self, settings: Mapping[str, float], device: torch.device) -> None:
         """The means, the given `settings`, the counters, the speed and the memory."""
         own = {name: getattr(self._state, name) for name in ("epoch", "samples", "skipped_steps")}
-        tokens = self._state.counters()["tokens"]
-        if tokens not in (0, self._state.samples) or self._counts_tokens:
-            self.add({"train/tokens": tokens})  # First, so that a program's own of that name wins.
-            self.add({"train/tokens_per_second": self._tokens / self._busy} if self._busy else {})
+        if self._state.tokens not in (0, self._state.samples) or self._counts_tokens:
+            own["tokens"] = self._state.tokens
+            own |= {"tokens_per_second": self._tokens / self._busy} if self._busy else {}
         if self._speed and self._busy:
             own |= self._speed.metrics(self._samples, self._busy, self._waiting)
         self._samples = self._tokens = self._busy = self._waiting = 0.0

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from treadle.config.loading import leaves_of
 from treadle.config.options import MlflowConfig
+from treadle.config.schema import leaves_of
 from treadle.errors import import_extra
 from treadle.reporting.images import Pixels
 
@@ -31,7 +31,6 @@ class MlflowLogger:
         id_file.write_text(self._id)
         self._client.update_run(self._id, status="RUNNING")
 
-        # The section's own address may hold a password.
         leaves = leaves_of({name: value for name, value in config.items() if name != "mlflow"})
         values = {_name(".".join(path)): str(leaf)[:_LONGEST_VALUE] for path, leaf in leaves}
         # A parameter can never be changed, so a new value becomes a tag.

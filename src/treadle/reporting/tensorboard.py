@@ -1,31 +1,26 @@
 """TensorBoard event files, written without a background thread so that a kill loses nothing."""
 
+import io
 import re
-import struct
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import google_crc32c
 import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary
 
 from treadle.config.schema import to_yaml
 from treadle.reporting.append_only import AppendOnly
 
 
-def _checked(data: bytes) -> bytes:
-    """With TFRecord's masked checksum. TensorBoard's own takes 0.3 s for a megabyte of picture."""
-    crc = google_crc32c.value(data)
-    return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
-
-
 def _record(step: int, **content: Any) -> bytes:
-    event = Event(wall_time=time.time(), step=step, **content).SerializeToString()
-    return _checked(struct.pack("<Q", len(event))) + _checked(event)
+    event = Event(wall_time=time.time(), step=step, **content)
+    RecordWriter(framed := io.BytesIO()).write(event.SerializeToString())
+    return framed.getvalue()
 
 
 class TensorBoardLogger:

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from treadle.compute.calling import inherits, loss_and_terms
 from treadle.compute.modules import Modules
 from treadle.config.loading import ConfigSource
-from treadle.config.options import later
 from treadle.data import batches, opening
 from treadle.errors import ConfigError, listing
 from treadle.loop.checks import check_model
@@ -119,7 +118,7 @@ class GANTrainer(Trainer):
         penalised = bool(r1_every or (config.loss == "wasserstein" and config.gp_weight))
         first = self.__phase("discriminator", 1, r1_every, penalised)
         second = self.__phase("generator", config.d_steps, path_every, bool(path_every))
-        self.__d_start = start = later(config, "d_start")
+        self.__d_start = start = config.d_start
         if start:
             if inherits(self.generator_loss, GANTrainer):
                 raise ConfigError(

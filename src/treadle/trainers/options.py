@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from treadle.config import TrainConfig
+from treadle.config.traits import option
 from treadle.config.values import (
     Component,
     Count,
@@ -15,51 +16,53 @@ from treadle.config.values import (
 )
 
 
-@dataclass
+@dataclass(kw_only=True)
 class SupervisedConfig(TrainConfig):
-    input_keys: list[str] = field(default_factory=list)
-    target_key: str | None = None
-    loss_weights: dict[str, float] = field(default_factory=dict)
+    input_keys: list[str] = option(list, live=True)
+    target_key: str | None = option(live=True)
+    loss_weights: dict[str, float] = option(dict, live=True)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class GANConfig(TrainConfig):
-    latent_dim: Count | None = None
-    loss: Literal["non_saturating", "hinge", "least_squares", "wasserstein"] = "non_saturating"
+    latent_dim: Count | None = option(live=True)
+    loss: Literal["non_saturating", "hinge", "least_squares", "wasserstein"] = option(
+        "non_saturating", live=True
+    )
     d_steps: Count = 1
-    optimizer: Component = field(default_factory=dict)
-    g_optimizer: Component = field(default_factory=dict)
-    d_optimizer: Component = field(default_factory=dict)
-    g_scheduler: SchedulerSection | None = None
-    d_scheduler: SchedulerSection | None = None
+    optimizer: Component = option(dict, local=True)
+    g_optimizer: Component = option(dict, local=True)
+    d_optimizer: Component = option(dict, local=True)
+    g_scheduler: SchedulerSection | None = option(local=True)
+    d_scheduler: SchedulerSection | None = option(local=True)
     g_grad_clip: Positive | None = None
     d_grad_clip: Positive | None = None
-    gp_weight: NonNegative = 10.0
-    r1_gamma: NonNegative = 0.0
-    r1_every: Count = 16
-    drift: NonNegative = 0.0
-    path_length: NonNegative = 0.0
-    path_length_every: Count = 4
+    gp_weight: NonNegative = option(10.0, live=True)
+    r1_gamma: NonNegative = option(0.0, live=True)
+    r1_every: Count = option(16, live=True)
+    drift: NonNegative = option(0.0, live=True)
+    path_length: NonNegative = option(0.0, live=True)
+    path_length_every: Count = option(4, live=True)
     path_length_decay: Fraction = 0.01
     lazy_adam: bool = False
-    sample_count: Count = 64
-    truncation: Positive = 1.0
-    d_start: Index = field(default=0, kw_only=True)
+    sample_count: Count = option(64, live=True, defines_run=False)
+    truncation: Positive = option(1.0, live=True, defines_run=False)
+    d_start: Index = 0
 
 
 @dataclass
 class RolloutConfig:
-    horizon: Count | None = None
+    horizon: Count | None = option(live=True)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class OperatorConfig(TrainConfig):
-    target_key: str = "y"
-    input_keys: list[str] = field(default_factory=list)
-    loss_keys: list[str] = field(default_factory=list)
+    target_key: str = option("y", live=True)
+    input_keys: list[str] = option(list, live=True)
+    loss_keys: list[str] = option(list, live=True)
     normalize: list[str] = field(default_factory=list)
-    input_gradients: bool = False
-    rollout: dict[str, RolloutConfig] = field(default_factory=dict)
-    unroll: Count | None = None
-    unroll_gradients: bool = True
-    time_axis: Literal[1, 2] = 1
+    input_gradients: bool = option(False, live=True)
+    rollout: dict[str, RolloutConfig] = option(dict, live=True)
+    unroll: Count | None = option(live=True)
+    unroll_gradients: bool = option(True, live=True)
+    time_axis: Literal[1, 2] = option(1, live=True)
