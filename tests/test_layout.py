@@ -8,13 +8,15 @@ from tests.support import ROOT, succeed
 SOURCE = ROOT / "src/treadle"
 # A module may import from its own package and from earlier lines.
 LAYERS = """
-errors state plugins
+errors state values
+plugins
 config system
 distributed
 data losses metrics samplers
 compute
 checkpoint reporting
 optim
+update
 loop
 trainer
 trainers callbacks

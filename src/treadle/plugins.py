@@ -1,9 +1,11 @@
 """For a trainer that is itself meant to be subclassed, as the built-in ones are."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import nn
+
+from treadle.values import Illustrated, Weighted
 
 __all__ = ["Illustrated", "Plugin", "Weighted"]
 
@@ -38,30 +40,3 @@ class Plugin:
         It runs after the set's `valid_step`s. The ranks' results are averaged by their samples.
         """
         return {}
-
-
-class Illustrated(dict[str, Any]):
-    """A validation step's values. `sketch()` draws what they were measured on.
-
-    If the batch is one for pictures, `log_pictures` gets that in its place, and needs no model.
-    """
-
-    def __init__(self, values: Mapping[str, Any], sketch: Callable[[], Any]) -> None:
-        super().__init__(values)
-        self.sketch = sketch
-
-
-class Weighted(dict[str, Any]):
-    """A step's values. Those that `weights` names are means over something of their own.
-
-    If `batch_weight` gives a dict, `factors` multiply its terms in the loss, but not in the log.
-    """
-
-    def __init__(
-        self,
-        values: Mapping[str, Any],
-        weights: Mapping[str, float] | None = None,
-        factors: Mapping[str, float] | None = None,
-    ) -> None:
-        super().__init__(values)
-        self.weights, self.factors = dict(weights or {}), dict(factors or {})

@@ -15,26 +15,24 @@ from treadle.compute.calling import Signature
 from treadle.config import Interval, TrainConfig, make_config
 from treadle.config.loading import ConfigSource
 from treadle.data import batches, opening
-from treadle.data.stream import Counts, Window
+from treadle.data.source import Window
 from treadle.distributed import world
-from treadle.distributed.reducers import Totals
 from treadle.errors import ConfigError
 from treadle.loop import build, checks, failures, final_weights, hooks, starting_hooks, trials
 from treadle.loop.checkpointer import Checkpointer
 from treadle.loop.monitor import main_mode
 from treadle.loop.run import Carryover, Run
 from treadle.optim import factory, given
-from treadle.optim.guard import NO_LOSS
 from treadle.optim.phase import Phase
 from treadle.optim.schedulers import step_as_usual
 from treadle.optim.schedules import ScheduledValues
 from treadle.optim.several import as_one
-from treadle.optim.updater import Updater
 from treadle.reporting.metrics import MetricLogger
 from treadle.state import Result, State
 from treadle.system import devices, seeding
 from treadle.system.signals import Interrupted
 from treadle.system.snapshot import Snapshot
+from treadle.update.guard import NO_LOSS
 
 Loader = Iterable[Any]
 ValidLoaders = Loader | Mapping[Any, Loader]
@@ -249,10 +247,7 @@ class Trainer:
                     self.__end_epoch(run)
                 else:
                     # For each phase: train_step, backward, before_update and the optimiser's step.
-                    updates = {}
-                    for updater in filter(Updater.is_due, run.updaters):
-                        updates[updater] = updater.run(window)
-                    self.__advance(run, window, updates)
+                    self.__step(run, window)
                     run.hooks.call("on_step_end")
                 self.__do_what_is_due(run, checkpointer)  # Validate, on_epoch_end, log, save.
 
@@ -261,26 +256,28 @@ class Trainer:
             checkpointer.save_if_asked()
             return result
 
-    def __advance(self, run: Run, window: Window, updates: dict[Updater, Totals]) -> None:
-        """Move the data position, the counters, the schedules and the EMA on by one step."""
+    def __step(self, run: Run, window: Window) -> None:
         state, control = self.state, run.control
-        run.data.load_next_window()
-        for updater, totals in updates.items():
-            updater.finish(totals)  # On an accelerator, the step's first wait for it.
-        if updates:
-            flags = [*updates.values()][-1].flags
+        due = [runner for runner in run.updaters if runner.phase.is_due(state.step)]
+        pending = []
+        for runner in due:
+            with runner.running(window):
+                pending.append(runner.update(window))
+        outcomes = [runner.finish(one) for runner, one in zip(due, pending, strict=True)]
+        if outcomes:
+            tally = outcomes[-1].tally | {"tokens": outcomes[0].tally["tokens"]}
         else:
-            flags = self.world.sum([*run.data.counts(window), *control.flags()])
-        counts = Counts(*flags[: len(Counts._fields)])
-        control.accept(flags[len(counts) :])
-        pass_is_over = run.data.advance(window, counts)
-        for updater, totals in updates.items():
-            updater.guard.record(totals.skip_reason, totals.loss, state.step)
+            own = {**window.counts, "tokens": run.feeder.tokens(window), **control.flags()}
+            tally = world.sum_by_name(self.world, own)
+        control.accept(tally)
+        pass_is_over, samples = run.data.commit(window, tally), int(tally["samples"])
+        for runner, outcome in zip(due, outcomes, strict=True):
+            runner.context.guard.record(outcome.skip_reason, outcome.loss, state.step)
 
         # The step counts as skipped if any phase's update was refused, or if none had a loss.
-        reasons = {totals.skip_reason for totals in updates.values()}
+        reasons = {outcome.skip_reason for outcome in outcomes}
         skipped = reasons == {NO_LOSS} or bool(reasons - {None, NO_LOSS})
-        control.count_step(int(counts.samples), counts.tokens, skipped, bool(reasons - {NO_LOSS}))
+        control.count_step(samples, tally["tokens"], skipped, bool(reasons - {NO_LOSS}))
         self.__step_schedulers(run, "step")
         per_epoch = self.config.steps_per_epoch
         if state.epoch_step >= per_epoch if per_epoch else pass_is_over:
@@ -288,13 +285,17 @@ class Trainer:
         if self.config.schedules:
             run.schedules.apply(state, after_step=True)
         if run.ema:
-            moved = [u.optimizer for u, totals in updates.items() if totals.skip_reason is None]
+            moved = [
+                r.context.optimizer
+                for r, o in zip(due, outcomes, strict=True)
+                if o.skip_reason is None
+            ]
             if any(run.ema.follows(optimizer.params) for optimizer in moved):
-                run.ema.update(state.step, int(counts.samples), state.samples)
+                run.ema.update(state.step, samples, state.samples)
             if control.copy_back.due():
                 run.ema.copy_back()
                 control.copy_back.done()
-        run.metrics.count_step(counts.samples, counts.tokens, window.began, window.ready)
+        run.metrics.count_step(samples, tally["tokens"], window.began, window.ready)
 
     def __end_epoch(self, run: Run) -> None:
         self.state.epoch += 1
@@ -432,7 +433,7 @@ class Trainer:
             def step() -> None:
                 window = run.data.next_window()
                 assert window is not None
-                self.__advance(run, window, {u: u.run(window) for u in run.updaters if u.is_due()})
+                self.__step(run, window)
 
             with run.data.reader.snapshot():
                 yield run, step

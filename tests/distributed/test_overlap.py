@@ -83,7 +83,7 @@ def as_on_an_accelerator(strategy, queued):
 
     model, kinds = mlp(noisy=True), set()
     model[0].extra = nn.Parameter(torch.ones(2, dtype=torch.float64))
-    note = hook(on_step_end=lambda t: kinds.update(type(t._treadle.run.updaters[0]).__mro__))
+    note = hook(on_step_end=lambda t: kinds.add(type(t._treadle.run.updaters[0].update.apply)))
     options = {"grad_clip": 0.5, "accumulate": 2, "optimizer": {"eps": 1e-3}, "seed": 0}
     options |= strategy_options(strategy) | {"max_epochs": 3}
     with mock.patch.object(Strategy, "__init__", pretend):
@@ -123,9 +123,9 @@ def test_buckets_follow_the_order_of_gradients_from_the_second_step_and_after_a_
 @pytest.mark.parametrize("strategy", ["ddp", "allreduce"])
 def test_update_that_the_device_judges_equals_one_that_the_host_does(outcomes, strategy):
     (usual, skipped, kinds), _ = outcomes[strategy, False]
-    assert skipped == 1 and "QueuedUpdater" not in kinds
+    assert skipped == 1 and "OnDevice" not in kinds
     for queued, skipped, kinds in outcomes[strategy, True]:
-        assert skipped == 1 and "QueuedUpdater" in kinds and distance(queued, usual) < 1e-9
+        assert skipped == 1 and "OnDevice" in kinds and distance(queued, usual) < 1e-9
 
 
 def test_rank_that_waits_long_says_for_what(outcomes):

@@ -158,7 +158,36 @@ def test_step_that_does_not_return_the_terms_is_refused(output, message):
             return output(super().train_step(batch))
 
     with pytest.raises(ConfigError, match=message):
-        make(Wrong, train=DataLoader(token_points(13), 13)).fit()
+        make(Wrong, train=DataLoader(token_points(13), 13), micro_batch=7).fit()
+
+
+class Watching(SupervisedTrainer):
+    def train_step(self, batch):
+        self.log("rows", len(batch[0]))
+        return super().train_step(batch)
+
+
+class Adding(SupervisedTrainer):
+    def train_step(self, batch):
+        values = super().train_step(batch)
+        values["loss"] += self.model.bias.sum()
+        return values
+
+
+def test_counts_stay_right_when_a_step_is_overridden():
+    assert_like_one_batch("several", supervised("several", Watching, accumulate=6))
+
+
+def test_loss_that_an_override_has_changed_is_trained_whole_or_refused():
+    def bias(cls, batch_size):
+        model, x, y = tagged()
+        data, given = DataLoader(TensorDataset(x, y), batch_size), {"loss": LOSSES["several"]}
+        make(cls, model, data, given=given, accumulate=6, **ONE_STEP).fit()
+        return model.bias
+
+    assert torch.allclose(bias(Adding, 12), bias(SupervisedTrainer, 12) - 1, rtol=0, atol=1e-12)
+    with pytest.raises(ConfigError, match="means over different counts"):
+        bias(Adding, 2)
 
 
 def on_ranks(strategy):

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from treadle.compute.modules import Modules
-from treadle.distributed.collectives import as_real
+from treadle.distributed.collectives import as_real, equalize
+from treadle.distributed.world import World
 from treadle.system import torch_private
 from treadle.system.snapshot import Snapshot
 
@@ -23,8 +24,8 @@ class BufferBackup:
     compared with its copy now and then.
     """
 
-    def __init__(self, modules: Modules) -> None:
-        self._modules = modules
+    def __init__(self, modules: Modules, world: World, averages: bool) -> None:
+        self._modules, self._world, self._averages = modules, world, averages
         self._places: list[tuple[Any, str]] = []
         self._live: list[Tensor] = []
         self._copies: list[Tensor] = []
@@ -32,7 +33,7 @@ class BufferBackup:
         self._constant: dict[int, object] = {}
         self._taken = 0
         #: Those that must stay finite. A mask holds -inf on purpose, as does a new observer.
-        self._finite: list[int] = []
+        self.finite: list[int] = []
 
     def take(self) -> None:
         if not self._modules.buffer_places:
@@ -43,7 +44,7 @@ class BufferBackup:
         if list(map(_form, live)) != list(map(_form, self._copies)):
             self._copies = [tensor.detach().clone() for tensor in live]
             self._constant, self._taken = {}, 0
-            self._finite = [index for index, tensor in enumerate(live) if _is_finite(tensor)]
+            self.finite = [index for index, tensor in enumerate(live) if _is_finite(tensor)]
         elif self._taken % _UPDATES_BETWEEN_COMPARISONS == 1:
             self._constant = {
                 index: torch_private.version(tensor)
@@ -77,30 +78,36 @@ class BufferBackup:
                 tensor.data = torch.empty_like(copy)
         _copy(live, copies)
 
+    def settle(self, keep: bool) -> None:
+        """A skipped update leaves them as they were. After any other, all ranks get the same."""
+        if not keep:
+            self.restore()
+        elif self._world.size > 1:
+            equalize(list(self._modules.buffers().values()), self._averages)
+
     def watched(self) -> list[tuple[Any, str]]:
         """The places of those that must stay finite."""
         self._forget_written()
-        return [self._places[index] for index in self._finite if index not in self._constant]
+        return [self._places[index] for index in self.finite if index not in self._constant]
 
     def nan_if_spoilt(self) -> Tensor | None:
         """Zero, or NaN if the forward has left one that was finite no longer so."""
-        if not self._finite:
-            return None
         now = [getattr(*place) for place in self.watched()]
         real = [as_real(tensor.detach()) for tensor in now if tensor is not None and tensor.numel()]
         return torch.stack(torch_private.norms(real, math.inf)).max() * 0 if real else None
 
-    def can_restore_on_device(self) -> bool:
+    def can_settle_on_device(self) -> bool:
         """Not if a forward has given one another shape."""
         now = [getattr(*place) for place in self._places]
         return list(map(_form, now)) == list(map(_form, self._copies))
 
     @torch.no_grad()
-    def restore_where(self, condition: Tensor) -> None:
-        """Without waiting to learn whether the condition holds."""
+    def settle_on_device(self, skipped: Tensor) -> None:
+        """Without waiting to learn whether the update was skipped."""
         self._live = [getattr(*place) for place in self._places]
         for tensor, copy in zip(*self._changing(), strict=True):
-            tensor.copy_(torch.where(condition, copy, tensor))
+            tensor.copy_(torch.where(skipped, copy, tensor))
+        self.settle(keep=True)
 
 
 def _is_finite(tensor: Tensor) -> bool:

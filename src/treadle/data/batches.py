@@ -129,20 +129,21 @@ def sample_count(batch: Any) -> int | None:
     return lengths.pop() if len(lengths) == 1 else None
 
 
-def weight_of(batch: Any, batch_weight: Callable[[Any], Any]) -> Weight:
-    """One that is 0 for every term is plain 0."""
-    given = batch_weight(batch)
-    if type(given) is not int and isinstance(given, Mapping):
-        weights = {str(name): _checked_weight(weight) for name, weight in given.items()}
-        return weights if any(weights.values()) else 0.0
-    return _checked_weight(given)
+def checked_weight(given: Any) -> Weight:
+    """From what `batch_weight` has returned. One that is 0 for every term is plain 0."""
+    if type(given) is int and given >= 0:
+        return float(given)
+    if not isinstance(given, Mapping):
+        return _as_weight(given)
+    weights = {str(name): _as_weight(weight) for name, weight in given.items()}
+    return weights if any(weights.values()) else 0.0
 
 
 def first_weight(weight: Weight) -> float:
     return next(iter(weight.values())) if isinstance(weight, dict) else weight
 
 
-def _checked_weight(given: Any) -> float:
+def _as_weight(given: Any) -> float:
     try:
         weight = float(given)
     except (TypeError, ValueError, RuntimeError):

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from treadle.config import TrainConfig
 from treadle.data import batches
@@ -11,7 +11,8 @@ from treadle.data.fingerprints import Fingerprints
 from treadle.data.opening import deal
 from treadle.data.read_ahead import ReadAhead, checksums
 from treadle.data.readers import Loaded, Reader
-from treadle.data.transfer import Transfer
+from treadle.data.source import Window
+from treadle.distributed.reducers import Tally
 from treadle.distributed.watchdog import waits_are_for
 from treadle.distributed.world import World, is_counted, raise_together
 from treadle.errors import ConfigError, annotate
@@ -20,42 +21,8 @@ from treadle.state import State
 log = logging.getLogger(__name__)
 
 
-class Counts(NamedTuple):
-    """What a window amounts to. The ranks' counts are summed along with the gradients."""
-
-    samples: float
-    tokens: float
-    #: How far it advances the position.
-    length: float
-    #: Whether the pass has batches left after it, or may have.
-    more: float
-    #: Whether the loader has raised in the next window; and whether that is to be dropped.
-    fails_next: float
-    drops_next: float
-
-
-class Piece(NamedTuple):
-    """A batch or a slice of one, on the host."""
-
-    batch: Any
-    weight: Any
-    #: The batch's place among those of all ranks.
-    number: int
-
-
-class Window(NamedTuple):
-    """This rank's batches for one step: `accumulate` of them, or fewer at the end of a pass."""
-
-    loaded: list[Loaded]
-    #: Without its tokens, which are known only once it is weighed.
-    counts: Counts
-    #: When its loading began and ended, by `time.perf_counter`.
-    began: float
-    ready: float
-
-
 class DataStream:
-    """Gives windows. `overlaps` says that the host is free to load while the device computes."""
+    """The `Source` for a loader. `overlaps` says that it may load while the device computes."""
 
     def __init__(
         self,
@@ -64,20 +31,16 @@ class DataStream:
         state: State,
         world: World,
         batch_weight: Callable[[Any], Any],
-        transfer: Transfer,
         overlaps: bool,
     ) -> None:
         self.reader = reader
         self._config, self._state, self._world = config, state, world
-        self._batch_weight, self._transfer, self._overlaps = batch_weight, transfer, overlaps
-        #: The most samples in a micro-batch. `on_oom: split` lowers it.
-        self.micro_batch = config.micro_batch
+        self._batch_weight, self._overlaps = batch_weight, overlaps
         self._may_read_ahead = config.read_ahead
         self._drops_last = config.drop_last_step
         self._own_share = deal(config, reader, world)
         self._is_counted = is_counted(world)
         self.fingerprints = Fingerprints(world)
-        self._tokens: float | None = None
         #: The batches of the latest window.
         self.latest: list[Loaded] = []
         self._pass_number = 0
@@ -94,13 +57,8 @@ class DataStream:
         self._pass: ReadAhead | None = None
         self._has_window = False
         self._checked: Reader | None = None
-        #: The latest window's slices by their size; and its batches on the device, by their id.
-        self._slices: dict[int | None, list[tuple[Any, int]]] = {}
-        self._placed: dict[int, Any] = {}
-        self._placed_ahead: dict[int, Any] = {}
 
     def next_window(self) -> Window | None:
-        """None if the epoch turns out to be over without another step."""
         began = time.perf_counter()
         while not (self._has_window or self._find_window()):
             if not self._config.steps_per_epoch:
@@ -110,8 +68,6 @@ class DataStream:
         if self._pass.fails_within(size):
             raise self._annotated_failure()
         self.latest = self._pass.take(size)
-        self._slices, self._placed, self._placed_ahead = {}, self._placed_ahead, {}
-        self._tokens = None
         fails_next = drops_next = False
         if self._reads_ahead() and (self._world.size > 1 or self._drops_last):
             # The ranks learn with this step's gradients whether all can take another.
@@ -123,8 +79,14 @@ class DataStream:
         for loaded in self.latest:
             samples += loaded.samples or self._count_samples(loaded.batch)
             length += loaded.length
-        counts = Counts(samples, 0, length, self._pass.has_more(), fails_next, drops_next)
-        return Window(self.latest, counts, began, time.perf_counter())
+        counts: Tally = {
+            "samples": samples * self._is_counted,
+            "length": length * self._is_counted,  # How far it advances the position.
+            "more": self._pass.has_more(),
+            "fails_next": fails_next,  # The loader has raised in the next window.
+            "drops_next": drops_next,
+        }
+        return Window(self.latest, size, counts, began, time.perf_counter())
 
     def window_size(self) -> int:
         """This rank's batches in a full window."""
@@ -139,75 +101,35 @@ class DataStream:
             return waiting is not None
         return any(full and (loaded.samples or full) < full for loaded in waiting)
 
-    def counts(self, window: Window) -> list[float]:
-        """The fields of `Counts`. The tokens are those that the first phase has weighed."""
-        if self._tokens is None:
-            self.micro_batches(window)
-        samples, _, length, *rest = window.counts
-        amounts = [samples, self._tokens or 0, length] if self._is_counted else [0, 0, 0]
-        return [*amounts, *rest]
-
-    def load_next_window(self) -> None:
-        """For the time in which the device works. A second call does nothing.
-
-        Only its first batch is placed, to save memory: each other is copied beside the one before.
-        """
-        if not (self._overlaps and self._pass and self._reads_ahead()):
-            return
+    def prefetch(self) -> Loaded | None:
+        if not (self._pass and self._reads_ahead()):
+            return None
         self._pass.fill(self.window_size() * (2 if self._world.size > 1 else 1))
-        runs_whole = self.micro_batch is None and self._config.on_oom == "raise"
-        if runs_whole and self._pass.waiting and not self._placed_ahead:
-            batch = self._pass.waiting[0].batch
-            self._placed_ahead[id(batch)] = self._transfer(batch)
+        return next(iter(self._pass.waiting), None)
 
     def _reads_ahead(self) -> bool:
         """Never into the next epoch, since `on_epoch_start` may change the data."""
         config = self._config
         return bool(self._may_read_ahead) and self._state.epoch_step + 1 != config.steps_per_epoch
 
-    def micro_batches(self, window: Window) -> list[Piece]:
-        """The window's batches, in slices of `micro_batch` if that is set, with their weights."""
-        most = self.micro_batch
-        if most not in self._slices:
-            self._slices[most] = [
-                (x, one.number) for one in window.loaded for x in batches.split(one.batch, most)
-            ]
-        found = []
-        for piece, number in self._slices[most]:
-            # A mean over nothing is NaN, so a piece without weight is never run.
-            if weight := batches.weight_of(piece, self._batch_weight):
-                found.append(Piece(piece, weight, number))
-        if self._tokens is None:
-            self._tokens = sum([batches.first_weight(piece.weight) for piece in found])
-        return found
-
-    def place(self, batch: Any, keep: bool) -> Any:
-        """A micro-batch on the device. With `keep`, each call gets a copy of one transfer."""
-        placed = self._placed.pop(id(batch)) if id(batch) in self._placed else self._transfer(batch)
-        if not keep:
-            return placed
-        self._placed[id(batch)] = placed
-        return batches.clone(placed)
-
     def restart_workers(self) -> None:
         """Persistent ones hold a copy of the dataset from before a hook changed it."""
         if self._pass is None:
             self.reader.close()
 
-    def free_device(self) -> None:
-        self._placed = {}
-
-    def advance(self, window: Window, everyones: Counts) -> bool:
-        """Count a window as consumed. Returns whether that is known to end the pass."""
+    def commit(self, window: Window, tally: Tally) -> bool:
         assert self._pass is not None
-        self._position += int(everyones.length if self.reader.shared else window.counts.length)
+        own = sum([loaded.length for loaded in window.loaded])
+        self._position += int(tally["length"]) if self.reader.shared else own
         self._finished = not self._pass.has_more()
-        self._loader_state = self._pass.loader_state()
-        self._has_window = self._reads_ahead() and not everyones.fails_next
-        over = self._finished if self._world.size == 1 else not everyones.more
-        if over or everyones.drops_next:
+        self._loader_state = self._pass.loader_state() if self.reader.stateful else None
+        self._has_window = self._reads_ahead() and not tally["fails_next"]
+        over = tally["drops_next"] or (
+            self._finished if self._world.size == 1 else not tally["more"]
+        )
+        if over:
             self._leave_pass()
-        return bool(over or everyones.drops_next)
+        return bool(over)
 
     def _leave_pass(self) -> None:
         self._loader_state = self.reader.loader_state()
@@ -216,7 +138,7 @@ class DataStream:
     def _count_samples(self, batch: Any) -> int:
         count = batches.sample_count(batch)
         if count is None:
-            return round(batches.first_weight(batches.weight_of(batch, self._batch_weight)))
+            return round(batches.first_weight(batches.checked_weight(self._batch_weight(batch))))
         return count
 
     def _end_pass(self) -> None:
@@ -317,7 +239,6 @@ class DataStream:
         if self._pass is not None:
             self.reader.give_back(self._pass.waiting)
         self._pass, self._has_window = None, False
-        self._placed, self._placed_ahead = {}, {}
         self.reader.close()
 
     def state_dict(self) -> dict[str, Any]:

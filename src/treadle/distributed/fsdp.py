@@ -21,7 +21,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from treadle.config import Interval
 from treadle.config.options import DistributedConfig
 from treadle.distributed import mesh
-from treadle.distributed.reducers import AllReduce, Flags, Losses, Totals, squared_shards
+from treadle.distributed.reducers import AllReduce, Losses, Tally, Totals, squared_shards
 from treadle.distributed.stored import whole
 from treadle.distributed.world import World
 from treadle.errors import ConfigError, listing
@@ -201,9 +201,9 @@ class Sharded(AllReduce):
         self._in_lockstep = self.options.same_blocks and most == -fewest
         return int(most)
 
-    def reduce(self, params: list[Tensor], losses: Losses, scale: float, flags: Flags) -> Totals:
+    def finish(self, params: list[Tensor], losses: Losses, scale: float, tally: Tally) -> Totals:
         self._in_lockstep = False
-        return super().reduce(params, losses, scale, flags)
+        return super().finish(params, losses, scale, tally)
 
     def close(self) -> None:
         self._in_lockstep = False

@@ -1,8 +1,9 @@
 """Packs a step's totals and flags into a tensor that is all-reduced along with the gradients.
 
-That saves a second all-reduce. But a gradient bucket is summed in float32, and DDP also divides it,
-which would round a float64. So each rank writes its numbers as 16-bit digits into slots of its own,
-where the other ranks add only zeros, and the sum over ranks is taken after unpacking.
+That saves a second all-reduce, which over gloo makes a small step half as long again, even when it
+is asynchronous. But a gradient bucket is summed in float32, and DDP also divides it, which would
+round a float64. So each rank writes its numbers as 16-bit digits into slots of its own, where the
+other ranks add only zeros, and the sum over ranks is taken after unpacking.
 """
 
 from collections.abc import Sequence

@@ -3,9 +3,8 @@
 import contextlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -20,50 +19,49 @@ from treadle.system.torch_private import is_sharded, local
 
 #: Each micro-batch's mean loss, still on the device, with its weight.
 Losses = Sequence[tuple[Tensor, float]]
-Flags = list[float]
+#: Numbers that the ranks sum along with the gradients. All must have the same names in one order.
+Tally = dict[str, float]
 
 
-@dataclass(slots=True)
-class Totals:
-    """What came of an update, over all micro-batches and ranks. Every rank has the same.
+class Totals(NamedTuple):
+    """The sums over all micro-batches and ranks. Every rank has the same.
 
-    Until `read`, any of the numbers may be a tensor that the device has yet to compute.
+    Any of the numbers may be a tensor that the device has yet to compute.
     """
 
-    #: The window's counts and `Control.flags`, summed over the ranks.
-    flags: Any
-    weight: Any = 0.0
-    loss: Any = 0.0
-    grad_norm: Any = 0.0
+    tally: Tally
+    weight: Any
+    loss: Any
+    grad_norm: Any
     #: What the gradients still have to be multiplied by, to be those of the mean loss.
-    unscale: Any = 1.0
-    #: Why the weights were left alone, if they were.
-    skip_reason: str | None = None
+    unscale: Any
+    #: The values of `tally`, while that still has this rank's own.
+    summed: Tensor | None = None
     #: The parameters that this rank gave no gradient, and how many ranks gave each of them one.
     unused: Sequence[Tensor] = ()
-    users: Any = ()
+    users: Tensor | None = None
 
     @staticmethod
-    def of(flags: Any, weight: Any, loss: Any, norm: Any, scale: float) -> "Totals":
+    def of(tally: Tally, weight: Any, loss: Any, norm: Any, scale: float) -> "Totals":
         """`loss` is the sum of weight times loss, and `norm` is of its gradient times `scale`."""
         divisor = weight + (weight == 0)
         unscale = 1 / (divisor * scale)
-        return Totals(flags, weight, loss / divisor, norm * unscale, unscale)
+        return Totals(tally, weight, loss / divisor, norm * unscale, unscale)
 
-    def read(self) -> None:
-        """Turn the tensors into numbers. This is an update's one wait for the device."""
-        if not isinstance(self.loss, Tensor):
-            return
-        fields = {name: getattr(self, name) for name in Totals.__slots__}
+    def read(self) -> "Totals":
+        """In plain numbers, with one wait for the device. It drops gradients that no rank has."""
+        fields: dict[str, Any] = self._asdict()
         unread = {name: value for name, value in fields.items() if isinstance(value, Tensor)}
         # NCCL's collectives are only queued, so this is where a rank waits for a late one.
-        with waiting if isinstance(self.flags, Tensor) else contextlib.nullcontext():
-            values = iter(torch.hstack(list(unread.values())).tolist())
+        with contextlib.nullcontext() if self.summed is None else waiting:
+            values = iter(torch.hstack(list(unread.values())).tolist() if unread else ())
         for name, tensor in unread.items():
-            setattr(self, name, list(islice(values, len(tensor))) if tensor.ndim else next(values))
-        for param, users in zip(self.unused, self.users, strict=True):
+            fields[name] = list(islice(values, len(tensor))) if tensor.ndim else next(values)
+        for param, users in zip(self.unused, fields["users"] or (), strict=True):
             if not users:
                 param.grad = None  # Or weight decay and momentum would move it.
+        tally = dict(zip(self.tally, fields["summed"] or self.tally.values(), strict=True))
+        return Totals(tally, *(fields[name] for name in ("weight", "loss", "grad_norm", "unscale")))
 
 
 class Reducer:
@@ -71,7 +69,7 @@ class Reducer:
 
     begin(phase, params)
     backward(loss, coefficient, last), as often as passes() says
-    reduce(params, losses, scale, flags)
+    finish(params, losses, scale, tally)
     """
 
     name = "single"
@@ -94,17 +92,17 @@ class Reducer:
         if loss is not None:
             loss.backward(None if coefficient == 1 else torch.full_like(loss, coefficient))
 
-    def reduce(self, params: list[Tensor], losses: Losses, scale: float, flags: Flags) -> Totals:
+    def finish(self, params: list[Tensor], losses: Losses, scale: float, tally: Tally) -> Totals:
         """Sum the gradients and the numbers over the ranks, without waiting for the device."""
         norms = _norms([param.grad for param in params])
         weight = sum([weight for _, weight in losses])
         device = params[0].device
         if not params[0].is_cpu and backends.is_accelerator(device):
-            return Totals.of(flags, weight, _weighted(losses, device), _joint(norms, device), scale)
+            return Totals.of(tally, weight, _weighted(losses, device), _joint(norms, device), scale)
         # Python's arithmetic is quicker, where there is nothing to wait for.
         values = _read([loss for loss, _ in losses] + norms)
         weighted = [value * weight for value, (_, weight) in zip(values, losses, strict=False)]
-        return Totals.of(flags, weight, sum(weighted), math.hypot(*values[len(losses) :]), scale)
+        return Totals.of(tally, weight, sum(weighted), math.hypot(*values[len(losses) :]), scale)
 
     def state_dict(self) -> dict[str, Any]:
         """Whatever decides the order in which gradients are added."""
@@ -176,12 +174,12 @@ class AllReduce(Reducer):
         #: What this class's own sums over ranks are divided by.
         self.sum_divisor = 1
 
-    def reduce(self, params: list[Tensor], losses: Losses, scale: float, flags: Flags) -> Totals:
+    def finish(self, params: list[Tensor], losses: Losses, scale: float, tally: Tally) -> Totals:
         device = params[0].device
         if not is_counted(self.world.data):  # A NaN still comes through.
             losses = [(loss * 0, 0.0) for loss, _ in losses]
         on_device = torch.stack([_weighted(losses, device), squared_shards(params, self.world)])
-        on_host = [sum(weight for _, weight in losses), *flags]
+        on_host = [sum(weight for _, weight in losses), *tally.values()]
         used = self.used(params)
         packed = packing.pack(params, self.world, on_device, on_host, used)
         with waiting:
@@ -191,11 +189,12 @@ class AllReduce(Reducer):
         weighted_loss, squares, weight = sums[:3]
         whole = _joint(_norms([param.grad for param in params if not is_sharded(param)]), device)
         norm = torch.hypot(squares.sqrt(), whole.to(sums.device).to(sums.dtype))
-        totals = Totals.of(sums[3 : 3 + len(flags)], weight, weighted_loss, norm, scale)
-        if places := [index for index, is_used in enumerate(used) if not is_used]:
-            totals.unused = [params[index] for index in places]
-            totals.users = torch.stack([users[index] for index in places])
-        return totals
+        places = [index for index, is_used in enumerate(used) if not is_used]
+        return Totals.of(tally, weight, weighted_loss, norm, scale)._replace(
+            summed=sums[3 : 3 + len(tally)],
+            unused=[params[index] for index in places],
+            users=torch.stack([users[index] for index in places]) if places else None,
+        )
 
     def used(self, params: list[Tensor]) -> list[bool]:
         """Which parameters got a gradient from this rank."""

@@ -158,6 +158,10 @@ def host_group() -> Any:
     return current()._control
 
 
+def sum_by_name(world: World, values: dict[str, float]) -> dict[str, float]:
+    return dict(zip(values, world.sum(list(values.values())), strict=True))
+
+
 def start_sum(world: World, values: Sequence[float]) -> Callable[[], list[float]]:
     """`world.sum`, which travels while the caller goes on. The result waits for it."""
     tensor = torch.tensor(values, dtype=torch.float64, device="cpu") * is_counted(world)

@@ -14,6 +14,8 @@ from torch import nn
 from treadle.checkpoint import attributes
 from treadle.checkpoint.folder import Start, find_start
 from treadle.compute import precision
+from treadle.compute.buffers import BufferBackup
+from treadle.compute.feeder import Feeder
 from treadle.compute.strategy import Strategy
 from treadle.config import edits, make_config
 from treadle.config.traits import traits_of
@@ -34,16 +36,20 @@ from treadle.loop.monitor import Monitor
 from treadle.loop.run import Run
 from treadle.optim import given, schedules
 from treadle.optim.ema import Ema
-from treadle.optim.fusing import can_skip_on_device, has_sparse_gradients
+from treadle.optim.fusing import has_sparse_gradients
 from treadle.optim.optimizers import OptimizerAdapter
 from treadle.optim.phase import Phase
 from treadle.optim.schedulers import SchedulerRules, attach_schedulers
-from treadle.optim.updater import Updater
 from treadle.reporting import progress
 from treadle.reporting.loggers import make_loggers
 from treadle.reporting.metrics import MetricLogger
-from treadle.system import backends, devices, signals
+from treadle.system import devices, signals
+from treadle.system.seeding import PhaseSeeds
 from treadle.system.snapshot import Snapshot
+from treadle.update.compose import compose
+from treadle.update.guard import Guard
+from treadle.update.pieces import PhaseContext
+from treadle.update.runner import PhaseRunner
 
 if TYPE_CHECKING:
     from treadle.trainer import Trainer
@@ -195,7 +201,7 @@ def _build_run(
         trainer.model.train()
 
     reader, weigh = open_train_reader(trainer), trainer.batch_weight
-    data = DataStream(reader, config, state, world.data, weigh, strategy.place, strategy.queues)
+    data = DataStream(reader, config, state, world.data, weigh, strategy.queues)
     stack.callback(data.close)
     opening.check_not_empty(data.reader, world.data)
     length = kept.length = opening.measure_run(config, data.reader, world.data)
@@ -227,27 +233,30 @@ def _build_run(
     one_backward = len(phases) == 1 and not phases[0].has_closure
     reducer = strategy.make_reducer(one_backward and not has_sparse_gradients(trainer.model))
     stack.callback(reducer.close)
-    updaters = [
-        _updater_class(phase, strategy, "before_update" in own_hooks)(
+    reuses = len(phases) > 1 or phases[0].has_closure
+    feeder = Feeder(data, strategy, reducer, trainer.batch_weight, length.step_samples or 1, reuses)
+    stack.callback(feeder.free_device)
+    updaters, ranks = [], (world.data.rank, world.data.size)
+    for index, phase in enumerate(phases):
+        context = PhaseContext(
             phase=phase,
-            index=index,
-            phase_count=len(phases),
-            optimizer=adapters[id(phase.optimizer)],
+            is_only_phase=len(phases) == 1,
+            config=config,
             strategy=strategy,
+            feeder=feeder,
+            optimizer=adapters[id(phase.optimizer)],
             reducer=reducer,
-            data=data,
+            guard=Guard(phase.name, config, world.is_main, bool(strategy.modules.buffer_places)),
+            buffers=BufferBackup(strategy.modules, world, config.distributed.buffers == "average"),
+            seeds=PhaseSeeds(kept.seed, state, (index, len(phases)), ranks, trainer.device),
             metrics=kept.metrics,
-            state=state,
-            seed=kept.seed,
-            train_step=strategy.wrap(phase.embed or trainer.train_step),
-            before_update=before_update if "before_update" in own_hooks else None,
-            control_flags=control.flags,
-            usual_weight=length.step_samples or 1,
-            ema=ema,
-            scheduled=trainer.scheduled,
+            flags=control.flags,
         )
-        for index, phase in enumerate(phases)
-    ]
+        hook = before_update if "before_update" in own_hooks else None
+        update = compose(
+            context, trainer.train_step, hook, state=state, scheduled=trainer.scheduled, ema=ema
+        )
+        updaters.append(PhaseRunner(context, update, state))
     twice = any(phase.double_backward for phase in phases)
     kept.evaluator = Evaluator(
         trainer, strategy, kept.metrics, own_hooks, ema, kept.seed, twice, optimizers, in_run=True
@@ -262,6 +271,7 @@ def _build_run(
         state=state,
         control=control,
         data=data,
+        feeder=feeder,
         strategy=strategy,
         updaters=updaters,
         optimizers=optimizers,
@@ -290,33 +300,6 @@ def _build_phases(trainer: "Trainer", strategy: Strategy) -> list[Phase]:
         for group in (group for phase in phases for group in phase.optimizer.param_groups):
             group["params"][:] = map(strategy.sharded.current, group["params"])
     return phases
-
-
-def _updater_class(phase: Phase, strategy: Strategy, has_hook: bool) -> type[Updater]:
-    """Each kind overrides some stages of the update, so several can be combined."""
-    kinds: list[type[Updater]] = []
-    if strategy.config.compile == "step":
-        from treadle.optim.compiled import CompiledUpdater
-
-        kinds.append(CompiledUpdater)
-    if strategy.config.on_oom != "raise":
-        from treadle.optim.out_of_memory import RecoveringUpdater
-
-        kinds.append(RecoveringUpdater)
-    if phase.has_closure:
-        from treadle.optim.closure import ClosureUpdater
-
-        kinds.append(ClosureUpdater)
-    on_device = strategy.queues and backends.has_float64(strategy.device) and not has_hook
-    if on_device and not phase.closure and can_skip_on_device(phase.optimizer):
-        from treadle.optim.queued import QueuedUpdater
-
-        kinds.append(QueuedUpdater)
-    if phase.joint_loss is not None:
-        from treadle.optim.gradient_cache import CachingUpdater
-
-        kinds.append(CachingUpdater)
-    return type("Updater", (*kinds, Updater), {}) if kinds else Updater
 
 
 def _build_ema(trainer: "Trainer", stack: ExitStack) -> Ema | None:

@@ -64,7 +64,7 @@ class Contents:
         self.facts = {
             "device": trainer.device.type,
             "world_size": trainer.world.size,
-            "strategy": run.updaters[0].reducer.name,
+            "strategy": run.updaters[0].context.reducer.name,
             "batch_size": run.data.reader.batch_size,
             "global_batch": length.step_samples,
             "samples_per_pass": length.pass_samples,
@@ -95,9 +95,11 @@ class Contents:
             "stop_reason": None if control.signal else control.stop_reason(),
             "config": self.config,
             "facts": self.facts,
-            "guards": {updater.phase.name: updater.guard.state_dict() for updater in run.updaters},
-            "rates": {u.prefix: to_plain(u.rates) for u in run.updaters if u.rates},
-            "micro_batch": [self.config["micro_batch"], run.data.micro_batch],
+            "guards": {
+                updater.phase.name: updater.context.guard.state_dict() for updater in run.updaters
+            },
+            "rates": {u._prefix: to_plain(u._rates) for u in run.updaters if u._rates},
+            "micro_batch": [self.config["micro_batch"], run.feeder.micro_batch],
             "epoch_start": control.epoch_start,
             **{key: trigger.state_dict() for key, trigger in self._triggers.items()},
             "monitor": control.monitor.state_dict(),
@@ -121,7 +123,7 @@ class Contents:
                 checkpoint["model"] = _copied(module_state(self._trainer.model))
         if self._frozen:
             self._frozen.leave_out(checkpoint, alone)
-        if order := run.updaters[0].reducer.state_dict():
+        if order := run.updaters[0].context.reducer.state_dict():
             checkpoint["gradient_order"] = order
         edited = self.edits.state_dict()
         if edited or "on_fit_start" in run.hooks or "on_epoch_start" in run.hooks:
@@ -205,7 +207,7 @@ class Contents:
         length_changed = self._restore_position(saved, in_place)
         configured, found = saved["micro_batch"]
         if configured == self.config["micro_batch"] and self.config["on_oom"] == "split":
-            run.data.micro_batch = found
+            run.feeder.micro_batch = found
 
         # Before the weights, as it may write to a view of one.
         extra = attributes.placed_extra(saved["extra"], saved["extra_on_device"], device)
@@ -307,12 +309,12 @@ class Contents:
                 states[name], optimizer, position, unscheduled, length_changed
             )
         ]
-        run.updaters[0].reducer.load_state_dict(saved.get("gradient_order", {}))
+        run.updaters[0].context.reducer.load_state_dict(saved.get("gradient_order", {}))
         for updater in run.updaters:
-            updater.take_up_parameters()
-            updater.rates = saved["rates"].get(updater.prefix, [])
+            updater.refresh()
+            updater._rates = saved["rates"].get(updater._prefix, [])
             if updater.phase.name in saved["guards"]:
-                updater.guard.load_state_dict(saved["guards"][updater.phase.name])
+                updater.context.guard.load_state_dict(saved["guards"][updater.phase.name])
         if run.ema and saved["ema"]:
             run.ema.load(saved["ema"], saved["ema_state"]["updates"])
         elif run.ema:

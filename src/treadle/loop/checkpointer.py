@@ -104,7 +104,7 @@ class Checkpointer:
             wanted = self._done() != self._done_when_saved
         else:
             # While updates are being skipped, a checkpoint would hold nothing new.
-            troubled = any(updater.guard.bad_in_a_row for updater in self._run.updaters)
+            troubled = any(updater.context.guard.bad_in_a_row for updater in self._run.updaters)
             routine = control.save.due() and not troubled
             is_last = bool(control.signal or control.stop_reason())
             wanted = routine or is_last or self.ledger.is_among_best(step)
@@ -152,7 +152,7 @@ class Checkpointer:
         self.store.save(files.name_for(step), self._collect(), before_writing)
 
     def _health(self) -> Health:
-        guards = [updater.guard for updater in self._run.updaters]
+        guards = [updater.context.guard for updater in self._run.updaters]
         healthy = not any(guard.bad_in_a_row or guard.level.has_jumped() for guard in guards)
         return Health(healthy, steady=not any(guard.level.has_risen() for guard in guards))
 

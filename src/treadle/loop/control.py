@@ -9,7 +9,8 @@ from typing import Any
 from treadle.config import Interval, TrainConfig
 from treadle.config.length import limits
 from treadle.config.options import SetConfig
-from treadle.distributed.world import World
+from treadle.distributed.reducers import Tally
+from treadle.distributed.world import World, sum_by_name
 from treadle.loop.monitor import Monitor
 from treadle.state import COUNTER_OF_UNIT, State
 from treadle.system.signals import WATCHED, Signals
@@ -98,24 +99,27 @@ class Control:
 
     # Agreeing with the other ranks
 
-    def flags(self) -> list[float]:
-        elapsed = time.monotonic() - self._timed_until if self._world.is_main else 0.0
-        signalled = [self.signals.received == number for number in WATCHED]
-        wishes = self.wants_to_stop, self.wants_to_save, self.wants_to_keep
-        return [elapsed, *wishes, self.own_save_failed, *signalled]
+    def flags(self) -> Tally:
+        return {
+            "elapsed": time.monotonic() - self._timed_until if self._world.is_main else 0.0,
+            "stop": self.wants_to_stop,
+            "save": self.wants_to_save,
+            "keep": self.wants_to_keep,
+            "save_failed": self.own_save_failed,
+            **{name: self.signals.received == number for name, number in WATCHED.items()},
+        }
 
-    def accept(self, sums: Sequence[float]) -> None:
-        elapsed, stop, save, keep, save_failed, *signalled = sums
-        self._state.seconds += elapsed
-        self._timed_until += elapsed
-        self.stop_requested, self.save_failed = bool(stop), bool(save_failed)
-        self.save_requested, self.keep_requested = bool(save), bool(keep)
-        if any(signalled):
-            self.signal = next(n for n, ranks in zip(WATCHED, signalled, strict=True) if ranks)
+    def accept(self, sums: Tally) -> None:
+        self._state.seconds += sums["elapsed"]
+        self._timed_until += sums["elapsed"]
+        self.stop_requested, self.save_failed = bool(sums["stop"]), bool(sums["save_failed"])
+        self.save_requested, self.keep_requested = bool(sums["save"]), bool(sums["keep"])
+        if signalled := [number for name, number in WATCHED.items() if sums[name]]:
+            self.signal = signalled[0]
 
     def sync(self) -> None:
         """All-reduce the flags on their own, between steps."""
-        self.accept(self._world.sum(self.flags()))
+        self.accept(sum_by_name(self._world, self.flags()))
 
     # Counting
 

@@ -24,11 +24,11 @@ from treadle.loop.hooks import Hooks, overrides, plugins_of
 from treadle.loop.predictions import Predictions
 from treadle.optim.ema import Ema
 from treadle.optim.optimizers import OptimizerAdapter, evaluation_weights
-from treadle.plugins import Illustrated, Weighted
 from treadle.reporting.metrics import Means, MetricLogger, scalar
 from treadle.system import devices, seeding
 from treadle.system.signals import Interrupted, Signals, interruptible, until_signalled
 from treadle.system.snapshot import Snapshot
+from treadle.values import Illustrated, Weighted, is_sum_of_terms
 
 Visit = Callable[[Loaded, Any], None]
 # A batch is seeded by its number. These stand for what all ranks do alike.
@@ -182,24 +182,22 @@ class Evaluator:
 
     def _valid_step(self, batch: Any, means: Means) -> Any:
         """Add what the step returns and logs to `means`, and return its values."""
-        given = batches.weight_of(batch, self.trainer.batch_weight)
+        given = batches.checked_weight(self.trainer.batch_weight(batch))
         if not given:
             self.strategy.idle()
             return {}
         terms = given if isinstance(given, dict) else {}
         weight = batches.first_weight(given)
-        logged: list[Any] = []
-        with Snapshot().attributes([(self.metrics, "pending"), (self.metrics, "weight")]):
-            self.metrics.pending, self.metrics.weight = logged, weight
+        with self.metrics.capture() as logged:
             output = self._run(self.trainer.valid_step, batch)
         values = {} if output is None else output
         if not isinstance(values, Mapping):
             values = {"loss": output}
-        for name, value, own_weight in logged:
-            if name not in values and own_weight:
-                means.add(name, value, own_weight)
+        for name, value in logged:
+            if name not in values and weight:
+                means.add(name, value, weight)
         weights = terms | values.weights if isinstance(values, Weighted) else terms
-        sums_terms = "loss" not in values or "loss" in terms or isinstance(values, Weighted)
+        sums_terms = "loss" not in values or is_sum_of_terms(values, [n for n in terms if terms[n]])
         for name, value in values.items():
             if own_weight := weights.get(name, weight):  # A mean over nothing is NaN.
                 means.add(str(name), scalar(value, name), own_weight)

@@ -89,7 +89,7 @@ def _save(run: Run, checkpointer: Checkpointer, failed: FailedRanks, whole: bool
         return
     for updater in run.updaters:
         if updater.phase.name == state.phase:
-            updater.buffers.restore()
+            updater.context.buffers.restore()
     if together:
         path = checkpointer.rescue(alone=False)
     elif run.strategy.sharded:

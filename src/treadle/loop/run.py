@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from treadle.compute.feeder import Feeder
 from treadle.compute.strategy import Strategy
 from treadle.config.length import RunLength
 from treadle.data.readers import Reader
@@ -17,9 +18,9 @@ from treadle.optim.ema import Ema
 from treadle.optim.given import Given
 from treadle.optim.optimizers import OptimizerAdapter
 from treadle.optim.schedules import Schedules
-from treadle.optim.updater import Updater
 from treadle.reporting.metrics import MetricLogger
 from treadle.state import State
+from treadle.update.runner import PhaseRunner
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,10 @@ class Run:
     state: State
     control: Control
     data: DataStream
+    feeder: Feeder
     strategy: Strategy
     #: One for each phase.
-    updaters: list[Updater]
+    updaters: list[PhaseRunner]
     #: Fewer, if phases share one.
     optimizers: list[OptimizerAdapter]
     schedules: Schedules

@@ -85,7 +85,7 @@ def _follow_parameters(run: Run, epoch: int) -> None:
     for optimizer in run.optimizers:
         optimizer.take_up_groups(epoch)
     for updater in run.updaters:
-        updater.take_up_parameters()
+        updater.refresh()
     if groups != [len(optimizer.initial) for optimizer in run.optimizers]:
         run.schedules.apply(run.state)
 

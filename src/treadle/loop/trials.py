@@ -130,16 +130,15 @@ def find_lr(step: Callable[[], None], run: Run, start: float, end: float, steps:
 def _watch_stages(run: Run, around: Callable[[str], AbstractContextManager[Any]]) -> Snapshot:
     """Run each stage within `around(stage)`, until the snapshot is restored."""
     watched: list[tuple[Any, str, str]] = [(run.data, "next_window", "data")]
-    if run.strategy.queues:
-        watched.append((run.data, "load_next_window", "data"))
-    watched += [(optimizer, "step", "update") for optimizer in run.optimizers]
-    for updater in run.updaters:
-        stages = ("forward", "backward", "reduce", "check", "unscale_and_clip")
-        watched += [(updater, stage, stage) for stage in stages]
+    watched += [(run.feeder, "prefetch", "data")] if run.strategy.queues else []
+    reducer = run.updaters[0].context.reducer
+    watched += [(reducer, "backward", "backward"), (reducer, "finish", "reduce")]
+    for runner in run.updaters:  # What the other stages leave of an update is its forward.
+        watched += [(runner, "update", "forward"), (runner.update, "apply", "update")]
 
-    def within(stage: str, method: Callable[..., Any], *arguments: Any) -> Any:
+    def within(stage: str, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         with around(stage):
-            return method(*arguments)
+            return method(*arguments, **options)
 
     undo = Snapshot().attributes((owner, name) for owner, name, _ in watched)
     for owner, name, stage in watched:

@@ -46,6 +46,7 @@ class OptimizerAdapter:
 
     def _index(self) -> None:
         self.params = parameters_of(self.raw)
+        self.complex_params = [param for param in self.params if param.is_complex()]
         #: Each group's parameters by name. One that is in no module goes by place and shape.
         self.names = _names(self.raw, self._known)
         self._strides = fusing.match_layouts(self.raw) if fusing.is_fused(self.raw) else None

@@ -57,6 +57,9 @@ class Phase:
             advice = suggest(self.frequency, FREQUENCIES)
             raise ConfigError(f"bad value {self.frequency!r} for '{where}.frequency'. {advice}")
 
+    def is_due(self, step: int) -> bool:
+        return step % self.every == 0 if self.when is None else self.when(step)
+
     @property
     def has_closure(self) -> bool:
         return self.closure or needs_closure(self.optimizer)

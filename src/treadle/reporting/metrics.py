@@ -30,10 +30,8 @@ class MetricLogger:
         self.means = Means()
         #: Of the training value that is monitored, if one is.
         self.epoch_means = Means()
-        #: What a running step has logged, with weights. It counts only if the step does.
-        self.pending: list[tuple[str, Scalar, float]] | None = None
-        #: The weight of the batch that is being run.
-        self.weight = 1.0
+        #: Where `log` puts values within `capture`.
+        self._captured: list[tuple[str, Scalar]] | None = None
         self.latest: dict[str, float] = {}
         self.loggers = Loggers(state)
         self.progress = Progress("off", 0, None)
@@ -64,10 +62,20 @@ class MetricLogger:
         return found
 
     def log(self, name: str, value: Any) -> None:
-        if self.pending is None:
+        if self._captured is None:
             self.means.add(f"train/{name}", scalar(value, name), 1.0)
         else:
-            self.pending.append((name, scalar(value, name), self.weight))
+            self._captured.append((name, scalar(value, name)))
+
+    @contextlib.contextmanager
+    def capture(self) -> Iterator[list[tuple[str, Scalar]]]:
+        """Gives what the block logs to the caller, who knows what those values count for."""
+        outer = self._captured
+        self._captured = []
+        try:
+            yield self._captured
+        finally:
+            self._captured = outer
 
     def count_step(self, samples: float, tokens: float, began: float, data_ready: float) -> None:
         self._samples += samples

@@ -7,6 +7,7 @@ import random
 import numpy as np
 import torch
 
+from treadle.state import State
 from treadle.system import backends
 
 
@@ -46,6 +47,33 @@ def seed_all(seed: int, device: torch.device) -> None:
     seed_host(seed)
     if device.type != "cpu":
         _seed_device(seed, device)
+
+
+class PhaseSeeds:
+    """Seeds one phase's work from the step's number, so that checkpoints need no random state."""
+
+    def __init__(
+        self,
+        seed: int,
+        state: State,
+        phase: tuple[int, int],
+        rank: tuple[int, int],
+        device: torch.device,
+    ) -> None:
+        """`phase` and `rank` are each a place, and how many there are."""
+        self._state, self._phase, self._rank, self._device = state, phase, rank, device
+        self._steps, self._updates = derive(seed, "step"), derive(seed, "update")
+
+    def seed_rank(self, part: int = 0) -> None:
+        """For this rank's forward passes, or for a later part of them."""
+        (phase, phases), (rank, ranks) = self._phase, self._rank
+        stream = derive(self._steps, part) if part else self._steps
+        seed_all(nth(stream, (self._state.step * phases + phase) * ranks + rank), self._device)
+
+    def seed_alike(self) -> None:
+        """For what follows the reduction, where noise would drive the replicas apart."""
+        phase, phases = self._phase
+        seed_all(nth(self._updates, self._state.step * phases + phase), self._device)
 
 
 def _seed_device(seed: int, device: torch.device) -> None:

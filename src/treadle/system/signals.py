@@ -17,7 +17,7 @@ from treadle.system import torch_private
 
 T = TypeVar("T")
 _NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
-WATCHED: tuple[int, ...] = tuple(int(getattr(signal, n)) for n in _NAMES if hasattr(signal, n))
+WATCHED = {name: int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name)}
 #: What a scheduler sends some time before the limit.
 WARNING = getattr(signal, "SIGUSR1", None)
 # A launcher forwards the Ctrl-C that the terminal has already sent to its ranks.
@@ -66,8 +66,8 @@ class Signals:
         if threading.current_thread() is not threading.main_thread():
             yield  # Python lets only the main thread handle signals.
             return
-        for number in WATCHED:
-            under_nohup = signal.Signals(number).name == "SIGHUP" and _is_ignored(number)
+        for name, number in WATCHED.items():
+            under_nohup = name == "SIGHUP" and _is_ignored(number)
             if not under_nohup:
                 self._earlier[number] = signal.signal(number, self._handle)
         self._shared[0] = 1
@@ -149,7 +149,7 @@ def blocked() -> Iterator[None]:
     if not hasattr(signal, "pthread_sigmask"):
         yield
         return
-    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, WATCHED)
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, WATCHED.values())
     try:
         yield
     finally:
@@ -166,10 +166,10 @@ def shield_worker(run_is_watching: Any = b"\1") -> None:
         if number == signal.SIGTERM and not run_is_watching[0]:
             os._exit(0)
 
-    for number in WATCHED:
+    for number in WATCHED.values():
         signal.signal(number, handle)
     if hasattr(signal, "pthread_sigmask"):
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, WATCHED)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, WATCHED.values())
     end_with_parent()
 
 

@@ -105,9 +105,7 @@ class SupervisedTrainer(Trainer):
         if len(found) == 1 and None not in found.values():
             return next(iter(found.values()))
         samples = super().batch_weight(batch)
-        # A subclass's own step may return anything in place of the terms.
-        own_steps = all(inherits(f, SupervisedTrainer) for f in (self.train_step, self.valid_step))
-        if not own_steps or set(found.values()) == {None}:
+        if set(found.values()) == {None}:
             return samples
         return {name: samples if weight is None else weight for name, weight in found.items()}
 

@@ -24,7 +24,8 @@ log = logging.getLogger(__name__)
 
 def is_good(loss: Tensor, norm: Tensor, largest_norm: Tensor | float) -> Tensor:
     """`Guard.skip_reason`'s verdict, for a device to act on before the host has read anything."""
-    return norm + loss * 0 <= largest_norm  # False for NaN, as a loss that is not finite gives.
+    # A loss that is not finite gives NaN. In float32, the bound may be infinite.
+    return (norm + loss * 0 <= largest_norm) & norm.isfinite()
 
 
 def clip_factor(norm: Any, max_norm: float) -> Any:
@@ -90,8 +91,8 @@ class LossLevel:
 class Guard:
     """One phase's loss scale, recent gradient norms and run of bad steps."""
 
-    def __init__(self, name: str, config: TrainConfig, speaks: bool, has_buffers: bool) -> None:
-        self._speaks = speaks
+    def __init__(self, name: str, config: TrainConfig, is_main: bool, has_buffers: bool) -> None:
+        self._is_main = is_main
         self._name, self._config, self._spikes = name, config, config.spike_guard
         self.scale = LossScale(config.grad_scaler) if config.precision == "fp16" else None
         self._norms: deque[float] = deque(maxlen=self._spikes.window if self._spikes else 0)
@@ -129,7 +130,7 @@ class Guard:
         """Count an update, made or skipped. Raises DivergedError after too many bad ones."""
         if skip_reason == NO_LOSS:
             return
-        if skip_reason and self._speaks:
+        if skip_reason and self._is_main:
             level = logging.INFO if skip_reason == OVERFLOW else logging.WARNING
             log.log(level, "Skipped the %s update of step %d: %s.", self._name, step, skip_reason)
         if self.scale and skip_reason in (None, OVERFLOW):

@@ -1,0 +1,35 @@
+"""What the loop asks of its training data."""
+
+from typing import Any, NamedTuple, Protocol
+
+from treadle.data.readers import Loaded
+from treadle.distributed.reducers import Tally
+
+
+class Window(NamedTuple):
+    """This rank's batches for one step: `full_size` of them, or fewer at the end of a pass."""
+
+    loaded: list[Loaded]
+    full_size: int
+    #: Its "samples", and whatever else the source wants summed over the ranks.
+    counts: Tally
+    #: When its loading began and ended, by `time.perf_counter`.
+    began: float
+    ready: float
+
+
+class Source(Protocol):
+    """Its state is the position after the last window that was committed."""
+
+    def next_window(self) -> Window | None:
+        """None if the epoch turns out to be over without another step."""
+
+    def prefetch(self) -> Loaded | None:
+        """Load the next window while the device works, and return its first batch."""
+
+    def commit(self, window: Window, tally: Tally) -> bool:
+        """Count a window as used, given all ranks' sums. Returns whether that ends the pass."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...

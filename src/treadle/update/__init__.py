@@ -1,0 +1,1 @@
+"""One phase's update of the weights, composed of pieces."""

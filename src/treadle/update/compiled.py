@@ -1,0 +1,273 @@
+"""`compile: step`: the user's step, backward, the guard, the update and the EMA as one graph."""
+
+import logging
+from array import array
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle.compute.feeder import MicroBatch, Split, TermShares
+from treadle.data import batches
+from treadle.data.source import Window
+from treadle.optim.ema import Ema
+from treadle.state import State
+from treadle.system import backends, torch_private
+from treadle.update import formulas
+from treadle.update.formulas import wide, write
+from treadle.update.graphs import CannotCompileError, Graph
+from treadle.update.guard import clip_factor, is_good
+from treadle.update.outputs import read_output
+from treadle.update.pieces import Apply, Logs, Outcome, Pending
+from treadle.update.update import Accumulate, Eager, Update
+
+log = logging.getLogger(__name__)
+#: A parameter, its group's place, the group, and its state.
+Slot = tuple[Tensor, int, dict[str, Any], dict[str, Tensor]]
+#: What a graph must know of a `TermShares`: the terms, those that count, and whether evenly.
+TermNames = tuple[tuple[str, ...], tuple[str, ...], bool]
+
+
+class Compiled:
+    """A `Backprop` that runs the user's step and backward as one graph, or else `eager`.
+
+    Whatever changes from step to step enters as a tensor, and torch's guards see to it that a
+    graph is used only while its Python would do the same.
+    """
+
+    def __init__(self, eager: Eager, scheduled: dict[str, Any]) -> None:
+        self.context, self._eager, self._scheduled = eager.context, eager, scheduled
+        self._graph = Graph(self.gradient, self.context.strategy.device, captures=False)
+        self.is_eager = self._has_warned = False
+        self.params: list[Tensor] = []
+        if cause := self._obstacle():
+            self.fall_back(cause)
+
+    def _obstacle(self) -> str | None:
+        context = self.context
+        if not backends.torch_is_at_least(2, 11):
+            return f"it needs torch 2.11 or later, not {torch.__version__}"
+        if context.strategy.sharded:
+            return "the model is sharded; compile: true compiles its blocks"
+        if context.phase.has_closure or context.phase.joint_loss:
+            return "it has a closure or a joint loss"
+        if context.config.on_oom != "raise":
+            return "on_oom must be able to take a step back"
+        return None
+
+    def fall_back(self, cause: str) -> None:
+        self.is_eager, self._has_warned = True, False
+        self.warn("runs eagerly", cause)
+
+    def warn(self, what: str, cause: str) -> None:
+        if self.context.strategy.world.is_main and not self._has_warned:
+            name = self.context.phase.name
+            log.warning("compile: step: phase '%s' %s, because %s.", name, what, cause)
+        self._has_warned = True
+
+    def begin(self, params: list[Tensor]) -> None:
+        self.params = params
+        if not self.is_eager and torch_private.has_gradient_hooks(params):
+            self.fall_back("a parameter has a gradient hook")
+
+    def __call__(self, micro_batch: MicroBatch, split: Split) -> tuple[Tensor | None, Logs]:
+        found = self.run(self._graph, micro_batch, split, [])
+        if found is None:
+            return self._eager(micro_batch, split)
+        loss, grads, names, values = found
+        for param, grad in zip(self.params, grads, strict=False):
+            if grad is not None and param.grad is None:  # It may share memory with another.
+                param.grad = torch.empty_like(param).copy_(grad)
+            elif grad is not None:
+                param.grad += grad
+        return loss, _logs(micro_batch, names, values)
+
+    def run(
+        self, graph: Graph, micro_batch: MicroBatch, split: Split, more: list[float], *others: Any
+    ) -> Any:
+        """The graph's result. None if it cannot be used, and then nothing has run."""
+        if self.is_eager or not micro_batch.weight:
+            return None
+        terms, scheduled = micro_batch.terms, dict(self._scheduled)
+        names = terms and (tuple(terms.shares), terms.counted, terms.even)
+        numbers = [micro_batch.weight, split.scale(), *(terms.shares.values() if terms else ())]
+        batch = self.context.feeder.place(micro_batch.batch)
+        try:
+            if scheduled:
+                values = self._tensor([*scheduled.values()])
+                self._scheduled.update(zip(scheduled, values, strict=True))
+            with self.context.strategy.autocast():
+                return graph(batch, names, self._tensor(numbers + more), *others)
+        except CannotCompileError as error:
+            self.fall_back(str(error))
+            return None
+        finally:
+            self._scheduled.update(scheduled)
+
+    def _tensor(self, numbers: list[float]) -> Any:
+        strategy = self.context.strategy
+        tensor = torch.frombuffer(array("d", numbers), dtype=torch.float64)  # The quickest way.
+        return strategy.place(tensor) if strategy.queues else tensor
+
+    # What is compiled
+
+    def gradient(self, batch: Any, terms: TermNames | None, numbers: Tensor) -> Any:
+        weight, scale, *shares = numbers[: 2 + len(terms[0] if terms else ())].unbind()
+        own = terms and TermShares(dict(zip(terms[0], shares, strict=True)), weight, *terms[1:])
+        with self.context.metrics.capture() as logged:
+            # Only a tensor that is made within the graph can be set to require a gradient.
+            output = self._eager.train_step(batches.map_tensors(torch.clone, batch))
+            loss = read_output(output, self.context.metrics.log, own)
+        names = [name for name, _ in logged]
+        values = [numbers.new_zeros(()) + value for _, value in logged]
+        if loss is None:
+            return None, [], names, values
+        with torch.autocast(self.context.strategy.device.type, enabled=False):
+            scaled = loss * (weight * scale).to(loss.dtype)
+            grads = torch.autograd.grad(scaled, self.params, allow_unused=True)
+        return loss.detach(), grads, names, values
+
+
+class WholeStep:
+    """Stands in for an `Update`: the last micro-batch's graph judges, steps and averages too.
+
+    Where the update cannot be in the graph, the gradient is reduced and applied as usual.
+    """
+
+    def __init__(
+        self, backprop: Compiled, apply: Apply, state: State, ema: Ema | None, has_hook: bool
+    ) -> None:
+        self.context = context = backprop.context
+        self._backprop, self._state, self._ema, self._has_hook = backprop, state, ema, has_hook
+        self._ordinary = Update(context, Accumulate(context, self._pass), apply)
+        self.apply = apply
+        self._graph = Graph(self._whole_update, context.strategy.device, captures=True)
+        self._dtype = backends.widest_float(context.strategy.device)
+
+    def __call__(self, window: Window) -> Pending:
+        context, ordinary = self.context, self._ordinary
+        self._backprop.begin(params := ordinary.zero_grad())
+        self._samples = int(window.counts["samples"])
+        #: The earlier micro-batches' losses; and the weight, loss and norm of a graph's update.
+        self._earlier: list[tuple[Tensor, float]] = []
+        self._updated: tuple[float, float, float] | None = None
+        terms = ordinary.gradient(window)
+        if self._updated is None:
+            return Pending(
+                terms, self.apply(window, params, ordinary.reduce(window, params, terms))
+            )
+
+        # The graph has come to the same verdict from the same numbers, and has acted on it.
+        weight, loss, norm = self._updated
+        tally = context.tally(window, terms.tokens)
+        outcome = Outcome(tally, weight, loss, norm, context.guard.skip_reason(loss, norm))
+        context.buffers.settle(keep=outcome.skip_reason is None)
+        if outcome.skip_reason is None and (ema := self._ema_in_graph()):
+            ema.has_moved = True
+        return Pending(terms, lambda: outcome)
+
+    def _pass(self, micro_batch: MicroBatch, split: Split) -> tuple[Tensor | None, Logs]:
+        found = micro_batch.last and self._can_update() and self._run_update(micro_batch, split)
+        if not found:
+            loss, logs = self._backprop(micro_batch, split)
+            self._earlier += [] if loss is None else [(loss.detach(), micro_batch.weight)]
+            return loss, logs
+        results, names, values = found
+        torch_private.count_as_stepped(self.context.optimizer.raw)
+        if results is not None:  # Otherwise the step has left the batch out.
+            self.context.feeder.prefetch()  # The host loads while the device works.
+            mean_loss, norm, *values = results.tolist()
+            self._updated = self._weight(micro_batch), mean_loss, norm
+        return None, _logs(micro_batch, names, values)
+
+    def _weight(self, last: MicroBatch) -> float:
+        return sum([weight for _, weight in self._earlier]) + last.weight
+
+    def _ema_in_graph(self) -> Ema | None:
+        """With several phases, the average has to wait for all of them."""
+        ema, params = self._ema, self._backprop.params
+        return ema if ema and self.context.is_only_phase and ema.follows(params) else None
+
+    def _can_update(self) -> bool:
+        # On several ranks, the reduction comes between.
+        if self._backprop.is_eager or self.context.strategy.world.size > 1:
+            return False
+        cause = "before_update must see the gradient" if self._has_hook else None
+        if cause := cause or formulas.obstacle(self.context.optimizer.raw):
+            self._backprop.warn("has only its forward and backward compiled", cause)
+        return cause is None
+
+    def _run_update(self, last: MicroBatch, split: Split) -> Any:
+        context, raw, weight = self.context, self.context.optimizer.raw, self._weight(last)
+        averages, pull, state = [], 0.0, self._state
+        if ema := self._ema_in_graph():
+            averages = ema.entries()
+            pull = ema.pull(state.step + 1, self._samples, state.samples + self._samples)
+        numbers = [weight, 1 / (weight * split.scale()), context.guard.largest_good_norm(), pull]
+        numbers += [x for group in raw.param_groups for x in formulas.settings(group)]
+        slots = _slots(raw)
+        if context.strategy.queues:
+            self._graph.hold_still([x for *_, own in slots for x in own.values()])
+            self._graph.hold_still([entry.average for entry in averages])
+        weighted = [loss.to(self._dtype) * own for loss, own in self._earlier]
+        earlier = sum(weighted[1:], weighted[0]) if weighted else None
+        others = slots, averages, context.buffers.watched(), earlier
+        return self._backprop.run(self._graph, last, split, numbers, *others)
+
+    # What is compiled
+
+    def _whole_update(
+        self,
+        batch: Any,
+        terms: TermNames | None,
+        numbers: Tensor,
+        slots: list[Slot],
+        averages: list[Any],
+        buffers: list[tuple[Any, str]],
+        earlier: Tensor | None,
+    ) -> Any:
+        loss, grads, names, values = self._backprop.gradient(batch, terms, numbers)
+        if loss is None:
+            return None, names, values
+        own_numbers = numbers[2 + len(terms[0] if terms else ()) :]
+        weight, unscale, largest_norm, pull, *settings = own_numbers.unbind()
+        with torch.no_grad(), torch.autocast(self.context.strategy.device.type, enabled=False):
+            loss = (loss * numbers[0] + (0 if earlier is None else earlier)) / weight
+            for module, name in buffers:  # NaN if the forward has spoilt one.
+                loss = loss + wide(getattr(module, name)).mul(0).sum()
+            used = []
+            for slot, grad in zip(slots, grads, strict=True):
+                parts = [wide(part) for part in (slot[0].grad, grad) if part is not None]
+                if parts:
+                    used.append((slot, sum(parts[1:], parts[0])))
+            squares = sum([grad.square().sum() for _, grad in used], numbers.new_zeros(()))
+            norm = squares.sqrt() * unscale
+            good = is_good(loss, norm, largest_norm)
+            if self.context.max_norm is not None:
+                unscale = unscale * clip_factor(norm, self.context.max_norm)
+            for (param, index, group, state), grad in used:
+                own = settings[5 * index : 5 * index + 5]
+                formulas.apply(group, own, param, grad * unscale, state, good)
+            for average, module, key, is_averaged, _ in averages:
+                live, moves = getattr(module, key), good & (pull > 0)
+                if is_averaged:
+                    moved = wide(average) + pull * (wide(live) - wide(average))
+                    write(average, torch.where(pull == 1, wide(live), moved), moves)
+                else:
+                    average.copy_(torch.where(moves, live, average))
+            return torch.stack([loss, norm, *values]), names, []
+
+
+def _slots(optimizer: Any) -> list[Slot]:
+    slots = []
+    for index, group in enumerate(optimizer.param_groups):
+        for param in group["params"]:
+            if param.requires_grad:
+                if not (own := optimizer.state[param]):
+                    formulas.start_state(group, param, own)
+                slots.append((param, index, group, own))
+    return slots
+
+
+def _logs(micro_batch: MicroBatch, names: list[str], values: list[Any]) -> Logs:
+    return [(name, x, micro_batch.weight_of(name)) for name, x in zip(names, values, strict=True)]

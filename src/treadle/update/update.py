@@ -1,0 +1,161 @@
+"""The update of one phase's weights, and the pieces that it usually has."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from treadle.compute.calling import advise
+from treadle.compute.feeder import MicroBatch, Split
+from treadle.data.source import Window
+from treadle.distributed.reducers import Totals
+from treadle.system import torch_private
+from treadle.update.guard import NO_LOSS, clip_factor
+from treadle.update.outputs import read_output
+from treadle.update.pieces import (
+    Apply,
+    Backprop,
+    Gradient,
+    Logs,
+    Outcome,
+    Pending,
+    PhaseContext,
+    Terms,
+)
+
+
+@dataclass(eq=False)
+class Update:
+    """Updates the weights from a window, as if all ranks' micro-batches were one batch.
+
+    It has no subclasses. `compose.py` gives it the pieces that the run needs.
+    """
+
+    context: PhaseContext
+    gradient: Gradient
+    apply: Apply
+
+    def __call__(self, window: Window) -> Pending:
+        params = self.zero_grad()
+        terms = self.gradient(window)
+        # Reduce before judging, so that a NaN on one rank makes every rank skip the update.
+        totals = self.reduce(window, params, terms)
+        return Pending(terms, self.apply(window, params, totals))
+
+    def zero_grad(self) -> list[Tensor]:
+        """Returns the parameters that are to be trained."""
+        context = self.context
+        params = context.optimizer.trainable()
+        context.reducer.begin(context.phase.name, params)  # Setting up DDP leaves gradients.
+        for param in params:
+            param.grad = None
+        return params
+
+    def reduce(self, window: Window, params: list[Tensor], terms: Terms) -> Totals:
+        context, losses = self.context, terms.losses
+        for param in context.optimizer.complex_params:
+            if param.grad is not None:  # Several kernels refuse one that is conjugated lazily.
+                param.grad = param.grad.resolve_conj()
+        if context.buffers.finite and (spoilt := context.buffers.nan_if_spoilt()) is not None:
+            losses = [*losses, (spoilt, 0.0)]  # It adds nothing to the loss, unless it is NaN.
+        tally = context.tally(window, terms.tokens)
+        return context.reducer.finish(params, losses, terms.scale, tally)
+
+
+@dataclass(eq=False)
+class Accumulate:
+    """The usual `Gradient`: the weighted sum of each micro-batch's."""
+
+    context: PhaseContext
+    backprop: Backprop
+
+    def __call__(self, window: Window) -> Terms:
+        context, strategy, losses, logs = self.context, self.context.strategy, [], []
+        context.seeds.seed_rank()
+        split = context.feeder.split(window, context.guard.loss_scale)
+        for micro_batch in split.micro_batches:
+            try:
+                loss, logged = self.backprop(micro_batch, split)
+            except (RuntimeError, MemoryError) as error:
+                advise(error, context.config.compile is True)
+                raise
+            logs += logged
+            if loss is not None:  # A copy, since a CUDA graph would write the next loss over it.
+                kept = loss.detach().to(strategy.device, copy=strategy.queues)
+                losses.append((kept, micro_batch.weight))
+        return Terms(losses, logs, split.scale(), split.tokens)
+
+
+@dataclass(eq=False)
+class Eager:
+    """The usual `Backprop`: the user's step under autocast, and then backward."""
+
+    context: PhaseContext
+    train_step: Callable[[Any], Any]
+
+    def __call__(self, micro_batch: MicroBatch, split: Split) -> tuple[Tensor | None, Logs]:
+        context, loss = self.context, None
+        with context.metrics.capture() as logged:
+            with context.strategy.autocast():
+                if micro_batch.weight:
+                    output = self.train_step(context.feeder.place(micro_batch.batch))
+                    loss = read_output(output, context.metrics.log, micro_batch.terms)
+                else:
+                    context.strategy.idle()
+            # Each loss is a mean, so it counts by its weight.
+            context.reducer.backward(loss, micro_batch.weight * split.scale(), micro_batch.last)
+        return loss, [(name, value, micro_batch.weight_of(name)) for name, value in logged]
+
+
+@dataclass(eq=False)
+class OnHost:
+    """The usual `Apply`: wait for the gradient's norm, and step if the guard finds it good."""
+
+    context: PhaseContext
+    before_update: Callable[[], None] | None
+
+    def __post_init__(self) -> None:
+        # Seeding takes time, and torch's own optimisers draw no random numbers.
+        known = type(self.context.optimizer.raw).__module__.startswith(("torch.", "treadle."))
+        self._seeds = bool(self.before_update) or not known or self.context.strategy.world.size > 1
+
+    def __call__(
+        self, window: Window, params: list[Tensor], totals: Totals
+    ) -> Callable[[], Outcome]:
+        context = self.context
+        outcome = self.judge_and_clip(params, totals, context.guard.skip_reason)
+        if outcome.skip_reason is None:
+            context.optimizer.step()
+        context.buffers.settle(keep=outcome.skip_reason is None)
+        return lambda: outcome
+
+    def judge_and_clip(
+        self, params: list[Tensor], totals: Totals, judge: Callable[[float, float], str | None]
+    ) -> Outcome:
+        context = self.context
+        if isinstance(totals.loss, Tensor):
+            context.feeder.prefetch()  # The host loads while the device works.
+            totals = totals.read()
+        if not totals.weight:
+            return Outcome(totals.tally, 0.0, totals.loss, totals.grad_norm, NO_LOSS)
+        if self._seeds:
+            context.seeds.seed_alike()
+        norm, factor = totals.grad_norm, totals.unscale
+        if self.before_update and math.isfinite(totals.loss + norm):
+            if factor != 1:
+                multiply_gradients(params, factor)
+            self.before_update()
+            norm, factor = context.reducer.norm(params), 1.0
+        if (skip_reason := judge(totals.loss, norm)) is None:
+            if (max_norm := context.max_norm) is not None:
+                factor *= clip_factor(norm, max_norm)
+            if factor != 1:  # One pass over the gradients unscales and clips.
+                multiply_gradients(params, factor)
+        return Outcome(totals.tally, totals.weight, totals.loss, norm, skip_reason)
+
+
+def multiply_gradients(params: list[Tensor], factor: float | Tensor) -> None:
+    grads = [torch_private.local(param.grad) for param in params if param.grad is not None]
+    torch_private.each("mul_", grads, factor)
