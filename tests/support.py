@@ -148,7 +148,8 @@ def newest(run_dir):
 def final_state(run_dir):
     """All that the newest checkpoint holds, apart from clocks and its own folder's affairs."""
     saved = newest(run_dir)
-    aside = ("seconds", "config", "reporter", "ledger", "cadence.")
+    del saved["loop"]["triggers"], saved["loop"]["counters"]["seconds"]
+    aside = ("seconds", "config", "reporter", "ledger")
     state = {key: value for key, value in saved.items() if not key.startswith(aside)}
     return state | {"best": saved["ledger"]["best"]}
 

@@ -13,6 +13,7 @@ from treadle.cli import make_parser
 from treadle.distributed.world import World
 from treadle.loop.trials import RangeTest
 from treadle.state import State
+from treadle.task import Task
 
 HERE = Path(__file__).parent
 
@@ -70,7 +71,7 @@ def flags():
 
 
 def methods(name, cls):
-    for key, member in vars(cls).items():
+    for key, member in (vars(cls) | (vars(Task) if cls is treadle.Trainer else {})).items():
         if inspect.isfunction(member) and not key.startswith("_"):
             yield f"{name}.{key}{signature(member)}"
 

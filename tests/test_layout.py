@@ -9,14 +9,14 @@ SOURCE = ROOT / "src/treadle"
 # A module may import from its own package and from earlier lines.
 LAYERS = """
 errors state values
-plugins
 config system
 distributed
 data losses metrics samplers
 compute
-checkpoint reporting
-optim
-update
+optim reporting
+checkpoint update
+task
+plugins
 loop
 trainer
 trainers callbacks
@@ -28,9 +28,8 @@ MODULES = {".".join(p.relative_to(SOURCE).with_suffix("").parts): p for p in SOU
 
 
 def imports(module):
-    """Those that are made at run time. The builder's annotations may name the trainer."""
+    """All of them: within functions too, and those that are only for annotations."""
     tree = ast.parse(MODULES[module].read_text(encoding="utf-8"))
-    tree.body = [n for n in tree.body if not ast.unparse(n).startswith("if TYPE_CHECKING")]
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -63,6 +62,25 @@ def test_imports_point_down():
 def test_no_package_has_an_import_cycle():
     order = graphlib.TopologicalSorter({name: set(own_imports(name)) for name in MODULES})
     assert set(order.static_order()) >= set(MODULES)
+
+
+def test_nothing_takes_the_trainer_without_saying_what_it_needs_of_it():
+    untyped = [
+        f"{module}: {node.arg}"
+        for module, path in MODULES.items()
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        if isinstance(node, ast.arg) and node.arg in ("trainer", "task", "session")
+        if ast.unparse(node.annotation) in ("Any", "object")
+    ]
+    assert untyped == []
+
+
+def test_a_plain_run_imports_none_of_the_optional_pieces():
+    script = "import sys; from tests.support import make; make().fit(); print(*sys.modules)"
+    loaded = set(succeed("-c", script).stdout.split())
+    pieces = ("closure", "compiled", "gradient_cache", "on_device", "out_of_memory")
+    assert "treadle.update.update" in loaded and "treadle.checkpoint.migrations" not in loaded
+    assert not loaded & {f"treadle.update.{name}" for name in pieces}
 
 
 def test_one_package_imports_torch_distributed():

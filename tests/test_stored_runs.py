@@ -102,7 +102,7 @@ def test_stored_history_stays_whole_without_the_log(fixture):
     shutil.copytree(FIXTURES / fixture, "old", ignore=shutil.ignore_patterns("metrics.jsonl"))
     for steps in (10, 12):
         history = plain(run_dir="old", max_steps=steps, seed=0).fit().history
-    assert [row["step"] for row in history] == [4, 5, 7, 8, 10, 12] and newest("old")["format"] == 2
+    assert [row["step"] for row in history] == [4, 5, 7, 8, 10, 12] and newest("old")["format"] == 3
 
 
 @pytest.mark.parametrize("fixture", ["format-1", "format-2"])

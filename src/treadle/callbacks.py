@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from treadle.config.monitored import main_metric
 from treadle.data.opening import named_sets
 from treadle.errors import import_extra
-from treadle.loop.monitor import main_metric
 from treadle.trainer import Trainer
 
 __all__ = ["OptunaPruning"]

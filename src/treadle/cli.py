@@ -99,7 +99,7 @@ def _show(options: argparse.Namespace) -> None:
         print(f"         {work}, {saved['skipped_steps']} skipped steps")
         for name in saved["ledger"]["newest"][:1]:
             print(f"newest   {folder / name}")
-        for name in set(saved["ledger"].get("healthy", [])[:1]) - {found[0].name}:
+        for name in set(saved["ledger"]["healthy"][:1]) - {found[0].name}:
             print(f"healthy  {folder / name}")
         for metric, top in saved["ledger"]["best"].items():
             for entry in top:

@@ -1,16 +1,18 @@
 """For a trainer that is itself meant to be subclassed, as the built-in ones are."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from torch import nn
 
+from treadle.task import Task
 from treadle.values import Illustrated, Weighted
 
 __all__ = ["Illustrated", "Plugin", "Weighted"]
+T = TypeVar("T", bound=Task)
 
 
-class Plugin:
+class Plugin(Generic[T]):
     """Behaviour that a trainer's subclasses cannot switch off by overriding a hook.
 
     Keep an instance in any attribute of the trainer. It may have a callback's hooks, which run
@@ -20,21 +22,21 @@ class Plugin:
     #: Whether validation gets the loader's batches whole, in spite of `micro_batch`.
     whole_batches = False
 
-    def ema_module(self, trainer: Any) -> nn.Module | None:
+    def ema_module(self, trainer: T) -> nn.Module | None:
         """The submodule of the model that `ema` follows, if not the whole model."""
         return None
 
-    def on_init_from(self, trainer: Any, checkpoint: dict[str, Any]) -> None:
+    def on_init_from(self, trainer: T, checkpoint: dict[str, Any]) -> None:
         """Take from `init_from`'s checkpoint whatever belongs with the model's weights."""
 
-    def prepare(self, trainer: Any, batches: Iterable[tuple[int, Any]]) -> None:
+    def prepare(self, trainer: T, batches: Iterable[tuple[int, Any]]) -> None:
         """Runs at the start of every call, such as `fit` or `predict`, after weights are loaded.
 
         `batches` is this rank's share of a training epoch, on the device, and each has its number
         among all ranks' batches. Nothing is loaded unless it is iterated.
         """
 
-    def score_set(self, trainer: Any, batches: Iterable[Any]) -> Mapping[str, Any]:
+    def score_set(self, trainer: T, batches: Iterable[Any]) -> Mapping[str, Any]:
         """More metrics of a validation set, from this rank's batches on the device.
 
         It runs after the set's `valid_step`s. The ranks' results are averaged by their samples.

@@ -29,17 +29,26 @@ class State:
         """Back to the start. `extra` stays, as a trainer's `__init__` may have filled it."""
         vars(self).update(vars(State(extra=self.extra)))
 
-    def counters(self) -> dict[str, float]:
+    def state_dict(self) -> dict[str, float]:
+        """The counters."""
         return {name: getattr(self, name) for name in _SAVED_COUNTERS}
 
-    def set_counters(self, saved: Mapping[str, Any]) -> None:
-        vars(self).update({name: saved[name] for name in _SAVED_COUNTERS if name in saved})
-        self.tokens = saved.get("tokens", self.samples)  # Format 1 did not count them.
+    def load_state_dict(self, counters: Mapping[str, float]) -> None:
+        vars(self).update(counters)
 
 
 COUNTER_OF_UNIT = {"steps": "step", "epochs": "epoch", "samples": "samples", "seconds": "seconds"}
 COUNTER_OF_UNIT["tokens"] = "tokens"
 _SAVED_COUNTERS = (*COUNTER_OF_UNIT.values(), "epoch_step", "skipped_steps")
+
+
+@dataclass
+class Requests:
+    """What the user's code on this rank has asked for. The loop tells the other ranks."""
+
+    stop: bool = False
+    save: bool = False
+    keep: bool = False
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from treadle.checkpoint import attributes, files
 from treadle.config.length import LIMITS
 from treadle.data import batches
 from treadle.errors import ConfigError, listing
-from treadle.loop.checks import packed_rows
+from treadle.loop.cautions import packed_rows
 from treadle.system import backends, devices, seeding
 from treadle.system.snapshot import Snapshot
 from treadle.trainer import Trainer
@@ -101,7 +101,7 @@ class _Halt:
         self._step = step
 
     def on_step_end(self, trainer: Trainer) -> None:
-        run = trainer._treadle.run
+        run = trainer._treadle_session.run
         if run and trainer.state.step == self._step:
             run.control.signals.received = signal.SIGTERM
 
@@ -181,7 +181,7 @@ def _check_split(make: Callable[..., Trainer]) -> tuple[bool | None, str]:
         step = getattr(trainer, method)
 
         def watched(batch: Any) -> Any:
-            run = trainer._treadle.run
+            run = trainer._treadle_session.run
             packed = run is not None and packed_rows(run.data.latest[0])
             sizes.append(None if packed else batches.sliceable_size(batch))
             before = _random_state(trainer.device)

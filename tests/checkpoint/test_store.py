@@ -47,7 +47,7 @@ def test_checkpoint_opens_without_treadle_and_has_plain_keys():
     path = trainer.fit().last_checkpoint
     script = "import sys, torch; c = torch.load(sys.argv[1], weights_only=True);"
     script += "assert 'treadle' not in sys.modules; print(c['format'], *c['model'])"
-    assert succeed("-c", script, path).stdout.split() == ["2", *trainer.model.state_dict()]
+    assert succeed("-c", script, path).stdout.split() == ["3", *trainer.model.state_dict()]
     index = json.loads(Path("run/checkpoints/index.json").read_text())
     assert index["newest"] == ["step-00000010.pt", "step-00000008.pt"]
     assert index["best"]["valid/loss"][0]["score"] == trainer.validate()["valid/loss"]

@@ -23,7 +23,7 @@ def test_trigger_stays_due_until_it_is_done():
 
 
 def test_stop_counts_only_once_the_ranks_have_heard_of_it():
-    (ours := control()).wants_to_stop = True
+    (ours := control()).requests.stop = True
     assert ours.stop_reason() is None
     ours.sync()
     assert ours.stop_reason() == "requested" and ours.is_due(ours.validation["valid"])

@@ -87,7 +87,7 @@ def test_cooldown_holds_the_peak_and_then_falls_by_the_root():
 def test_cooldown_branches_onto_new_data_from_their_start(limit, cooldown, caplog):
     rates(stop_at(10), max_steps=99, schedules={"lr": {"decay": "constant"}})
     seen, new = [], DataLoader(points(20, seed=5), 4)
-    note = hook(on_step_end=lambda t: seen.extend(t._treadle.run.data.latest[0].indices))
+    note = hook(on_step_end=lambda t: seen.extend(t._treadle_session.run.data.latest[0].indices))
     options = {"resume": "run", "schedules": {"lr": {"cooldown": cooldown, "decay": "linear"}}}
     found = rates(note, train=new, run_dir="branch", **limit | options)
     assert found == pytest.approx([1, 0.8, 0.6, 0.4, 0.2]) and seen == list(range(20))

@@ -52,8 +52,9 @@ def test_bad_step_leaves_weights_buffers_optimiser_and_average_untouched(precisi
     before = newest("run")
     trainer.config.max_steps = 3
     result = trainer.fit()
-    for key in ("model", "ema", "optimizers", "averages"):
+    for key in ("model", "ema", "optimizers"):
         assert_identical(before[key], newest("run")[key])
+    assert before["loop"]["means"] == newest("run")["loop"]["means"]
     assert result.skipped_steps == result.metrics["train/skipped_steps"] == 1
 
 
@@ -114,7 +115,7 @@ def test_split_redoes_the_step_exactly_and_remembers_the_size(where):
         sliced.fit().metrics["valid/loss"], abs=1e-12
     )
     assert distance(trainer.model, sliced.model) == 0
-    assert newest("run")["micro_batch"] == [None, 2]
+    assert newest("run")["loop"]["micro_batch"] == {"configured": None, "found": 2}
 
 
 def test_skip_drops_the_step():

@@ -9,7 +9,7 @@ from treadle import ConfigError, load_config
 from treadle.checkpoint import files
 from treadle.distributed import slurm, world
 from treadle.distributed.collectives import checksum
-from treadle.loop import checks
+from treadle.loop import cautions
 from treadle.system import backends, devices
 
 
@@ -58,7 +58,7 @@ def test_checksum_needs_little_memory_and_sees_one_changed_element(dtype):
 def test_ranks_on_one_device_are_told(caplog):
     ranks = mock.Mock(is_main=True, gather=lambda own: [own, ("other host", own[1]), own])
     with mock.patch.object(devices, "identity", return_value="GPU-1"):
-        checks.warn_of_shared_device(torch.device("cuda"), ranks)
+        cautions.warn_of_shared_device(torch.device("cuda"), ranks)
     assert "Ranks 0, 2 share a device" in caplog.text
 
 

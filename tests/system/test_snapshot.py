@@ -1,4 +1,5 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from treadle.system.snapshot import Snapshot
 def test_everything_comes_back_in_place_also_after_an_exception():
     norm, tree = nn.BatchNorm1d(2), {"moments": [torch.ones(2)], "count": 1}
     mean, moment, drawn = norm.running_mean, tree["moments"][0], random.getstate()
-    snapshot = Snapshot().tensors([(norm, "running_mean")]).tree(tree)
+    holder = SimpleNamespace(state_dict=lambda: tree, load_state_dict=tree.update)
+    snapshot = Snapshot().tensors([(norm, "running_mean")]).state(holder)
     with pytest.raises(KeyError), snapshot.generators(torch.device("cpu")):
         norm(torch.randn(3, 2))
         norm.running_mean = torch.ones(5)

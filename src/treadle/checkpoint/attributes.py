@@ -1,23 +1,18 @@
-"""The state that users attach to a trainer: its attributes, callbacks and `state.extra`."""
+"""Finds the modules and the stateful objects among a trainer's attributes and callbacks."""
 
-import copy
-import itertools
 import logging
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from treadle.checkpoint.state_dicts import load_into, module_state
-from treadle.data.batches import leaves, map_tensors
+from treadle.checkpoint.files import ATTRIBUTE
 from treadle.errors import listing
-from treadle.system.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
-_NOT_SEARCHED = ("train_loader", "valid_loader", "callbacks")
+_NOT_SEARCHED = ("train_loader", "valid_loader", "callbacks", "state")
 #: A longer container is taken for data, and the containers inside it are not searched.
 _MOST_NESTED = 1000
 
@@ -84,71 +79,12 @@ def find_stateful(
     return found
 
 
-def state_of(value: Any) -> Any:
-    return module_state(value) if isinstance(value, nn.Module) else value.state_dict()
-
-
-def restore(stateful: Mapping[str, Any], saved: dict[str, Any], origin: str) -> None:
-    for name, value in stateful.items():
-        if name in saved and isinstance(value, nn.Module):
-            load_into(value, saved[name], f"'{name}' in {origin}")
-        elif name in saved:
-            value.load_state_dict(copy.deepcopy(saved[name]))  # It may keep what it is given.
-
-
 def report_mismatch(present: Iterable[str], were_saved: Iterable[str]) -> None:
+    """Both are keys of a checkpoint."""
+    present, were_saved = (
+        {key.removeprefix(ATTRIBUTE) for key in x} for x in (present, were_saved)
+    )
     if new := set(present) - set(were_saved):
         log.warning("The checkpoint has no state for %s, which starts anew.", listing(sorted(new)))
     if gone := set(were_saved) - set(present):
         log.warning("The checkpoint's state for %s is no longer used.", listing(sorted(gone)))
-
-
-def snapshot(stateful: Mapping[str, Any]) -> Snapshot:
-    """Of the objects other than modules, which `Modules.snapshot` covers."""
-    taken = Snapshot()
-    for value in stateful.values():
-        if not isinstance(value, nn.Module):
-            taken.state(value)
-    return taken
-
-
-def extra_on_device(extra: dict[str, Any]) -> list[int]:
-    """The places, among its tensors, of those that are not on the CPU."""
-    tensors = (leaf for leaf in leaves(extra) if isinstance(leaf, Tensor))
-    return [place for place, tensor in enumerate(tensors) if not tensor.is_cpu]
-
-
-def placed_extra(extra: dict[str, Any], places: Collection[int], device: torch.device) -> Any:
-    """A loaded `extra`, with each tensor where it was when saved."""
-    numbers = itertools.count()
-    return map_tensors(lambda t: t.to(device) if next(numbers) in places else t, extra)
-
-
-def refill_extra(live: dict[str, Any], saved: dict[str, Any]) -> None:
-    """Make `live` equal to `saved`, in its own containers and tensors, which users may hold."""
-    _refilled(live, saved, set())
-
-
-def _refilled(own: Any, saved: Any, used: set[int]) -> Any:
-    if type(own) is not type(saved) or id(own) in used:
-        return saved
-    used.add(id(own))
-    if isinstance(own, dict):
-        entries = {key: _refilled(own.get(key), value, used) for key, value in saved.items()}
-        own.clear()
-        own.update(entries)
-    elif isinstance(own, list):
-        pairs = zip(itertools.chain(own, itertools.repeat(None)), saved, strict=False)
-        own[:] = [_refilled(item, value, used) for item, value in pairs]
-    elif isinstance(own, set):
-        own.clear()
-        own.update(saved)
-    elif isinstance(own, Tensor) and _form(own) == _form(saved) and own.is_contiguous():
-        own.detach().copy_(saved)
-    else:
-        return saved
-    return own
-
-
-def _form(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.dtype, tensor.device, tensor.layout

@@ -18,7 +18,7 @@ from treadle.errors import CheckpointError
 from treadle.system.retrying import retry
 
 T = TypeVar("T")
-FORMAT = 2
+FORMAT = 3
 CHECKPOINTS = "checkpoints"
 INDEX = "index.json"
 RESCUES = "rescue-*.pt"
@@ -201,6 +201,7 @@ def is_checkpoint(content: Any) -> bool:
 
 
 def check_format(content: Any, path: Location) -> dict[str, Any]:
+    """Returns it in the present format."""
     if not is_checkpoint(content):
         raise DamagedError(f"{path} is not a Treadle checkpoint. For plain weights, use init_from.")
     if content["format"] > FORMAT:
@@ -208,6 +209,10 @@ def check_format(content: Any, path: Location) -> dict[str, Any]:
             f"{path} has format {content['format']}, but this version of Treadle reads up to "
             f"format {FORMAT}. Upgrade Treadle."
         )
+    if content["format"] < FORMAT:
+        from treadle.checkpoint.migrations import migrate
+
+        content = migrate(content)
     checkpoint: dict[str, Any] = content
     return checkpoint
 

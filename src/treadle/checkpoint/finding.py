@@ -49,7 +49,7 @@ def _read_checked(path: Location, which: str) -> tuple[Location, Any]:
     if file is None:
         return _choose(path, which)
     if files.is_checkpoint(content := foreign.read(file)):
-        files.check_shards(files.check_format(content, file), file)
+        content = files.check_shards(files.check_format(content, file), file)
     return file, content
 
 
@@ -58,7 +58,7 @@ def complete(checkpoint: dict[str, Any], path: Location) -> dict[str, Any]:
     if checkpoint.get("shards"):
         from treadle.distributed import shards  # Slow to import.
 
-        shards.defer(checkpoint, path, checkpoint)
+        checkpoint = shards.deferred(checkpoint, path)
     mark_omitted(checkpoint)
     return checkpoint
 

@@ -47,16 +47,25 @@ class Start(NamedTuple):
     def home(self) -> Location:
         return self.mirror.url if self.mirror else self.run_dir
 
+    @property
+    def in_place(self) -> bool:
+        """Whether the checkpoint is in the folder that the run goes on in."""
+        return bool(self.checkpoint and urls.same(self.checkpoint.parent, self.home / CHECKPOINTS))
+
 
 def find_start(
     config: TrainConfig,
     own_dir: Path | None,
-    resume: bool | str,
     seed: int,
     world: World,
     stack: contextlib.ExitStack,
+    chosen: Location | bool | None = None,
 ) -> Start:
-    """Claim the folder and read its checkpoint. `own_dir` is that of this trainer's last fit."""
+    """Claim the folder and read its checkpoint. `own_dir` is that of this trainer's last fit.
+
+    `chosen` overrules `resume`: it is one of the folder's own checkpoints, or True for its newest.
+    """
+    resume = True if chosen else config.resume
     again = own_dir is not None and config.run_dir is None and resume is not False
     wanted = own_dir if again else config.run_dir
     mirror = None
@@ -72,7 +81,11 @@ def find_start(
         if mirror:
             mirror.open()
         home = mirror.url if mirror else run_dir
-        found = files.reading(home, lambda: _find_checkpoint(home, run_dir, resume))
+        found: tuple[Location, dict[str, Any]] | None
+        if isinstance(chosen, Location):
+            found = chosen, files.read_checkpoint(chosen)
+        else:
+            found = files.reading(home, lambda: _find_checkpoint(home, run_dir, resume))
         path, saved = found or (None, {})
         read.update(saved)
         kept = saved["config"]["seed"] if saved else config.seed

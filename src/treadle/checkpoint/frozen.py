@@ -51,8 +51,6 @@ class Frozen:
                 if id(param) not in self._whole:
                     self._whole[id(param)] = checksum_of(param)
                 frozen.setdefault(name[0], {})[keys[name]] = self._whole[id(param)]
-        if checkpoint["ema"]:
-            checkpoint["ema"] = dict(checkpoint["ema"])  # It is the average's own dict.
         for state, key, _ in _places(checkpoint, frozen):
             state.pop(key, None)
         checkpoint["frozen"] = frozen

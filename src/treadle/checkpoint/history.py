@@ -48,12 +48,12 @@ class HistoryFile:
     def restore(self, earlier: list[str], saved: Mapping[str, Any], in_place: bool) -> None:
         """`in_place` says that the run goes on with the file which those rows are from."""
         self._filed = len(earlier) if in_place else 0
-        self._earlier = (in_place and saved.get("earlier")) or {"bytes": 0, "crc32": 0}
+        self._earlier = saved["earlier"] if in_place else {"bytes": 0, "crc32": 0}
 
 
 def earlier_rows(checkpoint: Location, saved: Mapping[str, Any]) -> list[str] | None:
-    """Those before a checkpoint's own, of which format 1 has none. None if they are lost."""
-    size, path = saved.get("earlier", {}).get("bytes"), checkpoint.with_name(files.HISTORY)
+    """Those before a checkpoint's own. None if they are lost."""
+    size, path = saved["earlier"]["bytes"], checkpoint.with_name(files.HISTORY)
     if not size:
         return []
     data = files.reading(path, lambda: path.read_bytes()[:size] if path.exists() else b"")

@@ -102,8 +102,6 @@ class Ledger:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.newest, self.best, self._written = state["newest"], state["best"], state["written"]
-        # Format 1 did not judge its checkpoints.
-        self.healthy = state.get("healthy", list(self.newest))
-        self._steady = state.get("steady", next(iter(self.newest), None))
-        self.spare, self._milestone = state.get("spare"), state.get("milestone")
+        self.healthy, self._steady = state["healthy"], state["steady"]
+        self.spare, self._milestone = state["spare"], state["milestone"]
         self.forget(lambda name: step_of(name) is None)  # A name from a file is never a path.

@@ -101,7 +101,7 @@ def rank_differences(state: dict[str, Any], keys: list[str], world: World) -> li
     """For each rank, those of its entries under `keys` that are not the same as rank 0's."""
     if world.size == 1:
         return [{}]
-    copied = world.jointly(lambda: Staging().take({k: state[k] for k in keys if k in state}))
+    copied = world.jointly(lambda: Staging().take({k: state[k] for k in keys}))
     digests = {name: _digest(value) for name, value in copied.items()}
     main = world.broadcast(digests)
     return world.gather({n: value for n, value in copied.items() if digests[n] != main.get(n)})

@@ -98,7 +98,6 @@ class Store:
         `alone`, this rank writes without the others.
         """
         world = World() if alone else self._world
-        state = state | {"ledger": self._ledger.state_dict()}
         payload = world.jointly(lambda: self._staging.take(state, world.is_main))
         index, obsolete = None, []
         if files.step_of(name) is not None:

@@ -77,7 +77,7 @@ class Signatures:
 def inherits(method: Any, base: type) -> bool:
     """Whether a bound method is that of `base`, and no override."""
     function = getattr(method, "__func__", None)
-    return function is not None and function is vars(base).get(function.__name__)
+    return function is not None and function is getattr(base, function.__name__, None)
 
 
 def pick(batch: Mapping[str, Any], keys: Iterable[str], option: str) -> dict[str, Any]:

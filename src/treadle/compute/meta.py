@@ -20,15 +20,17 @@ _NO_FLOAT, _NO_INTEGER = 0xFF, 0xA5
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def find(roots: Mapping[str, nn.Module], world: World, device: torch.device) -> "Hollow | None":
+def find(
+    roots: Mapping[str, nn.Module], world: World, device: torch.device
+) -> "MetaModules | None":
     """Those roots that have a meta tensor on any rank."""
     own = [name for name, root in roots.items() if devices.has_meta(root)]
     anywhere = set().union(*world.gather(own)) if device.type != "meta" else ()
     found = {name: root for name, root in roots.items() if name in anywhere}
-    return Hollow(found, world, device) if found else None
+    return MetaModules(found, world, device) if found else None
 
 
-class Hollow:
+class MetaModules:
     """Makes all of their tensors meta ones, and holds rank 0's real values until there is room."""
 
     def __init__(self, roots: Mapping[str, nn.Module], world: World, device: torch.device) -> None:

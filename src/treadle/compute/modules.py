@@ -1,6 +1,7 @@
 """All of a trainer's modules as one: their parameters, buffers, modes and frozen flags."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -59,10 +60,13 @@ class Modules:
                     undo.on_restore(snapshot.restore)
 
     def snapshot(self) -> Snapshot:
-        """The parameters, their gradients, the buffers and the flags."""
+        """The parameters, their gradients, the buffers, any extra state and the flags."""
         params = self.parameters.values()
         snapshot = Snapshot(on_host=True).on_restore(self.set_flags, self.flags())
         snapshot.attributes((param, "grad") for param in params).values(params)
+        for module in self.submodules.values():
+            if type(module).set_extra_state is not nn.Module.set_extra_state:
+                snapshot.on_restore(module.set_extra_state, copy.deepcopy(module.get_extra_state()))
         return snapshot.tensors(list(self.buffer_places.values()))
 
     def eval(self) -> Snapshot:

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from treadle.data.batches import map_tensors
 from treadle.system import backends, torch_private
+from treadle.system.trees import map_tensors
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _TRANSFORMS = [f"fft_{kind}fft{axes}" for kind in ("", "i", "r", "ir") for axes in ("", "2", "n")]

@@ -14,6 +14,8 @@ from treadle.errors import ConfigError
 class ConfigEdits:
     """What hooks have changed since the run started, as a part of its state."""
 
+    differs_by_rank = True
+
     def __init__(self, config: TrainConfig) -> None:
         self._config = config
         self.initial = as_recorded(config)

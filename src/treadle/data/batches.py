@@ -1,87 +1,18 @@
-"""Batches as trees of tensors: mapping, measuring and slicing, with types intact."""
+"""Batches: copying, counting, weighing and slicing them."""
 
 import copy
-import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
 
 from treadle.errors import ConfigError, listing
+from treadle.system.trees import leaves, map_leaves
 
 #: What a batch's loss is a mean over; or that for each of its terms.
 Weight = float | dict[str, float]
-
-
-def children_of(node: Any) -> dict[Any, Any] | None:
-    if isinstance(node, Tensor | PackedSequence):
-        return None
-    if isinstance(node, list | tuple):
-        return dict(enumerate(node))
-    if isinstance(node, Mapping):
-        return dict(node)
-    if dataclasses.is_dataclass(node) and not isinstance(node, type):
-        return {f.name: getattr(node, f.name) for f in dataclasses.fields(node)}
-    return None
-
-
-def rebuild(node: Any, children: dict[Any, Any]) -> Any:
-    if isinstance(node, list | tuple):
-        values = children.values()
-        return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
-    if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
-        return type(node)(children)  # type: ignore[call-arg]
-    rebuilt = shallow_copy(node)
-    for key, value in children.items():
-        if isinstance(node, Mapping):
-            rebuilt[key] = value
-        else:
-            object.__setattr__(rebuilt, key, value)  # Frozen dataclasses too.
-    return rebuilt
-
-
-def shallow_copy(node: Any) -> Any:
-    """A copy that can be changed, also where the object keeps its fields in an inner dict."""
-    duplicate = copy.copy(node)
-    inner = getattr(duplicate, "__dict__", {})
-    for name, value in inner.items():
-        if type(value) is dict and value is vars(node).get(name):
-            inner[name] = dict(value)
-    return duplicate
-
-
-def map_leaves(
-    function: Callable[[Any], Any], node: Any, is_leaf: Callable[[Any], bool] | None = None
-) -> Any:
-    """A new tree with `function` applied to each leaf. The old one is not changed."""
-    kind = type(node)
-    if kind is Tensor or (is_leaf and is_leaf(node)):
-        return function(node)
-    if kind is list or kind is tuple:
-        return kind([map_leaves(function, child, is_leaf) for child in node])
-    if kind is dict:
-        return {key: map_leaves(function, child, is_leaf) for key, child in node.items()}
-    if (children := children_of(node)) is None:
-        return function(node)
-    if dataclasses.is_dataclass(node) and not isinstance(node, Mapping):
-        added = getattr(node, "__dict__", {}).items()  # As by `__post_init__`.
-        children |= {k: v for k, v in added if isinstance(v, Tensor | list | tuple | dict)}
-    return rebuild(node, {k: map_leaves(function, v, is_leaf) for k, v in children.items()})
-
-
-def map_tensors(function: Callable[[Tensor], Any], node: Any) -> Any:
-    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, node)
-
-
-def leaves(node: Any, is_leaf: Callable[[Any], bool] | None = None) -> Iterator[Any]:
-    if (is_leaf and is_leaf(node)) or (children := children_of(node)) is None:
-        yield node
-    else:
-        for child in children.values():
-            yield from leaves(child, is_leaf)
 
 
 def moves_itself(node: Any) -> bool:

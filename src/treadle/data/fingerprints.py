@@ -16,6 +16,7 @@ from treadle.data import batches
 from treadle.data.order import length_of, nested_datasets
 from treadle.data.readers import Loaded, Reader
 from treadle.distributed.world import World
+from treadle.system import trees
 
 log = logging.getLogger(__name__)
 _MOST_ELEMENTS = 2**16
@@ -24,7 +25,7 @@ _ENTRIES_LOOKED_AT = 16
 
 def digest(batch: Any) -> int:
     value = 0
-    for leaf in batches.leaves(batch):
+    for leaf in trees.leaves(batch):
         value = zlib.crc32(_some_bytes(leaf), value)
     return value
 

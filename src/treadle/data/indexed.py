@@ -46,7 +46,7 @@ class IndexedReader(Reader):
     def __init__(self, loader: DataLoader[Any], world: World, seed: int, name: str) -> None:
         super().__init__(loader, world, seed, name)
         self.order = Order(loader, world.size, seed)
-        self.shared, self.announcer = self.order.shared, self.order.announcer
+        self.shared, self.starter = self.order.shared, self.order.starter
         self.batch_size = self.order.batch_size if self.order.collated else None
         #: Whether each item of a batch of one may be a list of indices, and so a batch itself.
         self._may_list = self.batch_size == 1

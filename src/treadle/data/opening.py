@@ -50,7 +50,7 @@ def open_reader(loader: Any, world: World, seed: int, name: str) -> Reader:
                 "the same whole one on every rank, and leave the sharing out to Treadle.",
                 name,
             )
-    reader.announcer.compare(world, reader.shared)
+    reader.starter.compare(world, reader.shared)
     return reader
 
 

@@ -85,7 +85,7 @@ class Order:
             and not hasattr(part, "set_epoch")
             for part in parts
         )
-        self.announcer = Announcer(parts)
+        self.starter = PassStarter(parts)
         self._passes_drawn = 0
 
     def batch_count(self) -> int | None:
@@ -128,7 +128,7 @@ class Order:
     def _chunks(self, number: int) -> Iterator[list[Any]]:
         """Samplers draw lazily, and some never end: so each chunk is drawn under its own seed."""
         stream = seeding.derive(self._seed, "order", number)
-        self.announcer.announce(nested_samplers(self.sampler), number, stream)
+        self.starter.start(nested_samplers(self.sampler), number, stream)
         seeding.seed_loading(stream)
         items, size = iter(self.sampler), 4096
         if self.batch_size is None:
@@ -147,7 +147,7 @@ def length_of(sized: Any) -> int | None:
         return None
 
 
-class Announcer:
+class PassStarter:
     """Tells a loader's parts which pass begins, and reseeds the generators that they keep."""
 
     def __init__(self, owners: Sequence[Any]) -> None:
@@ -165,7 +165,7 @@ class Announcer:
             if not shared and any(theirs.get(place) != state for theirs in everyones):
                 self._offsets[place] = world.rank
 
-    def announce(self, owners: Sequence[Any], number: int, seed: int) -> None:
+    def start(self, owners: Sequence[Any], number: int, seed: int) -> None:
         for place, generator in _generators(owners).items():
             if place in self._offsets:
                 _seed(generator, seeding.nth(seeding.derive(seed, place[1]), self._offsets[place]))

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.data import batches
 from treadle.data.readers import Loaded, Reader
 from treadle.distributed.collectives import checksum
 from treadle.errors import ConfigError
+from treadle.system import trees
 from treadle.system.signals import Interrupted, interruptible
 
 
@@ -72,6 +72,6 @@ class ReadAhead:
 
 
 def checksums(batch: Any) -> list[int]:
-    tensors = [leaf for leaf in batches.leaves(batch) if type(leaf) is Tensor]
+    tensors = [leaf for leaf in trees.leaves(batch) if type(leaf) is Tensor]
     dense = [t for t in tensors if t.layout == torch.strided and not (t.is_meta or t.is_nested)]
     return [int(checksum(tensor)) for tensor in dense]

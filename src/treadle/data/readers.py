@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from treadle.data.order import Announcer, epoch_listeners, length_of, nested_samplers
+from treadle.data.order import PassStarter, epoch_listeners, length_of, nested_samplers
 from treadle.distributed.world import World
 from treadle.errors import ConfigError
 from treadle.system import seeding, signals, torch_private
@@ -53,7 +53,7 @@ class Reader:
         self._parts = [loader]
         if isinstance(loader, DataLoader):
             self._parts += [loader.dataset, loader.sampler, *nested_samplers(loader.batch_sampler)]
-        self.announcer = Announcer(self._parts)
+        self.starter = PassStarter(self._parts)
         #: Of a one-shot iterator: how many of its batches were used, and those read beyond them.
         self._used = 0
         self._unused: list[Any] = []
@@ -102,7 +102,7 @@ class Reader:
     def _begin(self, number: int, saved: Any) -> None:
         # The same on every rank, for iterables that shuffle first and then take their share.
         seed = seeding.derive(self._seed, "order", number)
-        self.announcer.announce(self._parts, number, seed)
+        self.starter.start(self._parts, number, seed)
         for dataset in epoch_listeners(self.loader.dataset) if len(self._parts) > 1 else ():
             if dataset is not self.loader.dataset:
                 dataset.set_epoch(number)
@@ -161,7 +161,9 @@ class Reader:
         """Where the user's loader stands, for reading that is no part of the run."""
         if self._one_shot:
             raise ConfigError(f"{self.name} is a one-shot iterator, which this would use up.")
-        return Snapshot().state(self._holder) if self.stateful else Snapshot()
+        if not self.stateful:
+            return Snapshot()
+        return Snapshot().on_restore(self._holder.load_state_dict, self.loader_state())
 
     def close(self) -> None:
         iterator, self._iterator = self._iterator, None

@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 class DataStream:
     """The `Source` for a loader. `overlaps` says that it may load while the device computes."""
 
+    differs_by_rank = True
+
     def __init__(
         self,
         reader: Reader,
@@ -147,7 +149,7 @@ class DataStream:
         self._pass, self._has_window = None, False
 
     def _open(self) -> ReadAhead:
-        saved = self._take_up_saved()
+        saved = self._restored_loader_state()
         self.reader.begin_at(self._first_pass or 0)
         if saved is not None and self._finished:  # Iterating would start its next pass.
             self.reader.restore_finished(saved)
@@ -204,7 +206,7 @@ class DataStream:
         annotate(failure, place, state_is_whole=True)
         return failure
 
-    def _take_up_saved(self) -> Any:
+    def _restored_loader_state(self) -> Any:
         """The loader's restored state. Only now is the loader known, as a hook may replace it."""
         unit, self._saved_unit = self._saved_unit, None
         if unit in (None, self._unit()):
@@ -258,12 +260,7 @@ class DataStream:
         self._switched, self._first_pass = state["switched"], state["first_pass"]
         self._finished = state["finished"]
         self._loader_state, self._saved_unit = state["loader"], state["unit"]
-        self.fingerprints.load_state_dict(state.get("fingerprints", {}))
-
-    def start_pass_again(self) -> None:
-        """For a branch onto other data, to which the position does not apply."""
-        self._position, self._finished, self._loader_state = 0, False, None
-        self.fingerprints.load_state_dict({})
+        self.fingerprints.load_state_dict(state["fingerprints"])
 
     def _unit(self) -> str:
         if self.reader.shared:

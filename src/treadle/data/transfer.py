@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.data.batches import leaves, map_leaves, map_tensors, moves_itself, shallow_copy
+from treadle.data.batches import moves_itself
 from treadle.system import backends
+from treadle.system.trees import leaves, map_leaves, map_tensors, shallow_copy
 
 _NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 

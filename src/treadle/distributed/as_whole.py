@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from treadle.distributed.stored import share_of, whole
-from treadle.system.torch_private import is_sharded, leaves, local, map_leaves
+from treadle.system.torch_private import is_sharded, local
+from treadle.system.trees import leaves, map_leaves
 
 # These need no values, or give another name for the same shards.
 _PASSED_ON = {

@@ -26,7 +26,8 @@ from treadle.distributed.stored import whole
 from treadle.distributed.world import World
 from treadle.errors import ConfigError, listing
 from treadle.system.snapshot import Snapshot
-from treadle.system.torch_private import forward_hooks, hiding_hooks, is_sharded, leaves, map_leaves
+from treadle.system.torch_private import forward_hooks, hiding_hooks, is_sharded
+from treadle.system.trees import leaves, map_leaves
 
 
 def find_blocks(model: nn.Module, patterns: list[str]) -> list[nn.Module]:

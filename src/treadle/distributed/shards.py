@@ -22,6 +22,7 @@ from treadle.distributed.stored import Stored, realised
 from treadle.distributed.world import World
 from treadle.errors import CheckpointError, TreadleError
 from treadle.system.torch_private import is_sharded
+from treadle.system.trees import map_leaves
 
 _groups: dict[World, Any] = {}
 
@@ -124,8 +125,8 @@ class _Reader(FileSystemReader):
         return self._index
 
 
-def defer(tree: Any, path: Any, checkpoint: Mapping[str, Any]) -> None:
-    """Replace the placeholders in `tree`. Each tensor is read when its layout is known."""
+def deferred(checkpoint: dict[str, Any], path: Any) -> Any:
+    """With a `Stored` for each placeholder. Each tensor is read when its layout is known."""
     reader = _Reader(path.with_name(checkpoint["shards"]["folder"]))
     known = reader.read_metadata().state_dict_metadata
 
@@ -136,20 +137,15 @@ def defer(tree: Any, path: Any, checkpoint: Mapping[str, Any]) -> None:
             dcp.load({name: target}, storage_reader=reader, no_dist=True)
         return target
 
+    def is_placeholder(node: Any) -> bool:
+        return isinstance(node, dict) and PLACEHOLDER in node
+
     def stand_in(node: Any) -> Any:
-        if not (isinstance(node, dict) and PLACEHOLDER in node):
+        if not is_placeholder(node):
             return node
         return Stored(known[node[PLACEHOLDER]].size, functools.partial(read, node[PLACEHOLDER]))
 
-    _replace(tree, stand_in)
-
-
-def _replace(node: Any, function: Callable[[Any], Any]) -> None:
-    """In place, so that a state dict keeps its modules' versions."""
-    if isinstance(node, dict | list):
-        for key in list(node) if isinstance(node, dict) else range(len(node)):
-            node[key] = function(node[key])
-            _replace(node[key], function)
+    return map_leaves(stand_in, checkpoint, is_placeholder)
 
 
 def _empty(shape: torch.Size, dtype: torch.dtype, like: Any) -> Tensor:
@@ -167,16 +163,23 @@ def _empty(shape: torch.Size, dtype: torch.dtype, like: Any) -> Tensor:
     return empty
 
 
-def read_beside(tree: Any, params: Iterable[Tensor]) -> None:
+def read_beside(tree: Any, params: Iterable[Tensor]) -> Any:
     """Read what belongs to no parameter in particular, as one of its shape is laid out."""
     by_shape = {param.shape: param for param in params}
-    _replace(tree, lambda x: x.read(by_shape.get(x.shape)) if isinstance(x, Stored) else x)
+    return _map_stored(
+        lambda x: x.read(by_shape.get(x.shape)) if isinstance(x, Stored) else x, tree
+    )
 
 
-def fit_to_optimizer(saved: dict[str, Any], params: Sequence[Tensor]) -> None:
-    """Lay each parameter's saved state out like that parameter."""
-    for states in [saved["optimizer"]["state"], *saved.get("wrapped", {}).values()]:
-        for index, param in enumerate(params):
-            if index in states:
-                _replace(states[index], functools.partial(realised, like=param))
-    read_beside(saved, params)
+def laid_out(saved: dict[str, Any], params: Sequence[Tensor]) -> Any:
+    """An optimiser's saved state, with each parameter's laid out like that parameter."""
+    for states in [saved["optimizer"]["state"], *saved["wrapped"].values()]:
+        for index in states.keys() & range(len(params)):
+            states[index] = _map_stored(
+                functools.partial(realised, like=params[index]), states[index]
+            )
+    return read_beside(saved, params)
+
+
+def _map_stored(function: Callable[[Any], Any], tree: Any) -> Any:
+    return map_leaves(function, tree, lambda node: isinstance(node, Stored))

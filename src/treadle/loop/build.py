@@ -1,342 +1,210 @@
-"""Builds the parts of the loop for each call of a trainer, and takes them down afterwards."""
+"""Builds the parts of a run, each from those before it, and has a stack take them down."""
 
 import contextlib
-import copy
 import functools
-import itertools
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import nn
-
-from treadle.checkpoint import attributes
-from treadle.checkpoint.folder import Start, find_start
-from treadle.compute import precision
+from treadle.checkpoint.folder import find_start
 from treadle.compute.buffers import BufferBackup
 from treadle.compute.feeder import Feeder
 from treadle.compute.strategy import Strategy
-from treadle.config import edits, make_config
-from treadle.config.traits import traits_of
 from treadle.data import opening
 from treadle.data.readers import Reader
 from treadle.data.stream import DataStream
-from treadle.data.transfer import Transfer
 from treadle.distributed.watchdog import waits_are_for
-from treadle.distributed.world import lay_out
-from treadle.errors import ConfigError
-from treadle.loop import checks, failures, hooks, initial_weights, trials
-from treadle.loop.checkpoint_contents import Contents
-from treadle.loop.checkpointer import Checkpointer
+from treadle.loop import cautions, checks, failures
+from treadle.loop.checkpointer import Checkpointer, Rewind
 from treadle.loop.control import Control
 from treadle.loop.evaluator import Evaluator
-from treadle.loop.hooks import Hooks
+from treadle.loop.hooks import Hooks, overrides, plugins_of
+from treadle.loop.loop import Loop
 from treadle.loop.monitor import Monitor
 from treadle.loop.run import Run
-from treadle.optim import given, schedules
+from treadle.loop.session import Session
+from treadle.loop.user_state import UserState
 from treadle.optim.ema import Ema
 from treadle.optim.fusing import has_sparse_gradients
 from treadle.optim.optimizers import OptimizerAdapter
 from treadle.optim.phase import Phase
 from treadle.optim.schedulers import SchedulerRules, attach_schedulers
-from treadle.reporting import progress
+from treadle.optim.schedules import Schedules
 from treadle.reporting.loggers import make_loggers
-from treadle.reporting.metrics import MetricLogger
-from treadle.system import devices, signals
 from treadle.system.seeding import PhaseSeeds
-from treadle.system.snapshot import Snapshot
+from treadle.task import Task
 from treadle.update.compose import compose
 from treadle.update.guard import Guard
 from treadle.update.pieces import PhaseContext
 from treadle.update.runner import PhaseRunner
 
-if TYPE_CHECKING:
-    from treadle.trainer import Trainer
-
 
 @contextlib.contextmanager
-def for_fit(trainer: "Trainer") -> Iterator[tuple[Run, Checkpointer]]:
+def open_loop(session: Session, rewind: Rewind | None) -> Iterator[Loop]:
     """Lock the run folder, build the parts, restore them, and start the logs."""
-    config, world, kept = trainer.config, trainer.world, trainer._treadle
-    with _call(trainer) as stack:
-        checks.check_training(config, trainer.train_loader)
-        resume = kept.rewound or config.resume
-        start = find_start(config, kept.run_dir, resume, kept.seed, world, stack)
-        if kept.failed_at and start.checkpoint is None and world.is_main:
-            checks.warn_of_trained_weights(kept.failed_at)
-        kept.failed_at = None
-        kept.seed = start.seed
-        # What a checkpoint has left out may have come from `init_from`.
-        kept.has_weights |= start.checkpoint is not None and not start.saved.get("frozen")
-        strategy = _build_strategy(trainer, stack, start)
-        valid_sets = stack.enter_context(opening.open_sets(trainer.valid_loader, world.data))
-        run = _build_run(trainer, strategy, valid_sets, stack)
+    task, config, world = session.task, session.task.config, session.task.world
+    with session.call() as stack:
+        checks.check_training(config, task.train_loader)
+        chosen = rewind.checkpoint if rewind else None
+        start = find_start(config, session.run_dir, session.seed, world, stack, chosen)
+        if session.failed_at and start.checkpoint is None and world.is_main:
+            cautions.warn_of_trained_weights(session.failed_at)
+        session.failed_at, session.seed = None, start.seed
+        strategy = session.place_modules(stack, start)
+        valid_sets = stack.enter_context(opening.open_sets(task.valid_loader, world.data))
+        run = build_run(session, strategy, valid_sets, stack)
         plateau = any(optimizer.scheduler.on_plateau for optimizer in run.optimizers)
         checks.check_validation(config, list(valid_sets), plateau)
         loggers = world.jointly(lambda: make_loggers(config) if world.is_main else [])
 
         stack.enter_context(run.control.signals.watching())
-        contents = Contents(trainer, run)
-        checkpointer = Checkpointer(
-            start, contents, run, hooks.methods_of(trainer, "on_checkpoint")
-        )
+        checkpointer = Checkpointer(run, start, rewind)
         stack.push(checkpointer.close)
         stack.callback(run.metrics.loggers.close)
-        kept.run_dir = start.run_dir
+        session.run_dir = start.run_dir
         if world.is_main:
-            first_new = trainer.state.step + (start.checkpoint is not None)
-            run.metrics.loggers.start(loggers, start.run_dir, contents.config, first_new)
+            recorded = checkpointer.contents.description["config"]
+            first_new = run.state.step + (start.checkpoint is not None)
+            run.metrics.loggers.start(loggers, start.run_dir, recorded, first_new)
             checkpointer.announce()
             for metric, mode in run.control.monitor.modes().items():
-                checks.warn_of_mode(metric, mode)
-        last_step = trainer.total_steps and round(trainer.total_steps - run.schedules.offset)
+                cautions.warn_of_mode(metric, mode)
+        last_step = task.total_steps and round(task.total_steps - run.schedules.offset)
         stack.enter_context(run.metrics.showing(config, last_step))
         if config.profile and world.is_main:
-            stack.enter_context(trials.profiled(run, config.profile, start.run_dir))
-        with failures.handled(trainer, run, checkpointer):
-            _prepare_plugins(trainer)
-            stack.enter_context(waits_are_for("a step"))
-            yield run, checkpointer
+            from treadle.loop.timing import profiled
+
+            stack.enter_context(profiled(run, config.profile, start.run_dir))
+        with failures.handled(session, run, checkpointer):
+            session.prepare_plugins()
+            with waits_are_for("a step"):
+                yield Loop(run, checkpointer)
 
 
-@contextlib.contextmanager
-def for_trial(trainer: "Trainer") -> Iterator[Run]:
-    """A run without a folder, after which the trainer is put back as it was."""
-    with _call(trainer) as stack:
-        checks.check_training(trainer.config, trainer.train_loader)
-        strategy = _build_strategy(trainer, stack)
-        kept, state = trainer._treadle, trainer.state
-        before = stack.enter_context(strategy.modules.snapshot())
-        for owner in (trainer, state, kept, kept.given):
-            before.entries(vars(owner))
-        before.entries(trainer.scheduled)
-        before.state(edits.ConfigEdits(trainer.config))
-        state.extra = copy.deepcopy(state.extra)
-        run = _build_run(trainer, strategy, {}, stack)
-        stack.enter_context(attributes.snapshot(Contents(trainer, run).stateful_attributes()))
-        for optimizer in run.optimizers:
-            stack.enter_context(optimizer.snapshot())
-        _prepare_plugins(trainer)
-        yield run
-
-
-@contextlib.contextmanager
-def for_evaluation(trainer: "Trainer", loads_weights: bool = False) -> Iterator[Evaluator]:
-    """Within a fit, this is the fit's own evaluator."""
-    config, world, kept = trainer.config, trainer.world, trainer._treadle
-    if kept.evaluator is not None:
-        yield kept.evaluator
-        return
-    with _call(trainer) as stack:
-        if world.is_main and not (kept.has_weights or config.init_from or loads_weights):
-            checks.warn_of_unloaded_run(config.run_dir, trainer.model)
-        strategy = _build_strategy(trainer, stack)
-        if kept.ema and world.max([kept.ema.outdated()])[0]:
-            kept.ema = None  # Other weights were loaded since, and those are the ones meant.
-        own_hooks = Hooks(trainer, kept.seed, sync=None)
-        kept.evaluator = Evaluator(trainer, strategy, kept.metrics, own_hooks, kept.ema, kept.seed)
-        trainer.scheduled.update(schedules.final_values(config.schedules) | trainer.scheduled)
-        _prepare_plugins(trainer)
-        yield kept.evaluator
-
-
-@contextlib.contextmanager
-def _call(trainer: "Trainer") -> Iterator[ExitStack]:
-    """Check the trainer again, as it may have been edited, and set up the process."""
-    config, kept = trainer.config, trainer._treadle
-    if kept.evaluator is not None:
-        raise ConfigError("this trainer is already running. Call this outside its hooks.")
-    checks.check_attributes(vars(trainer))
-    vars(config).update(vars(make_config(config, type(config))))
-    shared = {
-        name: getattr(config, name) for name, own in traits_of(config).items() if not own.local
-    }
-    vars(config).update(trainer.world.broadcast(shared))
-    for option, value in kept.fixed_options.items():
-        if getattr(config, option) != value:
-            raise ConfigError(f"'{option}' cannot change any more. Make another trainer.")
-    checks.check_trainer(trainer)
-    if config.seed is not None:
-        kept.seed = config.seed
-    devices.keep_freed_host_memory()
-    with (
-        progress.messages(verbose=config.progress != "off"),
-        Snapshot().generators(trainer.device),
-        Snapshot().attributes((kept, name) for name in ("run", "evaluator", "metrics")),
-        devices.switched(config.matmul_precision, config.deterministic),
-        Snapshot().attributes([(trainer.world, "data")]),
-        torch.enable_grad(),
-        waits_are_for("the start of a call"),
-        ExitStack() as stack,
-    ):
-        lay_out_ranks(trainer)
-        kept.metrics = MetricLogger(trainer.state, trainer.world.data)
-        yield stack
-
-
-def lay_out_ranks(trainer: "Trainer") -> None:
-    options = trainer.config.distributed
-    lay_out(trainer.world, options.replicate, options.tensor_parallel)
-
-
-def _build_strategy(trainer: "Trainer", stack: ExitStack, start: Start | None = None) -> Strategy:
-    config, kept, roots = trainer.config, trainer._treadle, modules_of(trainer)
-    with initial_weights.loading(trainer, roots, start) as fill:
-        strategy = Strategy(config, trainer.device, trainer.world, roots, trainer.parallelize, fill)
-    kept.strategy = strategy
-    stack.enter_context(strategy.compile())
-    stack.enter_context(precision.fp32_transforms(trainer.device, config.precision))
-    return strategy
-
-
-def _build_run(
-    trainer: "Trainer", strategy: Strategy, valid_sets: dict[str, Reader], stack: ExitStack
+def build_run(
+    session: Session, strategy: Strategy, valid_sets: dict[str, Reader], stack: ExitStack
 ) -> Run:
-    """Each part in turn, from those before it."""
-    config, state, world, kept = trainer.config, trainer.state, trainer.world, trainer._treadle
+    task, link = session.task, session.task._treadle
+    config, state, world, modules = task.config, task.state, task.world, strategy.modules
     state.reset()
     stack.callback(setattr, state, "phase", None)
-    if not trainer.model.training:  # Otherwise its submodules keep the modes they were given.
-        trainer.model.train()
+    if not task.model.training:  # Otherwise its submodules keep the modes they were given.
+        task.model.train()
 
-    reader, weigh = open_train_reader(trainer), trainer.batch_weight
-    data = DataStream(reader, config, state, world.data, weigh, strategy.queues)
+    reader = session.open_train_reader()
+    data = DataStream(reader, config, state, world.data, task.batch_weight, strategy.queues)
     stack.callback(data.close)
-    opening.check_not_empty(data.reader, world.data)
-    length = kept.length = opening.measure_run(config, data.reader, world.data)
-    trainer.total_steps = length.total("steps")
+    opening.check_not_empty(reader, world.data)
+    length = link.length = opening.measure_run(config, reader, world.data)
+    task.total_steps = length.total("steps")
 
-    phases = _build_phases(trainer, strategy)
-    own_step = given.own_scheduler_step(trainer)
-    rules = SchedulerRules(own_step, trainer.total_steps, speaks=world.is_main)
-    adapters: dict[int, OptimizerAdapter] = {}
-    for phase in phases:
-        if id(phase.optimizer) not in adapters:
-            adapters[id(phase.optimizer)] = OptimizerAdapter(
-                phase, strategy.modules.parameters, rules
-            )
-            stack.callback(adapters[id(phase.optimizer)].close)
-    optimizers = list(adapters.values())
-    scheduled = schedules.Schedules(config.schedules, length, optimizers, trainer.scheduled)
-    scheduled.warns = world.is_main
-    scheduled.apply(state)
-    ema = kept.ema = _build_ema(trainer, stack)
+    phases = _build_phases(task, strategy)
+    adapters = _adapt_optimizers(task, phases, strategy, stack)
+    optimizers = link.optimizers = list(dict.fromkeys(adapters))
+    schedules = Schedules(config.schedules, length, optimizers, task.scheduled, world.is_main)
+    schedules.apply(state)
+    ema = session.ema = _build_ema(task, stack)
     for optimizer in optimizers:
         stack.callback(optimizer.switch, "eval")  # A fit leaves the weights that are meant for use.
 
     plateau = any(optimizer.scheduler.on_plateau for optimizer in optimizers)
     control = Control(config, state, world, Monitor(config, list(valid_sets), plateau))
-    kept.metrics.watch(control.monitor.training_value)
-    own_hooks = Hooks(trainer, kept.seed, control.sync)
-    before_update = functools.partial(own_hooks.call, "before_update")
+    link.requests = control.requests
+    link.metrics.watch(control.monitor.training_value)
+    hooks = Hooks(task, session.seed, control.sync)
     one_backward = len(phases) == 1 and not phases[0].has_closure
-    reducer = strategy.make_reducer(one_backward and not has_sparse_gradients(trainer.model))
+    reducer = strategy.make_reducer(one_backward and not has_sparse_gradients(task.model))
     stack.callback(reducer.close)
-    reuses = len(phases) > 1 or phases[0].has_closure
-    feeder = Feeder(data, strategy, reducer, trainer.batch_weight, length.step_samples or 1, reuses)
+    usual_weight = length.step_samples or 1
+    feeder = Feeder(data, strategy, reducer, task.batch_weight, usual_weight, not one_backward)
     stack.callback(feeder.free_device)
-    updaters, ranks = [], (world.data.rank, world.data.size)
-    for index, phase in enumerate(phases):
+
+    runners, ranks = [], (world.data.rank, world.data.size)
+    hook = functools.partial(hooks.call, "before_update") if "before_update" in hooks else None
+    for index, (phase, adapter) in enumerate(zip(phases, adapters, strict=True)):
         context = PhaseContext(
             phase=phase,
             is_only_phase=len(phases) == 1,
             config=config,
             strategy=strategy,
             feeder=feeder,
-            optimizer=adapters[id(phase.optimizer)],
+            optimizer=adapter,
             reducer=reducer,
-            guard=Guard(phase.name, config, world.is_main, bool(strategy.modules.buffer_places)),
-            buffers=BufferBackup(strategy.modules, world, config.distributed.buffers == "average"),
-            seeds=PhaseSeeds(kept.seed, state, (index, len(phases)), ranks, trainer.device),
-            metrics=kept.metrics,
+            guard=Guard(phase.name, config, world.is_main, bool(modules.buffer_places)),
+            buffers=BufferBackup(modules, world, config.distributed.buffers == "average"),
+            seeds=PhaseSeeds(session.seed, state, (index, len(phases)), ranks, task.device),
+            metrics=link.metrics,
             flags=control.flags,
         )
-        hook = before_update if "before_update" in own_hooks else None
         update = compose(
-            context, trainer.train_step, hook, state=state, scheduled=trainer.scheduled, ema=ema
+            context, task.train_step, hook, state=state, scheduled=task.scheduled, ema=ema
         )
-        updaters.append(PhaseRunner(context, update, state))
-    twice = any(phase.double_backward for phase in phases)
-    kept.evaluator = Evaluator(
-        trainer, strategy, kept.metrics, own_hooks, ema, kept.seed, twice, optimizers, in_run=True
-    )
+        runners.append(PhaseRunner(context, update, state))
 
     if world.is_main:
-        checks.warn_of_setup(trainer, phases, strategy.modules)
-        checks.warn_of_schedulers(optimizers, config, control.monitor.mode)
+        cautions.warn_of_setup(task, phases, modules)
+        cautions.warn_of_schedulers(optimizers, config, control.monitor.mode)
+    twice = any(phase.double_backward for phase in phases)
+    session.evaluator = Evaluator(task, strategy, hooks, ema, session.seed, twice, optimizers, True)
+    user = UserState(task, modules, optimizers)
     has_schedule = bool(config.schedules) or any(phase.scheduler for phase in phases)
-    fixed = ("model", "valid_loader", "optimizer", "scheduler")
-    kept.run = Run(
+    session.run = Run(
+        task=task,
         state=state,
+        user=user,
+        length=length,
         control=control,
         data=data,
         feeder=feeder,
         strategy=strategy,
-        updaters=updaters,
+        reducer=reducer,
+        phases=runners,
         optimizers=optimizers,
-        schedules=scheduled,
+        schedules=schedules,
         ema=ema,
-        evaluator=kept.evaluator,
+        evaluator=session.evaluator,
         valid_sets=valid_sets,
-        metrics=kept.metrics,
-        hooks=own_hooks,
-        checks=checks.RunningChecks(trainer, has_schedule),
-        began_with={name: getattr(trainer, name) for name in fixed},
+        metrics=link.metrics,
+        hooks=hooks,
+        checks=cautions.RunningChecks(task, user.edits, has_schedule),
+        open_reader=session.open_train_reader,
     )
-    return kept.run
+    return session.run
 
 
-def _build_phases(trainer: "Trainer", strategy: Strategy) -> list[Phase]:
-    users = trainer._treadle.given
-    users.recall(trainer)
-    phases = checks.check_phases(trainer.phases(), trainer.config, trainer.world)
-    attach_schedulers(phases, trainer.build_scheduler, trainer.config.scheduler)
-    users.check_used(trainer, phases)
+def _build_phases(task: Task, strategy: Strategy) -> list[Phase]:
+    passed = task._treadle.passed
+    passed.reset_attributes()
+    phases = checks.check_phases(task.phases(), task.config, task.world)
+    attach_schedulers(phases, task.build_scheduler, task.config.scheduler)
+    passed.check_used(phases)
     if len(phases) == 1:
-        trainer.optimizer, trainer.scheduler = phases[0].optimizer, phases[0].scheduler
-    users.note(trainer)
+        task.optimizer, task.scheduler = phases[0].optimizer, phases[0].scheduler
+    passed.note_attributes()
     if strategy.sharded:  # An optimiser may have been made before the model was sharded.
         for group in (group for phase in phases for group in phase.optimizer.param_groups):
             group["params"][:] = map(strategy.sharded.current, group["params"])
     return phases
 
 
-def _build_ema(trainer: "Trainer", stack: ExitStack) -> Ema | None:
-    if not trainer.config.ema:
+def _adapt_optimizers(
+    task: Task, phases: list[Phase], strategy: Strategy, stack: ExitStack
+) -> list[OptimizerAdapter]:
+    """Each phase's. Phases that share an optimiser share its adapter."""
+    own_step = task.step_scheduler if overrides(task, "step_scheduler") else None
+    rules = SchedulerRules(own_step, task.total_steps, task.world.is_main)
+    adapters: dict[int, OptimizerAdapter] = {}
+    for phase in phases:
+        if id(phase.optimizer) not in adapters:
+            adapter = OptimizerAdapter(phase, strategy.modules.parameters, rules)
+            adapters[id(phase.optimizer)] = stack.enter_context(contextlib.closing(adapter))
+    return [adapters[id(phase.optimizer)] for phase in phases]
+
+
+def _build_ema(task: Task, stack: ExitStack) -> Ema | None:
+    if not task.config.ema:
         return None
-    chosen = [plugin.ema_module(trainer) for plugin in hooks.plugins_of(trainer)]
-    part = next((module for module in chosen if module is not None), trainer.model)
-    ema = Ema(trainer.config.ema, trainer.model, part)
+    chosen = [plugin.ema_module(task) for plugin in plugins_of(task)]
+    part = next((module for module in chosen if module is not None), task.model)
+    ema = Ema(task.config.ema, task.model, part)
     stack.callback(ema.seal)
     return ema
-
-
-def _prepare_plugins(trainer: "Trainer") -> None:
-    def one_epoch() -> Generator[tuple[int, Any], None, None]:
-        config, reader = trainer.config, open_train_reader(trainer)
-        place = Transfer(trainer.device)
-        share, steps = opening.deal(config, reader, trainer.world.data), config.steps_per_epoch
-        count = steps and steps * (config.accumulate if share is None else share)
-        with contextlib.closing(reader), reader.snapshot():
-            for loaded in signals.until_signalled(itertools.islice(reader.batches(0), count)):
-                yield loaded.number, place(loaded.batch)
-
-    for plugin in hooks.plugins_of(trainer):
-        with contextlib.closing(one_epoch()) as numbered:
-            plugin.prepare(trainer, numbered)
-
-
-def modules_of(trainer: "Trainer") -> dict[str, nn.Module]:
-    """The model, and the modules that the trainer holds just now."""
-    return {"model": trainer.model} | attributes.find_modules(vars(trainer), trainer.callbacks)
-
-
-def open_train_reader(trainer: "Trainer") -> Reader:
-    """A one-shot iterator cannot start again, so its reader lasts from one fit to the next."""
-    kept, loader = trainer._treadle, trainer.train_loader
-    reader = kept.train_reader
-    if not (isinstance(loader, Iterator) and reader and reader.loader is loader):
-        reader = opening.open_reader(loader, trainer.world.data, kept.seed, "train_loader")
-    kept.train_reader = reader
-    return reader

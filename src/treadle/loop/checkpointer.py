@@ -4,8 +4,7 @@ import contextlib
 import functools
 import logging
 import shutil
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from treadle.checkpoint import files, folder, lock, urls
 from treadle.checkpoint.health import FiniteWeights
@@ -17,7 +16,8 @@ from treadle.config import Interval
 from treadle.distributed import slurm
 from treadle.distributed.watchdog import waits_are_for
 from treadle.errors import TreadleError, annotate
-from treadle.loop.checkpoint_contents import Contents
+from treadle.loop.contents import Contents
+from treadle.loop.hooks import methods_of
 from treadle.loop.run import Run
 from treadle.state import Result
 from treadle.system import signals
@@ -25,16 +25,25 @@ from treadle.system import signals
 log = logging.getLogger(__name__)
 
 
+class Rewind(NamedTuple):
+    """A healthy checkpoint to go back to, and what the run keeps from where it diverged."""
+
+    checkpoint: Location
+    #: This rank's position in the data, the run's time, and the steps that it has rewound to.
+    data: dict[str, Any]
+    seconds: float
+    earlier: list[int]
+
+
 class Checkpointer:
     """Restores the run, and only then writes to the folder: a refusal leaves that as it was."""
 
-    def __init__(
-        self, start: folder.Start, contents: Contents, run: Run, hooks: list[Callable[..., Any]]
-    ) -> None:
+    def __init__(self, run: Run, start: folder.Start, rewind: Rewind | None) -> None:
         self._run, self._control, self._state = run, run.control, run.state
-        self._config, self._world = run.strategy.config, run.strategy.world
-        self._monitor, self._hooks = run.control.monitor, hooks
-        self.contents, self.ledger, self._start = contents, self._monitor.ledger, start
+        self._config, self._world = run.task.config, run.task.world
+        self._monitor, self._hooks = run.control.monitor, methods_of(run.task, "on_checkpoint")
+        self.contents, self.ledger = Contents(run, start), self._monitor.ledger
+        self._start, self._rewinds = start, rewind is not None
         self._local = start.run_dir / files.CHECKPOINTS
         on_failure = functools.partial(setattr, run.control, "own_save_failed", True)
         patience = Interval.parse(self._config.upload_timeout).amount
@@ -43,25 +52,47 @@ class Checkpointer:
         )
         self._finite = FiniteWeights({}, self._world)
 
-        #: None if the run is new.
-        self.restored = None
-        self._in_place = False
-        if start.checkpoint is not None:
-            self._in_place = urls.same(start.checkpoint.parent, self.store.folder)
-            self.restored = contents.restore(start.checkpoint, start.saved, self._in_place)
-            start.saved.clear()
-            if not self._in_place or files.step_of(start.checkpoint.name) is None:
-                self._control.save.last_step = -1  # No checkpoint of this folder holds this step.
+        self._restored = None if start.checkpoint is None else self._restore(rewind)
         self._done_when_saved = self._done()
-        self._world.on_main(self._describe)
+        self._world.on_main(self._prepare_folder)
         self.store.adopt()
 
-    def _describe(self) -> None:
-        if not self._in_place:
-            folder.set_aside_foreign_log(self._start.run_dir)
-        if self.restored and not isinstance(self._config.resume, bool):
+    def _restore(self, rewind: Rewind | None) -> dict[str, Any]:
+        saved, path = self.contents.restore(), self._start.checkpoint
+        if not (path and self._start.in_place and files.step_of(path.name) is not None):
+            self._control.save.last_step = -1  # No checkpoint of this folder holds this step.
+        if rewind:
+            self._run.data.load_state_dict(rewind.data | {"fingerprints": {}})
+            self._state.seconds = rewind.seconds
+            self.contents.rewinds = [*rewind.earlier, self._state.step]
+        later = (files.ATTRIBUTE, "loop.flags", "torchmetrics")
+        return {name: state if name.startswith(later) else None for name, state in saved.items()}
+
+    def take_restored(self) -> dict[str, Any] | None:
+        """The names of the parts that were restored. None if the run is new.
+
+        Those that may belong to attributes which `on_fit_start` makes come with their state.
+        """
+        restored, self._restored = self._restored, None
+        return restored
+
+    def _prepare_folder(self) -> None:
+        start = self._start
+        if not start.in_place:
+            folder.set_aside_foreign_log(start.run_dir)
+        # Should a kill come before a rewind is saved, the run diverges and rewinds alike again.
+        if start.checkpoint and (self._rewinds or not isinstance(self._config.resume, bool)):
             folder.set_aside_later(self.store.folder, self._state.step)
-        folder.describe(self._start.run_dir, self.contents.config, self.contents.facts)
+        self._describe()
+
+    def _describe(self) -> None:
+        description = self.contents.description
+        folder.describe(self._start.run_dir, description["config"], description["facts"])
+
+    def save_start(self) -> None:
+        """So that a run always has somewhere to rewind to, and each rewind is counted."""
+        if self._rewinds or (self._config.on_diverge == "rewind" and not self._start.checkpoint):
+            self.save()
 
     def close(self, kind: type[BaseException] | None, *_: object) -> None:
         """A second Ctrl-C does not wait for the upload."""
@@ -79,18 +110,20 @@ class Checkpointer:
             f"{sum(param.numel() for param in modules.parameters.values()):,}",
             " and ".join(dict.fromkeys(map(str, run.optimizers))),
             run.strategy.device,
-            f" ({size} ranks, {self.contents.facts['strategy']})" if size > 1 else "",
+            f" ({size} ranks, {run.reducer.name})" if size > 1 else "",
             self._config.precision,
             self._start.home,
         )
 
     def check_initial_state(self) -> None:
         """Refuse what could not be saved, and note which weights must stay finite."""
-        self._finite = FiniteWeights(self.contents.saved_modules(), self._world)
+        self._finite = FiniteWeights(self._run.user.saved_modules(), self._world)
         self._check_savable()
 
     def _check_savable(self) -> None:
-        self._world.jointly(lambda: Staging().take(self.contents.users_state(), copy=False))
+        """Of the parts that come from the user's objects, which may hold anything."""
+        parts = self._run.user.parts() | self._run.loop_parts().only(["optimizers"])
+        self._world.jointly(lambda: Staging().take(parts.state_dict(), copy=False))
 
     def save_if_due(self) -> None:
         control, step = self._control, self._state.step
@@ -104,7 +137,7 @@ class Checkpointer:
             wanted = self._done() != self._done_when_saved
         else:
             # While updates are being skipped, a checkpoint would hold nothing new.
-            troubled = any(updater.context.guard.bad_in_a_row for updater in self._run.updaters)
+            troubled = any(phase.context.guard.bad_in_a_row for phase in self._run.phases)
             routine = control.save.due() and not troubled
             is_last = bool(control.signal or control.stop_reason())
             wanted = routine or is_last or self.ledger.is_among_best(step)
@@ -121,7 +154,7 @@ class Checkpointer:
 
     def _done(self) -> list[Any]:
         """Tells whether a step that has a checkpoint has since been validated or logged."""
-        return [trigger.state_dict() for trigger in self._control.triggers]
+        return [trigger.state_dict() for trigger in self._control.between_steps]
 
     @waits_are_for("a checkpoint")
     def save(self) -> None:
@@ -132,7 +165,7 @@ class Checkpointer:
         asked = control.keep_requested or (control.save_requested and not self._config.keep_last)
         for_good = asked or control.keep.due()
         if control.save_requested:
-            control.wants_to_save = control.wants_to_keep = False
+            control.requests.save = control.requests.keep = False
             control.save_requested = control.keep_requested = False
         control.save.done()
         control.keep.done()
@@ -142,7 +175,7 @@ class Checkpointer:
         if self._world.on_main(self._make_folder_again) and not self._start.mirror:
             self.ledger.forget(lambda name: name != files.name_for(step))
         rows = self._run.metrics.rows
-        write_history = self.contents.history.take(rows) if self._world.is_main else None
+        write_history = self.contents.history.file.take(rows) if self._world.is_main else None
 
         def before_writing(checkpoint: dict[str, Any]) -> None:
             assert write_history is not None
@@ -152,7 +185,7 @@ class Checkpointer:
         self.store.save(files.name_for(step), self._collect(), before_writing)
 
     def _health(self) -> Health:
-        guards = [updater.context.guard for updater in self._run.updaters]
+        guards = [phase.context.guard for phase in self._run.phases]
         healthy = not any(guard.bad_in_a_row or guard.level.has_jumped() for guard in guards)
         return Health(healthy, steady=not any(guard.level.has_risen() for guard in guards))
 
@@ -164,7 +197,7 @@ class Checkpointer:
         self._local.mkdir(parents=True)
         if self._start.lock and not (self._start.run_dir / lock.NAME).exists():
             self._start.lock.take()
-        folder.describe(self._start.run_dir, self.contents.config, self.contents.facts)
+        self._describe()
         return True
 
     def _collect(self) -> dict[str, Any]:

@@ -12,10 +12,11 @@ from treadle.config.options import SetConfig
 from treadle.distributed.reducers import Tally
 from treadle.distributed.world import World, sum_by_name
 from treadle.loop.monitor import Monitor
-from treadle.state import COUNTER_OF_UNIT, State
+from treadle.state import COUNTER_OF_UNIT, Requests, State
 from treadle.system.signals import WATCHED, Signals
 
 log = logging.getLogger(__name__)
+_TRIGGERS = ("log", "save", "keep", "epoch_end", "copy_back", "pictures")
 
 
 class Trigger:
@@ -27,7 +28,7 @@ class Trigger:
         self._counter = COUNTER_OF_UNIT.get(self._interval.unit, "step")
         #: The last step at which it was done, on schedule or not.
         self.last_step = -1
-        self._count_from(State().counters())
+        self._count_from(State().state_dict())
 
     def _count_from(self, counters: dict[str, float]) -> None:
         every = self._interval.amount
@@ -44,7 +45,7 @@ class Trigger:
     def done(self) -> None:
         self.last_step = self._state.step
         if getattr(self._state, self._counter) >= self._next:
-            self._count_from(self._state.counters())
+            self._count_from(self._state.state_dict())
 
     def state_dict(self) -> dict[str, Any]:
         return {"counters": self._counters, "last_step": self.last_step}
@@ -77,9 +78,12 @@ class Control:
         for name in monitor.sets:
             own = config.validation.get(name, SetConfig())
             self.validation[name] = Trigger(own.every or config.validate_every, state, own.at_start)
-        self.triggers = [self.log, self.save, self.epoch_end, self.pictures]
-        self.triggers += [] if self.keep.never else [self.keep]
-        self.triggers += self.validation.values()
+        self.triggers = {
+            **{name: getattr(self, name) for name in _TRIGGERS},
+            **{f"set.{name}": trigger for name, trigger in self.validation.items()},
+        }
+        # The EMA is copied back within a step.
+        self.between_steps = [t for t in self.triggers.values() if t is not self.copy_back]
 
         #: The counters when the latest epoch began, under which a resume repeats its hook.
         self.epoch_start: dict[str, float] = {}
@@ -89,8 +93,8 @@ class Control:
 
         # What this rank knows.
         self.signals = Signals(launched=world.size > 1)
-        self.wants_to_stop = self.own_save_failed = False
-        self.wants_to_save = self.wants_to_keep = False
+        self.requests = Requests()
+        self.own_save_failed = False
         self._timed_until = time.monotonic()
         # What all ranks know.
         self.signal = 0
@@ -102,9 +106,7 @@ class Control:
     def flags(self) -> Tally:
         return {
             "elapsed": time.monotonic() - self._timed_until if self._world.is_main else 0.0,
-            "stop": self.wants_to_stop,
-            "save": self.wants_to_save,
-            "keep": self.wants_to_keep,
+            **vars(self.requests),
             "save_failed": self.own_save_failed,
             **{name: self.signals.received == number for name, number in WATCHED.items()},
         }
@@ -129,7 +131,7 @@ class Control:
         return state.epoch_step == 0 and self.epoch_start.get("epoch") != state.epoch
 
     def begin_epoch(self) -> None:
-        self.epoch_start = {k: v for k, v in self._state.counters().items() if k != "seconds"}
+        self.epoch_start = {k: v for k, v in self._state.state_dict().items() if k != "seconds"}
 
     def count_step(self, samples: int, tokens: float, skipped: bool, had_loss: bool) -> None:
         state = self._state
@@ -171,7 +173,7 @@ class Control:
         urgent = self.signal or self.save_failed or self.save_requested
         if urgent or self.steps_taken <= 1 or self.stop_reason():
             return True
-        return any([trigger.due() for trigger in self.triggers])
+        return any([trigger.due() for trigger in self.between_steps])
 
     def is_due(self, trigger: Trigger) -> bool:
         """Also if the run ends at a step that has not had it."""

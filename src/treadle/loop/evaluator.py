@@ -24,10 +24,11 @@ from treadle.loop.hooks import Hooks, overrides, plugins_of
 from treadle.loop.predictions import Predictions
 from treadle.optim.ema import Ema
 from treadle.optim.optimizers import OptimizerAdapter, evaluation_weights
-from treadle.reporting.metrics import Means, MetricLogger, scalar
+from treadle.reporting.metrics import Means, scalar
 from treadle.system import devices, seeding
 from treadle.system.signals import Interrupted, Signals, interruptible, until_signalled
 from treadle.system.snapshot import Snapshot
+from treadle.task import Task
 from treadle.values import Illustrated, Weighted, is_sum_of_terms
 
 Visit = Callable[[Loaded, Any], None]
@@ -41,9 +42,8 @@ _TERM = "\0"
 class Evaluator:
     """Runs the trainer's steps in eval mode with the EMA weights, leaving no trace on training."""
 
-    trainer: Any
+    task: Task
     strategy: Strategy
-    metrics: MetricLogger
     hooks: Hooks
     ema: Ema | None
     seed: int
@@ -55,8 +55,8 @@ class Evaluator:
 
     def __post_init__(self) -> None:
         self._config, self._world = self.strategy.config, self.strategy.world.data
-        self._state = self.trainer.state
-        self._draws = self.in_run and overrides(self.trainer, "log_pictures")
+        self._state, self.metrics = self.task.state, self.task._treadle.metrics
+        self._draws = self.in_run and overrides(self.task, "log_pictures")
         self._seeds = seeding.derive(self.seed, "evaluation")
         # Apart from training's, or validating more often could change the weights.
         self._micro_batch = self._config.micro_batch
@@ -93,7 +93,7 @@ class Evaluator:
 
         def visit(loaded: Loaded, piece: Any) -> None:
             predictions.fetch()  # Only now, so that the loading was done while the device worked.
-            predictions.add(loaded, piece, self._run(self.trainer.predict_step, piece))
+            predictions.add(loaded, piece, self._run(self.task.predict_step, piece))
 
         with self._evaluating(seeding.derive(seed, "prediction", name or "")):
             self._state.valid_set = name
@@ -145,7 +145,7 @@ class Evaluator:
     def _measure(
         self, name: str, reader: Reader, limit: int | None, signals: Signals | None
     ) -> dict[str, float]:
-        objects = self.trainer.valid_metrics()
+        objects = self.task.valid_metrics()
         for metric in objects.values():
             metric.reset()
         means = Means()
@@ -160,18 +160,18 @@ class Evaluator:
                 sketched = isinstance(values, Illustrated)
                 to_draw[loaded.number] = values.sketch() if sketched else as_loaded
 
-        whole = any(plugin.whole_batches for plugin in plugins_of(self.trainer))
+        whole = any(plugin.whole_batches for plugin in plugins_of(self.task))
         self._visit_all(reader, visit, limit, signals, whole)
         found = means.compute(self._world)
         if terms := [found.pop(key) for key in list(found) if key.startswith(_TERM)]:
             found["loss"] = sum(terms)
         for key, metric in objects.items():
             found |= joining.flatten(key, joining.compute(metric, self._world))
-        for plugin in plugins_of(self.trainer):
+        for plugin in plugins_of(self.task):
             share = joining.Share(lambda: self._load(reader, limit, signals), self.strategy.place)
             self._reseed(_WHOLE_SET)
             with self._catching(f"in the metrics of {reader.name}"):
-                values = self._run(functools.partial(plugin.score_set, self.trainer), share)
+                values = self._run(functools.partial(plugin.score_set, self.task), share)
             self._meet(signals)
             found |= share.average(joining.flatten("", values), self._world)
         if drawn:  # All ranks draw each batch, whichever of them had it.
@@ -182,14 +182,14 @@ class Evaluator:
 
     def _valid_step(self, batch: Any, means: Means) -> Any:
         """Add what the step returns and logs to `means`, and return its values."""
-        given = batches.checked_weight(self.trainer.batch_weight(batch))
+        given = batches.checked_weight(self.task.batch_weight(batch))
         if not given:
             self.strategy.idle()
             return {}
         terms = given if isinstance(given, dict) else {}
         weight = batches.first_weight(given)
         with self.metrics.capture() as logged:
-            output = self._run(self.trainer.valid_step, batch)
+            output = self._run(self.task.valid_step, batch)
         values = {} if output is None else output
         if not isinstance(values, Mapping):
             values = {"loss": output}
@@ -208,7 +208,7 @@ class Evaluator:
 
     def _draw(self, batch: Any, name: str) -> None:
         self._reseed(_WHOLE_SET)
-        self._run(lambda placed: self.trainer.log_pictures(placed, name), batch)
+        self._run(lambda placed: self.task.log_pictures(placed, name), batch)
 
     def _means_over_sets(
         self, known: Mapping[str, float], validated: Iterable[str], sets: Sequence[str]

@@ -1,14 +1,18 @@
-"""The hooks of a trainer, its plugins and its callbacks."""
+"""The hooks of a trainer, its plugins and its callbacks, and what else it holds."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
+from torch import nn
+
+from treadle.checkpoint.attributes import find_modules
 from treadle.compute.calling import inherits
 from treadle.distributed.watchdog import waits_are_for
 from treadle.errors import annotate
 from treadle.plugins import Plugin
 from treadle.system import seeding
+from treadle.task import Task
 
 NAMES = (
     "on_fit_start",
@@ -38,11 +42,11 @@ class Hooks:
     `sync` lets all ranks learn what a hook has decided. Where there is no hook, that is saved.
     """
 
-    def __init__(self, trainer: Any, seed: int, sync: Callable[[], None] | None) -> None:
-        self._state, self._device = trainer.state, trainer.device
+    def __init__(self, task: Task, seed: int, sync: Callable[[], None] | None) -> None:
+        self._state, self._device = task.state, task.device
         self._seed, self._sync = seed, sync
-        methods = {name: methods_of(trainer, name) for name in NAMES}
-        anywhere = trainer.world.max([len(found) for found in methods.values()])
+        methods = {name: methods_of(task, name) for name in NAMES}
+        anywhere = task.world.max([len(found) for found in methods.values()])
         self._methods = {n: methods[n] for n, count in zip(NAMES, anywhere, strict=True) if count}
         if "before_update" in self._methods:  # It runs after the flags were reduced, and may stop.
             self._methods.setdefault("on_step_end", [])
@@ -69,20 +73,24 @@ class Hooks:
                 self._sync()
 
 
-def methods_of(trainer: Any, name: str) -> list[Callable[..., Any]]:
+def methods_of(task: Task, name: str) -> list[Callable[..., Any]]:
     def bound(owners: list[Any]) -> list[Callable[..., Any]]:
         found = [getattr(owner, name, None) for owner in owners]
-        return [functools.partial(method, trainer) for method in found if callable(method)]
+        return [functools.partial(method, task) for method in found if callable(method)]
 
-    own = [getattr(trainer, name)] if overrides(trainer, name) else []
-    return bound(plugins_of(trainer)) + own + bound(trainer.callbacks)
+    own = [getattr(task, name)] if overrides(task, name) else []
+    return bound(plugins_of(task)) + own + bound(task.callbacks)
 
 
-def plugins_of(trainer: Any) -> list[Plugin]:
-    return [value for value in vars(trainer).values() if isinstance(value, Plugin)]
+def plugins_of(task: Task) -> list[Plugin[Task]]:
+    return [value for value in vars(task).values() if isinstance(value, Plugin)]
+
+
+def modules_of(task: Task) -> dict[str, nn.Module]:
+    """The model, and the modules that the task holds just now."""
+    return {"model": task.model} | find_modules(vars(task), task.callbacks)
 
 
 def overrides(owner: Any, name: str) -> bool:
-    """Whether it has a method of that name other than the one that `Trainer` defines."""
-    bases = [cls for cls in type(owner).__mro__ if cls.__module__ == "treadle.trainer"]
-    return hasattr(owner, name) and not (bases and inherits(getattr(owner, name), bases[0]))
+    """Whether it has a method of that name other than the one that `Task` defines."""
+    return hasattr(owner, name) and not inherits(getattr(owner, name), Task)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from treadle.checkpoint.ledger import Ledger
 from treadle.config import TrainConfig
-from treadle.config.options import SetConfig
+from treadle.config.monitored import main_metric, main_mode, metric_of
 from treadle.errors import ConfigError, annotate, listing
 from treadle.reporting.metrics import MetricLogger
 from treadle.state import State
@@ -37,9 +37,9 @@ class Monitor:
             if own.monitor or own.mode or own.top_k is not None:
                 # The run's mode is that of its own metric, and says nothing of another.
                 same = (self.main or "").removeprefix(f"{self.owner(self.main or '')}/")
-                usual = self.mode if _metric(name, own) == f"{name}/{same}" else "min"
+                usual = self.mode if metric_of(name, own) == f"{name}/{same}" else "min"
                 top_k = config.top_k if own.top_k is None else own.top_k
-                self._watches[_metric(name, own)] = Watch(own.mode or usual, top_k, True)
+                self._watches[metric_of(name, own)] = Watch(own.mode or usual, top_k, True)
         self.ledger = Ledger(config.keep_last, self.main)
         #: The best value of all, and the best that patience has accepted.
         self.best: float | None = None
@@ -124,8 +124,8 @@ class Monitor:
             "by_validation": self.training_value is None,
         }
 
-    def load_state_dict(self, state: Mapping[str, Any], ledger: dict[str, Any]) -> None:
-        self.ledger.load_state_dict(ledger)
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Follows the ledger's."""
         afresh = "Scores would be mixed. Use a new run_dir with init_from."
         if state["best"] is not None and self.main not in (None, state["main"]):
             raise ConfigError(
@@ -139,23 +139,6 @@ class Monitor:
                 raise ConfigError(f"'mode' cannot change to {watch.mode} for {metric}. {afresh}")
             self.ledger.trim(metric, watch.top_k)
         self.best, self._to_beat, self.waited = state["best"], state["to_beat"], state["waited"]
-        self.latest = state.get("latest")
-        if state["main"] == self.main and state.get("by_validation", state["best"] is not None):
+        self.latest = state["latest"]
+        if state["main"] == self.main and state["by_validation"]:
             self.training_value = None
-
-
-def main_metric(config: TrainConfig, sets: Sequence[str]) -> str | None:
-    if config.monitor or not sets:
-        return config.monitor
-    return _metric(sets[0], config.validation.get(sets[0], SetConfig()))
-
-
-def main_mode(config: TrainConfig, sets: Sequence[str]) -> str:
-    main = main_metric(config, sets)
-    own = (c.mode for name, c in config.validation.items() if c.mode and _metric(name, c) == main)
-    return next(own, config.mode)
-
-
-def _metric(name: str, config: SetConfig) -> str:
-    key = config.monitor or "loss"
-    return key if key.startswith(f"{name}/") else f"{name}/{key}"

@@ -16,6 +16,7 @@ from treadle.data import batches
 from treadle.data.readers import Loaded
 from treadle.distributed.world import World
 from treadle.errors import ConfigError, listing
+from treadle.system import trees
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ class Predictions:
     def add(self, loaded: Loaded, piece: Any, output: Any) -> None:
         samples = batches.sample_count(piece) or loaded.samples
         self._on_device.append((loaded, output, samples))
-        if all(leaf.is_cpu for leaf in batches.leaves(output) if isinstance(leaf, Tensor)):
+        if all(leaf.is_cpu for leaf in trees.leaves(output) if isinstance(leaf, Tensor)):
             self.fetch()
 
     def fetch(self) -> None:
@@ -76,7 +77,7 @@ class Predictions:
             block += memoryview(data)
             return _Kept(place, len(block) - len(data), len(block), tuple(leaf.shape))
 
-        return batches.map_leaves(keep, output)
+        return trees.map_leaves(keep, output)
 
     def join(self) -> Any:
         self._world.jointly(self.fetch)
@@ -109,8 +110,8 @@ class Predictions:
             return self._in_order([self._opened(part) for part in parts])
         if kind == "a list" and not self._are_heads(parts):
             return self._in_order([row for part in parts for row in self._opened(part)])
-        columns = [batches.children_of(part) or {} for part in parts]
-        return batches.rebuild(first, {k: self._join([c[k] for c in columns]) for k in columns[0]})
+        columns = [trees.children_of(part) or {} for part in parts]
+        return trees.rebuild(first, {k: self._join([c[k] for c in columns]) for k in columns[0]})
 
     def _are_heads(self, lists: Sequence[Any]) -> bool:
         """Whether they have a fixed number of outputs, and not an entry for each sample."""
@@ -153,7 +154,7 @@ class Predictions:
             library: Any = torch if isinstance(dtype, torch.dtype) else np
             return library.frombuffer(data, dtype=dtype).reshape(leaf.shape)
 
-        return batches.map_leaves(view, output)
+        return trees.map_leaves(view, output)
 
     def _in_order(self, rows: Any) -> Any:
         if self._order and len(rows) == len(self._order):
@@ -184,14 +185,14 @@ def _kind(node: Any) -> str:
         return "a tensor" if isinstance(node, Tensor) else "an array"
     if type(node) is list or batches.is_column(node):
         return "a list"
-    if (children := batches.children_of(node)) is None:
+    if (children := trees.children_of(node)) is None:
         return "None" if node is None else "a value"
     return f"entries {listing(sorted(map(str, children)), 100)}"
 
 
 def _rows(output: Any) -> set[int]:
     """The lengths of the arrays and columns within a list."""
-    found = [leaf for entry in output for leaf in batches.leaves(entry, batches.is_column)]
+    found = [leaf for entry in output for leaf in trees.leaves(entry, batches.is_column)]
     shapes = [(len(x),) if batches.is_column(x) else getattr(x, "shape", ()) for x in found]
     return {shape[0] for shape in shapes if shape}
 
@@ -205,6 +206,6 @@ def _check_alike(first: Any, later: Any, number: int, path: str = "output") -> N
             f"predict cannot join batch {number}: its {path} has {_kind(later)}, where the first "
             f"batch's has {kind}. Return the same structure for every batch."
         )
-    theirs = batches.children_of(later) or {}
-    for key, child in (batches.children_of(first) or {}).items():
+    theirs = trees.children_of(later) or {}
+    for key, child in (trees.children_of(first) or {}).items():
         _check_alike(child, theirs[key], number, f"{path}[{key!r}]")

@@ -1,40 +1,46 @@
-"""The parts of the loop, and what a trainer keeps of them from one call to the next."""
+"""The parts of one call of `fit`, `benchmark` or `find_lr`, and how a step moves them on."""
 
-from collections import Counter
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
+from treadle.checkpoint.parts import Field, Part, Parts
 from treadle.compute.feeder import Feeder
 from treadle.compute.strategy import Strategy
 from treadle.config.length import RunLength
 from treadle.data.readers import Reader
+from treadle.data.source import Window
 from treadle.data.stream import DataStream
-from treadle.loop.checks import RunningChecks
+from treadle.distributed.reducers import Reducer
+from treadle.distributed.world import sum_by_name
+from treadle.loop.cautions import RunningChecks
 from treadle.loop.control import Control
 from treadle.loop.evaluator import Evaluator
 from treadle.loop.hooks import Hooks
+from treadle.loop.user_state import UserState
 from treadle.optim.ema import Ema
-from treadle.optim.given import Given
 from treadle.optim.optimizers import OptimizerAdapter
 from treadle.optim.schedules import Schedules
 from treadle.reporting.metrics import MetricLogger
 from treadle.state import State
+from treadle.task import Task
+from treadle.update.guard import NO_LOSS
+from treadle.update.pieces import Pending
 from treadle.update.runner import PhaseRunner
 
 
 @dataclass(frozen=True)
 class Run:
-    """What `build.py` makes for one call of `fit`, `benchmark` or `find_lr`."""
-
+    task: Task
     state: State
+    user: UserState
+    length: RunLength
     control: Control
     data: DataStream
     feeder: Feeder
     strategy: Strategy
-    #: One for each phase.
-    updaters: list[PhaseRunner]
-    #: Fewer, if phases share one.
+    reducer: Reducer
+    phases: list[PhaseRunner]
+    #: Fewer than the phases, if some share one.
     optimizers: list[OptimizerAdapter]
     schedules: Schedules
     ema: Ema | None
@@ -43,38 +49,79 @@ class Run:
     metrics: MetricLogger
     hooks: Hooks
     checks: RunningChecks
-    #: The trainer's attributes that cannot be replaced during the run.
-    began_with: dict[str, Any]
+    #: Opens the task's `train_loader`, which a hook may have replaced.
+    open_reader: Callable[[], Reader]
 
+    def parts(self, weights: bool = True) -> Parts:
+        """All that changes as the run goes on, by its names in a checkpoint."""
+        return self.user.parts(weights=weights) | self.loop_parts()
 
-@dataclass
-class Carryover:
-    """What outlives one call of a trainer. It is kept in `trainer._treadle`."""
+    def loop_parts(self) -> Parts:
+        own: dict[str, Part] = {
+            "optimizers": Parts({one.name: one for one in self.optimizers}),
+            "guards": Parts({one.phase.name: one.context.guard for one in self.phases}),
+            "schedules": self.schedules,
+            "monitor": self.control.monitor,
+            "gradient_order": self.reducer,
+            "loop.counters": self.state,
+            "loop.epoch_start": Field(self.control, "epoch_start"),
+            "loop.triggers": Parts(self.control.triggers),
+            "loop.data": self.data,
+            "loop.micro_batch": self.feeder,
+            "loop.phases": Parts({one.phase.name: one for one in self.phases}),
+            "loop.means": self.metrics.means,
+            "loop.epoch_means": self.metrics.epoch_means,
+        }
+        if self.ema:
+            own |= {"ema": self.ema, "loop.ema_updates": Field(self.ema, "updates")}
+        return Parts(own)
 
-    seed: int
-    given: Given
-    #: Options that have had their effect, and would have none if they changed.
-    fixed_options: dict[str, Any]
-    #: When the trainer was made, by `weights.moment`.
-    made_at: int
-    #: Where `self.log` and its kin go. Outside a fit, nobody reads it.
-    metrics: MetricLogger
-    #: Whether `init_from` has been loaded, or overtaken by a checkpoint.
-    has_weights: bool = False
-    #: How often `predict` has been called at each place, so that each call gets a new seed.
-    predictions: Counter[tuple[int, ...]] = field(default_factory=Counter)
+    def refresh(self) -> None:
+        """After the parts were loaded, or a starting hook has added modules or groups."""
+        for phase in self.phases:
+            phase.refresh()
+        self.schedules.apply(self.state)
 
-    strategy: Strategy | None = None
+    def commit(self, window: Window, updates: Sequence[tuple[PhaseRunner, Pending]]) -> None:
+        """Only here do the position, the counters, the schedules and the EMA move on."""
+        state, control = self.state, self.control
+        outcomes = [(phase.context, phase.finish(pending)) for phase, pending in updates]
+        if outcomes:  # The last has the latest flags. The tokens are the first phase's.
+            tally = outcomes[-1][1].tally | {"tokens": outcomes[0][1].tally["tokens"]}
+        else:
+            own = self.phases[0].context.tally(window, self.feeder.tokens(window))
+            tally = sum_by_name(self.task.world, own)
+        samples, tokens = int(tally["samples"]), tally["tokens"]
+        control.accept(tally)
+        pass_is_over = self.data.commit(window, tally)
+        for context, outcome in outcomes:
+            context.guard.record(outcome.skip_reason, outcome.loss, state.step)
 
-    # Of the latest fit.
-    #: The step at which it raised, if it did; and whether it follows a rewind.
-    failed_at: int | None = None
-    rewound: bool = False
-    run_dir: Path | None = None
-    length: RunLength | None = None
-    ema: Ema | None = None
-    train_reader: Reader | None = None
+        # The step counts as skipped if any phase's update was refused, or if none had a loss.
+        reasons = {outcome.skip_reason for _, outcome in outcomes}
+        skipped = reasons == {NO_LOSS} or bool(reasons - {None, NO_LOSS})
+        control.count_step(samples, tokens, skipped, had_loss=bool(reasons - {NO_LOSS}))
+        self.step_schedulers("step")
+        per_epoch = self.task.config.steps_per_epoch
+        if state.epoch_step >= per_epoch if per_epoch else pass_is_over:
+            self.end_epoch()
+        if self.task.config.schedules:
+            self.schedules.apply(state, after_step=True)
+        if self.ema:
+            stepped = [one.optimizer for one, outcome in outcomes if outcome.skip_reason is None]
+            if any(self.ema.follows(optimizer.params) for optimizer in stepped):
+                self.ema.after_update(state.step, samples, state.samples)
+            if control.copy_back.due():
+                self.ema.copy_back()
+                control.copy_back.done()
+        self.metrics.count_step(samples, tokens, window.began, window.ready)
 
-    # Of the call in progress.
-    run: Run | None = None
-    evaluator: Evaluator | None = None
+    def end_epoch(self) -> None:
+        self.state.epoch += 1
+        self.state.epoch_step = 0
+        self.step_schedulers("epoch")
+
+    def step_schedulers(self, frequency: str) -> None:
+        for optimizer in self.optimizers:
+            if optimizer.scheduler.frequency == frequency:
+                optimizer.scheduler.step(self.control.monitor.latest)

@@ -1,32 +1,64 @@
-"""Looking at a run before a long one: the benchmark, the learning-rate range test, a trace."""
+"""Looking at a run before a long one: the benchmark, and the learning-rate range test."""
 
 import contextlib
 import dataclasses
-import functools
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import torch
-
-from treadle.config.options import ProfileConfig
 from treadle.errors import ConfigError, DivergedError
+from treadle.loop import checks, starting
+from treadle.loop.build import build_run
 from treadle.loop.run import Run
+from treadle.loop.session import Session
+from treadle.loop.timing import watch_stages
+from treadle.loop.user_state import UserState
 from treadle.optim.settings import assign
 from treadle.reporting.plots import new_figure
 from treadle.system import backends, devices
 from treadle.system.snapshot import Snapshot
+from treadle.update.runner import PhaseRunner
 
 log = logging.getLogger(__name__)
 
 
-def benchmark(
-    step: Callable[[], None], run: Run, total_steps: int | None, steps: int, warmup: int
-) -> dict[str, float]:
+@contextlib.contextmanager
+def trial(session: Session) -> Iterator[Run]:
+    """A run without a folder, started as by `fit`. Afterwards the trainer is as it was."""
+    task = session.task
+    with session.call() as stack:
+        checks.check_training(task.config, task.train_loader)
+        strategy = session.place_modules(stack)
+        # Building a run assigns to these. All that its steps change is in its parts.
+        before = stack.enter_context(Snapshot().attributes([(session, "ema")]))
+        for owner in (task, task.state, task._treadle.passed):
+            before.entries(vars(owner))
+        before.entries(task.scheduled)
+        stack.enter_context(UserState(task, strategy.modules).all_weights().snapshot())
+        run = build_run(session, strategy, {}, stack)
+        stack.enter_context(run.parts(weights=False).snapshot())
+        session.prepare_plugins()
+        with starting.first_start(run):
+            run.hooks.call("on_fit_start")
+        with starting.epoch_start(run):
+            run.hooks.call("on_epoch_start")
+        with run.data.reader.snapshot():
+            yield run
+
+
+def _step(run: Run) -> None:
+    """As in the loop, without the hooks and whatever falls due."""
+    window, updates = run.data.next_window(), []
+    assert window is not None
+    for phase in filter(PhaseRunner.is_due, run.phases):
+        with phase.running(window):
+            updates.append((phase, phase.update(window)))
+    run.commit(window, updates)
+
+
+def benchmark(run: Run, steps: int, warmup: int) -> dict[str, float]:
     if steps < 1 or warmup < 0:
         raise ConfigError("benchmark needs 1 or more steps, and a warmup of 0 or more.")
     device, world, state = run.strategy.device, run.strategy.world, run.state
@@ -38,7 +70,7 @@ def benchmark(
     def timed(count: int) -> float:
         began = clock()
         for _ in range(count):
-            step()
+            _step(run)
         return clock() - began
 
     spent = dict.fromkeys(("data", "forward", "backward", "update"), 0.0)
@@ -57,12 +89,12 @@ def benchmark(
     metrics = {"steps_per_second": steps / seconds}
     metrics["samples_per_second"] = (state.samples - samples) / seconds
     # In steps of their own, since waiting for the device at each stage slows the whole.
-    with _watch_stages(run, timing):
+    with watch_stages(run, timing):
         whole = timed(steps)
     metrics |= {f"{stage}_share": taken / whole for stage, taken in spent.items()}
     memory = devices.memory_metrics(device)
     metrics["peak_memory_mb"] = memory.get("device_memory_mb", devices.peak_process_memory_mb())
-    if total_steps:
+    if total_steps := run.task.total_steps:
         metrics["projected_seconds"] = total_steps * seconds / steps
     if world.is_main:
         log.info("%s", "  ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
@@ -86,10 +118,10 @@ class RangeTest:
         figure.savefig(path)
 
 
-def find_lr(step: Callable[[], None], run: Run, start: float, end: float, steps: int) -> RangeTest:
+def find_lr(run: Run, start: float, end: float, steps: int) -> RangeTest:
     if not 0 < start < end or steps < 10:
         raise ConfigError("find_lr needs 0 < start < end, and 10 or more steps.")
-    if len(run.updaters) > 1:
+    if len(run.phases) > 1:
         raise ConfigError(
             "find_lr needs one loss to judge by, but this trainer has several phases."
         )
@@ -108,7 +140,7 @@ def find_lr(step: Callable[[], None], run: Run, start: float, end: float, steps:
             assign(group, "lr", rate * ratio)
         means.clear()
         try:
-            step()
+            _step(run)
         except DivergedError:
             break
         loss = means.compute(world).get("train/loss")
@@ -125,46 +157,3 @@ def find_lr(step: Callable[[], None], run: Run, start: float, end: float, steps:
     if world.is_main:
         log.info("Suggested learning rate: %.2g", suggestion)
     return RangeTest(suggestion, rates, losses)
-
-
-def _watch_stages(run: Run, around: Callable[[str], AbstractContextManager[Any]]) -> Snapshot:
-    """Run each stage within `around(stage)`, until the snapshot is restored."""
-    watched: list[tuple[Any, str, str]] = [(run.data, "next_window", "data")]
-    watched += [(run.feeder, "prefetch", "data")] if run.strategy.queues else []
-    reducer = run.updaters[0].context.reducer
-    watched += [(reducer, "backward", "backward"), (reducer, "finish", "reduce")]
-    for runner in run.updaters:  # What the other stages leave of an update is its forward.
-        watched += [(runner, "update", "forward"), (runner.update, "apply", "update")]
-
-    def within(stage: str, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        with around(stage):
-            return method(*arguments, **options)
-
-    undo = Snapshot().attributes((owner, name) for owner, name, _ in watched)
-    for owner, name, stage in watched:
-        setattr(owner, name, functools.partial(within, stage, getattr(owner, name)))
-    return undo
-
-
-@contextlib.contextmanager
-def profiled(run: Run, config: ProfileConfig, run_dir: Path) -> Iterator[None]:
-    """Trace steps `start` up to, but without, `stop` with torch.profiler."""
-    state = run.state
-    unused = [torch.profiler.profile(on_trace_ready=lambda trace: _write(trace, config, run_dir))]
-
-    def around(stage: str) -> AbstractContextManager[Any]:
-        if not config.start <= state.step < config.stop:
-            tracing.close()
-            return contextlib.nullcontext()
-        if unused:
-            tracing.enter_context(unused.pop())
-        return torch.profiler.record_function(f"{state.phase}/{stage}" if state.phase else stage)
-
-    with contextlib.ExitStack() as tracing, _watch_stages(run, around):
-        yield
-
-
-def _write(trace: Any, config: ProfileConfig, run_dir: Path) -> None:
-    path = run_dir / f"trace-{config.start}-{config.stop}.json"
-    trace.export_chrome_trace(str(path))
-    log.info("Wrote the trace %s. Open it in Perfetto.", path)

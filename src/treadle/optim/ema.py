@@ -34,12 +34,15 @@ class Ema:
         self._prefix = next(name for name, module in model.named_modules() if module is part)
         self._param_ids = set(map(id, part.parameters()))
         self.updates = 0
-        #: Whether a compiled step has made the move that `update` is about to count.
+        #: Whether a compiled step has made the move that `after_update` is about to count.
         self.has_moved = False
         self._sealed: list[int] = []
-        self.restart()
+        self._restart()
 
-    def restart(self, only: Collection[str] | None = None, keeping: Iterable[_Entry] = ()) -> None:
+    def on_weights_loaded(self) -> None:
+        self._restart()
+
+    def _restart(self, only: Collection[str] | None = None, keeping: Iterable[_Entry] = ()) -> None:
         """Begin from the live weights. A buffer that is still to be filled is left to itself."""
         kept = {
             id(old.param) if old.param is not None else (old.module, old.key): old
@@ -81,7 +84,7 @@ class Ema:
                 or live.shape != average.shape
                 or (param is not None and live is not param)
             ):
-                self.restart(keeping=list(self._entries.values()))
+                self._restart(keeping=list(self._entries.values()))
                 return self._pairs()
             pairs.append((local(average), local(live), averaged))
         return pairs
@@ -100,7 +103,7 @@ class Ema:
         return not self._param_ids.isdisjoint(map(id, params))
 
     @torch.no_grad()
-    def update(self, step: int, batch: int, samples: int) -> None:
+    def after_update(self, step: int, batch: int, samples: int) -> None:
         """Follow an update on `batch` samples, which `step` and `samples` already include."""
         pull, has_moved, self.has_moved = self.pull(step, batch, samples), self.has_moved, False
         self.updates += step > self._config.start
@@ -116,7 +119,7 @@ class Ema:
         torch_private.each_by_dtype("copy_", *copied)
 
     def pull(self, step: int, batch: int, samples: int) -> float:
-        """How far the next `update` moves the average towards the weights."""
+        """How far the next `after_update` moves the average towards the weights."""
         config = self._config
         if step <= config.start:
             return 1.0
@@ -157,10 +160,12 @@ class Ema:
     def _checksums(self) -> list[int]:
         return [0 if live.is_meta else int(checksum(live)) for _, live, _ in self._pairs()]
 
+    def state_dict(self) -> dict[str, Tensor]:
+        return dict(self.weights())
+
     @torch.no_grad()
-    def load(self, weights: Mapping[str, Any], updates: int) -> None:
-        self.updates = updates
-        self.restart(only=weights)  # Restoring the model may have filled a buffer.
+    def load_state_dict(self, weights: Mapping[str, Any]) -> None:
+        self._restart(only=weights)  # Restoring the model may have filled a buffer.
         for name, average in self._weights.items():
             if not isinstance(weights[name], Omitted):  # Its average is the weight itself.
                 local(average).copy_(local(realised(weights[name], average)))

@@ -15,8 +15,8 @@ from torch.optim import Optimizer, lr_scheduler
 from treadle.config import TrainConfig
 from treadle.config.length import RunLength
 from treadle.errors import ConfigError, listing, suggest
-from treadle.optim import fusing, given
-from treadle.optim.several import as_one
+from treadle.optim import fusing, passed
+from treadle.optim.multi import as_one
 from treadle.system.torch_private import is_sharded
 
 Section = Mapping[str, Any]
@@ -78,15 +78,15 @@ def read_scheduler(section: Section, path: str) -> tuple[Any, dict[str, Any]]:
 
 def optimizer_for(
     config: TrainConfig,
-    passed: Any,
+    own: Any,
     model: nn.Module,
     besides: Mapping[str, nn.Module] | None = None,
 ) -> Any:
     """The one that the user passed, what the user's factory makes, or else the config's."""
-    given.refuse_two(config, optimizer=passed)
-    if given.is_factory(passed):
-        return passed(list(parameters_to_train(model, besides).values()))
-    return passed or build_optimizer(config.optimizer, model, besides=besides)
+    passed.refuse_two(config, optimizer=own)
+    if passed.is_factory(own):
+        return own(list(parameters_to_train(model, besides).values()))
+    return own or build_optimizer(config.optimizer, model, besides=besides)
 
 
 def parameters_to_train(

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn, optim
 
 from treadle.distributed.collectives import as_real
+from treadle.optim.multi import members_of
 from treadle.optim.settings import parameters_of
-from treadle.optim.several import members_of
 from treadle.system import backends
 from treadle.system.torch_private import fused_adam, is_sharded
 

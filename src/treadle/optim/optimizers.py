@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from treadle.errors import ConfigError
-from treadle.optim import fusing, given
+from treadle.optim import fusing, passed
+from treadle.optim.multi import kind_of, members_of
 from treadle.optim.phase import Phase
 from treadle.optim.schedulers import SchedulerAdapter, SchedulerRules
-from treadle.optim.settings import load_scheduler, parameters_of, plain, settings_of
-from treadle.optim.several import kind_of, members_of
+from treadle.optim.settings import assign, parameters_of, plain, settings_of
 from treadle.system import torch_private
 from treadle.system.snapshot import Snapshot
 
@@ -34,7 +34,7 @@ class OptimizerAdapter:
         #: Schedule-free ones, which keep other weights for evaluation than for training.
         self.with_modes = [m for m in self.members if hasattr(m, "train") and hasattr(m, "eval")]
         self._known = {name.replace(_WRAPPER, ""): param for name, param in known.items()}
-        given.rewind(self.raw)
+        passed.rewind(self.raw)
         self.switch("train")
         self.scheduler = SchedulerAdapter(phase.scheduler, self.raw, phase.frequency, rules)
         #: The settings before any schedule has acted on them.
@@ -60,11 +60,11 @@ class OptimizerAdapter:
         for member in self.with_modes:
             getattr(member, mode)()
 
-    def take_up_groups(self, epoch: int) -> None:
-        """Follows a starting hook, which may have called `add_param_group`."""
+    def adopt_new_groups(self, epoch: int) -> bool:
+        """Follows a starting hook. Returns whether that has called `add_param_group`."""
         before, known = len(self.initial), set(map(id, self._known.values()))
         if len(self.raw.param_groups) <= before:
-            return
+            return False
         if list(map(id, parameters_of(self.raw)[: len(self.params)])) != list(map(id, self.params)):
             raise ConfigError("of several optimisers, only the last can be given more groups.")
         if not known.issuperset(map(id, parameters_of(self.raw)[len(self.params) :])):
@@ -72,23 +72,34 @@ class OptimizerAdapter:
                 "add_param_group needs parameters that the trainer held when fit began, or the "
                 "run could not resume. Make their module beforehand."
             )
-        self.scheduler.take_up_groups(before)
+        self.scheduler.adopt_groups(before)
         self.initial += settings_of(self.raw)[before:]
         self.added += [epoch] * (len(self.raw.param_groups) - before)
         self._index()
+        return True
 
-    def add_saved_groups(self, saved: Mapping[str, Any]) -> None:
-        """Those that hooks had added by the time of a checkpoint."""
-        added, have = saved.get("added", []), len(self.initial)
-        if have == len(saved["names"]) - len(added):
-            for names, settings in zip(saved["names"][have:], saved["initial"][have:], strict=True):
+    def regroup(self, saved: Mapping[str, Any]) -> None:
+        """Have just those added groups that a saved state has."""
+        if saved["names"] == self.names == _names(self.raw, self._known):
+            self.added = list(saved["added"])
+            return
+        built = len(self.initial) - len(self.added)
+        if surplus := len(self.raw.param_groups) - built:
+            del self.members[-1].param_groups[-surplus:]
+        self.scheduler.drop_groups(len(self.initial), built)
+        self.initial, self.added = self.initial[:built], []
+        self._index()
+        if built == len(saved["names"]) - len(saved["added"]):
+            for names, settings in zip(
+                saved["names"][built:], saved["initial"][built:], strict=True
+            ):
                 params = [self._known[name] for name in names if name in self._known]
                 self.raw.add_param_group(plain(settings) | {"params": params})
-            self.take_up_groups(BEFORE_EPOCHS)
-        self.added = list(added)
+            self.adopt_new_groups(BEFORE_EPOCHS)
+        self.added = list(saved["added"])
 
     def hide_groups_since(self, epoch: int) -> None:
-        """From a starting hook that is repeated, and will add them again. A snapshot undoes it."""
+        """From a starting hook that is repeated, and will add them again. Loading undoes it."""
         if hidden := sum(added >= epoch for added in self.added):
             del self.members[-1].param_groups[-hidden:]
 
@@ -137,19 +148,6 @@ class OptimizerAdapter:
                 self._strides = fusing.match_layouts(self.raw)
                 return
 
-    def snapshot(self, on_host: bool = True) -> Snapshot:
-        """The settings, the state and the scheduler's position."""
-        snapshot = Snapshot(on_host)
-        for one in [*self.members, *self.wrapped().values()]:
-            snapshot.tree(one.state)
-            snapshot.on_restore(one.param_groups.__setitem__, slice(None), list(one.param_groups))
-        for group in self.raw.param_groups:
-            snapshot.on_restore(group.update, dict(group))
-            snapshot.tree(tuple(value for key, value in group.items() if key != "params"))
-        if self.scheduler.initial is not None:
-            snapshot.on_restore(load_scheduler, self.scheduler.raw, self.scheduler.state())
-        return snapshot
-
     def wrapped(self) -> dict[str, Any]:
         """The optimisers inside it with a state of their own, such as SAM's, by attribute."""
         held = {n: x for n, x in vars(self.raw).items() if isinstance(x, torch.optim.Optimizer)}
@@ -159,12 +157,11 @@ class OptimizerAdapter:
         return sorted({str(param.dtype) for param in self.params})
 
     def state_dict(self) -> dict[str, Any]:
-        """`resuming.load` reads it back."""
         state = self.raw.state_dict()
         wrapped = {name: one.state_dict()["state"] for name, one in self.wrapped().items()}
         return {
-            **({"wrapped": wrapped} if wrapped else {}),
-            **({"added": self.added} if self.added else {}),
+            "wrapped": wrapped,
+            "added": self.added,
             "class": kind_of(self.raw),
             "optimizer": state | {"param_groups": plain(state["param_groups"])},
             "names": self.names,
@@ -176,8 +173,44 @@ class OptimizerAdapter:
             "scheduler_steps": self.scheduler.steps,
         }
 
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """A checkpoint's must have been through `resuming` first."""
+        self.regroup(saved)
+        self._load_optimizer(saved)
+        if saved["dtypes"] == self.dtypes():  # If not, the model was converted on purpose.
+            self._undo_casts(saved["optimizer"]["state"])
+        fusing.lay_out_like_parameters(self.raw)  # A checkpoint's tensors are all contiguous.
+        self.scheduler.load(saved["scheduler"], saved["scheduler_steps"])
+        self.scheduler.replay(saved.get("steps_to_replay", 0))
+
+    def _load_optimizer(self, saved: Mapping[str, Any]) -> None:
+        raw, wrapped = self.raw, self.wrapped()
+        before = [dict(group) for group in raw.param_groups]
+        sharing = [one for one in wrapped.values() if one.param_groups is raw.param_groups]
+        for name in saved["wrapped"].keys() & wrapped.keys():
+            own = wrapped[name].state_dict() | {"state": saved["wrapped"][name]}
+            wrapped[name].load_state_dict(own)
+        raw.load_state_dict(saved["optimizer"])
+        for one in sharing:
+            one.param_groups = raw.param_groups
+        for group, old in zip(raw.param_groups, before, strict=True):
+            for key in group.keys() & old.keys():  # Loading has replaced settings that are tensors.
+                if not isinstance(group[key], float):  # Unless the run itself had.
+                    assign(old, key, group[key])
+                    group[key] = old[key]
+
+    def _undo_casts(self, saved: Mapping[Any, Any]) -> None:
+        """Loading gives all state its parameter's dtype, which would round fp32 moments to bf16."""
+        for index, param in enumerate(self.params):
+            live = self.raw.state.get(param, {})
+            for key, before in saved.get(index, {}).items():
+                now = live.get(key)
+                tensors = isinstance(before, Tensor) and isinstance(now, Tensor)
+                if tensors and key != "step" and before.dtype != now.dtype:
+                    live[key] = before.to(now.device)
+
     def close(self) -> None:
-        given.note_fit(self.raw, self.initial, self.scheduler.raw, self.scheduler.initial)
+        passed.note_fit(self.raw, self.initial, self.scheduler.raw, self.scheduler.initial)
 
 
 def evaluation_weights(optimizers: Sequence[OptimizerAdapter]) -> Snapshot:

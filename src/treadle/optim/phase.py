@@ -8,7 +8,7 @@ from typing import Any
 from treadle.config.schema import convert
 from treadle.config.values import FREQUENCIES, Count, Positive
 from treadle.errors import ConfigError, suggest
-from treadle.optim.several import as_one, members_of
+from treadle.optim.multi import as_one, members_of
 
 
 @dataclass
@@ -56,9 +56,6 @@ class Phase:
         if self.frequency not in (None, *FREQUENCIES):
             advice = suggest(self.frequency, FREQUENCIES)
             raise ConfigError(f"bad value {self.frequency!r} for '{where}.frequency'. {advice}")
-
-    def is_due(self, step: int) -> bool:
-        return step % self.every == 0 if self.when is None else self.when(step)
 
     @property
     def has_closure(self) -> bool:

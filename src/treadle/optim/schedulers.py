@@ -1,16 +1,17 @@
 """The one adapter through which the loop reaches a learning-rate scheduler."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch.optim import Optimizer, lr_scheduler
 
 from treadle.errors import ConfigError
-from treadle.optim import given
+from treadle.optim import passed
+from treadle.optim.multi import members_of
 from treadle.optim.phase import Phase
-from treadle.optim.settings import nested_schedulers, scheduler_state
-from treadle.optim.several import members_of
+from treadle.optim.settings import load_scheduler, nested_schedulers, scheduler_state
 from treadle.system import torch_private
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ class SchedulerRules(NamedTuple):
     #: The trainer's own `step_scheduler`, if it has one.
     own_step: Callable[[Any, float | None], None] | None
     total_steps: int | None
-    speaks: bool
+    is_main: bool
 
 
 def is_timms(scheduler: Any) -> bool:
@@ -60,11 +61,11 @@ class SchedulerAdapter:
     def __init__(
         self, scheduler: Any, optimizer: Optimizer, frequency: str | None, rules: SchedulerRules
     ) -> None:
-        if not given.belongs_to(scheduler, optimizer):
+        if not passed.belongs_to(scheduler, optimizer):
             raise ConfigError(
                 "the scheduler belongs to another optimiser. Pass that one too, as optimizer=."
             )
-        given.check_scheduler(scheduler, has_own_step=rules.own_step is not None)
+        passed.check_scheduler(scheduler, has_own_step=rules.own_step is not None)
         self.raw, self._optimizer, self._rules = scheduler, optimizer, rules
         self.plateau = plateau_of(scheduler)
         if self.plateau and frequency == "step":
@@ -78,15 +79,15 @@ class SchedulerAdapter:
         if scheduler is None:
             self.frequency = "never"
         else:
-            given.rewind_scheduler(scheduler, optimizer)
+            passed.rewind_scheduler(scheduler, optimizer)
         self.initial = self.state()
         self.steps = 0
 
         kinds = nested_schedulers(scheduler)
         cycles = is_timms(scheduler) or any(isinstance(one, _CYCLING) for one in kinds)
         overwrites = (cycles and not self.plateau) or isinstance(scheduler, lr_scheduler.LambdaLR)
-        self._watches_edits = rules.speaks and overwrites
-        self._watches_fall = rules.speaks and frequency is None and self.frequency == "step"
+        self._watches_edits = rules.is_main and overwrites
+        self._watches_fall = rules.is_main and frequency is None and self.frequency == "step"
         self._watches_fall &= not cycles
         #: The rates as its last step left them, and the highest so far.
         self._left: list[Any] = []
@@ -127,7 +128,7 @@ class SchedulerAdapter:
                 *(kind, max(now), self.steps),
             )
 
-    def take_up_groups(self, before: int) -> None:
+    def adopt_groups(self, before: int) -> None:
         """Groups beyond the first `before` follow the last one's course, from their own rates."""
         groups = self._optimizer.param_groups
         last = groups[before - 1]
@@ -135,15 +136,34 @@ class SchedulerAdapter:
             ratio = group.setdefault("initial_lr", group["lr"]) / (last["initial_lr"] or 1)
             for key in last.keys() - group.keys() - {"name", "lr_scale", "param_names"}:
                 group[key] = last[key] * ratio if key.endswith("_lr") else last[key]
+        rates = [group.get("initial_lr", group["lr"]) for group in groups[before:]]
+        for name, entries in self._lists_by_group(before):
+            entries += rates if name in _BASES else entries[-1:] * len(rates)
+
+    def drop_groups(self, before: int, now: int) -> None:
+        for _, entries in self._lists_by_group(before):
+            del entries[now:]
+
+    def _lists_by_group(self, groups: int) -> Iterator[tuple[str, list[Any]]]:
         for scheduler in nested_schedulers(self.raw):
             for name, value in getattr(scheduler, "__dict__", {}).items():
                 per_group = name in _BASES or name.endswith(("_lrs", "_lambdas", "warmup_steps"))
-                if per_group and isinstance(value, list) and len(value) == before:
-                    rates = [group.get("initial_lr", group["lr"]) for group in groups[before:]]
-                    value += rates if name in _BASES else value[-1:] * len(rates)
+                if per_group and isinstance(value, list) and len(value) == groups:
+                    yield name, value
 
     def state(self) -> Any:
         return scheduler_state(self.raw)
+
+    def load(self, state: Any, steps: int) -> None:
+        self.steps = steps
+        if state is not None and self.initial is not None:
+            load_scheduler(self.raw, state)
+
+    def replay(self, steps: int) -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for _ in range(steps):
+                self.step(replaying=True)
 
 
 def attach_schedulers(
@@ -156,7 +176,7 @@ def attach_schedulers(
             continue
         owner = next((other for other in sharing if other.scheduler is not None), None)
         if owner is None:
-            given.rewind(phase.optimizer)
+            passed.rewind(phase.optimizer)
             phase.scheduler = build(phase.optimizer)
             phase.frequency = phase.frequency or (section or {}).get("frequency")
         else:

@@ -9,9 +9,9 @@ from treadle.config import Interval
 from treadle.config.length import RunLength
 from treadle.config.options import ScheduleConfig
 from treadle.errors import ConfigError, listing
+from treadle.optim.multi import kind_of
 from treadle.optim.optimizers import OptimizerAdapter
 from treadle.optim.settings import assign
-from treadle.optim.several import kind_of
 from treadle.state import State
 
 log = logging.getLogger(__name__)
@@ -100,8 +100,9 @@ class Schedules:
         length: RunLength,
         optimizers: Sequence[OptimizerAdapter],
         values: dict[str, float],
+        is_main: bool,
     ) -> None:
-        self._values, self._configs, self._length = values, configs, length
+        self._values, self._length = values, length
         self._curves: dict[str, Curve] = {}
         #: After a change of the batch or the ranks: the step that an unbroken run of the present
         #: kind would have reached, less the true one.
@@ -123,7 +124,7 @@ class Schedules:
                 peak = usual if config.peak is None else config.peak
                 self._settings.append((name, curve, peak, owner, usual))
         #: Whether an edit that is about to be undone is still to be warned of.
-        self.warns = False
+        self.warns = is_main
         self._rates: dict[int, Any] = {}
 
     def settings(self) -> dict[str, float]:
@@ -134,29 +135,29 @@ class Schedules:
         curves = {name: [*curve.parts, curve.decay_from] for name, curve in self._curves.items()}
         return {"offset": self.offset, "curves": curves}
 
-    def resume(
-        self, saved: Mapping[str, Any], before: RunLength, step: int, kept: set[str]
-    ) -> None:
-        """Go on at the share of the run that is done, though its steps had the length `before`.
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.offset = state["offset"]
+        for name, saved in state["curves"].items():
+            *self._curves[name].parts, self._curves[name].decay_from = saved
 
-        The curves that `kept` names also keep the shares of their parts.
+    def rescaled(
+        self, saved: Mapping[str, Any], before: RunLength, step: int, unchanged: set[str]
+    ) -> dict[str, Any]:
+        """A state that goes on at the share of the run that is done, though its length differed.
+
+        The `unchanged` curves also keep the shares of their parts. The others take their new ones.
         """
         now, then = self._length.total("steps"), before.total("steps")
         ratio = now / then if now and then else 1.0
-        offset = saved.get("offset", 0.0)
-        self.offset = offset if ratio == 1 else (step + offset) * ratio - step
+        offset = saved["offset"] if ratio == 1 else (step + saved["offset"]) * ratio - step
         if now is not None and now == self._length.config.max_steps:
-            self.offset = 0.0
-        for name in kept:
-            curve = self._curves[name]
-            if name in saved.get("curves", {}):
-                *parts, curve.decay_from = saved["curves"][name]
-            else:  # Format 1.
-                try:
-                    parts = Curve(name, self._configs[name], before).parts
-                except ConfigError:
-                    continue
-            curve.parts = [part * ratio if curve.unit == "steps" else part for part in parts]
+            offset = 0.0
+        curves = {}
+        for name in unchanged & saved["curves"].keys():
+            *parts, decay_from = saved["curves"][name]
+            factor = ratio if self._curves[name].unit == "steps" else 1
+            curves[name] = [*(part * factor for part in parts), decay_from]
+        return {"offset": offset, "curves": curves}
 
     def apply(self, state: State, after_step: bool = False) -> None:
         def count(unit: str) -> float:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from treadle.data.batches import map_leaves
+from treadle.system.trees import map_leaves
 
 #: One dict for each parameter group.
 Settings = list[dict[str, Any]]

@@ -139,6 +139,8 @@ def scalar(value: Any, name: str) -> Scalar:
 class Means:
     """Weighted means. Tensors are summed on their device, which is read only in `compute`."""
 
+    differs_by_rank = True
+
     def __init__(self) -> None:
         self._sums: dict[str, tuple[Scalar, float]] = {}
         #: Other means, which get the values of some name too.
@@ -157,9 +159,9 @@ class Means:
         totals: Counter[str] = Counter()
         weights: Counter[str] = Counter()
         for theirs in world.gather(self.state_dict()):
-            for name, mean in theirs.items():
-                totals[name] += mean["total"]
-                weights[name] += mean["weight"]
+            for name, (total, weight) in theirs.items():
+                totals[name] += total
+                weights[name] += weight
         return {name: totals[name] / weight for name, weight in weights.items() if weight}
 
     def clear(self) -> None:
@@ -167,15 +169,8 @@ class Means:
 
     def state_dict(self) -> dict[str, Any]:
         totals = devices.read([total for total, _ in self._sums.values()])
-        return {
-            name: {"total": total, "weight": weight, "values": [], "weights": []}
-            for total, (name, (_, weight)) in zip(totals, self._sums.items(), strict=True)
-        }
+        pairs = zip(totals, self._sums.items(), strict=True)
+        return {name: (total, weight) for total, (name, (_, weight)) in pairs}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.clear()
-        for name, mean in state.items():
-            # The format allows for tensors that have not been added to the total yet.
-            pending = zip(mean["values"], mean["weights"], strict=True)
-            total = mean["total"] + sum(float(value) * weight for value, weight in pending)
-            self._sums[name] = total, mean["weight"]
+        self._sums = dict(state)

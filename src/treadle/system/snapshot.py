@@ -13,6 +13,7 @@ from torch import Tensor
 
 from treadle.system import backends
 from treadle.system.torch_private import local
+from treadle.system.trees import leaves
 
 
 class Snapshot(AbstractContextManager["Snapshot"]):
@@ -61,25 +62,13 @@ class Snapshot(AbstractContextManager["Snapshot"]):
         held = [getattr(owner, name) for owner, name in places]
         return self.attributes(places).values(tensor for tensor in held if tensor is not None)
 
-    def tree(self, node: Any) -> "Snapshot":
-        """Nested dicts and lists, and the numbers of the tensors in them."""
-        if isinstance(node, Tensor):
-            self.values([node])
-        elif isinstance(node, dict):
-            self.entries(node)
-            self.tree(tuple(node.values()))
-        elif isinstance(node, list):
-            self.on_restore(node.__setitem__, slice(None), list(node))
-            self.tree(tuple(node))
-        elif isinstance(node, tuple):
-            for item in node:
-                self.tree(item)
-        return self
-
     def state(self, stateful: Any) -> "Snapshot":
-        """Anything with `state_dict` and `load_state_dict`."""
-        saved = copy.deepcopy(stateful.state_dict())
-        return self.on_restore(lambda: stateful.load_state_dict(copy.deepcopy(saved)))
+        """Anything with `state_dict` and `load_state_dict`. It gets its own tensors back."""
+        state = stateful.state_dict()
+        tensors = {id(leaf): leaf for leaf in leaves(state) if _is_writable(leaf)}
+        held = copy.deepcopy(state, dict(tensors))
+        self.on_restore(lambda: stateful.load_state_dict(copy.deepcopy(held, dict(tensors))))
+        return self.values(tensors.values())
 
     def generators(self, device: torch.device) -> "Snapshot":
         """The global random generators of Python, NumPy and torch."""
@@ -89,6 +78,13 @@ class Snapshot(AbstractContextManager["Snapshot"]):
         if (state := backends.generator_state(device)) is not None:
             self.on_restore(backends.call, device, "set_rng_state", state, device)
         return self
+
+
+def _is_writable(leaf: Any) -> bool:
+    if not isinstance(leaf, Tensor) or leaf.layout != torch.strided or leaf.is_nested:
+        return False
+    is_expanded = any(n > 1 and not step for n, step in zip(leaf.shape, leaf.stride(), strict=True))
+    return not (is_expanded or leaf.is_inference())
 
 
 def _set_attributes(held: list[tuple[Any, str, Any]]) -> None:

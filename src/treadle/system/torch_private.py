@@ -74,15 +74,6 @@ def local(tensor: Any) -> Tensor:
     return tensor  # type: ignore[no-any-return]
 
 
-def leaves(tree: Any) -> list[Any]:
-    """As FSDP itself finds the tensors among a block's inputs and outputs."""
-    return list(importlib.import_module("torch.utils._pytree").tree_leaves(tree))
-
-
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    return importlib.import_module("torch.utils._pytree").tree_map(function, tree)
-
-
 # Optimisers
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from treadle.errors import ConfigError
 from treadle.plugins import Plugin
+from treadle.task import Task
 
 
 class Objective(NamedTuple):
@@ -76,7 +77,7 @@ def gradient_penalty(score: Callable[[Tensor], Tensor], real: Tensor, fake: Tens
     return (slopes - 1).square().mean()
 
 
-class PathLength(Plugin):
+class PathLength(Plugin[Task]):
     """Pulls the generator's sensitivity to its latents towards a running mean."""
 
     def __init__(self, decay: float) -> None:
@@ -90,7 +91,7 @@ class PathLength(Plugin):
         self._lengths.append(lengths.detach())
         return (lengths - self.mean).square().mean()
 
-    def on_step_end(self, trainer: Any) -> None:
+    def on_step_end(self, trainer: Task) -> None:
         """Once a step and over all ranks, so that it does not depend on how the batch was split."""
         lengths, self._lengths = self._lengths, []
         own = [sum(float(x.sum()) for x in lengths), sum(map(len, lengths))]

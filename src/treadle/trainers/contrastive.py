@@ -24,7 +24,7 @@ class ContrastiveTrainer(Trainer):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self.__plugin = Plugin()
+        self.__plugin: Plugin[Trainer] = Plugin()
         self.__plugin.whole_batches = inherits(self.valid_step, ContrastiveTrainer)
 
     def embed(self, batch: Any) -> Tensor | tuple[Tensor, ...]:

@@ -10,15 +10,17 @@ from torch import Tensor, nn
 from treadle.compute.calling import inherits, loss_and_terms
 from treadle.compute.modules import Modules
 from treadle.config.loading import ConfigSource
+from treadle.config.monitored import main_mode
 from treadle.data import batches, opening
 from treadle.errors import ConfigError, listing
 from treadle.loop.checks import check_model
-from treadle.loop.monitor import main_mode
-from treadle.optim import factory, given
+from treadle.optim import factory, passed
+from treadle.optim.multi import as_one
 from treadle.optim.phase import Phase
-from treadle.optim.several import as_one
 from treadle.plugins import Plugin
-from treadle.trainer import Loader, Trainer, ValidLoaders
+from treadle.system import trees
+from treadle.task import Loader, ValidLoaders
+from treadle.trainer import Trainer
 from treadle.trainers import adversarial
 from treadle.trainers.options import GANConfig
 
@@ -143,7 +145,7 @@ class GANTrainer(Trainer):
         optimizer = self.__given[side]
         if optimizer is not None and getattr(config, f"{side}_optimizer"):
             raise ConfigError(f"there is a {side}_optimizer in the config and another given.")
-        if given.is_factory(optimizer):
+        if passed.is_factory(optimizer):
             optimizer = optimizer(list(factory.parameters_to_train(network).values()))
         elif optimizer is not None and config.lazy_adam:
             raise ConfigError("lazy_adam does not edit an optimiser of yours. Pass a factory.")
@@ -155,7 +157,7 @@ class GANTrainer(Trainer):
         clip = getattr(config, f"{side}_grad_clip")
         phase = Phase(name, optimizer, every, clip, double_backward=penalised)
         if section := getattr(config, f"{side}_scheduler"):
-            given.rewind(optimizer)
+            passed.rewind(optimizer)
             phase.scheduler = self.__scheduler(section, optimizer, f"{side}_scheduler")
             phase.frequency = section.get("frequency")
         return phase
@@ -191,7 +193,7 @@ class GANTrainer(Trainer):
         with torch.no_grad():
             fake = _checked(self.generate(batch), real)
         if r1_due := bool(config.r1_gamma) and self.state.step % config.r1_every == 0:
-            real = batches.map_tensors(lambda x: x.detach().requires_grad_(), real)
+            real = trees.map_tensors(lambda x: x.detach().requires_grad_(), real)
         real_scores, fake_scores = self.__scores(real, batch), self.__scores(fake, batch)
         output = self.discriminator_loss(real_scores, fake_scores)
         loss, values = loss_and_terms(output, "discriminator_loss")
@@ -249,7 +251,7 @@ class GANTrainer(Trainer):
 
             self.__truncation = self.config.truncation
             try:
-                return _like(self.generate(batches.map_tensors(take, batch)), real).float()
+                return _like(self.generate(trees.map_tensors(take, batch)), real).float()
             finally:
                 self.__truncation = 1.0
 
@@ -267,7 +269,7 @@ class GANTrainer(Trainer):
         return self.__latents
 
     def __scores(self, samples: Any, batch: Any) -> Any:
-        return batches.map_tensors(adversarial.at_least_fp32, self.discriminate(samples, batch))
+        return trees.map_tensors(adversarial.at_least_fp32, self.discriminate(samples, batch))
 
     def __latent_dim(self) -> int:
         if self.config.latent_dim is None:
@@ -280,7 +282,7 @@ class GANTrainer(Trainer):
         return self.state.step // self.config.d_steps % self.config.path_length_every == 0
 
 
-class _GeneratorPlugin(Plugin):
+class _GeneratorPlugin(Plugin[GANTrainer]):
     """The EMA and `evaluate` are of the generator alone."""
 
     def __init__(self, evaluate: Evaluate | None) -> None:
@@ -309,7 +311,7 @@ def _tensors(output: Any) -> list[Tensor]:
     return (
         [output]
         if type(output) is Tensor
-        else [x for x in batches.leaves(output) if isinstance(x, Tensor)]
+        else [x for x in trees.leaves(output) if isinstance(x, Tensor)]
     )
 
 

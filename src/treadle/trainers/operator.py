@@ -25,7 +25,8 @@ from treadle.losses import H1Loss, LpLoss
 from treadle.optim.phase import Phase
 from treadle.plugins import Illustrated, Plugin
 from treadle.reporting import fields
-from treadle.trainer import Loader, Trainer, ValidLoaders
+from treadle.task import Loader, ValidLoaders
+from treadle.trainer import Trainer
 from treadle.trainers.normalizer import Normalizer
 from treadle.trainers.options import OperatorConfig
 from treadle.trainers.surrogate import Surrogate
@@ -152,7 +153,7 @@ class OperatorTrainer(Trainer):
         return Surrogate(*parts, learning=self.state.phase is not None)
 
 
-class _OperatorPlugin(Plugin):
+class _OperatorPlugin(Plugin[OperatorTrainer]):
     """Finds the normaliser's statistics, and draws the error of rollouts."""
 
     def on_init_from(self, trainer: OperatorTrainer, checkpoint: dict[str, Any]) -> None:

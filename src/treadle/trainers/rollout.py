@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from treadle.compute.calling import pick
-from treadle.data import batches
 from treadle.errors import ConfigError
+from treadle.system import trees
 
 Batch = dict[str, Any]
 _MOST_STEPS = 10_000
@@ -88,7 +88,7 @@ def follow_processor(
                 f"ended it after {step} step(s)."
             )
         yield (frame := run_model(prepared, step=step))
-        batch = dict(frame.batch) if gradients else batches.map_tensors(Tensor.detach, frame.batch)
+        batch = dict(frame.batch) if gradients else trees.map_tensors(Tensor.detach, frame.batch)
     if horizon is None:
         raise ConfigError(
             f"the rollout has not ended after {_MOST_STEPS} steps. Set its horizon, or have the "

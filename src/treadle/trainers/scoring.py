@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from treadle.compute.calling import Signature, Signatures, pick
-from treadle.data.batches import map_leaves
 from treadle.errors import ConfigError
+from treadle.system.trees import map_leaves
 
 
 class Scorer(NamedTuple):

@@ -20,7 +20,8 @@ from treadle.errors import ConfigError, listing, suggest
 from treadle.metrics import Gathered
 from treadle.optim import factory
 from treadle.plugins import Weighted
-from treadle.trainer import Loader, Trainer, ValidLoaders
+from treadle.task import Loader, ValidLoaders
+from treadle.trainer import Trainer
 from treadle.trainers import denominators
 from treadle.trainers.options import SupervisedConfig
 

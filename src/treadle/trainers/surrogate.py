@@ -11,6 +11,7 @@ from treadle.compute.calling import Signatures, pick
 from treadle.data import batches
 from treadle.errors import ConfigError, listing
 from treadle.reporting.fields import Sketch
+from treadle.system import trees
 from treadle.trainers import rollout
 from treadle.trainers.normalizer import Normalizer
 from treadle.trainers.options import OperatorConfig
@@ -123,7 +124,7 @@ class Surrogate:
         key, normalizer = self.config.target_key, self.normalizer
         inputs = pick(batch, self.config.input_keys or self._taken_keys(batch), "input_keys")
         for name, value in inputs.items() if self.config.input_gradients else ():
-            inputs[name] = batch[name] = batches.map_tensors(_taking_gradients, value)
+            inputs[name] = batch[name] = trees.map_tensors(_taking_gradients, value)
         inputs = {name: normalizer.encode(name, value) for name, value in inputs.items()}
         output = self.signatures.of("model", self.model).call(self.model, inputs)
         if self._outputs_are_physical:

@@ -43,7 +43,7 @@ class WithClosure:
                 unused.pop() if unused else self._again(window), dtype=torch.float64
             )
 
-        before = context.optimizer.snapshot(on_host=False).values(params)
+        before = Snapshot().state(context.optimizer).values(params)
         # SAM's later passes have shifted weights, so the buffers of its first one stand.
         buffers = context.strategy.modules.filled_buffers() if context.phase.closure else []
         # What the first evaluation logged stands for the step.

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from treadle.compute.feeder import MicroBatch, Split, TermShares
-from treadle.data import batches
 from treadle.data.source import Window
 from treadle.optim.ema import Ema
 from treadle.state import State
-from treadle.system import backends, torch_private
+from treadle.system import backends, torch_private, trees
 from treadle.update import formulas
 from treadle.update.formulas import wide, write
 from treadle.update.graphs import CannotCompileError, Graph
@@ -116,7 +115,7 @@ class Compiled:
         own = terms and TermShares(dict(zip(terms[0], shares, strict=True)), weight, *terms[1:])
         with self.context.metrics.capture() as logged:
             # Only a tensor that is made within the graph can be set to require a gradient.
-            output = self._eager.train_step(batches.map_tensors(torch.clone, batch))
+            output = self._eager.train_step(trees.map_tensors(torch.clone, batch))
             loss = read_output(output, self.context.metrics.log, own)
         names = [name for name, _ in logged]
         values = [numbers.new_zeros(()) + value for _, value in logged]

@@ -166,4 +166,4 @@ class Guard:
         self._norms.clear()
         self._norms.extend(state["norms"])
         self.bad_in_a_row = state["bad_in_a_row"]
-        vars(self.level).update(state.get("loss_level", {}))
+        vars(self.level).update(state["loss_level"])

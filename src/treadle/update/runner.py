@@ -31,6 +31,10 @@ class PhaseRunner:
         own = set(map(id, self.context.optimizer.params))
         self._other_params = [p for p in self._modules.parameters.values() if id(p) not in own]
 
+    def is_due(self) -> bool:
+        step, when = self._state.step, self.phase.when
+        return step % self.phase.every == 0 if when is None else when(step)
+
     @contextlib.contextmanager
     def running(self, window: Window) -> Iterator[None]:
         context = self.context

@@ -2,8 +2,8 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 from torch.optim import Optimizer, lr_scheduler
@@ -11,9 +11,9 @@ from torch.optim import Optimizer, lr_scheduler
 from treadle.config import TrainConfig
 from treadle.config.options import DEFAULT_OPTIMIZER
 from treadle.errors import ConfigError
+from treadle.optim.multi import as_one, members_of
 from treadle.optim.phase import Phase
 from treadle.optim.settings import Settings, assign, load_scheduler, same, settings_of
-from treadle.optim.several import as_one, members_of
 
 log = logging.getLogger(__name__)
 # A run compares its initial settings with its checkpoint's, so it must find them as they were
@@ -22,44 +22,49 @@ _optimizers: WeakKeyDictionary[Any, tuple[Settings, Settings]] = WeakKeyDictiona
 _schedulers: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
-class Given:
+class _Holder(Protocol):
+    optimizer: Any
+    scheduler: Any
+
+
+class Passed:
     """A trainer's `optimizer` and `scheduler` are set both by the user and by `fit`.
 
     What the user put there is kept. What `fit` left there is built again for the next fit.
     """
 
-    def __init__(self, trainer: Any) -> None:
-        self.optimizer, self.scheduler = trainer.optimizer, trainer.scheduler
-        self.note(trainer)
+    def __init__(self, holder: _Holder) -> None:
+        self._holder = holder
+        self.optimizer, self._scheduler = holder.optimizer, holder.scheduler
+        self.note_attributes()
 
-    def note(self, trainer: Any) -> None:
+    def note_attributes(self) -> None:
         """Whatever the two attributes hold now is not a new assignment of the user's."""
-        self._left_optimizer, self._left_scheduler = trainer.optimizer, trainer.scheduler
+        self._left_optimizer, self._left_scheduler = self._holder.optimizer, self._holder.scheduler
 
-    def recall(self, trainer: Any) -> None:
+    def reset_attributes(self) -> None:
         """Leave only the user's own in the two attributes."""
-        left = self._left_optimizer
-        if trainer.optimizer is not left:
-            self.optimizer = as_one(trainer.optimizer)
+        holder, left = self._holder, self._left_optimizer
+        if holder.optimizer is not left:
+            self.optimizer = as_one(holder.optimizer)
         elif left is not self.optimizer and left is not None and _was_edited(left):
             log.warning(
                 "Each fit builds self.optimizer anew, so its edited learning rate is not used. "
                 "Change it where it comes from, as in config.optimizer."
             )
-        self.scheduler = self.scheduler_of(trainer)
-        self.optimizer = self.optimizer or getattr(self.scheduler, "optimizer", None)
-        trainer.optimizer, trainer.scheduler = self.optimizer, self.scheduler
-        self.note(trainer)
+        self._scheduler = self.scheduler
+        self.optimizer = self.optimizer or getattr(self._scheduler, "optimizer", None)
+        holder.optimizer, holder.scheduler = self.optimizer, self._scheduler
+        self.note_attributes()
 
-    def scheduler_of(self, trainer: Any) -> Any:
+    @property
+    def scheduler(self) -> Any:
         """One that `build_optimizer` has just assigned counts too."""
-        assigned = trainer.scheduler is not self._left_scheduler
-        scheduler = trainer.scheduler if assigned else self.scheduler
-        check_scheduler(scheduler, own_scheduler_step(trainer) is not None)
-        return scheduler
+        assigned = self._holder.scheduler is not self._left_scheduler
+        return self._holder.scheduler if assigned else self._scheduler
 
-    def check_used(self, trainer: Any, phases: Sequence[Phase]) -> None:
-        if self.scheduler_of(trainer) is not None and all(p.scheduler is None for p in phases):
+    def check_used(self, phases: Sequence[Phase]) -> None:
+        if self.scheduler is not None and all(phase.scheduler is None for phase in phases):
             raise ConfigError(
                 "the scheduler belongs to an optimiser that the run does not use. Give the two "
                 "together, or build it in build_scheduler."
@@ -86,11 +91,6 @@ def is_factory(given: Any) -> bool:
 def belongs_to(scheduler: Any, optimizer: Any) -> bool:
     own = getattr(scheduler, "optimizer", optimizer)
     return any(own is one for one in (optimizer, *members_of(optimizer)))
-
-
-def own_scheduler_step(trainer: Any) -> Callable[[Any, float | None], None] | None:
-    method = trainer.step_scheduler
-    return None if getattr(method, "__module__", None) == "treadle.trainer" else method
 
 
 def check_scheduler(scheduler: Any, has_own_step: bool) -> None:

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from treadle.errors import ConfigError
 
 
-class Several(Optimizer):
+class MultiOptimizer(Optimizer):
     """Its groups are its members' own, so a schedule or a scheduler reaches them all."""
 
     def __init__(self, members: Sequence[Any]) -> None:
@@ -78,14 +78,14 @@ def as_one(given: Any) -> Any:
         raise ConfigError(f"a list of optimisers must hold instances, but is {given!r:.80}.")
     if len(given) == 1:
         return given[0]
-    known = vars(given[0]).get("_treadle_several")
+    known = vars(given[0]).get("_treadle_multi")
     if known is None or list(map(id, known)) != list(map(id, given)):
-        known = given[0]._treadle_several = Several(given)
+        known = given[0]._treadle_multi = MultiOptimizer(given)
     return known
 
 
 def members_of(optimizer: Any) -> list[Any]:
-    return optimizer.members if isinstance(optimizer, Several) else [optimizer]
+    return optimizer.members if isinstance(optimizer, MultiOptimizer) else [optimizer]
 
 
 def kind_of(optimizer: Any) -> str:

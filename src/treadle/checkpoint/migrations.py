@@ -1,0 +1,142 @@
+"""Checkpoints of earlier formats, brought up to the present one. No other file knows of them.
+
+Users may have taken entries out of a checkpoint to make it smaller, so none is relied on.
+"""
+
+import contextlib
+from typing import Any
+
+Checkpoint = dict[str, Any]
+
+
+def migrate(checkpoint: Checkpoint) -> Checkpoint:
+    while checkpoint["format"] in _STEPS:
+        number = checkpoint["format"]
+        checkpoint = _STEPS[number](checkpoint) | {"format": number + 1}
+    return checkpoint
+
+
+# Format 1 to 2
+
+
+def _from_format_1(old: Checkpoint) -> Checkpoint:
+    if "ledger" in old:  # Its checkpoints were not judged, and all count as healthy.
+        newest = old["ledger"]["newest"]
+        old["ledger"] |= {"healthy": list(newest), "steady": next(iter(newest), None)}
+    if "reporter" in old:  # It holds the whole history.
+        old["reporter"]["earlier"] = {"bytes": 0, "crc32": 0}
+    return old
+
+
+# Format 2 to 3. Format 2 gained entries while it was current, so this fills those in first.
+
+_MOVED = {
+    "feed": "data",
+    "averages": "means",
+    "epoch_means": "epoch_means",
+    "extra_on_device": "extra_on_device",
+    "extra_set_up": "extra_set_up",
+    "flags": "flags",
+    "epoch_start": "epoch_start",
+}
+#: With the values under which a run behaved before they existed.
+_LATER_OPTIONS = {
+    "max_tokens": None,
+    "global_batch": None,
+    "drop_last_step": False,
+    "read_ahead": True,
+    "keep_every": "never",
+    "on_diverge": "raise",
+    "max_rewinds": 3,
+}
+_TRIGGERS = {"cadence.epoch": "epoch_end", "copy_back": "copy_back"}
+_COUNTERS = ("step", "epoch", "samples", "tokens", "seconds", "epoch_step", "skipped_steps")
+
+
+def _from_format_2(old: Checkpoint) -> Checkpoint:
+    if "samples" in old:
+        old.setdefault("tokens", old["samples"])
+    _fill_in_entries(old)
+    loop = _with_loop_entries(old)["loop"]
+    loop["counters"] = {name: old[name] for name in _COUNTERS if name in old}
+    loop["triggers"] = {
+        _TRIGGERS.get(key, key.removeprefix("cadence.")): old.pop(key)
+        for key in list(old)
+        if key in _TRIGGERS or key.startswith("cadence.")
+    }
+    if average := old.pop("ema_state", None):
+        loop["ema_updates"] = average["updates"]
+    if sizes := old.pop("micro_batch", None):
+        loop["micro_batch"] = {"configured": sizes[0], "found": sizes[1]}
+    rates = old.pop("rates", {})
+    loop["phases"] = {
+        name: {"rates": rates.get(f"train/{name}/", rates.get("train/", []))}
+        for name in old.get("guards", ())
+    }
+    if "ranks" in old:
+        old["ranks"] = list(map(_with_loop_entries, old["ranks"]))
+    return old
+
+
+def _with_loop_entries(entries: Checkpoint) -> Checkpoint:
+    """Of a whole checkpoint, or of those in which a rank differs."""
+    loop = entries["loop"] = {
+        new: entries.pop(key) for key, new in _MOVED.items() if key in entries
+    }
+    for name in loop.keys() & {"means", "epoch_means"}:
+        loop[name] = {key: _total_and_weight(mean) for key, mean in loop[name].items()}
+    if loop.get("epoch_start"):
+        loop["epoch_start"].setdefault("tokens", loop["epoch_start"]["samples"])
+    if "data" in loop:
+        loop["data"].setdefault("fingerprints", {})
+    for name in ("grad_clip", "max_bad_steps"):  # A hook's edit to these had no effect.
+        entries.get("config_edits", {}).pop(name, None)
+    return entries
+
+
+def _total_and_weight(mean: dict[str, Any]) -> tuple[float, float]:
+    unadded = zip(mean["values"], mean["weights"], strict=True)
+    return mean["total"] + sum(float(value) * weight for value, weight in unadded), mean["weight"]
+
+
+def _fill_in_entries(old: Checkpoint) -> None:
+    old.setdefault("rewinds", [])
+    if "config" in old:
+        config = old["config"] = _LATER_OPTIONS | old["config"]
+        config["distributed"] = {"replicate": 1, "tensor_parallel": 1} | config["distributed"]
+        config["schedules"] = {n: {"cooldown": None} | s for n, s in config["schedules"].items()}
+    if "ledger" in old:
+        old["ledger"] = {"spare": None, "milestone": None} | old["ledger"]
+    if monitor := old.get("monitor"):
+        old["monitor"] = {"latest": None, "by_validation": monitor["best"] is not None} | monitor
+    for guard in old.get("guards", {}).values():
+        guard.setdefault("loss_level", {})
+    for optimizer in old.get("optimizers", {}).values():
+        optimizer.setdefault("added", [])
+        optimizer.setdefault("wrapped", {})
+    if "facts" in old and "config" in old:
+        samples, each = old["facts"]["samples_per_pass"], old["facts"]["global_batch"]
+        steps = -(-samples // each) if samples and each else None
+        old.setdefault("data", {"signature": None, "steps_per_pass": steps})
+        if "schedules" not in old:
+            old["schedules"] = {"offset": 0.0, "curves": _curves(old)}
+
+
+def _curves(old: Checkpoint) -> dict[str, list[Any]]:
+    """The lengths that each schedule's parts had in that run."""
+    from treadle.config import TrainConfig
+    from treadle.config.length import LIMITS, RunLength
+    from treadle.errors import ConfigError
+    from treadle.optim.schedules import Curve
+
+    names, facts, found = [*LIMITS, "steps_per_epoch", "schedules"], old["facts"], {}
+    with contextlib.suppress(ConfigError):  # The present run's lengths hold, if these are unknown.
+        config = TrainConfig(**{name: old["config"][name] for name in names})
+        steps = old["data"]["steps_per_pass"]
+        length = RunLength(config, steps, facts["samples_per_pass"], facts["global_batch"])
+        for name, schedule in config.schedules.items():
+            found[name] = [*Curve(name, schedule, length).parts, None]
+    return found
+
+
+_STEPS = {1: _from_format_1, 2: _from_format_2}

@@ -1,0 +1,86 @@
+"""What a run's changed settings do to the loop's saved state, before that is loaded."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from treadle.config import edits
+from treadle.config.length import LIMITS, RunLength
+from treadle.config.traits import traits_of
+from treadle.errors import ConfigError
+from treadle.loop.run import Run
+from treadle.optim import resuming
+
+Saved = dict[str, Any]
+
+
+def reconcile(saved: Saved, now: Mapping[str, Any], run: Run, in_place: bool) -> list[str]:
+    """Edit `saved` to fit the run that `now` describes. Returns the changes, in words.
+
+    `in_place` says that the checkpoint is in the folder that the run goes on in.
+    """
+    before, config, counters = saved["config"], now["config"], saved["loop.counters"]
+    if before["keep_every"] != config["keep_every"]:  # Milestones are counted from here on.
+        saved["loop.triggers"]["keep"] = {"counters": dict(counters), "last_step": counters["step"]}
+    length_changed = _rescale_schedules(saved, config, run)
+    if saved["data"]["signature"] not in (None, now["data"]["signature"]):
+        if in_place:
+            run.data.fingerprints.warn()
+        else:
+            run.data.fingerprints.warn("This branch takes the new ones from their start")
+            _start_pass_again(saved, run.length)
+
+    traits = traits_of(run.task.config)
+    defining = {name: value for name, value in config.items() if traits[name].defines_run}
+    changed = edits.describe_changes(before, defining)
+    changed += edits.describe_changes(saved["facts"], now["facts"])
+    return changed + _reconcile_optimizers(saved, config, run, length_changed)
+
+
+def _rescale_schedules(saved: Saved, config: Mapping[str, Any], run: Run) -> bool:
+    """Returns whether the run's length in steps has changed."""
+    length, facts, before = run.length, saved["facts"], saved["config"]
+    steps = saved["data"]["steps_per_pass"] or length.pass_steps
+    earlier = RunLength(length.config, steps, facts["samples_per_pass"], facts["global_batch"])
+    counted = [name for name, unit in LIMITS.items() if unit != "seconds"]
+    same_limits = all(before[name] == config[name] for name in [*counted, "steps_per_epoch"])
+    same = {n for n, old in before["schedules"].items() if config["schedules"].get(n) == old}
+    saved["schedules"] = run.schedules.rescaled(
+        saved["schedules"], earlier, saved["loop.counters"]["step"], same if same_limits else set()
+    )
+    return not same_limits or earlier.total("steps") != length.total("steps")
+
+
+def _start_pass_again(saved: Saved, length: RunLength) -> None:
+    """For a branch onto other data, to which the position does not apply."""
+    saved["loop.data"] |= {"position": 0, "finished": False, "loader": None, "fingerprints": {}}
+    counters, config, steps = saved["loop.counters"], length.config, length.pass_steps
+    if not config.steps_per_epoch:
+        counters["epoch_step"] = 0
+        if steps and length.total("steps") == (config.max_epochs or 0) * steps:
+            saved["schedules"]["offset"] = counters["epoch"] * steps - counters["step"]
+
+
+def _reconcile_optimizers(
+    saved: Saved, config: Mapping[str, Any], run: Run, length_changed: bool
+) -> list[str]:
+    states, optimizers = saved["optimizers"], {one.name: one for one in run.optimizers}
+    if list(states) != list(optimizers):
+        raise ConfigError(
+            f"the phases cannot change from {list(states)} to {list(optimizers)} in a run. "
+            "Use a new run_dir with init_from."
+        )
+    before, now = (set(map(str.lower, one["schedules"])) for one in (saved["config"], config))
+    unscheduled = ["betas" if name == "beta1" else name for name in before - now]
+    counters = saved["loop.counters"]
+    position = {"step": round(counters["step"] + saved["schedules"]["offset"])}
+    position["epoch"] = counters["epoch"]
+    changed = []
+    for name, optimizer in optimizers.items():
+        resuming.align(states[name], optimizer)
+        if run.strategy.sharded or saved.get("shards"):
+            from treadle.distributed import shards  # Slow to import.
+
+            states[name] = shards.laid_out(states[name], optimizer.params)
+        own = resuming.reconcile(states[name], optimizer, position, unscheduled, length_changed)
+        changed += [f"{name} optimiser's {change}" for change in own]
+    return changed

@@ -1,0 +1,189 @@
+"""From a run's parts to a checkpoint, and back. docs/reference/format.md has the keys."""
+
+import json
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from treadle.checkpoint import files, frozen, staging
+from treadle.checkpoint.folder import Start
+from treadle.checkpoint.history import HistoryFile, earlier_rows
+from treadle.checkpoint.parts import Field, Parts
+from treadle.checkpoint.state_dicts import module_state
+from treadle.data.fingerprints import signature
+from treadle.distributed.world import World
+from treadle.errors import CheckpointError, listing
+from treadle.loop import changes
+from treadle.loop.run import Run
+from treadle.optim.optimizers import evaluation_weights
+from treadle.reporting import jsonl
+from treadle.reporting.metrics import MetricLogger
+
+log = logging.getLogger(__name__)
+_LOOP = "loop."
+#: Whatever else a checkpoint lacks starts anew.
+_NEEDED = (
+    *("config", "facts", "data", "ranks", "optimizers", "guards", "schedules", "ledger"),
+    *("monitor", "reporter", "extra", "loop.counters", "loop.triggers", "loop.data"),
+)
+
+
+class Contents:
+    """A checkpoint is the state of every part, with a description of the run."""
+
+    def __init__(self, run: Run, start: Start) -> None:
+        self._run, self._start, self._world = run, start, run.task.world
+        self.description: dict[str, Any] = {
+            "config": run.user.edits.initial | {"seed": start.seed},
+            "facts": {
+                "device": run.task.device.type,
+                "world_size": self._world.size,
+                "strategy": run.reducer.name,
+                "batch_size": run.data.reader.batch_size,
+                "global_batch": run.length.step_samples,
+                "samples_per_pass": run.length.pass_samples,
+            },
+            "data": {
+                "signature": self._world.broadcast(signature(run.data.reader)),
+                "steps_per_pass": run.length.pass_steps,
+            },
+        }
+        self.history = History(run.metrics, start, self._world)
+        #: The step that each of the run's rewinds went back to.
+        self.rewinds: list[int] = []
+        self._frozen = None
+        if not run.task.config.save_frozen:
+            self._frozen = frozen.Frozen(run.user.saved_modules(), self._world)
+
+    def _record(self) -> Parts:
+        """The parts that tell of the run's folder, which nothing ever puts back."""
+        ledger, rewinds = self._run.control.monitor.ledger, Field(self, "rewinds")
+        return Parts({"ledger": ledger, "reporter": self.history, "rewinds": rewinds})
+
+    def collect(self, alone: bool = False) -> dict[str, Any]:
+        """With `alone`, the other ranks are not asked, and this rank's state stands for all."""
+        run, parts = self._run, self._record() | self._run.parts()
+        state: dict[str, Any] = {"ema": None} | parts.state_dict()
+        if any(optimizer.with_modes for optimizer in run.optimizers):
+            state["model_in_training"] = state["model"]
+            with evaluation_weights(run.optimizers):
+                state["model"] = _copied(module_state(run.task.model))
+        if self._frozen:
+            self._frozen.leave_out(state, alone)
+        if alone:  # The other ranks' loaders cannot take this one's state, and replay instead.
+            state["loop.data"] |= {"loader": None, "finished": False}
+        world = World() if alone else self._world
+        ranks = staging.rank_differences(state, parts.differing_by_rank(), world)
+        return {
+            "format": files.FORMAT,
+            **run.state.state_dict(),
+            "stop_reason": None if run.control.signal else run.control.stop_reason(),
+            **self.description,
+            **_nested(state),
+            "ranks": list(map(_nested, ranks)),
+        }
+
+    def restore(self) -> dict[str, Any]:
+        """Load the start's checkpoint. Returns this rank's state, by the parts' names."""
+        run, start = self._run, self._start
+        saved = self._own_state()
+        if "config_edits" in saved:
+            saved["config_edits"] = run.user.edits.carried_over(
+                saved["config"], saved["config_edits"]
+            )
+        # The user's come first, since a model that does not fit explains more than its optimiser.
+        run.user.parts(str(start.checkpoint)).load_state_dict(saved)
+        changed = changes.reconcile(saved, self.description, run, start.in_place)
+        (self._record() | run.loop_parts()).load_state_dict(saved)
+        if run.ema and "ema" not in saved:
+            run.ema.on_weights_loaded()
+        run.refresh()
+        if self._world.is_main:
+            log.info("Continuing from %s, at step %d.", start.checkpoint, run.state.step)
+            if changed:
+                log.warning("Changed since the checkpoint: %s.", "; ".join(changed))
+        return saved
+
+    def _own_state(self) -> dict[str, Any]:
+        run, path, world = self._run, self._start.checkpoint, self._world
+        saved = _flat(self._start.saved)
+        self._start.saved.clear()
+        if missing := [key for key in _NEEDED if key not in saved]:
+            raise CheckpointError(
+                f"{path} lacks {listing(missing)}, so the run cannot go on from it. To start from "
+                "its weights, name it in init_from, with a new run_dir."
+            )
+        if saved.get("shards"):
+            from treadle.distributed import shards  # Slow to import.
+
+            saved = shards.deferred(saved, path)
+            read_by_owner = {"model_in_training", "ema", "optimizers", *run.user.saved_modules()}
+            rest = {key: value for key, value in saved.items() if key not in read_by_owner}
+            saved |= shards.read_beside(rest, run.strategy.modules.parameters.values())
+        frozen.mark_omitted(saved)
+        if self._frozen:
+            self._frozen.resume(saved)
+        saved["model"] = saved.pop("model_in_training", saved["model"])
+        if not saved.get("ema"):
+            saved.pop("ema", None)
+
+        group = saved["config"]["distributed"]["tensor_parallel"]
+        if len(saved["ranks"]) == world.data.size * group:
+            return saved | _flat(saved["ranks"][world.data.rank * group + world.rank % group])
+        # On another number of ranks each takes rank 0's state, but its sums count only once.
+        if not world.is_main:
+            saved |= {"loop.means": {}, "loop.epoch_means": {}, "torchmetrics": {}}
+        if not run.data.reader.shared:
+            saved["loop.data"]["fingerprints"] = {}
+        return saved
+
+
+class History:
+    """The latest metrics and the logged rows, as a part. Most rows are in a file of their own."""
+
+    def __init__(self, metrics: MetricLogger, start: Start, world: World) -> None:
+        self._metrics, self._start, self._world = metrics, start, world
+        self.file = HistoryFile()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"latest": self._metrics.latest, **self.file.entry(self._metrics.rows)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._world.jointly(lambda: self._load(state))
+
+    def _load(self, state: Mapping[str, Any]) -> None:
+        path, in_place, own = (
+            self._start.checkpoint,
+            self._start.in_place,
+            state["history"].splitlines(),
+        )
+        assert path is not None
+        earlier = earlier_rows(path, state) if self._world.is_main else []  # No other needs them.
+        if earlier is None:
+            first = json.loads(own[0])["step"]
+            rows = jsonl.read_rows(path.parent.parent)
+            earlier, in_place = [json.dumps(row) for row in rows if row["step"] < first], False
+            if not earlier:
+                log.warning("%s has lost its %s, so history begins there.", path, files.HISTORY)
+        self.file.restore(earlier, state, in_place)
+        self._metrics.restore(state["latest"], earlier + own)
+
+
+def _nested(state: Mapping[str, Any]) -> dict[str, Any]:
+    """As a file has it, with the loop's own parts under one key."""
+    loop = {key.removeprefix(_LOOP): x for key, x in state.items() if key.startswith(_LOOP)}
+    others = {key: x for key, x in state.items() if not key.startswith(_LOOP)}
+    return others | ({"loop": loop} if loop else {})
+
+
+def _flat(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    loop = {_LOOP + key: value for key, value in checkpoint.get("loop", {}).items()}
+    return {key: value for key, value in checkpoint.items() if key != "loop"} | loop
+
+
+def _copied(state: dict[str, Any]) -> dict[str, Any]:
+    """In place, so that it keeps its modules' versions."""
+    state.update({key: value.clone() for key, value in state.items() if isinstance(value, Tensor)})
+    return state

@@ -1,0 +1,158 @@
+"""What lasts as long as a trainer, and what each of its calls begins with."""
+
+import contextlib
+import itertools
+from collections import Counter
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from treadle.checkpoint.folder import Start
+from treadle.compute import precision
+from treadle.compute.strategy import Strategy
+from treadle.config import make_config
+from treadle.config.traits import traits_of
+from treadle.data import opening
+from treadle.data.readers import Reader
+from treadle.data.transfer import Transfer
+from treadle.distributed.watchdog import waits_are_for
+from treadle.distributed.world import lay_out
+from treadle.errors import ConfigError
+from treadle.loop import cautions, checks
+from treadle.loop.evaluator import Evaluator
+from treadle.loop.hooks import Hooks, modules_of, plugins_of
+from treadle.loop.initial_weights import InitialWeights
+from treadle.loop.run import Run
+from treadle.optim import schedules
+from treadle.optim.ema import Ema
+from treadle.reporting import progress
+from treadle.reporting.metrics import MetricLogger
+from treadle.system import devices, seeding, signals
+from treadle.system.snapshot import Snapshot
+from treadle.task import Task
+
+
+class Session:
+    def __init__(self, task: Task) -> None:
+        self.task, self.seed = task, draw_seed(task)
+        self._device_option = task.config.device
+        self.weights = InitialWeights(task)
+        self.strategy: Strategy | None = None
+        #: How often `predict` has been called under each seed, so that each call gets a new one.
+        self._predictions: Counter[tuple[int, ...]] = Counter()
+        self._train_reader: Reader | None = None
+
+        # What the latest fit has left.
+        self.run_dir: Path | None = None
+        self.ema: Ema | None = None
+        #: The step at which it raised, if it did.
+        self.failed_at: int | None = None
+
+        # The call in progress.
+        self.run: Run | None = None
+        self.evaluator: Evaluator | None = None
+
+    @contextlib.contextmanager
+    def call(self) -> Iterator[ExitStack]:
+        """Check the trainer again, as it may have been edited, and set up the process."""
+        task, config, link = self.task, self.task.config, self.task._treadle
+        if self.evaluator is not None:
+            raise ConfigError("this trainer is already running. Call this outside its hooks.")
+        checks.check_attributes(vars(task))
+        vars(config).update(vars(make_config(config, type(config))))
+        shared = [name for name, traits in traits_of(config).items() if not traits.local]
+        vars(config).update(task.world.broadcast({name: getattr(config, name) for name in shared}))
+        for option, value in {"device": self._device_option, **self.weights.loaded_with}.items():
+            if getattr(config, option) != value:
+                raise ConfigError(f"'{option}' cannot change any more. Make another trainer.")
+        checks.check_task(task)
+        self.seed = self.seed if config.seed is None else config.seed
+        devices.keep_freed_host_memory()
+        of_this_call = [(self, "run"), (self, "evaluator"), (task.world, "data")]
+        with (
+            progress.messages(verbose=config.progress != "off"),
+            Snapshot().generators(task.device).attributes(of_this_call).entries(vars(link)),
+            devices.switched(config.matmul_precision, config.deterministic),
+            torch.enable_grad(),
+            waits_are_for("the start of a call"),
+            ExitStack() as stack,
+        ):
+            lay_out(task.world, config.distributed.replicate, config.distributed.tensor_parallel)
+            link.metrics = MetricLogger(task.state, task.world.data)
+            yield stack
+
+    def place_modules(self, stack: ExitStack, start: Start | None = None) -> Strategy:
+        """On the device or sharded, with their initial weights, and compiled if that is asked."""
+        task, roots = self.task, modules_of(self.task)
+        with self.weights.loading(roots, self.seed, start) as fill:
+            self.strategy = Strategy(
+                task.config, task.device, task.world, roots, task.parallelize, fill
+            )
+        stack.enter_context(self.strategy.compile())
+        stack.enter_context(precision.fp32_transforms(task.device, task.config.precision))
+        return self.strategy
+
+    @contextlib.contextmanager
+    def evaluating(self, loads_weights: bool = False) -> Iterator[Evaluator]:
+        """Within a fit, this is the fit's own evaluator."""
+        task, config = self.task, self.task.config
+        if self.evaluator is not None:
+            yield self.evaluator
+            return
+        with self.call() as stack:
+            if task.world.is_main and not (
+                self.weights.loaded or config.init_from or loads_weights
+            ):
+                cautions.warn_of_unloaded_run(config.run_dir, task.model)
+            strategy = self.place_modules(stack)
+            if self.ema and task.world.max([self.ema.outdated()])[0]:
+                self.ema = None  # Other weights were loaded since, and those are the ones meant.
+            hooks = Hooks(task, self.seed, sync=None)
+            self.evaluator = Evaluator(task, strategy, hooks, self.ema, self.seed)
+            task.scheduled.update(schedules.final_values(config.schedules) | task.scheduled)
+            self.prepare_plugins()
+            yield self.evaluator
+
+    def open_train_reader(self) -> Reader:
+        """A one-shot iterator cannot start again, so its reader lasts from one fit to the next."""
+        loader, reader = self.task.train_loader, self._train_reader
+        if not (isinstance(loader, Iterator) and reader and reader.loader is loader):
+            reader = opening.open_reader(loader, self.task.world.data, self.seed, "train_loader")
+        self._train_reader = reader
+        return reader
+
+    def prepare_plugins(self) -> None:
+        for plugin in plugins_of(self.task):
+            with contextlib.closing(self._one_epoch()) as numbered:
+                plugin.prepare(self.task, numbered)
+
+    def _one_epoch(self) -> Generator[tuple[int, Any], None, None]:
+        config, reader, place = (
+            self.task.config,
+            self.open_train_reader(),
+            Transfer(self.task.device),
+        )
+        share, steps = opening.deal(config, reader, self.task.world.data), config.steps_per_epoch
+        count = steps and steps * (config.accumulate if share is None else share)
+        with contextlib.closing(reader), reader.snapshot():
+            for loaded in signals.until_signalled(itertools.islice(reader.batches(0), count)):
+                yield loaded.number, place(loaded.batch)
+
+    def prediction_seed(self) -> int:
+        """New for each call. In a hook it follows from the position, which a resume repeats."""
+        task, seed = self.task, getattr(self.task.config, "seed", None)
+        if self.evaluator is None and seed is None:
+            return draw_seed(task)
+        calls, place = self._predictions, [seed or 0]
+        if self.evaluator is not None:
+            with Snapshot().generators(task.device):  # Each hook has seeded it in its own way.
+                calls, place = self.evaluator.predictions, [task.state.step, draw_seed(task)]
+        calls[tuple(place)] += 1
+        return seeding.derive(*place, calls[tuple(place)])
+
+
+def draw_seed(task: Task) -> int:
+    return task.world.broadcast(int(torch.randint(2**31, (), device="cpu")))

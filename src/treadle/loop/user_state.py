@@ -1,0 +1,178 @@
+"""The state on the user's side, as parts: the model, attributes, `state.extra` and the config."""
+
+import copy
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from treadle.checkpoint import attributes, files
+from treadle.checkpoint.parts import Field, Part, Parts
+from treadle.checkpoint.state_dicts import load_into, module_state
+from treadle.checkpoint.torchmetrics import MetricCounts
+from treadle.compute.modules import Modules
+from treadle.config.edits import ConfigEdits
+from treadle.optim.optimizers import OptimizerAdapter
+from treadle.state import State
+from treadle.system import trees
+from treadle.system.snapshot import Snapshot
+from treadle.task import Task
+
+
+class UserState:
+    """Hooks may add attributes at any time, so these are looked for anew at each call."""
+
+    def __init__(
+        self, task: Task, modules: Modules, optimizers: Sequence[OptimizerAdapter] = ()
+    ) -> None:
+        self._task, self._modules, self._optimizers = task, modules, optimizers
+        self.edits, self.extra = ConfigEdits(task.config), Extra(task.state, task.device)
+        self.flags = Flags(modules)
+
+    def parts(self, origin: str = "the checkpoint", weights: bool = True) -> Parts:
+        """What a checkpoint holds. `origin` names it in errors."""
+        objects = self.attributes().items()
+        before_weights: dict[str, Part] = {  # `extra` may hold a view of a weight.
+            "config_edits": self.edits,
+            "loop.extra_set_up": Field(self.extra, "set_up_keys", differs_by_rank=True),
+            "loop.extra_on_device": Field(self.extra, "on_device", differs_by_rank=True),
+            "extra": self.extra,
+        }
+        after: dict[str, Part] = {
+            **{key: Attribute(x) for key, x in objects if not isinstance(x, nn.Module)},
+            "loop.flags": self.flags,
+            "torchmetrics": MetricCounts(self._modules, self._task.device, self._valid_metrics),
+        }
+        modules = self.saved_modules() if weights else {}
+        return Parts(before_weights) | self._weights(modules, origin) | Parts(after)
+
+    def all_weights(self, origin: str = "") -> Parts:
+        """Those of private modules too, which no checkpoint holds."""
+        found = attributes.find_modules(vars(self._task), self._task.callbacks)
+        inner = set(self._task.model.modules())
+        private = {n: root for n, root in found.items() if n[0] == "_" and root not in inner}
+        return self._weights(self.saved_modules() | private, origin)
+
+    def _weights(self, modules: Mapping[str, nn.Module], origin: str) -> Parts:
+        def place(key: str) -> str:
+            return (
+                origin if key == "model" else f"'{key.removeprefix(files.ATTRIBUTE)}' in {origin}"
+            )
+
+        return Parts({k: Weights(m, place(k), self._task.device) for k, m in modules.items()})
+
+    def attributes(self) -> dict[str, Any]:
+        """The stateful attributes and callbacks, by their keys in a checkpoint."""
+        task = self._task
+        elsewhere = [
+            x for one in self._optimizers for x in (one.raw, one.scheduler.raw, *one.members)
+        ]
+        found = attributes.find_stateful(
+            vars(task), task.callbacks, [*elsewhere, *task.model.modules()]
+        )
+        return {files.ATTRIBUTE + name: value for name, value in found.items()}
+
+    def saved_modules(self) -> dict[str, nn.Module]:
+        held = {key: x for key, x in self.attributes().items() if isinstance(x, nn.Module)}
+        return {"model": self._task.model} | held
+
+    def _valid_metrics(self) -> Iterable[Any]:
+        return () if self._task.valid_loader is None else self._task.valid_metrics().values()
+
+    def undo_hooks(self) -> None:
+        """Set back the config and the flags, of which a checkpoint has only the changes."""
+        self.edits.load_state_dict({})
+        self.flags.reset()
+
+
+@dataclass(frozen=True)
+class Weights:
+    module: nn.Module
+    origin: str
+    device: torch.device
+
+    def state_dict(self) -> dict[str, Any]:
+        return module_state(self.module)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        load_into(self.module, state, self.origin)
+        for owner, name in Modules({"root": self.module}).filled_buffers():
+            if getattr(owner, name).is_cpu:  # It was None, and had nothing to take a device from.
+                setattr(owner, name, getattr(owner, name).to(self.device))
+
+    def snapshot(self) -> Snapshot:
+        """By tensor and not by key, since a hook may prune a layer or fill an empty buffer."""
+        return Modules({"root": self.module}).snapshot()
+
+
+@dataclass(frozen=True)
+class Attribute:
+    """An object of the user's with `state_dict` and `load_state_dict`."""
+
+    value: Any
+    differs_by_rank = True
+
+    def state_dict(self) -> Any:
+        return self.value.state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        tensors = [leaf for leaf in trees.leaves(state) if isinstance(leaf, Tensor)]
+        # A copy, since the state may be loaded again, or share tensors that the object clears.
+        self.value.load_state_dict(
+            copy.deepcopy(state, {id(t): t.detach().clone() for t in tensors})
+        )
+
+
+class Flags:
+    """The `requires_grad` and `training` flags that have been switched since the run started."""
+
+    def __init__(self, modules: Modules) -> None:
+        self._modules, self._initial = modules, modules.flags()
+
+    def state_dict(self) -> dict[str, bool]:
+        return {
+            name: on for name, on in self._modules.flags().items() if on != self._initial.get(name)
+        }
+
+    def load_state_dict(self, state: Mapping[str, bool]) -> None:
+        self._modules.set_flags(state)
+        # An earlier fit of this trainer may have switched one, which must still count as switched.
+        self._initial = {name: on for name, on in self._initial.items() if state.get(name) != on}
+
+    def reset(self) -> None:
+        self._modules.set_flags(self._initial)
+
+
+class Extra:
+    """`state.extra`. It is filled in place, since users may hold its containers and tensors."""
+
+    differs_by_rank = True
+
+    def __init__(self, state: State, device: torch.device) -> None:
+        self._state, self._device = state, device
+        #: The keys that it had before the first step, or that `on_fit_start` added.
+        self.set_up_keys: list[Any] = []
+        self._to_device: list[int] = []
+
+    @property
+    def on_device(self) -> list[int]:
+        """The places, among its tensors, of those on a device. Set it before loading."""
+        tensors = (leaf for leaf in trees.leaves(self._state.extra) if isinstance(leaf, Tensor))
+        return [place for place, tensor in enumerate(tensors) if not tensor.is_cpu]
+
+    @on_device.setter
+    def on_device(self, places: list[int]) -> None:
+        self._to_device = places
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state.extra
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        places, wanted = itertools.count(), self._to_device
+        placed = trees.map_tensors(
+            lambda t: t.to(self._device) if next(places) in wanted else t, state
+        )
+        trees.refill(self._state.extra, placed)
