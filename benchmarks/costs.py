@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 import treadle
 from benchmarks import object_store, tasks
 from benchmarks.harness import report, take_turns, timed
-from treadle.checkpoint.urls import locate
+from treadle.checkpoint.remote import locate
 from treadle.system import devices
 
 
@@ -37,7 +37,7 @@ class Heavy(tasks.Classifier):
         if self._began:
             self._pauses.append(time.perf_counter() - self._began)
             path = locate(self.config.run_dir) / "checkpoints" / f"step-{self.state.step:08d}.pt"
-            while not path.exists():
+            while not path.kind():
                 self._memory.append(_resident())
                 time.sleep(0.05)
             time.sleep(0.5)

@@ -10,6 +10,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -120,6 +121,25 @@ def test_stored_gan_continues_with_both_optimisers_and_its_path_length():
     assert_identical(began, {key: old[key] for key in began})
     for saved in newest("old")["optimizers"].values():
         assert saved["optimizer"]["state"][0]["step"] == 12
+
+
+def test_secret_in_an_old_checkpoint_is_neither_printed_nor_saved_again(caplog):
+    shutil.copytree(FIXTURES / "format-2", "old")
+    saved = newest("old")
+    saved["config"]["extra"] = {"api_key": "s3cret"}
+    torch.save(saved, "old/checkpoints/step-00000007.pt")
+    plain(run_dir="old", max_steps=12, seed=0, extra={"api_key": "s3cret"}).fit()
+    assert "s3cret" not in caplog.text + str(newest("old"))
+
+
+@pytest.mark.parametrize("fixture", ["format-1", "format-2"])
+def test_old_checkpoint_that_was_made_smaller_gives_weights_and_refuses_a_resume(fixture):
+    saved = newest(FIXTURES / fixture)
+    torch.save({key: saved[key] for key in ("format", "model", "step", "config")}, "slim.pt")
+    treadle.load_weights(model := plain(max_steps=1).model, "slim.pt")
+    assert distance(model, saved["model"]) == 0
+    with pytest.raises(treadle.CheckpointError, match=r"lacks .*optimizers.* init_from"):
+        plain(resume="slim.pt", max_steps=9).fit()
 
 
 def assert_ends_as_it_did(made_by, name, found):

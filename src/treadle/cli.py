@@ -9,8 +9,9 @@ from typing import Any
 
 from treadle import __version__
 from treadle.checkpoint import files
-from treadle.checkpoint.history import earlier_rows
-from treadle.checkpoint.urls import Location, locate, same
+from treadle.checkpoint.history import earlier_rows, logged_rows
+from treadle.checkpoint.remote import locate
+from treadle.checkpoint.storage import Local, Location
 from treadle.errors import CheckpointError, ConfigError, TreadleError, listing
 from treadle.reporting import jsonl, plots
 
@@ -62,13 +63,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _is_run(path: Location) -> bool:
-    return (path / files.CHECKPOINTS).is_dir() or (path / jsonl.NAME).is_file()
+    return not {files.CHECKPOINTS, jsonl.NAME}.isdisjoint(path.list())
 
 
 def _check_run(run: Location) -> Location:
     if _is_run(run):
         return run
-    if inside := sorted(map(str, filter(_is_run, run.glob("*")))):
+    if inside := sorted(map(str, filter(_is_run, run.matching("*")))):
         raise CheckpointError(f"{run} is not a run, but holds these: {listing(inside, 20)}.")
     raise CheckpointError(f"{run} is not a run folder: it has no checkpoints or {jsonl.NAME}.")
 
@@ -80,7 +81,7 @@ def _newest(run: Location) -> tuple[Location, dict[str, Any]] | None:
 
 
 def _rows(run: Location) -> list[dict[str, Any]]:
-    if (rows := jsonl.read_rows(_check_run(run))) or not (found := _newest(run)):
+    if (rows := logged_rows(_check_run(run))) or not (found := _newest(run)):
         return rows
     logged = found[1]["reporter"]
     lines = (earlier_rows(found[0], logged) or []) + logged["history"].splitlines()
@@ -106,7 +107,7 @@ def _show(options: argparse.Namespace) -> None:
                 print(f"best     {folder / entry['name']}  {metric} {entry['score']:.6g}")
     else:
         print("state    no checkpoint yet")
-    for path in folder.glob(files.RESCUES):
+    for path in folder.matching(files.RESCUES):
         print(f"rescue   {path}")
     latest = {name: (row["step"], value) for row in rows for name, value in row.items()}
     latest.pop("step", None)
@@ -125,11 +126,11 @@ def _export(options: argparse.Namespace) -> None:
     from treadle.checkpoint import export, finding
 
     out = locate(options.out)
-    if same(out, locate(options.run)) or (out.exists() and files.step_of(out.name) is not None):
+    if out.is_same(locate(options.run)) or (out.kind() and files.step_of(out.name) is not None):
         raise ConfigError(
             f"{out} is a checkpoint, which exporting would overwrite. Choose another name."
         )
-    if isinstance(out, Path) and not out.parent.is_dir():
+    if isinstance(out, Local) and out.parent.kind() != "folder":
         raise ConfigError(f"there is no folder {out.parent} to write to.")
     content = finding.read_source(options.run, options.which)
     weights = finding.select_weights(content, str(options.run), options.ema, options.part)

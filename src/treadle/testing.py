@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.checkpoint import attributes, files
+from treadle.checkpoint.storage import Local
 from treadle.config.length import LIMITS
 from treadle.data import batches
 from treadle.errors import ConfigError, listing
@@ -110,7 +111,7 @@ def _check_resume(make: Callable[..., Trainer], steps: int) -> list[str]:
     def outcome(trainer: Trainer) -> dict[str, Any]:
         path = trainer.fit().last_checkpoint
         assert path is not None
-        saved = files.read_checkpoint(path)
+        saved = files.read_checkpoint(Local(path))
         kept = {k: v for k, v in saved.items() if k in _COMPARED or k.startswith(files.ATTRIBUTE)}
         return dict(_unsaved_attributes(trainer)) | dict(_flat(kept, ""))
 

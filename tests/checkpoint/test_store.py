@@ -24,6 +24,7 @@ from tests.support import (
 )
 from treadle import CheckpointError
 from treadle.checkpoint import files
+from treadle.checkpoint.storage import Local
 
 OPTIONS = {"run_dir": "run", "save_every": "2 steps", "keep_last": 2, "seed": 0}
 
@@ -135,15 +136,14 @@ def test_damaged_newest_is_passed_over(damage, caplog):
 
 
 def test_no_flipped_bit_loads_as_other_values():
-    files.write_checkpoint(
-        path := Path("small.pt"), good := {"format": 1, "model": {"w": torch.arange(9.0)}}
-    )
+    path, good = Path("small.pt"), {"format": 3, "model": {"w": torch.arange(9.0)}}
+    files.write_checkpoint(Local(path), good)
     chooser = random.Random(0)
     for offset in range(path.stat().st_size):
         for bit in {4, chooser.randrange(8)}:
             flip(path, offset, bit)
             try:
-                assert_identical(files.read_checkpoint(path), good)
+                assert_identical(files.read_checkpoint(Local(path)), good)
             except files.DamagedError:
                 pass
             finally:

@@ -56,6 +56,7 @@ def test_json_gives_the_same_config(encoding):
 def test_overrides_are_free_in_case_and_keep_what_they_do_not_name():
     config = load("Max_Steps: 1\noptimizer: SGD", "max_steps=2", "Optimizer.lr=0.5")
     assert (config.max_steps, config.optimizer) == (2, {"class": "SGD", "lr": 0.5})
+    assert load(CLEAN, "optimizer=null", "optimizer={class: SGD}").optimizer == {"class": "SGD"}
     config = TrainConfig(ema={"start": 3}, schedules={"lr": {"warmup": "5%"}}, extra={"f": abs})
     changed = load_config(config, ["ema.decay=0.5", "schedules.lr.end=1e-5"])
     assert (changed.ema.start, changed.ema.decay, changed.extra) == (3, 0.5, {"f": abs})

@@ -210,7 +210,8 @@ def test_what_new_code_sets_up_is_kept():
 def test_tensors_of_extra_return_to_where_they_were():
     (trainer := make(run_dir="run")).state.extra.update(host=torch.ones(1), moved=[torch.ones(1)])
     path = trainer.fit().last_checkpoint
-    assert (saved := newest("run"))["loop"]["extra_on_device"] == []
+    saved = newest("run")
+    assert saved["loop"]["extra_on_device"] == []
     saved["loop"]["extra_on_device"] = [1]  # As an accelerator would write it.
     torch.save(saved, path)
     (resumed := make(run_dir="run", device="meta")).fit()

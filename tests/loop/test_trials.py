@@ -2,6 +2,8 @@ from pathlib import Path
 
 import pytest
 import torch
+import torchmetrics
+from torch.nn.utils import prune
 from torch.utils.data import DataLoader
 
 from tests.loop.test_resume import Busy, Remembering, Tally
@@ -105,3 +107,40 @@ def test_trial_between_two_fits_changes_neither():
         trainer.config.max_epochs = 3
         trainer.fit()
     assert_identical(final_state("tried"), final_state("plain"))
+
+
+class Counted(torch.nn.Linear):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x)
+
+    def get_extra_state(self):
+        return self.calls
+
+    def set_extra_state(self, calls):
+        self.calls = calls
+
+
+def test_trial_puts_back_extra_state_counts_added_groups_and_a_pruned_layers_weights():
+    class Growing(Regression):
+        def on_fit_start(self):
+            self.optimizer.add_param_group({"params": [self.model.bias]})
+            prune.identity(self.model, "weight")
+
+        def train_step(self, batch):
+            self.mean.update(batch[0])
+            self.state.extra["last"] = loss = super().train_step(batch)
+            return loss
+
+    model = Counted(4, 1).double()
+    weight, before = model.weight, model.weight.detach().clone()
+    optimizer = torch.optim.Adam([weight], 0.1)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step)
+    trainer = make(Growing, model, given={"optimizer": optimizer, "scheduler": scheduler})
+    trainer.mean = torchmetrics.MeanMetric()
+    trainer.benchmark(steps=2)
+    assert torch.equal(weight, before) and not (model.calls or trainer.mean.update_count)
+    assert len(optimizer.param_groups) == len(scheduler.lr_lambdas) == 1
+    assert not (optimizer.state or trainer.state.extra or scheduler.last_epoch)

@@ -6,7 +6,7 @@ import torch
 
 from tests.support import make, succeed
 from treadle import ConfigError, load_config
-from treadle.checkpoint import files
+from treadle.checkpoint import storage
 from treadle.distributed import slurm, world
 from treadle.distributed.collectives import checksum
 from treadle.loop import cautions
@@ -73,7 +73,7 @@ def test_distributed_back_end_goes_by_the_device():
 
 def test_file_that_a_reader_holds_on_windows_is_tried_again(monkeypatch):
     monkeypatch.setattr("sys.platform", "win32")
-    files.patiently(action := mock.Mock(side_effect=[PermissionError, None]))
+    storage.patiently(action := mock.Mock(side_effect=[PermissionError, None]))
     assert action.call_count == 2
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.checkpoint import files, keys
-from treadle.checkpoint.urls import Location
+from treadle.checkpoint import keys
+from treadle.checkpoint.storage import Location
 from treadle.distributed.stored import Omitted, realised
 from treadle.errors import ConfigError, import_extra
 
@@ -26,10 +26,9 @@ def write(saved: Mapping[str, Any], out: Location, dtype: str | None) -> int:
             converted[id(value)] = _converted(key, realised(value), dtype)
         weights[key] = converted[id(value)]
     if out.name.endswith(".safetensors"):
-        data = _as_safetensors(weights)
-        files.write_atomically(out, lambda file: file.write(data))
+        out.write_bytes(_as_safetensors(weights))
     else:
-        files.write_atomically(out, lambda file: torch.save(weights, file))
+        out.put(lambda file: torch.save(weights, file))
     return len(weights)
 
 

@@ -1,19 +1,14 @@
 """Checkpoint files: written whole or not at all, and checked before they are believed."""
 
-import contextlib
 import errno
 import json
-import os
 import re
-import shutil
-import sys
-import tempfile
 import zipfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
-from treadle.checkpoint.urls import Location, Url, on_disk
+from treadle.checkpoint.storage import Location
 from treadle.errors import CheckpointError
 from treadle.system.retrying import retry
 
@@ -25,7 +20,6 @@ RESCUES = "rescue-*.pt"
 HISTORY = "history.jsonl"
 #: Begins the key of each of the trainer's saved attributes.
 ATTRIBUTE = "self."
-STAGING_SUFFIX = ".staged"
 SHARDS_SUFFIX = ".shards"
 
 
@@ -48,84 +42,41 @@ def step_of(name: str) -> int | None:
 
 def folder_of(path: Location) -> Location:
     """The checkpoints' folder, given that or the run's."""
-    return path / CHECKPOINTS if (path / CHECKPOINTS).is_dir() else path
+    return path / CHECKPOINTS if (path / CHECKPOINTS).kind() == "folder" else path
 
 
 def newest_first(folder: Location) -> list[Location]:
-    found = [path for path in folder.glob("step-*.pt") if step_of(path.name) is not None]
+    found = [folder / name for name in folder.list() if step_of(name) is not None]
     return sorted(found, key=lambda path: step_of(path.name) or 0, reverse=True)
 
 
-def write_atomically(path: Location, write: Callable[[IO[bytes]], object]) -> None:
-    if isinstance(path, Url):
-        with tempfile.TemporaryDirectory() as folder:
-            write_atomically(local := Path(folder, path.name), write)
-            return path.put(local)
-    # Beside the target, because a rename is atomic only within one file system.
-    staged = path.with_name(f".{path.name}{STAGING_SUFFIX}")
-    try:
-        with staged.open("wb") as file:
-            write(file)
-            file.flush()
-            os.fsync(file.fileno())
-        patiently(staged.replace, path)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            staged.unlink()
-        raise
-    sync_folder(path.parent)
-
-
-def patiently(action: Callable[..., object], *arguments: Any) -> None:
-    """Windows refuses to replace or delete a file while another program is reading it."""
-    pauses = (0.05, 0.2, 1.0, 4.0) if sys.platform == "win32" else ()
-    retry(lambda: action(*arguments), pauses, lambda error: isinstance(error, PermissionError))
-
-
-def write_text(path: Location, text: str) -> None:
-    write_atomically(path, lambda file: file.write(text.encode()))
-
-
-def remove_shards(checkpoint: Location, but: str = "") -> None:
-    for folder in checkpoint.parent.glob(f"{checkpoint.stem}-*{SHARDS_SUFFIX}"):
-        if folder.name != but:
-            folder.remove_tree() if isinstance(folder, Url) else shutil.rmtree(folder)
+def shards_of(checkpoint: Location) -> list[Location]:
+    """Its folder of shards, and any that earlier saves of the same step have left."""
+    return list(
+        checkpoint.parent.matching(f"{checkpoint.name.removesuffix('.pt')}-*{SHARDS_SUFFIX}")
+    )
 
 
 def remove(checkpoint: Location) -> None:
-    patiently(checkpoint.unlink, True)
-    remove_shards(checkpoint)
+    for part in [checkpoint, *shards_of(checkpoint)]:
+        part.delete()
 
 
 def tidy(folder: Location, index: dict[str, Any], obsolete: Iterable[str]) -> None:
     """Follows a checkpoint that is safely stored."""
     if read_index(folder) != index:
-        write_text(folder / INDEX, json.dumps(index, indent=1))
+        (folder / INDEX).write_bytes(json.dumps(index, indent=1).encode())
     for name in obsolete:
         remove(folder / name)
 
 
-def sync_folder(folder: Path) -> None:
-    """Make a rename durable. Windows and some file systems cannot sync a folder."""
-    if os.name != "posix":
-        return
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
-            raise
-    finally:
-        os.close(descriptor)
-
-
-def write_checkpoint(path: Path, payload: dict[str, Any]) -> None:
+def write_checkpoint(path: Location, payload: dict[str, Any]) -> None:
     import torch
 
     checked = torch.serialization.get_crc32_options()
     torch.serialization.set_crc32_options(True)  # Without them, every file would look damaged.
     try:
-        write_atomically(path, lambda file: torch.save(payload, file))
+        path.put(lambda file: torch.save(payload, file))
     finally:
         torch.serialization.set_crc32_options(checked)
 
@@ -166,8 +117,7 @@ def read_file(
     """Any file of `torch.save`, without unpickling. None verifies it only if it is an archive."""
 
     def read() -> Any:
-        with on_disk(path) as local:
-            local.open("rb").close()
+        with path.get() as local:
             return _load(local, path, zipfile.is_zipfile(local) if verify is None else verify, load)
 
     return reading(path, read)
@@ -228,7 +178,7 @@ def check_shards(checkpoint: dict[str, Any], path: Location) -> dict[str, Any]:
     if checkpoint.get("shards"):
         from treadle.distributed import shards
 
-        folder = path.with_name(checkpoint["shards"]["folder"])
+        folder = path.parent / checkpoint["shards"]["folder"]
         if problem := reading(folder, lambda: shards.verify(folder, checkpoint)):
             raise DamagedError(f"{path} is damaged ({problem}).")
     return checkpoint

@@ -8,8 +8,9 @@ from typing import Any
 from treadle.checkpoint import files, foreign
 from treadle.checkpoint.frozen import mark_omitted
 from treadle.checkpoint.keys import children, holds_tensors, unwrapped, within
+from treadle.checkpoint.remote import locate
+from treadle.checkpoint.storage import Location
 from treadle.checkpoint.store import newest_good
-from treadle.checkpoint.urls import Location, locate
 from treadle.distributed.world import World
 from treadle.errors import CheckpointError, ConfigError, listing, suggest
 
@@ -43,7 +44,7 @@ def read_source(
 
 
 def _read_checked(path: Location, which: str) -> tuple[Location, Any]:
-    is_folder = files.reading(path, path.is_dir)
+    is_folder = files.reading(path, path.kind) == "folder"
     is_run = is_folder and files.newest_first(files.folder_of(path))
     file = path if not is_folder else None if is_run else foreign.find_in(path)
     if file is None:
@@ -121,7 +122,7 @@ def _choose(run_dir: Location, which: str) -> tuple[Location, dict[str, Any]]:
             path = folder / entry["name"]
             return path, files.read_checkpoint(path, load=foreign.mapped)
         except CheckpointError as error:
-            if (folder / entry["name"]).exists() and not isinstance(error, files.DamagedError):
+            if (folder / entry["name"]).kind() and not isinstance(error, files.DamagedError):
                 raise
             log.warning("Passing over a checkpoint: %s", error)
     raise CheckpointError(f"the best checkpoints of {run_dir} are damaged. Try which='last'.")

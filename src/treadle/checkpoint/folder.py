@@ -14,12 +14,13 @@ import numpy as np
 import torch
 
 import treadle
-from treadle.checkpoint import files, lock, urls
+from treadle.checkpoint import files, lock
 from treadle.checkpoint.files import CHECKPOINTS
 from treadle.checkpoint.lock import FolderLock
 from treadle.checkpoint.mirror import Mirror, folder_for
+from treadle.checkpoint.remote import Remote, is_url, locate
+from treadle.checkpoint.storage import STAGING_SUFFIX, Local, Location
 from treadle.checkpoint.store import newest_good
-from treadle.checkpoint.urls import Location
 from treadle.config import TrainConfig
 from treadle.config.schema import to_yaml
 from treadle.config.secrets import masked
@@ -45,12 +46,12 @@ class Start(NamedTuple):
 
     @property
     def home(self) -> Location:
-        return self.mirror.url if self.mirror else self.run_dir
+        return self.mirror.url if self.mirror else Local(self.run_dir)
 
     @property
     def in_place(self) -> bool:
         """Whether the checkpoint is in the folder that the run goes on in."""
-        return bool(self.checkpoint and urls.same(self.checkpoint.parent, self.home / CHECKPOINTS))
+        return bool(self.checkpoint and self.checkpoint.parent.is_same(self.home / CHECKPOINTS))
 
 
 def find_start(
@@ -69,7 +70,7 @@ def find_start(
     again = own_dir is not None and config.run_dir is None and resume is not False
     wanted = own_dir if again else config.run_dir
     mirror = None
-    if urls.is_url(name := world.broadcast(config.run_dir)):
+    if is_url(name := world.broadcast(config.run_dir)):
         mirror = world.jointly(lambda: _mirror(str(name), config.local_dir))
         wanted = mirror.local
     read: dict[str, Any] = {}
@@ -80,7 +81,7 @@ def find_start(
         run_dir, held = stack.enter_context(_claim(wanted))
         if mirror:
             mirror.open()
-        home = mirror.url if mirror else run_dir
+        home = mirror.url if mirror else Local(run_dir)
         found: tuple[Location, dict[str, Any]] | None
         if isinstance(chosen, Location):
             found = chosen, files.read_checkpoint(chosen)
@@ -89,7 +90,7 @@ def find_start(
         path, saved = found or (None, {})
         read.update(saved)
         kept = saved["config"]["seed"] if saved else config.seed
-        if config.seed not in (None, kept) and path and urls.same(path.parent, home / CHECKPOINTS):
+        if config.seed not in (None, kept) and path and path.parent.is_same(home / CHECKPOINTS):
             raise ConfigError(
                 f"'seed' cannot change from {kept} to {config.seed} in a run. To branch off with "
                 f"it, name a new run_dir and set resume: {path}"
@@ -97,7 +98,7 @@ def find_start(
         return run_dir, path, next(x for x in (config.seed, kept, seed) if x is not None)
 
     run_dir, path, seed = world.on_main(on_main)
-    if path is not None and world.max([not (isinstance(path, Path) and path.exists())])[0]:
+    if path is not None and world.max([not (isinstance(path, Local) and path.kind())])[0]:
         read = world.broadcast(read)  # The nodes share no file system.
     elif path is not None and not world.is_main:
         read = files.read_checkpoint(path, verify=False)
@@ -105,7 +106,7 @@ def find_start(
 
 
 def _mirror(name: str, local_dir: str | None) -> Mirror:
-    url = urls.Url(name)
+    url = Remote(name)
     try:
         return Mirror(url, folder_for(url, local_dir))
     except OSError as error:
@@ -123,7 +124,7 @@ def _claim(run_dir: str | Path | None) -> Iterator[tuple[Path, FolderLock]]:
                 stack.callback(_remove_if_unused, path)
             (held := FolderLock(path)).take()
             stack.callback(held.release)
-            probe = path / CHECKPOINTS / f".probe{files.STAGING_SUFFIX}"
+            probe = path / CHECKPOINTS / f".probe{STAGING_SUFFIX}"
             probe.touch()
             probe.unlink()
         except OSError as error:
@@ -160,7 +161,7 @@ def _find_checkpoint(
     folder = home / CHECKPOINTS
     logged = (run_dir / _LOG).exists() and (run_dir / _LOG).stat().st_size
     if resume is False:
-        if logged or files.newest_first(folder) or (folder / files.INDEX).exists():
+        if logged or files.newest_first(folder) or (folder / files.INDEX).kind():
             raise ConfigError(
                 f"{home} already holds a run, and resume is false. Use another run_dir, or "
                 "resume: true to continue it."
@@ -179,15 +180,14 @@ def _find_checkpoint(
             resume,
         )
         return own
-    named = urls.locate(resume)
-    named = named.absolute() if isinstance(named, Path) else named
-    if named.is_dir():
+    named = locate(resume if is_url(resume) else Path(resume).absolute())
+    if named.kind() == "folder":
         found = newest_good(files.folder_of(named))
         if found is None:
             raise CheckpointError(f"resume names the folder {named}, which has no checkpoint.")
     else:
         found = named, files.read_checkpoint(named)
-    if own and not urls.same(found[0].parent, folder):
+    if own and not found[0].parent.is_same(folder):
         raise ConfigError(
             f"resume names {named}, but {home} holds a run of its own. Use a new run_dir."
         )
@@ -195,7 +195,7 @@ def _find_checkpoint(
 
 
 def _mention_rescue(folder: Location, step: int) -> None:
-    for path in folder.glob(files.RESCUES):
+    for path in folder.matching(files.RESCUES):
         if path.name > files.rescue_name(step):
             log.warning(
                 "This goes on from step %d. To use a later rescue, set resume: %s", step, path
@@ -205,14 +205,12 @@ def _mention_rescue(folder: Location, step: int) -> None:
 def set_aside_later(folder: Location, step: int) -> None:
     """Going back to `step` must neither lose the later checkpoints nor leave them as newest."""
     if later := [p for p in files.newest_first(folder) if (files.step_of(p.name) or 0) > step]:
-        aside: Any
-        aside = next(p for n in itertools.count() if not (p := folder / f"set-aside-{n}").exists())
-        aside.mkdir()
-        for history in folder.glob(files.HISTORY):
-            (aside / history.name).write_bytes(history.read_bytes())
+        aside = next(p for n in itertools.count() if not (p := folder / f"set-aside-{n}").kind())
         for path in later:
-            for part in [path, *folder.glob(f"{path.stem}-*{files.SHARDS_SUFFIX}")]:
-                part.rename(aside / part.name)
+            for part in [path, *files.shards_of(path)]:
+                part.move_into(aside)
+        for history in folder.matching(files.HISTORY):
+            (aside / history.name).write_bytes(history.read_bytes())
         log.warning("Moved %d later checkpoint(s) to %s.", len(later), aside)
 
 
@@ -250,8 +248,7 @@ def describe(run_dir: Path, config: Mapping[str, Any], facts: Mapping[str, Any])
         try:
             if path.exists() and not _is_ours(path):
                 path = run_dir / f"{name}.treadle.yaml"  # That one is the user's.
-            text = to_yaml(content)
-            files.write_text(path, _HEADER + text)
+            Local(path).write_bytes((_HEADER + to_yaml(content)).encode())
         except OSError as error:
             raise CheckpointError(f"cannot write {path}: {error.strerror}.") from None
 

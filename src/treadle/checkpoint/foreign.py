@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from treadle.checkpoint import files, keys
-from treadle.checkpoint.urls import Location, on_disk
+from treadle.checkpoint.storage import Location
 from treadle.errors import CheckpointError, import_extra, listing
 
 # In the order of preference, each as transformers or diffusers names it.
@@ -24,7 +24,7 @@ _USUAL_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "net", 
 def find_in(folder: Location) -> Location | None:
     """The file that has a folder's weights, or that lists their shards."""
     for pattern in _IN_FOLDERS:
-        found: list[Location] = list(folder.glob(pattern))
+        found = list(folder.matching(pattern))
         if len(found) > 1:
             names = listing(sorted(path.name for path in found))
             raise CheckpointError(f"{folder} has several files of weights. Name one of: {names}.")
@@ -47,13 +47,12 @@ def _shards(index: Location) -> list[Location]:
         names = set(json.loads(files.reading(index, index.read_bytes))["weight_map"].values())
     except (ValueError, KeyError, TypeError, AttributeError):
         raise CheckpointError(f"{index} is damaged: it has no weight_map.") from None
-    return [index.with_name(Path(name).name) for name in sorted(names)]
+    return [index.parent / Path(name).name for name in sorted(names)]
 
 
 def _safetensors(path: Location) -> Any:
     library = import_extra("safetensors", "safetensors")
-    with on_disk(path) as local:
-        local.open("rb").close()
+    with path.get() as local:
         try:
             return import_extra("safetensors.torch", "safetensors").load_file(local)
         except library.SafetensorError as error:

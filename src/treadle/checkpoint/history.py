@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from treadle.checkpoint import files
-from treadle.checkpoint.urls import Location
+from treadle.checkpoint.storage import Local, Location
+from treadle.reporting import jsonl
 
 
 class HistoryFile:
@@ -34,7 +35,7 @@ class HistoryFile:
         def write(folder: Path) -> None:
             path = folder / files.HISTORY
             if count and (not start or not path.exists() or path.stat().st_size < start):
-                files.write_atomically(path, lambda file: file.write(_lines(rows[:count])))
+                Local(path).write_bytes(_lines(rows[:count]))
             elif new:
                 with path.open("r+b") as file:
                     file.truncate(start)
@@ -53,11 +54,17 @@ class HistoryFile:
 
 def earlier_rows(checkpoint: Location, saved: Mapping[str, Any]) -> list[str] | None:
     """Those before a checkpoint's own. None if they are lost."""
-    size, path = saved["earlier"]["bytes"], checkpoint.with_name(files.HISTORY)
+    size, path = saved["earlier"]["bytes"], checkpoint.parent / files.HISTORY
     if not size:
         return []
-    data = files.reading(path, lambda: path.read_bytes()[:size] if path.exists() else b"")
+    data = files.reading(path, lambda: path.read_bytes()[:size] if path.kind() else b"")
     return data.decode().splitlines() if zlib.crc32(data) == saved["earlier"]["crc32"] else None
+
+
+def logged_rows(run_dir: Location) -> list[dict[str, Any]]:
+    """Those of the run's log, which it may have been told not to write."""
+    path = run_dir / jsonl.NAME
+    return [row for _, row in jsonl.rows_in(path.read_bytes() if path.kind() else b"")]
 
 
 def _lines(rows: list[str]) -> bytes:

@@ -6,6 +6,11 @@ Users may have taken entries out of a checkpoint to make it smaller, so none is 
 import contextlib
 from typing import Any
 
+from treadle.config import TrainConfig
+from treadle.config.length import LIMITS, RunLength
+from treadle.config.secrets import masked
+from treadle.errors import ConfigError
+
 Checkpoint = dict[str, Any]
 
 
@@ -102,7 +107,7 @@ def _total_and_weight(mean: dict[str, Any]) -> tuple[float, float]:
 def _fill_in_entries(old: Checkpoint) -> None:
     old.setdefault("rewinds", [])
     if "config" in old:
-        config = old["config"] = _LATER_OPTIONS | old["config"]
+        config = old["config"] = _LATER_OPTIONS | masked(old["config"])
         config["distributed"] = {"replicate": 1, "tensor_parallel": 1} | config["distributed"]
         config["schedules"] = {n: {"cooldown": None} | s for n, s in config["schedules"].items()}
     if "ledger" in old:
@@ -124,10 +129,7 @@ def _fill_in_entries(old: Checkpoint) -> None:
 
 def _curves(old: Checkpoint) -> dict[str, list[Any]]:
     """The lengths that each schedule's parts had in that run."""
-    from treadle.config import TrainConfig
-    from treadle.config.length import LIMITS, RunLength
-    from treadle.errors import ConfigError
-    from treadle.optim.schedules import Curve
+    from treadle.optim.schedules import Curve  # Slow to import.
 
     names, facts, found = [*LIMITS, "steps_per_epoch", "schedules"], old["facts"], {}
     with contextlib.suppress(ConfigError):  # The present run's lengths hold, if these are unknown.

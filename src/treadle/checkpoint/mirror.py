@@ -1,17 +1,18 @@
 """The local folder in which a run that lives in an object store writes its files."""
 
 import contextlib
+import fnmatch
 import getpass
 import hashlib
 import itertools
 import logging
-import shutil
 import tempfile
 import uuid
 from pathlib import Path
 
-from treadle.checkpoint import files
-from treadle.checkpoint.urls import Url
+from treadle.checkpoint import files, lock
+from treadle.checkpoint.remote import Remote
+from treadle.checkpoint.storage import Local
 from treadle.errors import CheckpointError
 
 log = logging.getLogger(__name__)
@@ -26,7 +27,7 @@ class TakenOverError(CheckpointError):
     """Another job has begun to write to the same URL."""
 
 
-def folder_for(url: Url, local_dir: str | None) -> Path:
+def folder_for(url: Remote, local_dir: str | None) -> Path:
     """The same for the same URL, so that a restart finds what it had not uploaded."""
     parent = Path(local_dir or Path(tempfile.gettempdir(), f"treadle-{_user()}")).absolute()
     parent.mkdir(0o777 if local_dir else 0o700, parents=True, exist_ok=True)
@@ -47,7 +48,7 @@ class Mirror:
     vanished could never release a lock.
     """
 
-    def __init__(self, url: Url, local: Path) -> None:
+    def __init__(self, url: Remote, local: Path) -> None:
         self.url, self.local = url, local
         self._token = uuid.uuid4().hex.encode()
         #: The size and time of each log, as it was sent.
@@ -58,7 +59,7 @@ class Mirror:
         try:
             probe = self.url / files.CHECKPOINTS / f".probe-{uuid.uuid4().hex}"
             probe.write_bytes(b"")
-            probe.unlink()
+            probe.delete()
             marker = self.local / _WRITER
             if marker.exists() and marker.read_bytes() == self._writer():
                 self._send_leftovers()
@@ -76,7 +77,7 @@ class Mirror:
         return None
 
     def _send_leftovers(self) -> None:
-        sizes = self.url.sizes()
+        sizes = self.url.list()
         self._sent = {
             path: stamp
             for path, stamp in self._logs().items()
@@ -87,17 +88,17 @@ class Mirror:
             if self._send_shards_of(path):
                 log.info("Uploading %s, which an earlier job had left.", path.name)
                 self.send(path)
-                files.remove(path)
+                files.remove(Local(path))
 
     def _send_shards_of(self, path: Path) -> bool:
         """Returns whether the store then has them all. Other machines may have kept some."""
-        if not any(path.parent.glob(f"{path.stem}-*{files.SHARDS_SUFFIX}")):
+        if not files.shards_of(Local(path)):
             return True
-        shards = files.read_checkpoint(path, verify=False)["shards"]
+        shards = files.read_checkpoint(Local(path), verify=False)["shards"]
         for file in path.with_name(shards["folder"]).glob("*"):
             self.send(file)
-        stored = (self.url / files.CHECKPOINTS / shards["folder"]).glob("*")
-        return set(shards["crc32"]) <= {file.name for file in stored}
+        stored = (self.url / files.CHECKPOINTS / shards["folder"]).list()
+        return set(shards["crc32"]) <= set(stored)
 
     def _start_afresh(self) -> None:
         """Whatever the folder holds is from before another job's work, or from another run."""
@@ -107,15 +108,15 @@ class Mirror:
             folder.rename(aside := next(name for name in names if not name.exists()))
             log.warning("Another job has written to %s since %s was saved.", self.url, aside)
         for entry in self.local.iterdir():
-            if entry.name != ".lock":
-                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+            if entry.name != lock.NAME:
+                Local(entry).delete()
         folder.mkdir()
-        wanted = [file for pattern in _FETCHED for file in self.url.glob(pattern)]
-        for file in wanted:
-            file.get(self.local / file.name)
-        for file in (self.url / files.CHECKPOINTS).glob(files.HISTORY):
-            file.get(folder / file.name)
-        for name in sorted(file.name for file in self.url.glob(_EVENTS))[-1:]:
+        stored = self.url.list()
+        for name in (name for pattern in _FETCHED for name in fnmatch.filter(stored, pattern)):
+            (self.url / name).download(self.local / name)
+        if (history := self.url / files.CHECKPOINTS / files.HISTORY).kind():
+            history.download(folder / files.HISTORY)
+        for name in sorted(fnmatch.filter(stored, _EVENTS))[-1:]:
             (self.local / name).touch()
         self._sent = self._logs()
 
@@ -132,7 +133,7 @@ class Mirror:
             )
 
     def send(self, path: Path) -> None:
-        (self.url / path.relative_to(self.local).as_posix()).put(path)
+        (self.url / path.relative_to(self.local).as_posix()).upload(path)
 
     def send_logs(self) -> None:
         for path, stamp in self._logs().items():

@@ -14,8 +14,8 @@ from treadle.checkpoint import files
 from treadle.checkpoint.ledger import Ledger
 from treadle.checkpoint.mirror import Mirror
 from treadle.checkpoint.staging import Staging
+from treadle.checkpoint.storage import STAGING_SUFFIX, Local, Location
 from treadle.checkpoint.uploader import Uploader, retrying
-from treadle.checkpoint.urls import Location
 from treadle.distributed.world import World
 from treadle.errors import CheckpointError, DivergedError, TreadleError
 
@@ -34,7 +34,7 @@ def newest_good(
         except files.DamagedError as error:
             log.warning("Passing over a checkpoint: %s", error)
             problems.append(str(error))
-    if problems or (folder / files.INDEX).exists():
+    if problems or (folder / files.INDEX).kind():
         raise CheckpointError(
             f"every checkpoint in {folder} is damaged or missing. Restore one, or use another "
             f"run_dir to start afresh. {' '.join(problems[:3])}".strip()
@@ -61,7 +61,7 @@ class Store:
         self._local, self._mirror, self._patience = local, mirror, patience
         self._ledger, self._world, self._on_failure = ledger, world, on_failure
         #: Where checkpoints count as stored, and the names that have lately arrived there.
-        self.folder: Location = mirror.url / files.CHECKPOINTS if mirror else local
+        self.folder: Location = mirror.url / files.CHECKPOINTS if mirror else Local(local)
         self.stored: deque[str] = deque()
         self._staging = Staging()
         self._writer: threading.Thread | None = None
@@ -72,7 +72,7 @@ class Store:
         """After a restore: drop what is not stored, and finish what a kill left undone."""
 
         def look() -> set[str]:
-            for leftover in self._local.glob(f".*{files.STAGING_SUFFIX}"):
+            for leftover in self._local.glob(f".*{STAGING_SUFFIX}"):
                 leftover.unlink()
             if self._mirror and not self._uploader:
                 retrying(self._mirror.claim, self._patience, self._mirror)
@@ -128,7 +128,7 @@ class Store:
             assert shards is not None
             if world.is_main:
                 before(payload)
-                files.write_checkpoint(path, payload)  # The local copy, should the upload fail.
+                files.write_checkpoint(Local(path), payload)  # Should the upload fail.
             for file in shards.own_files():
                 self._send(file)
 
@@ -144,7 +144,7 @@ class Store:
         self, path: Path, payload: Payload, index: dict[str, Any] | None, obsolete: list[str]
     ) -> None:
         with self._uploader.lock if self._uploader else contextlib.nullcontext():
-            files.write_checkpoint(path, payload)
+            files.write_checkpoint(Local(path), payload)
             if self._uploader:
                 self._uploader.submit(path.name, index, obsolete)
         if self._mirror and not self._uploader:  # A rank other than 0, saving alone.
@@ -156,8 +156,9 @@ class Store:
         if "shards" in payload:
             if self._uploader:
                 self._uploader.wait()
-            if self._failure is None:
-                files.remove_shards(self.folder / path.name, but=payload["shards"]["folder"])
+            for earlier in files.shards_of(self.folder / path.name):
+                if self._failure is None and earlier.name != payload["shards"]["folder"]:
+                    earlier.delete()
 
     def _attempt(self, write: Callable[[], None]) -> None:
         try:

@@ -9,6 +9,7 @@ from typing import Any
 
 from treadle.checkpoint import files
 from treadle.checkpoint.mirror import Mirror, TakenOverError
+from treadle.checkpoint.storage import Local
 from treadle.errors import CheckpointError
 from treadle.system.retrying import retry
 
@@ -141,7 +142,7 @@ class Uploader:
                 return
             saves, index, obsolete = self._saves, self._index, set(self._obsolete)
             for name in obsolete & set(self._unsent):
-                files.remove(self._local / name)
+                files.remove(Local(self._local / name))
                 del self._unsent[name]
             unsent = dict(self._unsent)
         self._mirror.check_claim()
@@ -155,7 +156,7 @@ class Uploader:
             self._mirror.send(self._local / name)
             with self.lock:
                 if self._unsent[name] == save:
-                    files.remove(self._local / name)
+                    files.remove(Local(self._local / name))
                     del self._unsent[name]
             self._on_stored(name)
         if index is not None:

@@ -8,7 +8,7 @@ import zlib
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 import torch.distributed as dist
@@ -47,7 +47,9 @@ class Saving:
         except BaseException:
             shutil.rmtree(self._folder, ignore_errors=True)
             raise
-        sums = self.on_every_rank(lambda: {file.name: _crc(file) for file in self.own_files()})
+        sums = self.on_every_rank(
+            lambda: {file.name: _crc(file.open("rb")) for file in self.own_files()}
+        )
         return {"folder": self._folder.name, "crc32": dict(ChainMap(*sums))}
 
     def own_files(self) -> list[Path]:
@@ -68,18 +70,18 @@ class Saving:
         return outcomes
 
 
-def _crc(path: Any) -> int:
+def _crc(opened: IO[bytes]) -> int:
     value = 0
-    with path.open("rb") as file:
+    with opened as file:
         while block := file.read(2**24):
             value = zlib.crc32(block, value)
     return value
 
 
 def verify(folder: Any, checkpoint: Mapping[str, Any]) -> str | None:
-    """What is wrong with the shards, if anything. `folder` is a path or a URL's like of one."""
+    """What is wrong with the shards, if anything. `folder` is a `Location`."""
     for name, expected in checkpoint["shards"]["crc32"].items():
-        if not (folder / name).is_file() or _crc(folder / name) != expected:
+        if not (folder / name).kind() or _crc((folder / name).open()) != expected:
             return f"{folder.name}/{name} is missing or has a wrong checksum"
     return None
 
@@ -109,7 +111,7 @@ class _Files(FileSystem):
         self._folder = folder
 
     def create_stream(self, path: Any, mode: str) -> Any:
-        return (self._folder / Path(path).name).open(mode)
+        return (self._folder / Path(path).name).open()
 
 
 class _Reader(FileSystemReader):
@@ -127,7 +129,7 @@ class _Reader(FileSystemReader):
 
 def deferred(checkpoint: dict[str, Any], path: Any) -> Any:
     """With a `Stored` for each placeholder. Each tensor is read when its layout is known."""
-    reader = _Reader(path.with_name(checkpoint["shards"]["folder"]))
+    reader = _Reader(path.parent / checkpoint["shards"]["folder"])
     known = reader.read_metadata().state_dict_metadata
 
     def read(name: str, like: Any) -> Tensor:

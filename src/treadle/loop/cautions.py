@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 
-from treadle.checkpoint import files, urls, weights
+from treadle.checkpoint import files, remote, weights
 from treadle.compute.modules import Modules
 from treadle.config import TrainConfig
 from treadle.config.edits import ConfigEdits
@@ -138,7 +138,7 @@ def _has_modes(module: nn.Module) -> bool:
 
 
 def warn_of_unloaded_run(run_dir: str | None, model: nn.Module) -> None:
-    holds_run = run_dir and files.newest_first(urls.locate(run_dir) / files.CHECKPOINTS)
+    holds_run = run_dir and files.newest_first(remote.locate(run_dir) / files.CHECKPOINTS)
     if holds_run and not weights.loaded_parts(model):
         log.warning(
             "%s holds a run, but only fit reads it: this uses the model's weights as they are. To "

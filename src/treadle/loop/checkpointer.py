@@ -6,12 +6,12 @@ import logging
 import shutil
 from typing import Any, NamedTuple
 
-from treadle.checkpoint import files, folder, lock, urls
+from treadle.checkpoint import files, folder, lock
 from treadle.checkpoint.health import FiniteWeights
 from treadle.checkpoint.ledger import Health
 from treadle.checkpoint.staging import Staging
+from treadle.checkpoint.storage import Location
 from treadle.checkpoint.store import Store
-from treadle.checkpoint.urls import Location
 from treadle.config import Interval
 from treadle.distributed import slurm
 from treadle.distributed.watchdog import waits_are_for
@@ -217,7 +217,7 @@ class Checkpointer:
         self.store.save(name, self.contents.collect(alone), lambda _: None, alone)
         self.store.wait_alone() if alone else self.store.wait()
         for earlier in (
-            self.store.folder.glob(files.RESCUES) if alone or self._world.is_main else ()
+            self.store.folder.matching(files.RESCUES) if alone or self._world.is_main else ()
         ):
             if earlier.name != name:
                 files.remove(earlier)
@@ -229,7 +229,7 @@ class Checkpointer:
             path = self.store.folder / self.store.stored.popleft()
             try:
                 for method in self._hooks:
-                    method(urls.for_users(path))
+                    method(path.for_users())
             except Exception as error:
                 annotate(error, f"in on_checkpoint, for {path}", state_is_whole=False)
                 raise
@@ -261,7 +261,7 @@ class Checkpointer:
             log.info("Finished at step %d: %s.", state.step, stop_reason)
             if 0 < state.step == state.skipped_steps:
                 log.warning("Every step was skipped or had no loss. Does train_step return one?")
-        ledger, kept = self.ledger, self.store.folder
+        ledger, stored = self.ledger, self.store.folder
         best = ledger.best.get(self._monitor.main or "")
         return Result(
             metrics=self._world.broadcast(dict(metrics.latest)),
@@ -270,7 +270,7 @@ class Checkpointer:
             skipped_steps=state.skipped_steps,
             stop_reason=stop_reason,
             best_metric=best[0]["score"] if best else self._monitor.best,
-            best_checkpoint=urls.for_users(kept / best[0]["name"]) if best else None,
-            last_checkpoint=urls.for_users(kept / ledger.newest[0]) if ledger.newest else None,
-            run_dir=urls.for_users(self._start.home),
+            best_checkpoint=(stored / best[0]["name"]).for_users() if best else None,
+            last_checkpoint=(stored / ledger.newest[0]).for_users() if ledger.newest else None,
+            run_dir=self._start.home.for_users(),
         )

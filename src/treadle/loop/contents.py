@@ -9,7 +9,7 @@ from torch import Tensor
 
 from treadle.checkpoint import files, frozen, staging
 from treadle.checkpoint.folder import Start
-from treadle.checkpoint.history import HistoryFile, earlier_rows
+from treadle.checkpoint.history import HistoryFile, earlier_rows, logged_rows
 from treadle.checkpoint.parts import Field, Parts
 from treadle.checkpoint.state_dicts import module_state
 from treadle.data.fingerprints import signature
@@ -18,7 +18,6 @@ from treadle.errors import CheckpointError, listing
 from treadle.loop import changes
 from treadle.loop.run import Run
 from treadle.optim.optimizers import evaluation_weights
-from treadle.reporting import jsonl
 from treadle.reporting.metrics import MetricLogger
 
 log = logging.getLogger(__name__)
@@ -89,10 +88,8 @@ class Contents:
         """Load the start's checkpoint. Returns this rank's state, by the parts' names."""
         run, start = self._run, self._start
         saved = self._own_state()
-        if "config_edits" in saved:
-            saved["config_edits"] = run.user.edits.carried_over(
-                saved["config"], saved["config_edits"]
-            )
+        if edits := saved.get("config_edits"):
+            saved["config_edits"] = run.user.edits.carried_over(saved["config"], edits)
         # The user's come first, since a model that does not fit explains more than its optimiser.
         run.user.parts(str(start.checkpoint)).load_state_dict(saved)
         changed = changes.reconcile(saved, self.description, run, start.in_place)
@@ -163,7 +160,7 @@ class History:
         earlier = earlier_rows(path, state) if self._world.is_main else []  # No other needs them.
         if earlier is None:
             first = json.loads(own[0])["step"]
-            rows = jsonl.read_rows(path.parent.parent)
+            rows = logged_rows(path.parent.parent)
             earlier, in_place = [json.dumps(row) for row in rows if row["step"] < first], False
             if not earlier:
                 log.warning("%s has lost its %s, so history begins there.", path, files.HISTORY)

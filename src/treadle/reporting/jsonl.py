@@ -11,10 +11,10 @@ from treadle.reporting.append_only import AppendOnly
 NAME = "metrics.jsonl"
 
 
-def _rows(path: Any) -> Iterator[tuple[int, dict[str, Any]]]:
+def rows_in(content: bytes) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each whole row, with the offset of its end. A kill may have torn the last one."""
     offset = 0
-    for line in path.read_bytes().splitlines(keepends=True) if path.exists() else []:
+    for line in content.splitlines(keepends=True):
         offset += len(line)
         try:
             row = json.loads(line)
@@ -24,20 +24,16 @@ def _rows(path: Any) -> Iterator[tuple[int, dict[str, Any]]]:
             yield offset, row
 
 
-def read_rows(run_dir: Any) -> list[dict[str, Any]]:
-    """From a folder on disk or in a store."""
-    return [row for _, row in _rows(run_dir / NAME)]
-
-
 class JsonlLogger:
     def start(self, run_dir: Path, config: Mapping[str, Any], step: int) -> None:
         self._last: dict[str, Any] = {}
         self._last_length = end = 0
-        for offset, row in _rows(run_dir / NAME):
+        path = run_dir / NAME
+        for offset, row in rows_in(path.read_bytes() if path.exists() else b""):
             if row["step"] >= step:
                 break
             self._last, self._last_length, end = row, offset - end, offset
-        self._file = AppendOnly(run_dir / NAME, end)
+        self._file = AppendOnly(path, end)
 
     def log_scalars(self, step: int, values: Mapping[str, float]) -> None:
         # JSON has no NaN.
