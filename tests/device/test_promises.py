@@ -255,7 +255,7 @@ def test_running_out_of_memory_splits_the_batch():
     with pytest.raises(torch.OutOfMemoryError, match="micro_batch"):
         make(Greedy).fit()
     split, plain = make(Greedy, on_oom="split"), make()
-    assert newest(split.fit().run_dir)["micro_batch"] == [None, 2]
+    assert newest(split.fit().run_dir)["loop"]["micro_batch"]["found"] == 2
     plain.fit()
     assert distance(on_cpu(split.model), on_cpu(plain.model)) < TOLERANCE
 

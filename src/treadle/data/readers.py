@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from treadle.data.order import PassStarter, epoch_listeners, length_of, nested_samplers
-from treadle.distributed.world import World
+from treadle.distributed.world import World, before_fork
 from treadle.errors import ConfigError
 from treadle.system import seeding, signals, torch_private
 from treadle.system.snapshot import Snapshot
@@ -210,6 +210,7 @@ def start_workers(loader: DataLoader[Any], rank: int = 0, dataset: Any = None) -
     Their random numbers differ with `rank`. If the loader's dataset wraps the user's, pass that as
     `dataset`, and `get_worker_info` will show it.
     """
+    before_fork()
     users = loader.worker_init_fn
     loader.worker_init_fn = _WorkerStart(users, rank, dataset)
     try:

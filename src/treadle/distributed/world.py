@@ -158,6 +158,15 @@ def host_group() -> Any:
     return current()._control
 
 
+def before_fork() -> None:
+    """Let gloo's threads free the last collective's tensors, for which they enter the interpreter.
+
+    Before Python 3.12, a child that is forked just then inherits a held lock, and never starts.
+    """
+    if sys.version_info < (3, 12) and current().size > 1:
+        time.sleep(0.02)
+
+
 def sum_by_name(world: World, values: dict[str, float]) -> dict[str, float]:
     return dict(zip(values, world.sum(list(values.values())), strict=True))
 
