@@ -107,6 +107,15 @@ def test_edit_that_could_have_no_effect_is_refused(when, name, edit):
         make(callbacks=[hook(**{when: lambda trainer: edit(trainer.config)})], ema=True).fit()
 
 
+def test_run_goes_on_once_the_refused_edit_is_taken_out():
+    def edit(trainer):
+        trainer.config.log_every, trainer.config.optimizer["nesterov"] = "1 step", True
+
+    with pytest.raises(ConfigError, match="was changed during the run"):
+        make(callbacks=[hook(on_step_end=edit)], run_dir="run", save_every="1 step").fit()
+    assert newest("run")["step"] == 1 and make(run_dir="run").fit().steps == 10
+
+
 def test_only_changes_that_bear_on_the_result_are_reported(caplog):
     make(run_dir="run", max_steps=2).fit()
     make(run_dir="run", max_steps=4, log_every="1 step", top_k=3).fit()

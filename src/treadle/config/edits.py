@@ -40,7 +40,20 @@ class ConfigEdits:
     def carried_over(self, started_as: dict[str, Any], edits: dict[str, Any]) -> dict[str, Any]:
         """An earlier job's edits, but for those options that the user has since chosen anew."""
         edited: dict[str, Any] = _apply(to_plain(self.initial), started_as, started_as | edits)
+        edited = _live_edits(self._config, edited)  # One that was refused does not count.
         return {name: edited[name] for name in edits if name in self.initial}
+
+
+def _live_edits(node: Any, edited: Any) -> Any:
+    """`node` as plain values, with those of `edited` for its live options."""
+    if dataclasses.is_dataclass(node) and isinstance(edited, dict):
+        return {
+            name: edited[name] if own.live else _live_edits(getattr(node, name), edited[name])
+            for name, own in traits_of(node).items()
+        }
+    if isinstance(node, dict) and isinstance(edited, dict):
+        return {key: _live_edits(value, edited.get(key)) for key, value in node.items()}
+    return to_plain(node)
 
 
 def _fixed_options(node: Any) -> Any:

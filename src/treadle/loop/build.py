@@ -165,7 +165,7 @@ def build_run(
         valid_sets=valid_sets,
         metrics=link.metrics,
         hooks=hooks,
-        checks=cautions.RunningChecks(task, user.edits, has_schedule),
+        checks=cautions.RunningChecks(task, has_schedule),
         open_reader=session.open_train_reader,
     )
     return session.run

@@ -14,7 +14,6 @@ from torch.optim import Optimizer, lr_scheduler
 from treadle.checkpoint import files, remote, weights
 from treadle.compute.modules import Modules
 from treadle.config import TrainConfig
-from treadle.config.edits import ConfigEdits
 from treadle.config.options import DEFAULT_OPTIMIZER
 from treadle.data import batches
 from treadle.data.readers import Loaded, Reader
@@ -176,8 +175,8 @@ def warn_of_mode(metric: str, mode: str) -> None:
 class RunningChecks:
     """For what shows only once steps are taken. Each warning comes once, on rank 0."""
 
-    def __init__(self, task: Task, edits: ConfigEdits, has_schedule: bool) -> None:
-        self._task, self._edits = task, edits
+    def __init__(self, task: Task, has_schedule: bool) -> None:
+        self._task = task
         self._began_with = {name: getattr(task, name) for name in _FIXED}
         config, model = task.config, task.model
         networks = {"self.model": model}
@@ -194,9 +193,8 @@ class RunningChecks:
         own_weight = getattr(task.batch_weight, "__module__", None) not in _BY_ROWS
         self._trusts_rows = is_main and bool(slices or not own_weight)
 
-    def check_unchanged(self) -> None:
+    def check_not_replaced(self) -> None:
         """The loop would go on with what it began with, and say nothing."""
-        self._edits.check()
         for name, value in self._began_with.items():
             if getattr(self._task, name) is not value:
                 raise ConfigError(

@@ -125,7 +125,8 @@ class Checkpointer:
         parts = self._run.user.parts() | self._run.loop_parts().only(["optimizers"])
         self._world.jointly(lambda: Staging().take(parts.state_dict(), copy=False))
 
-    def save_if_due(self) -> None:
+    def save_if_due(self) -> bool:
+        """Returns whether one was due."""
         control, step = self._control, self._state.step
         if control.save_failed:
             self.store.wait()
@@ -143,6 +144,7 @@ class Checkpointer:
             wanted = routine or is_last or self.ledger.is_among_best(step)
         if wanted:
             self.save()
+        return wanted
 
     def save_if_asked(self) -> None:
         """Follows `on_fit_end`, which may have asked for a checkpoint or met a signal."""
@@ -154,7 +156,7 @@ class Checkpointer:
 
     def _done(self) -> list[Any]:
         """Tells whether a step that has a checkpoint has since been validated or logged."""
-        return [trigger.state_dict() for trigger in self._control.between_steps]
+        return [trigger.state_dict() for trigger in self._control.triggers.values()]
 
     @waits_are_for("a checkpoint")
     def save(self) -> None:

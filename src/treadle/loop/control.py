@@ -16,6 +16,11 @@ from treadle.state import COUNTER_OF_UNIT, Requests, State
 from treadle.system.signals import WATCHED, Signals
 
 log = logging.getLogger(__name__)
+#: A rank's flags, by the signal that it has had.
+_SIGNAL_FLAGS = {
+    had: {"signalled": had != 0, **{name: had == number for name, number in WATCHED.items()}}
+    for had in (0, *WATCHED.values())
+}
 _TRIGGERS = ("log", "save", "keep", "epoch_end", "copy_back", "pictures")
 
 
@@ -83,7 +88,9 @@ class Control:
             **{f"set.{name}": trigger for name, trigger in self.validation.items()},
         }
         # The EMA is copied back within a step.
-        self.between_steps = [t for t in self.triggers.values() if t is not self.copy_back]
+        self.between_steps = [
+            t for t in self.triggers.values() if t is not self.copy_back and not t.never
+        ]
 
         #: The counters when the latest epoch began, under which a resume repeats its hook.
         self.epoch_start: dict[str, float] = {}
@@ -108,7 +115,7 @@ class Control:
             "elapsed": time.monotonic() - self._timed_until if self._world.is_main else 0.0,
             **vars(self.requests),
             "save_failed": self.own_save_failed,
-            **{name: self.signals.received == number for name, number in WATCHED.items()},
+            **_SIGNAL_FLAGS[self.signals.received],
         }
 
     def accept(self, sums: Tally) -> None:
@@ -116,8 +123,8 @@ class Control:
         self._timed_until += sums["elapsed"]
         self.stop_requested, self.save_failed = bool(sums["stop"]), bool(sums["save_failed"])
         self.save_requested, self.keep_requested = bool(sums["save"]), bool(sums["keep"])
-        if signalled := [number for name, number in WATCHED.items() if sums[name]]:
-            self.signal = signalled[0]
+        if sums["signalled"]:
+            self.signal = next(number for name, number in WATCHED.items() if sums[name])
 
     def sync(self) -> None:
         """All-reduce the flags on their own, between steps."""

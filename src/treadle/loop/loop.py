@@ -47,7 +47,7 @@ class Loop:
             checkpointer.call_hooks()
         if not control.anything_due():
             return
-        run.checks.check_unchanged()
+        run.checks.check_not_replaced()
         run.checks.check_rows(run.data.latest)
         if run.state.epoch_step:
             run.checks.check_modes()
@@ -67,7 +67,8 @@ class Loop:
         if control.is_due(control.log) and not control.signal:
             self._log()
         run.metrics.flush()
-        checkpointer.save_if_due()
+        if checkpointer.save_if_due() or control.steps_taken <= 1:
+            run.user.edits.check()
         checkpointer.leave_if_signalled()
 
     def _validate(self) -> None:

@@ -46,7 +46,8 @@ def epoch_start(run: Run) -> Iterator[None]:
     """Surrounds `on_epoch_start`."""
     run.control.begin_epoch()
     yield
-    run.checks.check_unchanged()
+    run.checks.check_not_replaced()
+    run.user.edits.check()
     run.checks.check_modes()
     if "on_epoch_start" in run.hooks:
         _follow_groups(run, run.state.epoch)
@@ -136,5 +137,5 @@ def _repeat_epoch_start(run: Run, saved: Collection[str]) -> None:
         run.schedules.apply(state)
         run.hooks.call("on_epoch_start", sync=False)
         _follow_loader(run, keep_position=True)
-    run.checks.check_unchanged()
+    run.checks.check_not_replaced()
     run.schedules.apply(state)

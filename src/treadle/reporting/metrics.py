@@ -30,8 +30,8 @@ class MetricLogger:
         self.means = Means()
         #: Of the training value that is monitored, if one is.
         self.epoch_means = Means()
-        #: Where `log` puts values within `capture`.
-        self._captured: list[tuple[str, Scalar]] | None = None
+        #: Where `log` puts values during an update, and within `capture`.
+        self.captured: list[tuple[str, Scalar]] | None = None
         self.latest: dict[str, float] = {}
         self.loggers = Loggers(state)
         self.progress = Progress("off", 0, None)
@@ -62,20 +62,28 @@ class MetricLogger:
         return found
 
     def log(self, name: str, value: Any) -> None:
-        if self._captured is None:
+        if self.captured is None:
             self.means.add(f"train/{name}", scalar(value, name), 1.0)
         else:
-            self._captured.append((name, scalar(value, name)))
+            self.captured.append((name, scalar(value, name)))
 
     @contextlib.contextmanager
     def capture(self) -> Iterator[list[tuple[str, Scalar]]]:
         """Gives what the block logs to the caller, who knows what those values count for."""
-        outer = self._captured
-        self._captured = []
+        outer = self.captured
+        self.captured = []
         try:
-            yield self._captured
+            yield self.captured
         finally:
-            self._captured = outer
+            self.captured = outer
+
+    def take_captured(self) -> list[tuple[str, Scalar]]:
+        """What has been captured so far, which is then forgotten."""
+        if not self.captured:
+            return []
+        taken = self.captured.copy()
+        self.captured.clear()
+        return taken
 
     def count_step(self, samples: float, tokens: float, began: float, data_ready: float) -> None:
         self._samples += samples

@@ -53,6 +53,7 @@ class RetryOnOom:
     def _free_memory(self) -> None:
         for param in self.context.optimizer.params:
             param.grad = None
+        self.context.metrics.take_captured()
         self.context.buffers.restore()
         self.context.feeder.free_device()
         devices.release_memory(self.context.strategy.device)

@@ -1,7 +1,7 @@
 """What surrounds a phase's update: when it is due, what it may change, and what it logs."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from treadle.config import to_plain
@@ -23,7 +23,6 @@ class PhaseRunner:
         self._prefix = "train/" if context.is_only_phase else f"train/{self.phase.name}/"
         #: The learning rates of the latest update, for the log.
         self._rates: list[Any] = []
-        self._logged_by_hooks: list[tuple[str, Any]] = []
         self.refresh()
 
     def refresh(self) -> None:
@@ -35,23 +34,33 @@ class PhaseRunner:
         step, when = self._state.step, self.phase.when
         return step % self.phase.every == 0 if when is None else when(step)
 
-    @contextlib.contextmanager
-    def running(self, window: Window) -> Iterator[None]:
-        context = self.context
+    def running(self, window: Window) -> "PhaseRunner":
+        """As in `with runner.running(window): runner.update(window)`."""
+        self._window = window
+        return self
+
+    def __enter__(self) -> None:
+        context, modules = self.context, self._modules
         self._state.phase = self.phase.name
-        context.buffers.take()
-        isolated = self._other_params or self.phase.double_backward or self._modules.synced_norms
-        isolation = self._isolation() if isolated else contextlib.nullcontext()
-        try:
-            with context.metrics.capture() as self._logged_by_hooks, isolation:
-                yield
-        except Exception as error:
-            self._explain(error, window)
-            raise
-        for param in context.optimizer.params:
-            param.grad = None
-        self._rates = context.optimizer.rates()
-        self._state.phase = None
+        if modules.buffer_places:
+            context.buffers.take()
+        isolated = self._other_params or self.phase.double_backward or modules.synced_norms
+        self._isolation = self._isolate() if isolated else None
+        self._logged_by_hooks: list[tuple[str, Any]] = []
+        context.metrics.captured = self._logged_by_hooks
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        context = self.context
+        context.metrics.captured = None
+        if self._isolation:
+            self._isolation.close()
+        if isinstance(error, Exception):
+            self._explain(error)
+        elif error is None:
+            for param in context.optimizer.params:
+                param.grad = None
+            self._rates = context.optimizer.rates()
+            self._state.phase = None
 
     def finish(self, pending: Pending) -> Outcome:
         """On an accelerator, this is the step's one wait for it."""
@@ -59,8 +68,9 @@ class PhaseRunner:
         outcome, means, prefix = read(), self.context.metrics.means, self._prefix
         if outcome.skip_reason:
             return outcome._replace(skip_reason=terms.skip_reason or outcome.skip_reason)
-        by_hooks = [(name, value, outcome.weight) for name, value in self._logged_by_hooks]
-        for name, value, weight in terms.logs + by_hooks:
+        for name, value in self._logged_by_hooks:
+            terms.logs.append((name, value, outcome.weight))
+        for name, value, weight in terms.logs:
             if name not in ("loss", "grad_norm"):
                 means.add(prefix + name, value, weight / outcome.weight)
         if self.context.strategy.world.is_main:  # These two are over all ranks already.
@@ -68,19 +78,20 @@ class PhaseRunner:
             means.add(prefix + "grad_norm", outcome.grad_norm, 1.0)
         return outcome
 
-    @contextlib.contextmanager
-    def _isolation(self) -> Iterator[None]:
-        """Only this phase's parameters take gradients."""
+    def _isolate(self) -> ExitStack:
+        """Until it is closed, only this phase's parameters take gradients."""
         thawed = [param for param in self._other_params if param.requires_grad]
         before = Snapshot().attributes((param, "requires_grad") for param in thawed)
-        before.on_restore(self._modules.sync_norms, True)
-        with before, self.context.strategy.eager(self.phase.double_backward):
-            for param in thawed:
-                param.requires_grad = False
-            yield
+        stack = ExitStack()
+        stack.enter_context(before.on_restore(self._modules.sync_norms, True))
+        stack.enter_context(self.context.strategy.eager(self.phase.double_backward))
+        for param in thawed:
+            param.requires_grad = False
+        return stack
 
-    def _explain(self, error: Exception, window: Window) -> None:
-        state, first = self._state, self._state.epoch_step * window.full_size
+    def _explain(self, error: Exception) -> None:
+        state, window = self._state, self._window
+        first = state.epoch_step * window.full_size
         numbers = listing(range(first, first + len(window.loaded)))
         place = f"in step {state.step}, on batch {numbers} of epoch {state.epoch}"
         if indices := [index for loaded in window.loaded for index in loaded.indices or ()]:

@@ -97,15 +97,15 @@ class Eager:
 
     def __call__(self, micro_batch: MicroBatch, split: Split) -> tuple[Tensor | None, Logs]:
         context, loss = self.context, None
-        with context.metrics.capture() as logged:
-            with context.strategy.autocast():
-                if micro_batch.weight:
-                    output = self.train_step(context.feeder.place(micro_batch.batch))
-                    loss = read_output(output, context.metrics.log, micro_batch.terms)
-                else:
-                    context.strategy.idle()
-            # Each loss is a mean, so it counts by its weight.
-            context.reducer.backward(loss, micro_batch.weight * split.scale(), micro_batch.last)
+        with context.strategy.autocast():
+            if micro_batch.weight:
+                output = self.train_step(context.feeder.place(micro_batch.batch))
+                loss = read_output(output, context.metrics.log, micro_batch.terms)
+            else:
+                context.strategy.idle()
+        # Each loss is a mean, so it counts by its weight.
+        context.reducer.backward(loss, micro_batch.weight * split.scale(), micro_batch.last)
+        logged = context.metrics.take_captured()
         return loss, [(name, value, micro_batch.weight_of(name)) for name, value in logged]
 
 
