@@ -8,6 +8,7 @@ from tests.support import ROOT, succeed
 SOURCE = ROOT / "src/treadle"
 # A module may import from its own package and from earlier lines.
 LAYERS = """
+secrets
 errors state values
 config system
 distributed

@@ -5,9 +5,14 @@ import importlib
 from collections.abc import Iterable
 from typing import Any
 
+from treadle.secrets import masked
+
 
 class TreadleError(Exception):
     """The base of every error that Treadle raises itself."""
+
+    def __str__(self) -> str:
+        return str(masked(super().__str__()))
 
 
 class ConfigError(TreadleError):

@@ -14,7 +14,7 @@ from treadle.distributed import world
 from treadle.errors import ConfigError
 from treadle.loop import cautions, checks, final_weights, trials
 from treadle.loop.build import open_loop
-from treadle.loop.failures import Restart
+from treadle.loop.rewinding import Restart
 from treadle.loop.session import Session
 from treadle.optim import passed
 from treadle.optim.multi import as_one

@@ -16,7 +16,7 @@ T = TypeVar("T")
 FORMAT = 3
 CHECKPOINTS = "checkpoints"
 INDEX = "index.json"
-RESCUES = "rescue-*.pt"
+RESCUES = f"rescue-{'[0-9]' * 8}.pt"
 HISTORY = "history.jsonl"
 #: Begins the key of each of the trainer's saved attributes.
 ATTRIBUTE = "self."

@@ -23,9 +23,9 @@ from treadle.checkpoint.storage import STAGING_SUFFIX, Local, Location
 from treadle.checkpoint.store import newest_good
 from treadle.config import TrainConfig
 from treadle.config.schema import to_yaml
-from treadle.config.secrets import masked
 from treadle.distributed.world import World
 from treadle.errors import CheckpointError, ConfigError
+from treadle.secrets import masked, masked_arguments
 
 log = logging.getLogger(__name__)
 _HEADER = "# Written by Treadle.\n"
@@ -67,11 +67,11 @@ def find_start(
     `chosen` overrules `resume`: it is one of the folder's own checkpoints, or True for its newest.
     """
     resume = True if chosen else config.resume
-    again = own_dir is not None and config.run_dir is None and resume is not False
+    again = own_dir is not None and (config.run_dir is not None or resume is not False)
     wanted = own_dir if again else config.run_dir
     mirror = None
     if is_url(name := world.broadcast(config.run_dir)):
-        mirror = world.jointly(lambda: _mirror(str(name), config.local_dir))
+        mirror = world.jointly(lambda: _mirror(str(name), config.local_dir, own_dir))
         wanted = mirror.local
     read: dict[str, Any] = {}
     held = None
@@ -105,10 +105,10 @@ def find_start(
     return Start(mirror.local if mirror else run_dir, mirror, held, seed, path, read)
 
 
-def _mirror(name: str, local_dir: str | None) -> Mirror:
+def _mirror(name: str, local_dir: str | None, own_dir: Path | None) -> Mirror:
     url = Remote(name)
     try:
-        return Mirror(url, folder_for(url, local_dir))
+        return Mirror(url, own_dir or folder_for(url, local_dir))
     except OSError as error:
         raise CheckpointError(f"cannot make local_dir: {error}. Name a writable one.") from None
 
@@ -169,8 +169,6 @@ def _find_checkpoint(
         return None
     own = newest_good(folder)
     if resume is True:
-        if own is None and logged and _is_described(run_dir):
-            log.warning("%s has logs but no checkpoint, so the run starts again.", home)
         _mention_rescue(folder, own[1]["step"] if own else 0)
         return own
     if own and masked(own[1]["config"]["resume"]) == masked(resume):  # A requeued job.
@@ -214,20 +212,16 @@ def set_aside_later(folder: Location, step: int) -> None:
         log.warning("Moved %d later checkpoint(s) to %s.", len(later), aside)
 
 
-def _is_described(run_dir: Path) -> bool:
-    return any(map(_is_ours, run_dir.glob("config*.yaml")))
-
-
 def _is_ours(path: Path) -> bool:
     return path.read_bytes().startswith(_HEADER.encode())
 
 
-def set_aside_foreign_log(run_dir: Path) -> None:
-    """The run would cut it back to its own first step."""
-    if (run_dir / _LOG).exists() and not _is_described(run_dir):
+def set_aside_log(run_dir: Path) -> None:
+    """For a run that begins here, which would cut the log back to its own first step."""
+    if (run_dir / _LOG).exists() and (run_dir / _LOG).stat().st_size:
         names = (run_dir / f"metrics.earlier-{n}.jsonl" for n in itertools.count())
         (run_dir / _LOG).rename(aside := next(name for name in names if not name.exists()))
-        log.warning("%s was another program's, and is now %s.", _LOG, aside)
+        log.warning("No checkpoint continues %s, so it is now %s.", _LOG, aside)
 
 
 def describe(run_dir: Path, config: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
@@ -240,7 +234,7 @@ def describe(run_dir: Path, config: Mapping[str, Any], facts: Mapping[str, Any])
         "platform": f"{platform.system()} {platform.release()} {platform.machine()}",
         "threads": torch.get_num_threads(),
         **facts,
-        "command": list(sys.orig_argv),
+        "command": masked_arguments(sys.orig_argv),
         "git": _git_state(),
     }
     for name, content in (("config", config), ("environment", environment)):

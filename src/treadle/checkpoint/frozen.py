@@ -1,20 +1,26 @@
 """`save_frozen: false`: a checkpoint has only the checksums of parameters that never trained."""
 
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from treadle.checkpoint.keys import unwrapped
 from treadle.distributed.collectives import checksum
 from treadle.distributed.stored import Omitted, whole
 from treadle.distributed.world import World
+from treadle.system.snapshot import Snapshot
 from treadle.system.torch_private import local
 
 
-def checksum_of(tensor: Tensor) -> int:
-    """The same on any number of ranks."""
-    return int(checksum(whole(tensor)))
+def checksums_of(tensor: Tensor) -> list[int]:
+    """The same on any number of ranks. The second tells the same rows in another order."""
+    gathered = whole(tensor).detach()
+    flat = gathered.resolve_conj().cpu().contiguous().reshape(-1)
+    flat = flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+    return [int(checksum(gathered)), zlib.crc32(flat.numpy().data)]
 
 
 class Frozen:
@@ -28,7 +34,19 @@ class Frozen:
             for root, module in roots.items()
             for name, param in module.named_parameters(remove_duplicate=False)
         }
-        self._whole: dict[int, int] = {}
+        self._whole: dict[int, list[int]] = {}
+        #: Those that a rewind may need as they began, and the ones of them that have been thawed.
+        self._cold = [param for param, _ in self._began.values() if not param.requires_grad]
+        self._thawed = Snapshot(on_host=True)
+
+    def copy_thawed(self) -> None:
+        """Before they first train, since the checkpoints so far lack them."""
+        if thawed := [param for param in self._cold if param.requires_grad]:
+            self._thawed.values(thawed)
+            self._cold = [param for param in self._cold if not param.requires_grad]
+
+    def put_back_thawed(self) -> None:
+        self._thawed.restore()
 
     def resume(self, saved: Mapping[str, Any]) -> None:
         """What the checkpoint holds has trained, even if this process has it already."""
@@ -42,14 +60,14 @@ class Frozen:
             for param, began in self._began.values()
         ]
         anywhere = changed if alone else self._world.max(changed)
-        frozen: dict[str, dict[str, int]] = {}
+        frozen: dict[str, dict[str, list[int]]] = {}
         keys = {
             (r, unwrapped(k)): k for r in {r for r, _ in self._began} for k in checkpoint.get(r, ())
         }
         for (name, (param, _)), has_changed in zip(self._began.items(), anywhere, strict=True):
             if name in keys and not has_changed:
                 if id(param) not in self._whole:
-                    self._whole[id(param)] = checksum_of(param)
+                    self._whole[id(param)] = checksums_of(param)
                 frozen.setdefault(name[0], {})[keys[name]] = self._whole[id(param)]
         for state, key, _ in _places(checkpoint, frozen):
             state.pop(key, None)
@@ -62,8 +80,8 @@ def mark_omitted(checkpoint: dict[str, Any]) -> None:
 
 
 def _places(
-    checkpoint: Mapping[str, Any], frozen: Mapping[str, Mapping[str, int]]
-) -> list[tuple[dict[str, Any], str, int]]:
+    checkpoint: Mapping[str, Any], frozen: Mapping[str, Mapping[str, list[int]]]
+) -> list[tuple[dict[str, Any], str, list[int]]]:
     return [
         (checkpoint[copy], key, total)
         for root, sums in frozen.items()

@@ -1,6 +1,7 @@
 """Keeps two jobs out of one folder. The system frees the lock however its process dies."""
 
 import logging
+import os
 from pathlib import Path
 
 from treadle.errors import CheckpointError
@@ -21,6 +22,7 @@ class FolderLock:
         """It may be called again, if the folder has been deleted."""
         self.release()
         (self._folder / NAME).touch()  # A read-only folder is an error, unlike a missing lock.
+        self._file = (self._folder / NAME).stat()
         try:
             self._lock.acquire()
         except self._busy:
@@ -30,6 +32,15 @@ class FolderLock:
             ) from None
         except (OSError, NotImplementedError) as error:
             log.warning("%s cannot be locked (%s): run only one job in it.", self._folder, error)
+
+    def is_anothers(self) -> bool:
+        """Whether the folder has been moved, and another job has made one of its name."""
+        try:
+            return self._lock.is_locked and not os.path.samestat(
+                self._file, (self._folder / NAME).stat()
+            )
+        except OSError:
+            return False
 
     def release(self) -> None:
         self._lock.release()

@@ -8,8 +8,8 @@ from typing import Any
 
 from treadle.config import TrainConfig
 from treadle.config.length import LIMITS, RunLength
-from treadle.config.secrets import masked
 from treadle.errors import ConfigError
+from treadle.secrets import masked
 
 Checkpoint = dict[str, Any]
 
@@ -106,6 +106,8 @@ def _total_and_weight(mean: dict[str, Any]) -> tuple[float, float]:
 
 def _fill_in_entries(old: Checkpoint) -> None:
     old.setdefault("rewinds", [])
+    for sums in old.get("frozen", {}).values():
+        sums.update({key: [total] for key, total in sums.items()})
     if "config" in old:
         config = old["config"] = _LATER_OPTIONS | masked(old["config"])
         config["distributed"] = {"replicate": 1, "tensor_parallel": 1} | config["distributed"]
@@ -115,7 +117,7 @@ def _fill_in_entries(old: Checkpoint) -> None:
     if monitor := old.get("monitor"):
         old["monitor"] = {"latest": None, "by_validation": monitor["best"] is not None} | monitor
     for guard in old.get("guards", {}).values():
-        guard.setdefault("loss_level", {})
+        guard["loss_level"] = guard.get("loss_level", {}) | {"recent": []}
     for optimizer in old.get("optimizers", {}).values():
         optimizer.setdefault("added", [])
         optimizer.setdefault("wrapped", {})

@@ -8,17 +8,26 @@ import itertools
 import logging
 import tempfile
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 
 from treadle.checkpoint import files, lock
 from treadle.checkpoint.remote import Remote
 from treadle.checkpoint.storage import Local
 from treadle.errors import CheckpointError
+from treadle.secrets import masked
 
 log = logging.getLogger(__name__)
 _WRITER = ".writer"
 #: What a continued run adds to, or must see.
-_FETCHED = ("metrics.jsonl", "*.yaml", "*-id.txt")
+_FETCHED = ("metrics.jsonl", "*-id.txt")
+#: These may be the user's, who edits them in the store. They are sent only once rewritten here.
+_DESCRIPTIONS = (
+    "config.yaml",
+    "environment.yaml",
+    "config.treadle.yaml",
+    "environment.treadle.yaml",
+)
 #: Each start adds one, which must sort after the others and then only grows.
 _EVENTS = "events.out.tfevents.*"
 
@@ -31,7 +40,9 @@ def folder_for(url: Remote, local_dir: str | None) -> Path:
     """The same for the same URL, so that a restart finds what it had not uploaded."""
     parent = Path(local_dir or Path(tempfile.gettempdir(), f"treadle-{_user()}")).absolute()
     parent.mkdir(0o777 if local_dir else 0o700, parents=True, exist_ok=True)
-    return parent / f"{url.name}-{hashlib.sha256(str(url).encode()).hexdigest()[:12]}"
+    return (
+        parent / f"{masked(url.name)}-{hashlib.sha256(url.for_users().encode()).hexdigest()[:12]}"
+    )
 
 
 def _user() -> str:
@@ -83,6 +94,7 @@ class Mirror:
             for path, stamp in self._logs().items()
             if path.match(_EVENTS) and sizes.get(path.name) == stamp[0]
         }
+        self._fetch(name for name in _DESCRIPTIONS if name in sizes)
         self.send_logs()
         for path in sorted((self.local / files.CHECKPOINTS).glob("*.pt")):
             if self._send_shards_of(path):
@@ -112,13 +124,19 @@ class Mirror:
                 Local(entry).delete()
         folder.mkdir()
         stored = self.url.list()
-        for name in (name for pattern in _FETCHED for name in fnmatch.filter(stored, pattern)):
-            (self.url / name).download(self.local / name)
+        self._fetch(
+            n for wanted in _FETCHED + _DESCRIPTIONS for n in fnmatch.filter(stored, wanted)
+        )
         if (history := self.url / files.CHECKPOINTS / files.HISTORY).kind():
             history.download(folder / files.HISTORY)
         for name in sorted(fnmatch.filter(stored, _EVENTS))[-1:]:
             (self.local / name).touch()
         self._sent = self._logs()
+
+    def _fetch(self, names: Iterable[str]) -> None:
+        for name in names:
+            (self.url / name).download(path := self.local / name)
+            self._sent[path] = path.stat().st_size, path.stat().st_mtime_ns
 
     def claim(self) -> None:
         """From here on, an earlier job that still runs stops at its next upload."""

@@ -10,7 +10,10 @@ from pathlib import Path
 from typing import IO, Any, Literal
 
 from treadle.checkpoint.storage import STAGING_SUFFIX, Local, Location, Writer
+from treadle.config.schema import convert
+from treadle.config.values import FilePath
 from treadle.errors import ConfigError, import_extra
+from treadle.secrets import masked
 
 _EXTRAS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
 # These show a file only once it is whole, and have no folders. To make one would make a bucket.
@@ -22,7 +25,8 @@ def is_url(value: object) -> bool:
 
 
 def locate(value: str | os.PathLike[str]) -> Location:
-    return Remote(str(value)) if is_url(value) else Local(Path(value).expanduser())
+    text = convert(FilePath, value, "the path")
+    return Remote(text) if is_url(text) else Local(Path(text))
 
 
 class Remote(Location):
@@ -35,7 +39,13 @@ class Remote(Location):
         self._has_folders = self._url.partition("://")[0] not in _OBJECT_STORES
 
     def __str__(self) -> str:
+        return str(masked(self._url))
+
+    def for_users(self) -> str:
         return self._url
+
+    def is_same(self, other: Location) -> bool:
+        return self.for_users() == other.for_users()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Remote, (self._url,)
@@ -55,9 +65,11 @@ class Remote(Location):
         try:
             return getattr(self._fs, method)(*arguments, **options)
         except FileNotFoundError as error:
-            raise FileNotFoundError(errno.ENOENT, f"it does not exist ({error})") from error
+            raise FileNotFoundError(
+                errno.ENOENT, f"it does not exist ({masked(str(error))})"
+            ) from error
         except Exception as error:
-            raise OSError(errno.EIO, f"{type(error).__name__}: {error}") from error
+            raise OSError(errno.EIO, masked(f"{type(error).__name__}: {error}")) from error
 
     def kind(self) -> Literal["file", "folder"] | None:
         """Unlike fsspec's own `exists`, this does not take a failure for an absence."""

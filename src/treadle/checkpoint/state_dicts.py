@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from treadle.checkpoint import keys
-from treadle.checkpoint.frozen import checksum_of
+from treadle.checkpoint.frozen import checksums_of
 from treadle.distributed.stored import Omitted, Stored, realised
 from treadle.errors import CheckpointError, listing
 from treadle.system.snapshot import Snapshot
@@ -116,7 +116,11 @@ def _take_omitted(
 ) -> set[str]:
     """Returns the keys of those that the module has, with the same values."""
     omitted = {key: weights.pop(key) for key in list(weights) if isinstance(weights[key], Omitted)}
-    same = [k for k, x in omitted.items() if k in own and checksum_of(own[k]) == x.checksum]
+    same = [
+        key
+        for key, saved in omitted.items()
+        if key in own and checksums_of(own[key])[: len(saved.checksums)] == saved.checksums
+    ]
     if strict and len(same) < len(omitted):
         raise CheckpointError(
             f"{origin} has only the weights that trained (save_frozen: false), and this model has "

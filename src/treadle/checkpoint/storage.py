@@ -68,11 +68,12 @@ class Location(abc.ABC):
     def write_bytes(self, data: bytes) -> None:
         self.put(lambda file: file.write(data))
 
-    def is_same(self, other: "Location") -> bool:
-        return str(self) == str(other)
+    @abc.abstractmethod
+    def is_same(self, other: "Location") -> bool: ...
 
+    @abc.abstractmethod
     def for_users(self) -> Path | str:
-        return str(self)
+        """As they can open it. Its `str` is for messages, and has no password."""
 
 
 @dataclass(frozen=True)
@@ -119,9 +120,11 @@ class Local(Location):
                 file.flush()
                 os.fsync(file.fileno())
             patiently(lambda: staged.replace(self.path))
-        except BaseException:
+        except BaseException as error:
             with contextlib.suppress(OSError):
                 staged.unlink()
+            if isinstance(error, RuntimeError) and isinstance(error.__context__, OSError):
+                raise error.__context__ from None  # torch.save hides the system's reason.
             raise
         _sync_folder(self.path.parent)
 

@@ -166,10 +166,8 @@ class Store:
         except (DivergedError, CheckpointError) as error:
             self._fail(error)
         except BaseException as error:  # Distributed checkpoints do not raise an Exception.
-            # torch.save hides the system's reason behind an error of its own.
-            cause = error.__context__ if isinstance(error.__context__, OSError) else error
             failure = CheckpointError(
-                f"could not save a checkpoint in {self._local}: {cause}. No earlier checkpoint was "
+                f"could not save a checkpoint in {self._local}: {error}. No earlier checkpoint was "
                 "touched. Check the disk's space and permissions, then run the same command again."
             )
             failure.__cause__ = error

@@ -66,6 +66,8 @@ class Uploader:
         self.lock = threading.Condition()
         #: Each unsent checkpoint, with the number of the save that wrote it.
         self._unsent: dict[str, int] = {}
+        #: Those that the thread is sending, or is about to.
+        self._sending: set[str] = set()
         self._obsolete: set[str] = set()
         self._index: dict[str, Any] | None = None
         self._deleted: set[str] = set()
@@ -80,7 +82,13 @@ class Uploader:
             self._unsent[name] = self._saves
             self._index = index or self._index
             self._obsolete.update(obsolete)
+            self._drop_displaced()
             self.lock.notify_all()
+
+    def _drop_displaced(self) -> None:
+        for name in self._obsolete & self._unsent.keys() - self._sending:
+            files.remove(Local(self._local / name))
+            del self._unsent[name]
 
     def take_deleted(self) -> set[str]:
         """The names that have gone from the store since the last call."""
@@ -141,10 +149,9 @@ class Uploader:
             if self._ended:
                 return
             saves, index, obsolete = self._saves, self._index, set(self._obsolete)
-            for name in obsolete & set(self._unsent):
-                files.remove(Local(self._local / name))
-                del self._unsent[name]
-            unsent = dict(self._unsent)
+            self._sending = set()
+            self._drop_displaced()
+            unsent, self._sending = dict(self._unsent), set(self._unsent)
         self._mirror.check_claim()
         self._mirror.send_logs()  # First, since a checkpoint refers to its history.
         for name, save in unsent.items():

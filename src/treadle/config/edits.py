@@ -6,9 +6,16 @@ from typing import Any
 
 from treadle.config.options import TrainConfig
 from treadle.config.schema import convert, hints_of, leaves_of, to_plain
-from treadle.config.secrets import MASK, as_recorded
 from treadle.config.traits import traits_of
 from treadle.errors import ConfigError
+from treadle.secrets import MASK, masked
+
+
+def as_recorded(config: TrainConfig) -> dict[str, Any]:
+    """In plain values, without passwords and tokens."""
+    plain: dict[str, Any] = to_plain(config)
+    risky = [name for name, traits in traits_of(config).items() if traits.secret]
+    return plain | dict(masked({name: plain[name] for name in risky}))
 
 
 class ConfigEdits:

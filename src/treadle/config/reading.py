@@ -14,6 +14,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from treadle.config.schema import Keys, leaves_of
 from treadle.errors import ConfigError
+from treadle.secrets import masked_arguments
 
 MOST_BYTES = 256 * 1024
 MOST_VALUES = 50_000
@@ -37,6 +38,7 @@ def read_file(path: Path) -> dict[Any, Any]:
 
 def with_override(values: dict[Any, Any], override: str) -> Any:
     key, equals, text = override.partition("=")
+    (override,) = masked_arguments([override])
     if not equals or not key.strip():
         raise ConfigError(f"the override '{override}' must look like key=value or key.sub=value.")
     with _explained(f"the override '{override}'"):

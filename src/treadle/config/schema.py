@@ -8,6 +8,7 @@ import dataclasses
 import enum
 import functools
 import os
+import re
 import types
 import typing
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,6 +19,7 @@ import yaml
 
 from treadle.config.quantities import parse_count, parse_number
 from treadle.errors import ConfigError, suggest
+from treadle.secrets import masked
 
 T = TypeVar("T")
 Keys = tuple[str, ...]
@@ -42,7 +44,8 @@ class OptionError(ConfigError):
 
 
 def bad_value(path: str, value: object, reason: str) -> OptionError:
-    return OptionError(path, f"bad value {value!r:.60} for", f"{reason[0].upper()}{reason[1:]}.")
+    shown = masked(value, path)
+    return OptionError(path, f"bad value {shown!r:.60} for", f"{reason[0].upper()}{reason[1:]}.")
 
 
 def build(cls: type[T], values: Mapping[Any, Any]) -> T:
@@ -167,6 +170,8 @@ def parse_bool(value: object) -> bool:
 def parse_path(value: object) -> str:
     if not (text := _text(value).strip()) or "\0" in text:
         raise ValueError("expected a path")
+    if isinstance(value, os.PathLike):  # pathlib has made "s3:/bucket" of "s3://bucket".
+        text = re.sub(r"^([A-Za-z][\w+.-]+):[/\\]+", r"\1://", text).replace("file://", "file:///")
     return os.path.expanduser(text)  # noqa: PTH111 (Path raises for an unknown ~name)
 
 

@@ -22,7 +22,7 @@ class Stored:
 class Omitted:
     """A parameter that `save_frozen: false` has left out. The model must have it already."""
 
-    checksum: int
+    checksums: list[int]
 
 
 def realised(value: Any, like: Any = None) -> Any:

@@ -14,12 +14,14 @@ from treadle.data.readers import Reader
 from treadle.data.stream import DataStream
 from treadle.distributed.watchdog import waits_are_for
 from treadle.loop import cautions, checks, failures
-from treadle.loop.checkpointer import Checkpointer, Rewind
+from treadle.loop.changes import Rewind
+from treadle.loop.checkpointer import Checkpointer
 from treadle.loop.control import Control
 from treadle.loop.evaluator import Evaluator
 from treadle.loop.hooks import Hooks, overrides, plugins_of
 from treadle.loop.loop import Loop
 from treadle.loop.monitor import Monitor
+from treadle.loop.rewinding import Restart
 from treadle.loop.run import Run
 from treadle.loop.session import Session
 from treadle.loop.user_state import UserState
@@ -30,6 +32,7 @@ from treadle.optim.phase import Phase
 from treadle.optim.schedulers import SchedulerRules, attach_schedulers
 from treadle.optim.schedules import Schedules
 from treadle.reporting.loggers import make_loggers
+from treadle.system import signals
 from treadle.system.seeding import PhaseSeeds
 from treadle.task import Task
 from treadle.update.compose import compose
@@ -46,9 +49,7 @@ def open_loop(session: Session, rewind: Rewind | None) -> Iterator[Loop]:
         checks.check_training(config, task.train_loader)
         chosen = rewind.checkpoint if rewind else None
         start = find_start(config, session.run_dir, session.seed, world, stack, chosen)
-        if session.failed_at and start.checkpoint is None and world.is_main:
-            cautions.warn_of_trained_weights(session.failed_at)
-        session.failed_at, session.seed = None, start.seed
+        session.seed = start.seed
         strategy = session.place_modules(stack, start)
         valid_sets = stack.enter_context(opening.open_sets(task.valid_loader, world.data))
         run = build_run(session, strategy, valid_sets, stack)
@@ -56,6 +57,7 @@ def open_loop(session: Session, rewind: Rewind | None) -> Iterator[Loop]:
         checks.check_validation(config, list(valid_sets), plateau)
         loggers = world.jointly(lambda: make_loggers(config) if world.is_main else [])
 
+        stack.push(functools.partial(_leave_if_signalled, run))
         stack.enter_context(run.control.signals.watching())
         checkpointer = Checkpointer(run, start, rewind)
         stack.push(checkpointer.close)
@@ -65,6 +67,8 @@ def open_loop(session: Session, rewind: Rewind | None) -> Iterator[Loop]:
             recorded = checkpointer.contents.description["config"]
             first_new = run.state.step + (start.checkpoint is not None)
             run.metrics.loggers.start(loggers, start.run_dir, recorded, first_new)
+            if start.lock:
+                run.metrics.loggers.has_lost_folder = start.lock.is_anothers
             checkpointer.announce()
             for metric, mode in run.control.monitor.modes().items():
                 cautions.warn_of_mode(metric, mode)
@@ -74,10 +78,16 @@ def open_loop(session: Session, rewind: Rewind | None) -> Iterator[Loop]:
             from treadle.loop.timing import profiled
 
             stack.enter_context(profiled(run, config.profile, start.run_dir))
-        with failures.handled(session, run, checkpointer):
+        with failures.handled(run, checkpointer):
             session.prepare_plugins()
             with waits_are_for("a step"):
                 yield Loop(run, checkpointer)
+
+
+def _leave_if_signalled(run: Run, kind: type[BaseException] | None, *_: object) -> None:
+    """One may come after the loop has last looked, while the logs and the store are closed."""
+    if kind in (None, Restart) and run.control.signals.received:
+        signals.leave(run.control.signals.received)
 
 
 def build_run(

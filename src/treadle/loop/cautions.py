@@ -159,14 +159,6 @@ def warn_of_shared_device(device: torch.device, world: World) -> None:
         )
 
 
-def warn_of_trained_weights(steps: int) -> None:
-    log.warning(
-        "This starts at step 0, with the weights that the last fit had trained for %d steps when "
-        "it failed. For a clean start, build the model again.",
-        steps,
-    )
-
-
 def warn_of_mode(metric: str, mode: str) -> None:
     if mode == "min" and _HIGHER_IS_BETTER.search(metric):
         log.warning("The lowest %s counts as the best. Set mode: max for the highest.", metric)

@@ -1,8 +1,9 @@
 """What a run's changed settings do to the loop's saved state, before that is loaded."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+from treadle.checkpoint.storage import Location
 from treadle.config import edits
 from treadle.config.length import LIMITS, RunLength
 from treadle.config.traits import traits_of
@@ -13,7 +14,21 @@ from treadle.optim import resuming
 Saved = dict[str, Any]
 
 
-def reconcile(saved: Saved, now: Mapping[str, Any], run: Run, in_place: bool) -> list[str]:
+class Rewind(NamedTuple):
+    """A healthy checkpoint to go back to, and what the run keeps from where it diverged."""
+
+    checkpoint: Location
+    #: This rank's position in the data, the run's time, and the steps that it has rewound to.
+    data: dict[str, Any]
+    seconds: float
+    earlier: list[int]
+    #: How far the schedules had come, in steps.
+    scheduled_step: int
+
+
+def reconcile(
+    saved: Saved, now: Mapping[str, Any], run: Run, in_place: bool, rewind: Rewind | None
+) -> list[str]:
     """Edit `saved` to fit the run that `now` describes. Returns the changes, in words.
 
     `in_place` says that the checkpoint is in the folder that the run goes on in.
@@ -29,11 +44,13 @@ def reconcile(saved: Saved, now: Mapping[str, Any], run: Run, in_place: bool) ->
             run.data.fingerprints.warn("This branch takes the new ones from their start")
             _start_pass_again(saved, run.length)
 
+    moved = rewind is not None and _pass_over_data(saved, rewind, run.length)
+
     traits = traits_of(run.task.config)
     defining = {name: value for name, value in config.items() if traits[name].defines_run}
     changed = edits.describe_changes(before, defining)
     changed += edits.describe_changes(saved["facts"], now["facts"])
-    return changed + _reconcile_optimizers(saved, config, run, length_changed)
+    return changed + _reconcile_optimizers(saved, config, run, length_changed, moved)
 
 
 def _rescale_schedules(saved: Saved, config: Mapping[str, Any], run: Run) -> bool:
@@ -53,15 +70,34 @@ def _rescale_schedules(saved: Saved, config: Mapping[str, Any], run: Run) -> boo
 def _start_pass_again(saved: Saved, length: RunLength) -> None:
     """For a branch onto other data, to which the position does not apply."""
     saved["loop.data"] |= {"position": 0, "finished": False, "loader": None, "fingerprints": {}}
+    if not length.config.steps_per_epoch:
+        saved["loop.counters"]["epoch_step"] = 0
+        _schedule_from(saved, length, 0)
+
+
+def _pass_over_data(saved: Saved, rewind: Rewind, length: RunLength) -> bool:
+    """Returns whether that has moved the schedules."""
+    counters = saved["loop.counters"]
+    saved["loop.data"] = rewind.data | {"fingerprints": {}}
+    saved["rewinds"], counters["seconds"] = [*rewind.earlier, counters["step"]], rewind.seconds
+    return _schedule_from(saved, length, rewind.scheduled_step % (length.pass_steps or 1))
+
+
+def _schedule_from(saved: Saved, length: RunLength, steps_into_pass: int) -> bool:
+    """A run that ends with a pass over the data must end its schedules there too."""
     counters, config, steps = saved["loop.counters"], length.config, length.pass_steps
-    if not config.steps_per_epoch:
-        counters["epoch_step"] = 0
-        if steps and length.total("steps") == (config.max_epochs or 0) * steps:
-            saved["schedules"]["offset"] = counters["epoch"] * steps - counters["step"]
+    if (
+        config.steps_per_epoch
+        or not steps
+        or length.total("steps") != (config.max_epochs or 0) * steps
+    ):
+        return False
+    saved["schedules"]["offset"] = counters["epoch"] * steps + steps_into_pass - counters["step"]
+    return True
 
 
 def _reconcile_optimizers(
-    saved: Saved, config: Mapping[str, Any], run: Run, length_changed: bool
+    saved: Saved, config: Mapping[str, Any], run: Run, length_changed: bool, moved: bool
 ) -> list[str]:
     states, optimizers = saved["optimizers"], {one.name: one for one in run.optimizers}
     if list(states) != list(optimizers):
@@ -81,6 +117,8 @@ def _reconcile_optimizers(
             from treadle.distributed import shards  # Slow to import.
 
             states[name] = shards.laid_out(states[name], optimizer.params)
-        own = resuming.reconcile(states[name], optimizer, position, unscheduled, length_changed)
+        own = resuming.reconcile(
+            states[name], optimizer, position, unscheduled, length_changed, moved
+        )
         changed += [f"{name} optimiser's {change}" for change in own]
     return changed

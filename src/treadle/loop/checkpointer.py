@@ -4,7 +4,9 @@ import contextlib
 import functools
 import logging
 import shutil
-from typing import Any, NamedTuple
+import tempfile
+from pathlib import Path
+from typing import Any
 
 from treadle.checkpoint import files, folder, lock
 from treadle.checkpoint.health import FiniteWeights
@@ -15,7 +17,9 @@ from treadle.checkpoint.store import Store
 from treadle.config import Interval
 from treadle.distributed import slurm
 from treadle.distributed.watchdog import waits_are_for
-from treadle.errors import TreadleError, annotate
+from treadle.distributed.world import World
+from treadle.errors import CheckpointError, TreadleError, annotate
+from treadle.loop.changes import Rewind
 from treadle.loop.contents import Contents
 from treadle.loop.hooks import methods_of
 from treadle.loop.run import Run
@@ -23,16 +27,6 @@ from treadle.state import Result
 from treadle.system import signals
 
 log = logging.getLogger(__name__)
-
-
-class Rewind(NamedTuple):
-    """A healthy checkpoint to go back to, and what the run keeps from where it diverged."""
-
-    checkpoint: Location
-    #: This rank's position in the data, the run's time, and the steps that it has rewound to.
-    data: dict[str, Any]
-    seconds: float
-    earlier: list[int]
 
 
 class Checkpointer:
@@ -44,6 +38,8 @@ class Checkpointer:
         self._monitor, self._hooks = run.control.monitor, methods_of(run.task, "on_checkpoint")
         self.contents, self.ledger = Contents(run, start), self._monitor.ledger
         self._start, self._rewinds = start, rewind is not None
+        #: Whether the state is saved, and the fit is ending for a signal.
+        self.is_leaving = False
         self._local = start.run_dir / files.CHECKPOINTS
         on_failure = functools.partial(setattr, run.control, "own_save_failed", True)
         patience = Interval.parse(self._config.upload_timeout).amount
@@ -58,13 +54,9 @@ class Checkpointer:
         self.store.adopt()
 
     def _restore(self, rewind: Rewind | None) -> dict[str, Any]:
-        saved, path = self.contents.restore(), self._start.checkpoint
+        saved, path = self.contents.restore(rewind), self._start.checkpoint
         if not (path and self._start.in_place and files.step_of(path.name) is not None):
             self._control.save.last_step = -1  # No checkpoint of this folder holds this step.
-        if rewind:
-            self._run.data.load_state_dict(rewind.data | {"fingerprints": {}})
-            self._state.seconds = rewind.seconds
-            self.contents.rewinds = [*rewind.earlier, self._state.step]
         later = (files.ATTRIBUTE, "loop.flags", "torchmetrics")
         return {name: state if name.startswith(later) else None for name, state in saved.items()}
 
@@ -79,7 +71,7 @@ class Checkpointer:
     def _prepare_folder(self) -> None:
         start = self._start
         if not start.in_place:
-            folder.set_aside_foreign_log(start.run_dir)
+            folder.set_aside_log(start.run_dir)
         # Should a kill come before a rewind is saved, the run diverges and rewinds alike again.
         if start.checkpoint and (self._rewinds or not isinstance(self._config.resume, bool)):
             folder.set_aside_later(self.store.folder, self._state.step)
@@ -174,7 +166,7 @@ class Checkpointer:
         self._done_when_saved = self._done()
         if not self.ledger.enter(step, self._health(), for_good, bool(control.stop_reason())):
             return
-        if self._world.on_main(self._make_folder_again) and not self._start.mirror:
+        if self._keep_own_folder(self._world) and not self._start.mirror:
             self.ledger.forget(lambda name: name != files.name_for(step))
         rows = self._run.metrics.rows
         write_history = self.contents.history.file.take(rows) if self._world.is_main else None
@@ -191,8 +183,31 @@ class Checkpointer:
         healthy = not any(guard.bad_in_a_row or guard.level.has_jumped() for guard in guards)
         return Health(healthy, steady=not any(guard.level.has_risen() for guard in guards))
 
+    def _keep_own_folder(self, world: World) -> bool:
+        """Returns whether it had been deleted. If it is another job's now, this one ends."""
+        held = self._start.lock
+        if world.on_main(lambda: held is not None and held.is_anothers()):
+            raise CheckpointError(self._save_elsewhere(world))
+        return world.on_main(self._make_folder_again)
+
+    def _save_elsewhere(self, world: World) -> str:
+        run_dir = self._start.run_dir
+        self._run.metrics.loggers.close()
+        folder = world.on_main(
+            lambda: Path(tempfile.mkdtemp("", f"{run_dir.name}-", run_dir.parent))
+        )
+        store, name = (
+            Store(folder, None, 0, self.ledger, world, lambda: None),
+            files.rescue_name(self._state.step),
+        )
+        store.save(name, self.contents.collect(alone=world is not self._world), lambda _: None)
+        store.wait()
+        return (
+            f"{run_dir} was moved during the run, and another job has taken its name. To go on, "
+            f"name a new run_dir and set resume: {folder / name}"
+        )
+
     def _make_folder_again(self) -> bool:
-        """Returns whether it had been deleted."""
         if self._local.is_dir():
             return False
         log.warning("%s has been deleted, and is made again.", self._local)
@@ -210,19 +225,20 @@ class Checkpointer:
             self._finite.check_shards(checkpoint["model"], self._state.step)
         return checkpoint
 
-    def rescue(self, alone: bool) -> Location:
+    def rescue(self, alone: bool, hurried: bool) -> Location:
         """Save a state that may be half changed, under a name that is never picked by itself."""
         name = files.rescue_name(self._state.step)
         with contextlib.suppress(TreadleError):
-            self.store.wait_alone()
-        self._local.mkdir(parents=True, exist_ok=True)
+            self.store.wait_alone(for_upload=not hurried)
+        self._keep_own_folder(World() if alone else self._world)
         self.store.save(name, self.contents.collect(alone), lambda _: None, alone)
+        if hurried:  # The next start sends it to the store.
+            self.store.wait_alone(for_upload=False)
+            return self._start.home / files.CHECKPOINTS / name
         self.store.wait_alone() if alone else self.store.wait()
-        for earlier in (
-            self.store.folder.matching(files.RESCUES) if alone or self._world.is_main else ()
-        ):
-            if earlier.name != name:
-                files.remove(earlier)
+        rescues = self.store.folder.matching(files.RESCUES) if alone or self._world.is_main else ()
+        for earlier in [path for path in rescues if path.name < name]:
+            files.remove(earlier)
         return self.store.folder / name
 
     def call_hooks(self) -> None:
@@ -246,6 +262,8 @@ class Checkpointer:
         number, step = self._control.signal, self._state.step
         if not number:
             return
+        self.store.wait(for_upload=False)
+        self.is_leaving = True
         self.wait()
         if self._world.is_main:
             log.info("Stopped by signal %d at step %d, in %s", number, step, self._start.home)

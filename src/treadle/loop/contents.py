@@ -55,6 +55,9 @@ class Contents:
         self._frozen = None
         if not run.task.config.save_frozen:
             self._frozen = frozen.Frozen(run.user.saved_modules(), self._world)
+            if run.task.config.on_diverge == "rewind":
+                for phase in run.phases:
+                    phase.on_start.append(self._frozen.copy_thawed)
 
     def _record(self) -> Parts:
         """The parts that tell of the run's folder, which nothing ever puts back."""
@@ -84,7 +87,7 @@ class Contents:
             "ranks": list(map(_nested, ranks)),
         }
 
-    def restore(self) -> dict[str, Any]:
+    def restore(self, rewind: changes.Rewind | None) -> dict[str, Any]:
         """Load the start's checkpoint. Returns this rank's state, by the parts' names."""
         run, start = self._run, self._start
         saved = self._own_state()
@@ -92,7 +95,7 @@ class Contents:
             saved["config_edits"] = run.user.edits.carried_over(saved["config"], edits)
         # The user's come first, since a model that does not fit explains more than its optimiser.
         run.user.parts(str(start.checkpoint)).load_state_dict(saved)
-        changed = changes.reconcile(saved, self.description, run, start.in_place)
+        changed = changes.reconcile(saved, self.description, run, start.in_place, rewind)
         (self._record() | run.loop_parts()).load_state_dict(saved)
         if run.ema and "ema" not in saved:
             run.ema.on_weights_loaded()
@@ -102,6 +105,14 @@ class Contents:
             if changed:
                 log.warning("Changed since the checkpoint: %s.", "; ".join(changed))
         return saved
+
+    def undo_hooks(self) -> None:
+        """For a rewind: set back what hooks have changed, and a checkpoint has only in part."""
+        self._run.user.undo_hooks()
+        for optimizer in self._run.optimizers:
+            optimizer.drop_added_groups()
+        if self._frozen:
+            self._frozen.put_back_thawed()
 
     def _own_state(self) -> dict[str, Any]:
         run, path, world = self._run, self._start.checkpoint, self._world

@@ -21,6 +21,7 @@ _SIGNAL_FLAGS = {
     had: {"signalled": had != 0, **{name: had == number for name, number in WATCHED.items()}}
     for had in (0, *WATCHED.values())
 }
+_ON_CTRL_C = "Saving and stopping after this step. Press Ctrl-C again to abandon the step."
 _TRIGGERS = ("log", "save", "keep", "epoch_end", "copy_back", "pictures")
 
 
@@ -99,7 +100,7 @@ class Control:
         self._steps_without_loss = 0
 
         # What this rank knows.
-        self.signals = Signals(launched=world.size > 1)
+        self.signals = Signals(world.size > 1, _ON_CTRL_C if world.is_main else "")
         self.requests = Requests()
         self.own_save_failed = False
         self._timed_until = time.monotonic()

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from treadle.checkpoint.folder import Start
+from treadle.checkpoint.remote import is_url
 from treadle.compute import precision
 from treadle.compute.strategy import Strategy
 from treadle.config import make_config
@@ -46,14 +47,28 @@ class Session:
         self._train_reader: Reader | None = None
 
         # What the latest fit has left.
-        self.run_dir: Path | None = None
+        #: Its folder, by the options that named it, which a `chdir` would make name another.
+        self._folders: dict[tuple[str | None, str | None], Path] = {}
         self.ema: Ema | None = None
-        #: The step at which it raised, if it did.
-        self.failed_at: int | None = None
 
         # The call in progress.
         self.run: Run | None = None
         self.evaluator: Evaluator | None = None
+
+    @property
+    def run_dir(self) -> Path | None:
+        """Where an earlier fit under the present options has written its files."""
+        return self._folders.get((self.task.config.run_dir, self.task.config.local_dir))
+
+    @run_dir.setter
+    def run_dir(self, path: Path) -> None:
+        self._folders = {(self.task.config.run_dir, self.task.config.local_dir): path}
+
+    @property
+    def home(self) -> str | Path | None:
+        """The run's folder or URL, if it has one yet."""
+        named = self.task.config.run_dir
+        return named if is_url(named) else self.run_dir or named
 
     @contextlib.contextmanager
     def call(self) -> Iterator[ExitStack]:

@@ -83,12 +83,8 @@ class OptimizerAdapter:
         if saved["names"] == self.names == _names(self.raw, self._known):
             self.added = list(saved["added"])
             return
-        built = len(self.initial) - len(self.added)
-        if surplus := len(self.raw.param_groups) - built:
-            del self.members[-1].param_groups[-surplus:]
-        self.scheduler.drop_groups(len(self.initial), built)
-        self.initial, self.added = self.initial[:built], []
-        self._index()
+        self.drop_added_groups()
+        built = len(self.initial)
         if built == len(saved["names"]) - len(saved["added"]):
             for names, settings in zip(
                 saved["names"][built:], saved["initial"][built:], strict=True
@@ -97,6 +93,19 @@ class OptimizerAdapter:
                 self.raw.add_param_group(plain(settings) | {"params": params})
             self.adopt_new_groups(BEFORE_EPOCHS)
         self.added = list(saved["added"])
+
+    def drop_added_groups(self) -> None:
+        built = len(self.initial) - len(self.added)
+        if surplus := len(self.raw.param_groups) - built:
+            del self.members[-1].param_groups[-surplus:]
+        self.scheduler.drop_groups(len(self.initial), built)
+        self.initial, self.added = self.initial[:built], []
+        self._index()
+        own = set(map(id, self.params))
+        for member in self.members:
+            for param in [param for param in member.state if id(param) not in own]:
+                if isinstance(param, Tensor):
+                    del member.state[param]
 
     def hide_groups_since(self, epoch: int) -> None:
         """From a starting hook that is repeated, and will add them again. Loading undoes it."""

@@ -50,10 +50,12 @@ def reconcile(
     position: Mapping[str, int],
     reset: Collection[str],
     length_changed: bool,
+    moved: bool,
 ) -> list[str]:
     """Edit an aligned state. Settings in `reset` go back to their initial values.
 
-    `position` has the steps and the epochs that are done. Returns the changes, in words.
+    `position` has the steps and the epochs that are done. With `moved`, the schedule has jumped to
+    that step. Returns the changes, in words.
     """
     scheduler = optimizer.scheduler
     changes, rate_changed = [], False
@@ -81,6 +83,7 @@ def reconcile(
     same_kind = str(scheduler) == saved["scheduler_class"]
     # A function of the user's is in no state, and may go by `total_steps`.
     may_differ = length_changed and "lr_lambdas" in _text(now)
+    may_differ |= moved and scheduler.frequency == "step"
     unchanged = same_kind and not (edited or rate_changed)
     if may_differ or not (unchanged or (same_kind and scheduler.on_plateau)):
         # The new schedule runs from its start, so that it stands where it would have stood.

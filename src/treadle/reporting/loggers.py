@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +13,20 @@ from treadle.config import TrainConfig
 from treadle.config.options import MlflowConfig
 from treadle.reporting import images
 from treadle.reporting.jsonl import JsonlLogger
+from treadle.secrets import masked
 from treadle.state import State
 
 log = logging.getLogger(__name__)
 
 
-def make_loggers(config: TrainConfig) -> list[Any]:
+def make_loggers(config: TrainConfig, only_adds: bool = False) -> list[Any]:
+    """With `only_adds`, they drop nothing that the run has logged."""
     made: list[Any] = []
     for choice in config.loggers:
         if choice == "tensorboard":
             from treadle.reporting.tensorboard import TensorBoardLogger  # Slow to import.
 
-            choice = TensorBoardLogger()
+            choice = TensorBoardLogger(discards=not only_adds)
         elif choice == "wandb":
             from treadle.reporting.wandb import WandbLogger
 
@@ -52,6 +54,7 @@ class Loggers:
         self._state = state
         self._loggers: list[Any] = []
         self._run_dir: Path | None = None
+        self.has_lost_folder: Callable[[], bool] = lambda: False
         self._failed: set[tuple[str, str]] = set()
 
     def start(
@@ -74,6 +77,8 @@ class Loggers:
             self._send("log_image", self._step(), name, pixels)
 
     def _save(self, pixels: Any, path: Path) -> None:
+        if self.has_lost_folder():
+            return
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(images.png(pixels))
 
@@ -106,6 +111,6 @@ class Loggers:
         except Exception as error:
             if (place := (type(logger).__name__, method)) not in self._failed:
                 self._failed.add(place)
-                log.warning("%s.%s failed, and training goes on: %r", *place, error)
+                log.warning("%s.%s failed, and training goes on: %s", *place, masked(repr(error)))
             return False
         return True

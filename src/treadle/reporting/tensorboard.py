@@ -24,6 +24,9 @@ def _record(step: int, **content: Any) -> bytes:
 
 
 class TensorBoardLogger:
+    def __init__(self, discards: bool = True) -> None:
+        self._discards = discards
+
     def start(self, run_dir: Path, config: Mapping[str, Any], step: int) -> None:
         # Readers go by name, so a new file must sort last even within the same second.
         names = (path.name for path in run_dir.glob("events.out.tfevents.*"))
@@ -32,9 +35,9 @@ class TensorBoardLogger:
         header = _record(0, file_version="brain.Event:2")
         self._file = AppendOnly(run_dir / f"events.out.tfevents.{stamp}.treadle", header=header)
         # Readers take the first START as the run's own. A later one discards from its step on.
-        self._write(step, session_log=SessionLog(status=SessionLog.START))
-        text = to_yaml(config)
-        self.log_text(step, "config", f"```yaml\n{text}```")
+        if self._discards:
+            self._write(step, session_log=SessionLog(status=SessionLog.START))
+            self.log_text(step, "config", f"```yaml\n{to_yaml(config)}```")
 
     def _write(self, step: int, **content: Any) -> None:
         self._file.append(_record(step, **content))

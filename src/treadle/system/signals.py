@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import mmap
 import multiprocessing
 import os
@@ -14,7 +15,9 @@ from types import FrameType
 from typing import Any, NoReturn, TypeVar
 
 from treadle.system import torch_private
+from treadle.system.snapshot import Snapshot
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 _NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
 WATCHED = {name: int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name)}
@@ -51,9 +54,10 @@ _active: list["Signals"] = []
 class Signals:
     """`received` is the first watched signal to arrive while `watching`, or 0."""
 
-    def __init__(self, launched: bool) -> None:
-        self.received = 0
-        self._launched = launched
+    def __init__(self, launched: bool, answer: str = "") -> None:
+        """`answer` is said at once after a first Ctrl-C."""
+        self.received, self.answer = 0, answer
+        self._launched, self._waits = launched, False
         self._abort_after: float | None = None
         self._earlier: dict[int, Any] = {}
         self._reminder: threading.Thread | None = None
@@ -65,6 +69,11 @@ class Signals:
     def watching(self) -> Iterator[None]:
         if threading.current_thread() is not threading.main_thread():
             yield  # Python lets only the main thread handle signals.
+            return
+        if _active:  # A fit within a hook ends first, so that the outer one saves a whole state.
+            with Snapshot().attributes([(_active[-1], "_waits")]):
+                _active[-1]._waits = True
+                yield
             return
         for name, number in WATCHED.items():
             under_nohup = name == "SIGHUP" and _is_ignored(number)
@@ -94,7 +103,7 @@ class Signals:
             elif time.monotonic() >= self._abort_after:
                 raise KeyboardInterrupt
         self.received = self.received or number
-        if self._reminder is None and hasattr(signal, "pthread_kill"):
+        if self._reminder is None:
             self._reminder = threading.Thread(target=self._remind, daemon=True)
             self._reminder.start()
         if self._is_overdue():
@@ -102,12 +111,15 @@ class Signals:
             raise Interrupted
 
     def _is_overdue(self) -> bool:
-        return any(time.monotonic() - since > _GRACE_SECONDS for since in interruptible.since[:1])
+        began = [] if self._waits else interruptible.since[:1]
+        return any(time.monotonic() - since > _GRACE_SECONDS for since in began)
 
     def _remind(self) -> None:
         """Only another signal gets the main thread out of a call that blocks."""
+        if self.received == signal.SIGINT and self.answer:  # A handler itself cannot safely print.
+            log.warning(self.answer)
         while not self._done.wait(0.2):
-            if self._is_overdue():
+            if self._is_overdue() and hasattr(signal, "pthread_kill"):
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
 
@@ -116,8 +128,8 @@ def _is_ignored(number: int) -> bool:
 
 
 def received() -> int:
-    """The signal that the innermost fit has had, or 0."""
-    return _active[-1].received if _active else 0
+    """The signal that the running fit has had and is to act on now, or 0."""
+    return _active[-1].received if _active and not _active[-1]._waits else 0
 
 
 def is_leaving() -> bool:

@@ -15,6 +15,7 @@ from treadle.config import TrainConfig
 from treadle.config.options import ScalerConfig
 from treadle.errors import DivergedError
 
+_RECENT = 20
 SMALLEST_SCALE = 2.0**-10
 #: The normal search for a loss scale, which is no sign of trouble.
 OVERFLOW = "the scaled gradient overflowed"
@@ -71,10 +72,12 @@ class LossLevel:
         self.updates = 0
         self.latest = self.usual = 0.0
         self.lowest = math.inf
+        self.recent: deque[float] = deque(maxlen=_RECENT)
 
     def add(self, loss: float) -> None:
         self.updates += 1
         self.latest = loss
+        self.recent.append(abs(loss))
         if self.updates <= 3 or not self.usual:
             self.usual = max(self.usual, abs(loss))
         else:
@@ -82,6 +85,15 @@ class LossLevel:
             self.lowest = min(self.lowest, self.usual)
 
     def has_jumped(self) -> bool:
+        """Not if it has since stayed level, as a loss that starts near 0 does."""
+        sizes = list(self.recent)
+        if len(sizes) == self.recent.maxlen:
+            earlier, later = (
+                statistics.median(sizes[: _RECENT // 2]),
+                statistics.median(sizes[_RECENT // 2 :]),
+            )
+            if later <= 2 * earlier and self.latest <= 10 * later:
+                return False
         return self.latest > 10 * self.usual
 
     def has_risen(self) -> bool:
@@ -157,7 +169,7 @@ class Guard:
             "scaler": self.scale.state_dict() if self.scale else None,
             "norms": list(self._norms),
             "bad_in_a_row": self.bad_in_a_row,
-            "loss_level": dict(vars(self.level)),
+            "loss_level": vars(self.level) | {"recent": list(self.level.recent)},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -167,3 +179,4 @@ class Guard:
         self._norms.extend(state["norms"])
         self.bad_in_a_row = state["bad_in_a_row"]
         vars(self.level).update(state["loss_level"])
+        self.level.recent = deque(self.level.recent, maxlen=_RECENT)

@@ -23,6 +23,8 @@ class PhaseRunner:
         self._prefix = "train/" if context.is_only_phase else f"train/{self.phase.name}/"
         #: The learning rates of the latest update, for the log.
         self._rates: list[Any] = []
+        #: Called at the start of each update.
+        self.on_start: list[Callable[[], None]] = []
         self.refresh()
 
     def refresh(self) -> None:
@@ -42,6 +44,8 @@ class PhaseRunner:
     def __enter__(self) -> None:
         context, modules = self.context, self._modules
         self._state.phase = self.phase.name
+        for action in self.on_start:
+            action()
         if modules.buffer_places:
             context.buffers.take()
         isolated = self._other_params or self.phase.double_backward or modules.synced_norms
