@@ -149,7 +149,7 @@ def final_state(run_dir):
     """All that the newest checkpoint holds, apart from clocks and its own folder's affairs."""
     saved = newest(run_dir)
     del saved["loop"]["triggers"], saved["loop"]["counters"]["seconds"]
-    aside = ("seconds", "config", "reporter", "ledger")
+    aside = ("seconds", "config", "reporter", "ledger", "identity")
     state = {key: value for key, value in saved.items() if not key.startswith(aside)}
     return state | {"best": saved["ledger"]["best"]}
 

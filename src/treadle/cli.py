@@ -39,12 +39,14 @@ def make_parser() -> argparse.ArgumentParser:
     export.add_argument("run", type=str, metavar="RUN", help="a run folder or a checkpoint")
     export.add_argument("out", type=str, metavar="OUT", help="a .pt or a .safetensors file")
     export.add_argument("--which", default="best", help="best (default), last, a set or a metric")
-    export.add_argument("--ema", action="store_true", help="the averaged weights")
+    either = argparse.BooleanOptionalAction
+    export.add_argument("--ema", action=either, help="the averaged weights; default: if it has any")
+    export.add_argument("--partial", action="store_true", help="without what it did not save")
     export.add_argument("--part", help="an attribute of the trainer, or a submodule of the model")
     export.add_argument(
         "--dtype",
         choices=["fp32", "bf16", "fp16", "float32", "bfloat16", "float16"],
-        help="convert the floating-point tensors",
+        help="convert the floating-point parameters",
     )
     export.set_defaults(action=_export)
     return parser
@@ -124,6 +126,7 @@ def _plot(options: argparse.Namespace) -> None:
 
 def _export(options: argparse.Namespace) -> None:
     from treadle.checkpoint import export, finding
+    from treadle.distributed.stored import Omitted
 
     out = locate(options.out)
     if out.is_same(locate(options.run)) or (out.kind() and files.step_of(out.name) is not None):
@@ -134,12 +137,25 @@ def _export(options: argparse.Namespace) -> None:
         raise ConfigError(f"there is no folder {out.parent} to write to.")
     content = finding.read_source(options.run, options.which)
     weights = finding.select_weights(content, str(options.run), options.ema, options.part)
-    count = export.write(weights, out, options.dtype)
+    omitted = sum(isinstance(value, Omitted) for value in weights.values())
+    if omitted and not options.partial:
+        raise ConfigError(
+            f"the run did not save its {omitted} frozen parameters (save_frozen: false). For a "
+            "whole model, call load_weights on its base and save that. For the rest alone, add "
+            "--partial."
+        )
+    start = f"{options.part or 'model'}."
+    names = [
+        name.removeprefix("model.") if options.part else name for name in content.get("buffers", ())
+    ]
+    buffers = {name.removeprefix(start) for name in names if name.startswith(start)}
+    count = export.write(weights, out, options.dtype, buffers)
     step = f" of step {content['step']}" if "step" in content else ""
-    print(f"Wrote {count} tensors{step} to {out}")
-    if count < len(weights):
-        print(f"The run did not save its {len(weights) - count} frozen ones (save_frozen: false).")
-    if content.get("ema") and not options.ema and options.part is None:
-        print("These are the live weights. The run validated their EMA, which --ema gives.")
+    averaged = (
+        " from the EMA"
+        if content.get("ema") and options.ema is not False and not options.part
+        else ""
+    )
+    print(f"Wrote {count} tensors{step}{averaged} to {out}")
     if options.part is None and (others := finding.saved_modules(content)):
         print(f"Left out: {listing(others)}. Export each with --part.")

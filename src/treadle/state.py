@@ -65,3 +65,5 @@ class Result:
     best_checkpoint: Any
     last_checkpoint: Any
     run_dir: Any
+    #: The `top_k`, from the best down.
+    best_checkpoints: list[Any] = field(default_factory=list)

@@ -17,7 +17,9 @@ from torch import Tensor, nn
 from treadle.checkpoint import attributes, files
 from treadle.checkpoint.storage import Local
 from treadle.config.length import LIMITS
+from treadle.config.options import SetConfig
 from treadle.data import batches
+from treadle.data.opening import named_sets
 from treadle.errors import ConfigError, listing
 from treadle.loop.cautions import packed_rows
 from treadle.system import backends, devices, seeding
@@ -27,6 +29,7 @@ from treadle.trainers.contrastive import ContrastiveTrainer
 
 __all__ = ["Report", "check_trainer"]
 _COMPARED = ("model", "ema", "optimizers", "guards", "extra", "step", "epoch", "samples")
+_ROUNDING = 1e-3
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _DROPOUTS = (nn.MultiheadAttention, *(getattr(nn, name) for name in dir(nn) if "Dropout" in name))
 
@@ -49,7 +52,8 @@ class Report:
         if not self.resume_exact:
             resume = (
                 f"differs in {listing(self.resume_differences)}. Keep whatever changes during a "
-                "run in self.state.extra, or in an attribute with state_dict and load_state_dict."
+                "run in a small public attribute, in self.state.extra, or in an object with "
+                "state_dict and load_state_dict."
             )
         return f"Resume: {resume}\nSplitting the batch: {self.split_detail}"
 
@@ -78,7 +82,7 @@ def check_trainer(make_trainer: Callable[[], Trainer], steps: int = 6) -> Report
             made.append(trainer)
             if backends.is_accelerator(trainer.device):  # Or no two runs would have equal bits.
                 before.on_restore(devices.switched(None, True, strict=False).restore)
-            _shorten(trainer, Path(scratch) / name, **{"max_steps": steps, **options})
+            _shorten(trainer, Path(scratch) / name, steps, **{"max_steps": steps, **options})
             trainer.callbacks += [callback or _Halt(None)]
             return trainer
 
@@ -86,11 +90,16 @@ def check_trainer(make_trainer: Callable[[], Trainer], steps: int = 6) -> Report
         return Report(not differences, differences, *_check_split(make))
 
 
-def _shorten(trainer: Trainer, run_dir: Path, **options: Any) -> None:
+def _shorten(trainer: Trainer, run_dir: Path, steps: int, **options: Any) -> None:
     config = trainer.config
     vars(config).update(loggers=[], progress="off", profile=None, resume=True, keep_last=1)
     vars(config).update(dict.fromkeys([*LIMITS, "patience"]))
     vars(config).update(options, run_dir=str(run_dir))
+    # Short epochs and validations, so that every hook runs before and after the break.
+    config.steps_per_epoch = min(config.steps_per_epoch or steps, max(1, steps // 3))
+    for name in named_sets(trainer.valid_loader):
+        own = config.validation.setdefault(name, SetConfig())
+        own.max_batches = min(own.max_batches or 4, 4)
     for schedule in config.schedules.values():
         schedule.warmup, schedule.hold, schedule.cooldown = "0 steps", "0 steps", None
 
@@ -119,7 +128,16 @@ def _check_resume(make: Callable[..., Trainer], steps: int) -> list[str]:
     with contextlib.suppress(SystemExit):
         make("broken", _Halt(steps // 2)).fit()
     resumed = outcome(make("broken"))
-    return [k for k in unbroken | resumed if not _identical(unbroken.get(k), resumed.get(k))]
+    differing = [k for k in unbroken | resumed if _gap(unbroken.get(k), resumed.get(k))]
+    if not differing:
+        return []
+    # Some kernels round differently at each call, which a second unbroken run shows.
+    again = outcome(make("again"))
+    gaps = [_gap(unbroken.get(k), again.get(k)) for k in unbroken if k.startswith(_COMPARED)]
+    noise = max([gap for gap in gaps if gap < _ROUNDING], default=0)
+    return [
+        k for k in differing if _gap(unbroken.get(k), resumed.get(k)) > min(100 * noise, _ROUNDING)
+    ]
 
 
 def _unsaved_attributes(trainer: Trainer) -> Iterator[tuple[str, Any]]:
@@ -150,16 +168,23 @@ def _flat(tree: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
             yield f"{prefix}{key}", value
 
 
-def _identical(a: Any, b: Any) -> bool:
+def _gap(a: Any, b: Any) -> float:
+    """The largest difference, as a share of the largest value. 0 only if they are identical."""
     if isinstance(a, list) and isinstance(b, list):
-        return len(a) == len(b) and all(map(_identical, a, b))
+        return max(map(_gap, a, b), default=0) if len(a) == len(b) else math.inf
     if isinstance(a, str | None) or isinstance(b, str | None):
-        return bool(a == b)
-    try:
+        return 0 if a == b else math.inf
+    with contextlib.suppress(AssertionError, TypeError):
         torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True)
-    except (AssertionError, TypeError):
-        return False
-    return True
+        return 0
+    with contextlib.suppress(RuntimeError, TypeError, ValueError):
+        first, second = (
+            torch.as_tensor(np.asarray(x) if type(x) is float else x).cpu() for x in (a, b)
+        )
+        if first.shape == second.shape and (first.is_floating_point() or first.is_complex()):
+            gap = float((first - second).abs().max() / first.abs().max())
+            return gap if gap > 0 else math.inf
+    return math.inf
 
 
 class _FirstGradients:

@@ -12,8 +12,9 @@ from treadle.config.loading import ConfigSource
 from treadle.data import opening
 from treadle.distributed import world
 from treadle.errors import ConfigError
-from treadle.loop import cautions, checks, final_weights, trials
+from treadle.loop import cautions, checks, final_weights, scores, trials
 from treadle.loop.build import open_loop
+from treadle.loop.final_weights import Choice
 from treadle.loop.rewinding import Restart
 from treadle.loop.session import Session
 from treadle.optim import passed
@@ -74,24 +75,31 @@ class Trainer(Task):
             except Restart as restart:  # A rewind is a resume from an earlier checkpoint.
                 rewind = restart.rewind
 
-    def validate(self, loader: ValidLoaders | None = None) -> dict[str, float]:
-        """The metrics of a loader or a dict of loaders. By default, of `valid_loader`."""
+    def validate(
+        self, loader: ValidLoaders | None = None, *, weights: Choice = None
+    ) -> dict[str, float]:
+        """The metrics of a loader or a dict of loaders. By default, of `valid_loader`.
+
+        `weights` is "best", "last", "current" or a path. By default they are the current ones; or
+        the run's best, if the model has been neither fitted, loaded nor edited.
+        """
         loaders = self.valid_loader if loader is None else loader
         with (
-            self._treadle_session.evaluating() as evaluator,
+            final_weights.evaluating(self._treadle_session, weights) as evaluator,
             opening.open_sets(loaders, self.world.data) as readers,
         ):
             if not readers:
                 raise ConfigError("there is nothing to validate on. Pass a loader.")
             return evaluator.validate(readers, list(readers) if loader is None else [])
 
-    def predict(self, loader: ValidLoaders) -> Any:
+    def predict(self, loader: ValidLoaders, *, weights: Choice = None) -> Any:
         """`predict_step`'s outputs on the CPU, joined along the samples, in dataset order.
 
         A dict of loaders gives a dict, and `state.valid_set` has each one's name meanwhile.
+        `weights` is as for `validate`.
         """
         seed = self._treadle_session.prediction_seed()
-        with self._treadle_session.evaluating() as evaluator:
+        with final_weights.evaluating(self._treadle_session, weights) as evaluator:
             if isinstance(loader, Mapping):
                 with opening.open_sets(loader, self.world.data, seed) as sets:
                     return {k: evaluator.predict(sets[str(k)], str(k), seed) for k in loader}
@@ -99,16 +107,19 @@ class Trainer(Task):
             with contextlib.closing(reader):
                 return evaluator.predict(reader, None, seed)
 
-    def test(self, loader: ValidLoaders, which: str = "best") -> dict[str, float]:
-        """Score the run's `best` or `last` checkpoint under `test/`, and log that to the run.
+    def test(
+        self, loader: ValidLoaders, which: str = "best", *, weights: Choice = "best"
+    ) -> dict[str, float]:
+        """Score the run's best checkpoint under `test/`, and log that to the run.
 
-        It is a validation in all else. The live weights stay as they were.
+        `weights` may also be "last", "current" or a path, and `which` a set or a metric with best
+        checkpoints of its own. It is a validation in all else. The live weights stay as they were.
         """
-        return final_weights.score(self._treadle_session, loader, which)
+        return scores.score(self._treadle_session, loader, weights or "best", which)
 
-    def eval_weights(self) -> contextlib.AbstractContextManager[None]:
+    def eval_weights(self, weights: Choice = None) -> contextlib.AbstractContextManager[None]:
         """A block in which the model has the weights that validation uses, whole, in eval mode."""
-        return final_weights.lent(self._treadle_session)
+        return final_weights.lent(self._treadle_session, weights)
 
     def benchmark(self, steps: int = 20, warmup: int = 5) -> dict[str, float]:
         """Time a few steps, and leave the trainer as it was."""

@@ -1,6 +1,6 @@
 """Writes a checkpoint's weights as a file for other programs."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -14,16 +14,19 @@ from treadle.errors import ConfigError, import_extra
 _LONG_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
-def write(saved: Mapping[str, Any], out: Location, dtype: str | None) -> int:
-    """Returns how many entries it has written."""
+def write(
+    saved: Mapping[str, Any], out: Location, dtype: str | None, buffers: Collection[str]
+) -> int:
+    """Returns how many entries it has written. `buffers`, such as statistics, keep their dtype."""
     weights = keys.moved(saved, lambda head: head.replace("_orig_mod.", ""))
     converted: dict[int, Any] = {}  # Tied weights stay tied.
     for key, value in list(weights.items()):
         if isinstance(value, Omitted):
             del weights[key]
             continue
+        is_buffer = key.endswith(("running_mean", "running_var")) or key in buffers
         if id(value) not in converted:
-            converted[id(value)] = _converted(key, realised(value), dtype)
+            converted[id(value)] = _converted(key, realised(value), None if is_buffer else dtype)
         weights[key] = converted[id(value)]
     if out.name.endswith(".safetensors"):
         out.write_bytes(_as_safetensors(weights))

@@ -27,17 +27,23 @@ class DamagedError(CheckpointError):
     """A file is not what was written. An older one may still be."""
 
 
-def name_for(step: int) -> str:
-    return f"step-{step:08d}.pt"
+def name_for(step: int, revision: int = 1) -> str:
+    """A step has more than one checkpoint only if a hook has changed a best one's weights."""
+    return f"step-{step:08d}.pt" if revision == 1 else f"step-{step:08d}.{revision}.pt"
 
 
 def rescue_name(step: int) -> str:
     return f"rescue-{step:08d}.pt"
 
 
+def place_of(name: str) -> tuple[int, int] | None:
+    """A checkpoint's step and revision."""
+    match = re.fullmatch(r"step-(\d{8,})(?:\.(\d+))?\.pt", name)
+    return (int(match[1]), int(match[2] or 1)) if match else None
+
+
 def step_of(name: str) -> int | None:
-    match = re.fullmatch(r"step-(\d{8,})\.pt", name)
-    return int(match[1]) if match else None
+    return place[0] if (place := place_of(name)) else None
 
 
 def folder_of(path: Location) -> Location:
@@ -47,7 +53,7 @@ def folder_of(path: Location) -> Location:
 
 def newest_first(folder: Location) -> list[Location]:
     found = [folder / name for name in folder.list() if step_of(name) is not None]
-    return sorted(found, key=lambda path: step_of(path.name) or 0, reverse=True)
+    return sorted(found, key=lambda path: place_of(path.name) or (0, 0), reverse=True)
 
 
 def shards_of(checkpoint: Location) -> list[Location]:

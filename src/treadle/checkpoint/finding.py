@@ -1,5 +1,6 @@
 """Finds the weights that are asked for: in a run folder, in a checkpoint, and in a part of it."""
 
+import copy
 import logging
 import os
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from treadle.checkpoint import files, foreign
 from treadle.checkpoint.frozen import mark_omitted
 from treadle.checkpoint.keys import children, holds_tensors, unwrapped, within
 from treadle.checkpoint.remote import locate
-from treadle.checkpoint.storage import Location
+from treadle.checkpoint.storage import Local, Location
 from treadle.checkpoint.store import newest_good
 from treadle.distributed.world import World
 from treadle.errors import CheckpointError, ConfigError, listing, suggest
@@ -65,9 +66,10 @@ def complete(checkpoint: dict[str, Any], path: Location) -> dict[str, Any]:
 
 
 def select_weights(
-    content: Mapping[str, Any], source: str, ema: bool, part: str | None
+    content: Mapping[str, Any], source: str, ema: bool | None, part: str | None
 ) -> dict[str, Any]:
-    weights: dict[str, Any] = content["model"]
+    """With `ema` None they are those that the run scored: the average, if it has one."""
+    weights: dict[str, Any] = copy.copy(content["model"])
     averaged = content.get("ema") or {}
     if ema and not averaged:
         raise CheckpointError(f"{source} has no averaged weights: its run had no 'ema' option.")
@@ -80,10 +82,18 @@ def select_weights(
         weights, averaged = within(weights, part), within(averaged, part)
     if ema and not averaged:
         raise CheckpointError(f"'{part}' is not averaged in {source}. Load it without ema.")
-    if ema:
+    if ema is not False and averaged:
         plain = {unwrapped(key): value for key, value in averaged.items()} | averaged
         weights.update({key: plain.get(key, value) for key, value in weights.items()})
     return weights
+
+
+def rank_state(content: Mapping[str, Any], rank: int) -> dict[str, Any]:
+    """What a checkpoint holds for this rank, by the names of the parts."""
+    ranks = content.get("ranks", ())
+    own = ranks[rank] if rank < len(ranks) else {}
+    loop = {f"loop.{key}": x for key, x in (content.get("loop", {}) | own.get("loop", {})).items()}
+    return {**content, **own, **loop}
 
 
 def saved_modules(content: Mapping[str, Any]) -> list[str]:
@@ -98,12 +108,13 @@ def saved_modules(content: Mapping[str, Any]) -> list[str]:
 def _choose(run_dir: Location, which: str) -> tuple[Location, dict[str, Any]]:
     """The best or the last of a run's checkpoints that is not damaged."""
     folder = files.folder_of(run_dir)
-    if not files.newest_first(folder):
+    if not (names := [path.name for path in files.newest_first(folder)]):
         raise CheckpointError(
             f"{run_dir} has no checkpoint, and no file such as model.safetensors."
         )
-    index = files.read_index(folder)
-    if which in ("last", "newest") or index is None:
+    index, newest = None if isinstance(folder, Local) else files.read_index(folder), None
+    # The newest checkpoint has the truth. The index saves fetching that, if it is up to date.
+    if which in ("last", "newest") or not index or index["newest"][:1] != [names[0]]:
         newest = newest_good(folder, foreign.mapped)
         assert newest is not None
         if which in ("last", "newest"):
@@ -120,6 +131,8 @@ def _choose(run_dir: Location, which: str) -> tuple[Location, dict[str, Any]]:
     for entry in ranked[metrics[0]]:
         try:
             path = folder / entry["name"]
+            if newest and newest[0].name == path.name:
+                return newest
             return path, files.read_checkpoint(path, load=foreign.mapped)
         except CheckpointError as error:
             if (folder / entry["name"]).kind() and not isinstance(error, files.DamagedError):

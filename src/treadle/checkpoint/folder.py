@@ -90,10 +90,10 @@ def find_start(
         path, saved = found or (None, {})
         read.update(saved)
         kept = saved["config"]["seed"] if saved else config.seed
-        if config.seed not in (None, kept) and path and path.parent.is_same(home / CHECKPOINTS):
+        if config.seed not in (None, kept) and config.resume is True and chosen is not True:
             raise ConfigError(
-                f"'seed' cannot change from {kept} to {config.seed} in a run. To branch off with "
-                f"it, name a new run_dir and set resume: {path}"
+                f"'seed' cannot change from {kept} to {config.seed} in a run. For a run of its "
+                f"own, name a new run_dir. To go on with this one, set resume: {path}"
             )
         return run_dir, path, next(x for x in (config.seed, kept, seed) if x is not None)
 
@@ -200,9 +200,11 @@ def _mention_rescue(folder: Location, step: int) -> None:
             )
 
 
-def set_aside_later(folder: Location, step: int) -> None:
-    """Going back to `step` must neither lose the later checkpoints nor leave them as newest."""
-    if later := [p for p in files.newest_first(folder) if (files.step_of(p.name) or 0) > step]:
+def set_aside_later(folder: Location, place: tuple[int, int]) -> None:
+    """Going back to a step must neither lose the later checkpoints nor leave them as newest."""
+    if later := [
+        p for p in files.newest_first(folder) if (files.place_of(p.name) or place) > place
+    ]:
         aside = next(p for n in itertools.count() if not (p := folder / f"set-aside-{n}").kind())
         for path in later:
             for part in [path, *files.shards_of(path)]:

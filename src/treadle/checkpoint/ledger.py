@@ -38,18 +38,34 @@ class Ledger:
         self._milestone: str | None = None
         #: Written by us, perhaps still on disk, and ours to delete.
         self._written: list[str] = []
+        self._revised = -1, 1
 
-    def offer(self, metric: str, mode: str, top_k: int | str, step: int, score: float) -> None:
-        """Rank a score."""
+    def place(self, step: int) -> tuple[int, int]:
+        return self._revised if self._revised[0] == step else (step, 1)
+
+    def name(self, step: int) -> str:
+        return name_for(*self.place(step))
+
+    def revise(self, step: int) -> None:
+        """The weights have changed within a step, so its next checkpoint gets another name."""
+        self._revised = step, self.place(step)[1] + 1
+
+    def offer(
+        self, metric: str, mode: str, top_k: int | str, step: int, score: float, batches: int | None
+    ) -> None:
+        """Rank a score. One from only so many `batches` never outranks one from more of them."""
         if not math.isfinite(score):
             return
-        entry = {"name": name_for(step), "step": step, "score": score}
+        entry = {"name": self.name(step), "step": step, "score": score}
+        entry |= {"batches": batches} if batches else {}
         entries = [e for e in self.best.get(metric, []) if e["step"] != step] + [entry]
         entries.sort(key=lambda e: e["score"], reverse=mode == "max")  # Ties keep the earlier.
+        entries.sort(key=lambda e: e.get("batches", math.inf), reverse=True)
         self.best[metric] = _first(entries, top_k)
 
     def is_among_best(self, step: int) -> bool:
-        return any(entry["step"] == step for top in self.best.values() for entry in top)
+        name = self.name(step)
+        return any(entry["name"] == name for top in self.best.values() for entry in top)
 
     def trim(self, metric: str, top_k: int | str) -> None:
         if metric in self.best:
@@ -57,7 +73,7 @@ class Ledger:
 
     def enter(self, step: int, health: Health, for_good: bool, ends_run: bool) -> bool:
         """Note a save. Returns whether anything wants the file."""
-        name = name_for(step)
+        name = self.name(step)
         self.newest = _first([name, *(n for n in self.newest if n != name)], self._keep_last)
         if health.healthy and self._keep_last:
             earlier = [n for n in self.healthy if n != name]
@@ -98,10 +114,11 @@ class Ledger:
 
     def state_dict(self) -> dict[str, Any]:
         own = {"written": list(self._written), "steady": self._steady, "milestone": self._milestone}
-        return self.index() | own
+        return self.index() | own | {"revised": self._revised}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.newest, self.best, self._written = state["newest"], state["best"], state["written"]
         self.healthy, self._steady = state["healthy"], state["steady"]
         self.spare, self._milestone = state["spare"], state["milestone"]
+        self._revised = state["revised"]
         self.forget(lambda name: step_of(name) is None)  # A name from a file is never a path.

@@ -62,6 +62,7 @@ def _from_format_2(old: Checkpoint) -> Checkpoint:
     if "samples" in old:
         old.setdefault("tokens", old["samples"])
     _fill_in_entries(old)
+    _describe_run(old)
     loop = _with_loop_entries(old)["loop"]
     loop["counters"] = {name: old[name] for name in _COUNTERS if name in old}
     loop["triggers"] = {
@@ -70,7 +71,7 @@ def _from_format_2(old: Checkpoint) -> Checkpoint:
         if key in _TRIGGERS or key.startswith("cadence.")
     }
     if average := old.pop("ema_state", None):
-        loop["ema_updates"] = average["updates"]
+        loop |= {"ema_updates": average["updates"], "ema_warms_up": False}
     if sizes := old.pop("micro_batch", None):
         loop["micro_batch"] = {"configured": sizes[0], "found": sizes[1]}
     rates = old.pop("rates", {})
@@ -113,7 +114,7 @@ def _fill_in_entries(old: Checkpoint) -> None:
         config["distributed"] = {"replicate": 1, "tensor_parallel": 1} | config["distributed"]
         config["schedules"] = {n: {"cooldown": None} | s for n, s in config["schedules"].items()}
     if "ledger" in old:
-        old["ledger"] = {"spare": None, "milestone": None} | old["ledger"]
+        old["ledger"] = {"spare": None, "milestone": None, "revised": (-1, 1)} | old["ledger"]
     if monitor := old.get("monitor"):
         old["monitor"] = {"latest": None, "by_validation": monitor["best"] is not None} | monitor
     for guard in old.get("guards", {}).values():
@@ -121,12 +122,37 @@ def _fill_in_entries(old: Checkpoint) -> None:
     for optimizer in old.get("optimizers", {}).values():
         optimizer.setdefault("added", [])
         optimizer.setdefault("wrapped", {})
+        optimizer["unowned"] = {}
+    if "reporter" in old:
+        old["reporter"]["row"] = {}
     if "facts" in old and "config" in old:
         samples, each = old["facts"]["samples_per_pass"], old["facts"]["global_batch"]
         steps = -(-samples // each) if samples and each else None
-        old.setdefault("data", {"signature": None, "steps_per_pass": steps})
+        old["data"] = {"steps_per_pass": old.get("data", {}).get("steps_per_pass", steps)}
         if "schedules" not in old:
             old["schedules"] = {"offset": 0.0, "curves": _curves(old)}
+
+
+def _describe_run(old: Checkpoint) -> None:
+    """Its digests of the data are of another kind, so the first job to continue it is believed."""
+    config = old.get("config", {})
+    source = {"source": config["init_from"], "digest": None} if config.get("init_from") else None
+    old["identity"] = {"stages": [], "init_from": source, "init_ema": False}
+    params = [
+        n for one in old.get("optimizers", {}).values() for names in one["names"] for n in names
+    ]
+    held = [key.removeprefix("self.") for key in old if key.startswith("self.")]
+    old["trained"] = [root for root in held if any(n.startswith(f"{root}.") for n in params)]
+
+    def batches(metric: str | None) -> int | None:
+        sets = config.get("validation", {}).items()
+        return next((c["max_batches"] for n, c in sets if str(metric).startswith(f"{n}/")), None)
+
+    if "monitor" in old:
+        old["monitor"]["batches"] = batches(old["monitor"]["main"])
+    for metric, top in old.get("ledger", {}).get("best", {}).items():
+        for entry in top if batches(metric) else ():
+            entry["batches"] = batches(metric)
 
 
 def _curves(old: Checkpoint) -> dict[str, list[Any]]:

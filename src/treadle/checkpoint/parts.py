@@ -28,6 +28,9 @@ class Parts:
     def __or__(self, other: "Parts") -> "Parts":
         return Parts(self._parts | other._parts)
 
+    def names(self) -> set[str]:
+        return set(self._parts)
+
     def only(self, names: Collection[str]) -> "Parts":
         return Parts({name: part for name, part in self._parts.items() if name in names})
 

@@ -5,14 +5,16 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn.utils import prune
 
 from treadle.checkpoint import keys
 from treadle.checkpoint.frozen import checksums_of
 from treadle.distributed.stored import Omitted, Stored, realised
 from treadle.errors import CheckpointError, listing
 from treadle.system.snapshot import Snapshot
-from treadle.system.torch_private import buffer_names, is_sharded
+from treadle.system.torch_private import buffer_names, forward_pre_hooks, is_sharded
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +49,7 @@ def load_into(module: nn.Module, saved: Mapping[str, Any], origin: str, strict: 
         tensors = [*module.parameters(), *module.buffers()]
         before.values(tensor for tensor in tensors if not nn.parameter.is_lazy(tensor))
     report = _let_torch_load(module, weights, odd, origin)
+    _apply_masks(module)
     report.missing_keys[:] = [key for key in report.missing_keys if key not in omitted]
 
     problems = {
@@ -67,8 +70,8 @@ def load_into(module: nn.Module, saved: Mapping[str, Any], origin: str, strict: 
         if strict:
             before.restore()
             raise CheckpointError(
-                f"{refusal} To take what fits, use init_from with init_strict: false, or "
-                "load_weights(..., strict=False)."
+                f"{refusal} To take what fits, name it in init_from, with init_strict: false and "
+                "a new run_dir; or call load_weights(..., strict=False)."
             )
         log.warning("Loaded only part of %s. Keys %s.", origin, found)
     return report
@@ -144,13 +147,23 @@ def _size_empty_buffers(module: nn.Module, weights: Mapping[str, Any]) -> None:
                 setattr(owner, name, saved.to((saved if near is None else near).device, copy=True))
 
 
-def _prune_alike(module: nn.Module, weights: Mapping[str, Any]) -> None:
+def _prune_alike(module: nn.Module, weights: dict[str, Any]) -> None:
     """A weight that was pruned is saved as its original and a mask, under keys of their own."""
-    if not any(key.endswith("_mask") for key in weights):
-        return
-    from torch.nn.utils import prune
-
-    for key in dict(module.named_parameters()):
+    own = dict(module.named_parameters())
+    for key in own:
+        plain = key.removesuffix("_orig")
         if f"{key}_orig" in weights and f"{key}_mask" in weights:
             path, _, name = key.rpartition(".")
             prune.identity(module.get_submodule(path), name)
+        elif plain != key and key not in weights and plain in weights:  # From before the pruning.
+            mask = dict(module.named_buffers()).get(f"{plain}_mask")
+            if mask is not None:
+                weights[key], weights[f"{plain}_mask"] = weights.pop(plain), torch.ones_like(mask)
+
+
+def _apply_masks(module: nn.Module) -> None:
+    """Pruning works out a layer's weight only at its next forward, though a hook may read it."""
+    for layer in module.modules():
+        for hook in forward_pre_hooks(layer):
+            if isinstance(hook, prune.BasePruningMethod):
+                hook(layer, None)

@@ -7,12 +7,12 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from treadle.checkpoint import files, keys
 from treadle.checkpoint.finding import WeightsPath, read_source, select_weights
 from treadle.checkpoint.state_dicts import load_into, module_state
+from treadle.data.fingerprints import digest
 from treadle.errors import ConfigError
 from treadle.system import devices
 
@@ -21,13 +21,16 @@ log = logging.getLogger(__name__)
 moment = itertools.count().__next__
 # When `load_weights` was last called on a module.
 _loaded: "weakref.WeakKeyDictionary[nn.Module, int]" = weakref.WeakKeyDictionary()
+_companions: "weakref.WeakKeyDictionary[nn.Module, dict[str, Any]]" = weakref.WeakKeyDictionary()
+_sources: "weakref.WeakKeyDictionary[nn.Module, int]" = weakref.WeakKeyDictionary()
+_TRAINED = "_treadle_trained"
 
 
 def load_weights(
     model: nn.Module,
     source: WeightsPath,
     which: str = "best",
-    ema: bool = False,
+    ema: bool | None = None,
     strict: bool = True,
     *,
     part: str | None = None,
@@ -36,7 +39,8 @@ def load_weights(
 
     `source` may be a state dict's file, safetensors, a Hugging Face folder or a Lightning file.
 
-    `which` may also name a validation set or a metric that has best checkpoints of its own.
+    A run gives the weights that it scored, which are its EMA if it has one; `ema=False` gives
+    the live ones. `which` may also name a validation set or a metric with best checkpoints.
     `part` names an attribute of the trainer, or a submodule of its model, to read in its place.
     Returns torch's `missing_keys` and `unexpected_keys`; with `strict=False` they are also
     reported, and tensors of another shape count as missing.
@@ -46,15 +50,51 @@ def load_weights(
             "this model is on the meta device, which has no memory to keep weights. Name the file "
             "in init_from instead, and the trainer fills the model."
         )
-    weights = select_weights(read_source(source, which), str(source), ema, part)
-    report = load_into(model, _matching_part(weights, model), str(source), strict)
+    content = read_source(source, which)
+    weights = select_weights(content, str(source), ema, part)
+    report = load_into(model, matching_part(weights, model), str(source), strict)
     _loaded[model] = moment()
+    mark_as_trained(model)
+    _companions.pop(model, None)
+    if part is None and "config" in content:
+        rest = {key: x for key, x in content.items() if key.startswith(files.ATTRIBUTE)}
+        if any(map(keys.holds_tensors, rest.values())):
+            rest |= {key: content[key] for key in ("config", "trained") if key in content}
+            _companions[model] = rest | {"loaded_at": _loaded[model]}
     return report
 
 
-def loaded_parts(model: nn.Module) -> list[nn.Module]:
-    """Those that `load_weights` was called on, which may be the model itself."""
-    return [module for module in model.modules() if module in _loaded]
+def mark_as_trained(model: nn.Module) -> None:
+    """In an attribute, so that a copy of the model has it too."""
+    vars(model)[_TRAINED] = True
+    for network in model.children() if isinstance(model, nn.ModuleDict) else ():
+        vars(network)[_TRAINED] = True
+
+
+def is_trained(model: nn.Module) -> bool:
+    """Whether it has been fitted, or given to `load_weights`."""
+    networks = [model, *(model.children() if isinstance(model, nn.ModuleDict) else ())]
+    return any(_TRAINED in vars(network) for network in networks)
+
+
+def has_companions(model: nn.Module) -> bool:
+    return model in _companions
+
+
+def take_companions(model: nn.Module) -> dict[str, Any] | None:
+    """The rest of the checkpoint that `load_weights` read, for the model's trainer."""
+    return _companions.pop(model, None)
+
+
+def digest_of(content: Mapping[str, Any]) -> int:
+    """Tells one source of weights from another, by a little of it."""
+    tensors = [value for value in content["model"].values() if isinstance(value, Tensor)]
+    return digest([content.get("step"), *tensors[:: 1 + len(tensors) // 8]])
+
+
+def source_digest(model: nn.Module) -> int | None:
+    """Of the `init_from` that it was given."""
+    return _sources.get(model)
 
 
 def initialize(
@@ -62,38 +102,38 @@ def initialize(
     content: Mapping[str, Any],
     source: WeightsPath,
     strict: bool,
+    ema: bool | None,
     since: int,
 ) -> None:
-    """Load `init_from`'s `content` into the model, and point out other modules that it holds.
-
-    What `load_weights` has loaded `since` that moment stays, as it was asked for later.
-    """
+    """Load `init_from`'s `content`. What `load_weights` has loaded `since` that moment stays."""
     model = roots["model"]
-    weights = _matching_part(content["model"], model)
+    weights = matching_part(select_weights(content, str(source), ema, None), model)
     for path, module in model.named_modules():
         if _loaded.get(module, -1) > since:
             head = f"{path}." if path else ""
             weights.update({head + key: value for key, value in module_state(module).items()})
     load_into(model, weights, str(source), strict)
-    for name, module in roots.items():
-        saved = content.get(files.ATTRIBUTE + name)
-        if saved and not _equal(saved, module_state(module)):
-            log.warning(
-                "init_from loads only the model, so self.%s differs from the one in %s. To take "
-                "that too, call load_weights with part=%r.",
-                *(name, source, name),
-            )
+    load_trained_modules(roots, content, since)
+    _sources[model] = digest_of(content)
 
 
-def _equal(saved: Mapping[str, Any], own: Mapping[str, Any]) -> bool:
-    tensors = [key for key in saved if isinstance(saved[key], Tensor)]
-    return saved.keys() == own.keys() and all(
-        saved[key].shape == own[key].shape and torch.equal(saved[key], own[key].cpu())
-        for key in tensors
-    )
+def load_trained_modules(
+    roots: Mapping[str, nn.Module], content: Mapping[str, Any], since: int
+) -> None:
+    """Those beside the model that the run trained. One of another shape is a new one."""
+    for name in roots.keys() & set(content.get("trained", ())):
+        saved, own = content.get(files.ATTRIBUTE + name, {}), module_state(roots[name])
+        shapes = {key: getattr(value, "shape", None) for key, value in saved.items()}
+        fits = saved.keys() == own.keys() and all(
+            shape in (None, getattr(own[key], "shape", None)) for key, shape in shapes.items()
+        )
+        if fits and not any(_loaded.get(one, -1) > since for one in roots[name].modules()):
+            load_into(roots[name], saved, f"'{name}'")
+        elif not fits:
+            log.info("self.%s is not like the one that was trained, and stays as it is.", name)
 
 
-def _matching_part(weights: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
+def matching_part(weights: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
     """Under the model's own keys, and without those that a Hugging Face model says to ignore."""
     own = {k: None if nn.parameter.is_lazy(v) else v for k, v in module_state(model).items()}
     part = keys.matching_part(weights, own, getattr(model, "base_model_prefix", ""))

@@ -14,7 +14,7 @@ from treadle.distributed.world import World
 from treadle.errors import TreadleError, listing
 from treadle.system import devices
 from treadle.system.snapshot import Snapshot
-from treadle.system.torch_private import buffer_names, is_sharded
+from treadle.system.torch_private import buffer_names, is_sharded, local
 
 
 class Modules:
@@ -129,6 +129,12 @@ class Modules:
                     f"rank {rank} has diverged from rank 0 in {listing(odd)}, so nothing was "
                     "saved. Code that changes weights must do the same on every rank."
                 )
+
+
+def checksums(tensors: Iterable[Tensor]) -> list[float]:
+    """Of this rank's part of each, with one wait for the device."""
+    sums = [_bits(local(t)) for t in tensors if not (t.is_meta or nn.parameter.is_lazy(t))]
+    return devices.read([total % 2**52 for total in sums])
 
 
 def _unique(named: Iterable[tuple[str, Any]]) -> dict[str, Tensor]:

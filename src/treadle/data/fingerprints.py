@@ -1,26 +1,23 @@
-"""Cheap signs of what the data are, to tell when a resumed run or another rank has others."""
+"""Digests of batches, to tell when a resumed run's loader does not go on where it was."""
 
 import contextlib
 import logging
+import re
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import PurePath
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from treadle.data import batches
-from treadle.data.order import length_of, nested_datasets
 from treadle.data.readers import Loaded, Reader
 from treadle.distributed.world import World
 from treadle.system import trees
 
 log = logging.getLogger(__name__)
 _MOST_ELEMENTS = 2**16
-_ENTRIES_LOOKED_AT = 16
 
 
 def digest(batch: Any) -> int:
@@ -41,36 +38,15 @@ def _some_bytes(leaf: Any) -> bytes:
         return some.new_empty(len(some)).copy_(some).view(torch.uint8).numpy().tobytes()
     if isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject:
         return np.ravel(leaf)[:: 1 + leaf.size // _MOST_ELEMENTS].tobytes()
-    if isinstance(leaf, str | PurePath):  # The same files may lie in another folder.
-        return PurePath(leaf).name.encode(errors="replace")
-    return repr(leaf).encode() if isinstance(leaf, int | float | bytes) else b""
+    if hasattr(leaf, "__array_interface__") and not isinstance(leaf, np.ndarray | np.generic):
+        return _some_bytes(np.asarray(leaf))  # A picture of PIL's.
+    is_plain = isinstance(leaf, int | float | bytes | str) and not is_path(leaf)
+    return repr(leaf).encode(errors="replace") if is_plain else b""
 
 
-def signature(reader: Reader) -> int:
-    """Of the dataset's length, its subsets and a few of the entries that it holds in memory.
-
-    No sample is loaded: that could open a file before the workers fork, or move a generator.
-    """
-    loader = reader.loader
-    dataset = loader.dataset if isinstance(loader, DataLoader) else loader
-    found: list[Any] = [repr([part for part in reader.selection() or () if part is not None])]
-    for part in nested_datasets(dataset):
-        size = length_of(part) or 0
-        found += [size, getattr(part, "__dict__", {}).get("_fingerprint")]  # Hugging Face's.
-        for column in _columns(part, size):
-            found += [column[n] for n in range(0, size, 1 + size // _ENTRIES_LOOKED_AT)]
-    return digest(found)
-
-
-def _columns(dataset: Any, size: int) -> Iterator[Any]:
-    """Whatever it holds in memory with an entry for each sample."""
-    held = [value for name, value in getattr(dataset, "__dict__", {}).items() if name[0] != "_"]
-    for value in [dataset, *held]:
-        if type(value) in (list, tuple, Tensor, np.ndarray) and length_of(value) == size:
-            yield value
-        elif type(value) in (tuple, dict):
-            inner = value.values() if type(value) is dict else value
-            yield from (x for x in inner if type(x) is Tensor and x.shape[:1] == (size,))
+def is_path(value: Any) -> bool:
+    """The same files may lie in another folder for each job."""
+    return isinstance(value, str) and bool(re.match(r"[/~\\]|\.\.?/|\w:[/\\]|\S+/\S+\.\w+$", value))
 
 
 class Fingerprints:
@@ -98,22 +74,28 @@ class Fingerprints:
         found = _of(loaded)
         return found is None or (found[0] == expected[0] and found[1] != expected[1])
 
-    def check_finished(self, reader: Reader) -> None:
-        """A run that has finished loads nothing, so this loads one batch to compare."""
-        is_other = False
-        if reader.can_repeat and self._first is not None:
-            with contextlib.closing(reader):
-                first = next(reader.batches(self._first_pass), None)
-            is_other = self._is_other(self._first, first, reader)
-        if self._world.max([is_other])[0]:
-            self.warn()
+    def began_otherwise(self, reader: Reader) -> bool:
+        """For a run that has finished: whether its last pass now begins with another batch."""
 
-    def warn(self, consequence: str = "So this is no exact continuation of that run") -> None:
+        def first() -> Loaded | None:
+            with contextlib.closing(reader):
+                return next(reader.batches(self._first_pass), None)
+
+        is_other = False
+        if (
+            reader.can_repeat
+            and self._first
+            and self._is_other(self._first, one := first(), reader)
+        ):
+            is_other = _of(one) == _of(first())  # If not, it has noise that no seed governs.
+        return bool(self._world.max([is_other])[0])
+
+    def warn(self) -> None:
         if self._world.is_main and not self._warned:
             log.warning(
-                "Since the checkpoint, the data differ. %s. For another split or fold, name "
-                "another run_dir; and set up a dataset from state.epoch, in on_epoch_start.",
-                consequence,
+                "The batch at the saved position is not the one that was about to come. Seed any "
+                "augmentation from the global generators, and set up a dataset from state.epoch, "
+                "in on_epoch_start."
             )
         self._warned = True
 

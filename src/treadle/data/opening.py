@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from treadle.config import TrainConfig
 from treadle.config.length import RunLength
-from treadle.data.fingerprints import signature
+from treadle.data.identity import stored_digests
 from treadle.data.indexed import IndexedReader
 from treadle.data.order import length_of
 from treadle.data.readers import Reader
@@ -43,7 +43,9 @@ def open_reader(loader: Any, world: World, seed: int, name: str) -> Reader:
             "leave the sharing out to Treadle."
         )
     if world.size > 1:
-        signatures = set(world.gather(signature(reader) if reader.shared else None)) - {None}
+        signatures = set(world.gather(repr(stored_digests(reader)) if reader.shared else None)) - {
+            None
+        }
         if len(signatures) > 1 and world.is_main:
             log.warning(
                 "The ranks' datasets differ for %s, and each takes only a share of its own. Build "

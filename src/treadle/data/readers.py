@@ -134,6 +134,11 @@ class Reader:
         """Whether a pass can be read again, without any effect on later ones."""
         return not (self._one_shot or self.stateful or self.remembers)
 
+    @property
+    def has_plain_state(self) -> bool:
+        """Whether its state can be taken and loaded between passes, without beginning one."""
+        return self.stateful and not isinstance(self._holder, DataLoader)
+
     def sample_count(self) -> int | None:
         """Samples in a pass over all ranks, if that is known."""
         return None

@@ -243,6 +243,20 @@ class DataStream:
         self._pass, self._has_window = None, False
         self.reader.close()
 
+    def _rests(self) -> bool:
+        """Whether it is between passes with the loader's state in place, which hooks may change."""
+        return self._is_between_passes() and self._pass_number > 0 and self._saved_unit is None
+
+    def _is_between_passes(self) -> bool:
+        return self._pass is None and not self._position and self.reader.has_plain_state
+
+    def settle(self, hook_was_repeated: bool) -> None:
+        """After a resume between passes, load the loader's state before the next epoch's hooks."""
+        is_its_loader = hook_was_repeated or not self._switched
+        is_waiting = self._is_between_passes() and is_its_loader and self._saved_unit
+        if is_waiting and (saved := self._restored_loader_state()) is not None:
+            self.reader.restore_finished(saved)
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "pass": self._pass_number,
@@ -250,7 +264,7 @@ class DataStream:
             "first_pass": self._first_pass,
             "position": self._position,
             "finished": self._finished,
-            "loader": self._loader_state,
+            "loader": self.reader.loader_state() if self._rests() else self._loader_state,
             "unit": self._saved_unit or self._unit(),
             "fingerprints": self.fingerprints.state_dict(self._pass.waiting if self._pass else []),
         }

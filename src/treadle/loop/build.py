@@ -5,7 +5,9 @@ import functools
 from collections.abc import Iterator
 from contextlib import ExitStack
 
-from treadle.checkpoint.folder import find_start
+from treadle.checkpoint.finding import complete
+from treadle.checkpoint.folder import Start, find_start
+from treadle.checkpoint.weights import mark_as_trained
 from treadle.compute.buffers import BufferBackup
 from treadle.compute.feeder import Feeder
 from treadle.compute.strategy import Strategy
@@ -13,12 +15,14 @@ from treadle.data import opening
 from treadle.data.readers import Reader
 from treadle.data.stream import DataStream
 from treadle.distributed.watchdog import waits_are_for
+from treadle.errors import ConfigError
 from treadle.loop import cautions, checks, failures
 from treadle.loop.changes import Rewind
 from treadle.loop.checkpointer import Checkpointer
 from treadle.loop.control import Control
 from treadle.loop.evaluator import Evaluator
 from treadle.loop.hooks import Hooks, overrides, plugins_of
+from treadle.loop.identity import Identity
 from treadle.loop.loop import Loop
 from treadle.loop.monitor import Monitor
 from treadle.loop.rewinding import Restart
@@ -50,7 +54,7 @@ def open_loop(session: Session, rewind: Rewind | None) -> Iterator[Loop]:
         chosen = rewind.checkpoint if rewind else None
         start = find_start(config, session.run_dir, session.seed, world, stack, chosen)
         session.seed = start.seed
-        strategy = session.place_modules(stack, start)
+        strategy = _place_for_fit(session, start, rewind is not None, stack)
         valid_sets = stack.enter_context(opening.open_sets(task.valid_loader, world.data))
         run = build_run(session, strategy, valid_sets, stack)
         plateau = any(optimizer.scheduler.on_plateau for optimizer in run.optimizers)
@@ -59,7 +63,10 @@ def open_loop(session: Session, rewind: Rewind | None) -> Iterator[Loop]:
 
         stack.push(functools.partial(_leave_if_signalled, run))
         stack.enter_context(run.control.signals.watching())
-        checkpointer = Checkpointer(run, start, rewind)
+        identity = Identity(run, start, session.torch_seed)
+        checkpointer = Checkpointer(run, start, identity, rewind)
+        stack.callback(identity.note_ending)
+        session.finish_saving = checkpointer.store.wait
         stack.push(checkpointer.close)
         stack.callback(run.metrics.loggers.close)
         session.run_dir = start.run_dir
@@ -82,6 +89,39 @@ def open_loop(session: Session, rewind: Rewind | None) -> Iterator[Loop]:
             session.prepare_plugins()
             with waits_are_for("a step"):
                 yield Loop(run, checkpointer)
+
+
+def _place_for_fit(session: Session, start: Start, rewinds: bool, stack: ExitStack) -> Strategy:
+    task, own, path = session.task, session.weights, start.checkpoint
+    edited = not rewinds and task.world.max([own.were_edited()])[0]
+    if path is not None and edited and task.config.resume is True:
+        raise ConfigError(
+            "the model's weights were changed since the last fit, and continuing its run would "
+            "undo that. To train from them, set config.run_dir to a new folder. To go on without "
+            f"the change, set config.resume to {path}"
+        )
+    if path is None and session.failed_after and start.run_dir == session.run_dir and not edited:
+        raise ConfigError(
+            f"the last fit failed after {session.failed_after} steps, before its first checkpoint, "
+            "and this one would start again from the weights that it left. Build the model and the "
+            "trainer again; or set config.resume to the rescue checkpoint, if it made one."
+        )
+    # What a checkpoint has left out may have come from `init_from`.
+    own.loaded |= path is not None and not start.saved.get("frozen")
+    own.takes_ema = start.saved.get("identity", {}).get("init_ema", True)
+    strategy = session.place_modules(
+        stack, None if path is None else lambda: complete(start.saved, path)
+    )
+
+    def note_end(kind: type[BaseException] | None, *_: object) -> None:
+        if session.run and session.finish_saving:  # It got as far as training.
+            session.failed_after = session.run.control.steps_taken if kind else 0
+            mark_as_trained(task.model)
+            with contextlib.suppress(RuntimeError):  # The device may be what has failed.
+                own.note_as_left()
+
+    stack.push(note_end)
+    return strategy
 
 
 def _leave_if_signalled(run: Run, kind: type[BaseException] | None, *_: object) -> None:
@@ -112,7 +152,7 @@ def build_run(
     optimizers = link.optimizers = list(dict.fromkeys(adapters))
     schedules = Schedules(config.schedules, length, optimizers, task.scheduled, world.is_main)
     schedules.apply(state)
-    ema = session.ema = _build_ema(task, stack)
+    ema = session.ema = _build_ema(task)
     for optimizer in optimizers:
         stack.callback(optimizer.switch, "eval")  # A fit leaves the weights that are meant for use.
 
@@ -154,8 +194,10 @@ def build_run(
         cautions.warn_of_setup(task, phases, modules)
         cautions.warn_of_schedulers(optimizers, config, control.monitor.mode)
     twice = any(phase.double_backward for phase in phases)
-    session.evaluator = Evaluator(task, strategy, hooks, ema, session.seed, twice, optimizers, True)
     user = UserState(task, modules, optimizers)
+    session.evaluator = Evaluator(
+        task, strategy, hooks, ema, session.seed, twice, optimizers, True, user.noting_writes
+    )
     has_schedule = bool(config.schedules) or any(phase.scheduler for phase in phases)
     session.run = Run(
         task=task,
@@ -210,11 +252,10 @@ def _adapt_optimizers(
     return [adapters[id(phase.optimizer)] for phase in phases]
 
 
-def _build_ema(task: Task, stack: ExitStack) -> Ema | None:
+def _build_ema(task: Task) -> Ema | None:
     if not task.config.ema:
         return None
     chosen = [plugin.ema_module(task) for plugin in plugins_of(task)]
     part = next((module for module in chosen if module is not None), task.model)
     ema = Ema(task.config.ema, task.model, part)
-    stack.callback(ema.seal)
     return ema

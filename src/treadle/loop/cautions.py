@@ -11,7 +11,6 @@ import torch
 from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 
-from treadle.checkpoint import files, remote, weights
 from treadle.compute.modules import Modules
 from treadle.config import TrainConfig
 from treadle.config.options import DEFAULT_OPTIMIZER
@@ -64,12 +63,6 @@ def _warn_of_parameters(phases: Sequence[Phase], modules: Modules) -> None:
     if idle := [name for name in idle if not name.startswith(("model.", "_"))]:
         names = listing(idle, 3)
         log.warning("No optimiser trains %s. Add that to the model, or freeze it.", names)
-    if strays := owned - set(map(id, modules.parameters.values())):
-        log.warning(
-            "%d optimised parameter(s) are in no module or attribute of the trainer, and so are "
-            "not saved. Make them one.",
-            len(strays),
-        )
 
 
 def _warn_of_settings(
@@ -134,16 +127,6 @@ def _has_modes(module: nn.Module) -> bool:
     rate = getattr(module, "p", 0) or getattr(module, "drop_prob", 0)
     drops = "Drop" in type(module).__name__ and bool(rate)
     return (drops or getattr(module, "track_running_stats", False)) and not module.training
-
-
-def warn_of_unloaded_run(run_dir: str | None, model: nn.Module) -> None:
-    holds_run = run_dir and files.newest_first(remote.locate(run_dir) / files.CHECKPOINTS)
-    if holds_run and not weights.loaded_parts(model):
-        log.warning(
-            "%s holds a run, but only fit reads it: this uses the model's weights as they are. To "
-            "use the run's, set init_from to it, or call load_weights.",
-            run_dir,
-        )
 
 
 def warn_of_shared_device(device: torch.device, world: World) -> None:

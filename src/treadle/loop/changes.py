@@ -8,6 +8,7 @@ from treadle.config import edits
 from treadle.config.length import LIMITS, RunLength
 from treadle.config.traits import traits_of
 from treadle.errors import ConfigError
+from treadle.loop.identity import TRAIN
 from treadle.loop.run import Run
 from treadle.optim import resuming
 
@@ -27,29 +28,25 @@ class Rewind(NamedTuple):
 
 
 def reconcile(
-    saved: Saved, now: Mapping[str, Any], run: Run, in_place: bool, rewind: Rewind | None
+    saved: Saved, now: Mapping[str, Any], run: Run, other_data: list[str], rewind: Rewind | None
 ) -> list[str]:
     """Edit `saved` to fit the run that `now` describes. Returns the changes, in words.
 
-    `in_place` says that the checkpoint is in the folder that the run goes on in.
+    `other_data` names the loaders whose data have changed.
     """
     before, config, counters = saved["config"], now["config"], saved["loop.counters"]
     if before["keep_every"] != config["keep_every"]:  # Milestones are counted from here on.
         saved["loop.triggers"]["keep"] = {"counters": dict(counters), "last_step": counters["step"]}
     length_changed = _rescale_schedules(saved, config, run)
-    if saved["data"]["signature"] not in (None, now["data"]["signature"]):
-        if in_place:
-            run.data.fingerprints.warn()
-        else:
-            run.data.fingerprints.warn("This branch takes the new ones from their start")
-            _start_pass_again(saved, run.length)
-
+    if rewind is None:
+        _take_other_data(saved, other_data, run)
     moved = rewind is not None and _pass_over_data(saved, rewind, run.length)
 
     traits = traits_of(run.task.config)
     defining = {name: value for name, value in config.items() if traits[name].defines_run}
     changed = edits.describe_changes(before, defining)
     changed += edits.describe_changes(saved["facts"], now["facts"])
+    changed += [f"the data of {name}" for name in other_data if rewind is None]
     return changed + _reconcile_optimizers(saved, config, run, length_changed, moved)
 
 
@@ -67,12 +64,21 @@ def _rescale_schedules(saved: Saved, config: Mapping[str, Any], run: Run) -> boo
     return not same_limits or earlier.total("steps") != length.total("steps")
 
 
-def _start_pass_again(saved: Saved, length: RunLength) -> None:
-    """For a branch onto other data, to which the position does not apply."""
-    saved["loop.data"] |= {"position": 0, "finished": False, "loader": None, "fingerprints": {}}
-    if not length.config.steps_per_epoch:
-        saved["loop.counters"]["epoch_step"] = 0
-        _schedule_from(saved, length, 0)
+def _take_other_data(saved: Saved, names: list[str], run: Run) -> None:
+    """A position in other training data means nothing, nor does a score on another set."""
+    if TRAIN in names:
+        saved["loop.data"] |= {"position": 0, "finished": False, "loader": None, "fingerprints": {}}
+        if not run.length.config.steps_per_epoch:
+            saved["loop.counters"]["epoch_step"] = 0
+            _schedule_from(saved, run.length, 0)
+    ledger, monitor, sets = saved["ledger"], run.control.monitor, set(names) - {TRAIN}
+    for metric in [m for m in ledger["best"] if sets and monitor.owner(m) in (*sets, None)]:
+        earlier = {entry["name"] for entry in ledger["best"].pop(metric)}
+        ledger["written"] = [
+            name for name in ledger["written"] if name not in earlier
+        ]  # They stay.
+    if sets and monitor.owner(monitor.main or "") in (*sets, None):
+        saved["monitor"] |= {"best": None, "to_beat": None, "waited": 0}
 
 
 def _pass_over_data(saved: Saved, rewind: Rewind, length: RunLength) -> bool:

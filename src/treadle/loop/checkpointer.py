@@ -18,10 +18,12 @@ from treadle.config import Interval
 from treadle.distributed import slurm
 from treadle.distributed.watchdog import waits_are_for
 from treadle.distributed.world import World
-from treadle.errors import CheckpointError, TreadleError, annotate
+from treadle.errors import CheckpointError, ConfigError, TreadleError, annotate
+from treadle.loop.best import ScoredState
 from treadle.loop.changes import Rewind
 from treadle.loop.contents import Contents
 from treadle.loop.hooks import methods_of
+from treadle.loop.identity import Identity
 from treadle.loop.run import Run
 from treadle.state import Result
 from treadle.system import signals
@@ -32,11 +34,13 @@ log = logging.getLogger(__name__)
 class Checkpointer:
     """Restores the run, and only then writes to the folder: a refusal leaves that as it was."""
 
-    def __init__(self, run: Run, start: folder.Start, rewind: Rewind | None) -> None:
+    def __init__(
+        self, run: Run, start: folder.Start, identity: Identity, rewind: Rewind | None
+    ) -> None:
         self._run, self._control, self._state = run, run.control, run.state
         self._config, self._world = run.task.config, run.task.world
         self._monitor, self._hooks = run.control.monitor, methods_of(run.task, "on_checkpoint")
-        self.contents, self.ledger = Contents(run, start), self._monitor.ledger
+        self.contents, self.ledger = Contents(run, start, identity), self._monitor.ledger
         self._start, self._rewinds = start, rewind is not None
         #: Whether the state is saved, and the fit is ending for a signal.
         self.is_leaving = False
@@ -47,17 +51,19 @@ class Checkpointer:
             self._local, start.mirror, patience, self.ledger, self._world, on_failure
         )
         self._finite = FiniteWeights({}, self._world)
+        self.scored = ScoredState(run, self._save_unless_saved)
 
         self._restored = None if start.checkpoint is None else self._restore(rewind)
         self._done_when_saved = self._done()
         self._world.on_main(self._prepare_folder)
         self.store.adopt()
+        self._best_when_saved = self.ledger.index()["best"]
 
     def _restore(self, rewind: Rewind | None) -> dict[str, Any]:
         saved, path = self.contents.restore(rewind), self._start.checkpoint
         if not (path and self._start.in_place and files.step_of(path.name) is not None):
             self._control.save.last_step = -1  # No checkpoint of this folder holds this step.
-        later = (files.ATTRIBUTE, "loop.flags", "torchmetrics")
+        later = (files.ATTRIBUTE, "loop.flags", "loop.variables", "torchmetrics")
         return {name: state if name.startswith(later) else None for name, state in saved.items()}
 
     def take_restored(self) -> dict[str, Any] | None:
@@ -74,15 +80,27 @@ class Checkpointer:
             folder.set_aside_log(start.run_dir)
         # Should a kill come before a rewind is saved, the run diverges and rewinds alike again.
         if start.checkpoint and (self._rewinds or not isinstance(self._config.resume, bool)):
-            folder.set_aside_later(self.store.folder, self._state.step)
-        self._describe()
+            folder.set_aside_later(self.store.folder, self.ledger.place(self._state.step))
+        if start.checkpoint is None:
+            self._describe()
 
     def _describe(self) -> None:
         description = self.contents.description
         folder.describe(self._start.run_dir, description["config"], description["facts"])
 
+    def refuse_if(self, reason: str | None) -> None:
+        """Unless `resume` names the checkpoint, which means to go on whatever differs."""
+        if reason and self._config.resume is True and not self._rewinds:
+            raise ConfigError(
+                f"{self._start.home} holds another run: {reason}. For a run of its own, name a new "
+                f"run_dir. To go on with this one, set resume: {self._start.checkpoint}"
+            )
+
     def save_start(self) -> None:
-        """So that a run always has somewhere to rewind to, and each rewind is counted."""
+        """Follows the starting hooks, after which a resumed run can no longer be refused."""
+        if self._start.checkpoint:
+            self._world.on_main(self._describe)
+        # So that a run always has somewhere to rewind to, and each rewind is counted.
         if self._rewinds or (self._config.on_diverge == "rewind" and not self._start.checkpoint):
             self.save()
 
@@ -110,6 +128,7 @@ class Checkpointer:
     def check_initial_state(self) -> None:
         """Refuse what could not be saved, and note which weights must stay finite."""
         self._finite = FiniteWeights(self._run.user.saved_modules(), self._world)
+        self.contents.trained.note_initial()
         self._check_savable()
 
     def _check_savable(self) -> None:
@@ -127,7 +146,9 @@ class Checkpointer:
         if control.save_requested or control.keep.due():
             wanted = True
         elif control.save.last_step == step:
-            wanted = self._done() != self._done_when_saved
+            is_last = bool(control.signal or control.stop_reason())
+            is_ranked = self.ledger.best != self._best_when_saved
+            wanted = is_ranked or (is_last and self._done() != self._done_when_saved)
         else:
             # While updates are being skipped, a checkpoint would hold nothing new.
             troubled = any(phase.context.guard.bad_in_a_row for phase in self._run.phases)
@@ -135,8 +156,16 @@ class Checkpointer:
             is_last = bool(control.signal or control.stop_reason())
             wanted = routine or is_last or self.ledger.is_among_best(step)
         if wanted:
-            self.save()
+            with self.scored.to_be_saved():
+                self.save()
         return wanted
+
+    def _save_unless_saved(self) -> None:
+        if (
+            self._control.save.last_step != self._state.step
+            or self.ledger.best != self._best_when_saved
+        ):
+            self.save()
 
     def save_if_asked(self) -> None:
         """Follows `on_fit_end`, which may have asked for a checkpoint or met a signal."""
@@ -164,10 +193,11 @@ class Checkpointer:
         control.save.done()
         control.keep.done()
         self._done_when_saved = self._done()
+        self._best_when_saved = self.ledger.index()["best"]
         if not self.ledger.enter(step, self._health(), for_good, bool(control.stop_reason())):
             return
         if self._keep_own_folder(self._world) and not self._start.mirror:
-            self.ledger.forget(lambda name: name != files.name_for(step))
+            self.ledger.forget(lambda name: name != self.ledger.name(step))
         rows = self._run.metrics.rows
         write_history = self.contents.history.file.take(rows) if self._world.is_main else None
 
@@ -176,7 +206,7 @@ class Checkpointer:
             write_history(self._local)
             self._finite.check(checkpoint)
 
-        self.store.save(files.name_for(step), self._collect(), before_writing)
+        self.store.save(self.ledger.name(step), self._collect(), before_writing)
 
     def _health(self) -> Health:
         guards = [phase.context.guard for phase in self._run.phases]
@@ -282,7 +312,8 @@ class Checkpointer:
             if 0 < state.step == state.skipped_steps:
                 log.warning("Every step was skipped or had no loss. Does train_step return one?")
         ledger, stored = self.ledger, self.store.folder
-        best = ledger.best.get(self._monitor.main or "")
+        best = ledger.best.get(self._monitor.main or "", [])
+        paths = [(stored / entry["name"]).for_users() for entry in best]
         return Result(
             metrics=self._world.broadcast(dict(metrics.latest)),
             history=self._world.broadcast(metrics.history()),
@@ -290,7 +321,8 @@ class Checkpointer:
             skipped_steps=state.skipped_steps,
             stop_reason=stop_reason,
             best_metric=best[0]["score"] if best else self._monitor.best,
-            best_checkpoint=(stored / best[0]["name"]).for_users() if best else None,
+            best_checkpoint=paths[0] if paths else None,
+            best_checkpoints=paths,
             last_checkpoint=(stored / ledger.newest[0]).for_users() if ledger.newest else None,
             run_dir=self._start.home.for_users(),
         )

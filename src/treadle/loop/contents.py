@@ -12,28 +12,35 @@ from treadle.checkpoint.folder import Start
 from treadle.checkpoint.history import HistoryFile, earlier_rows, logged_rows
 from treadle.checkpoint.parts import Field, Parts
 from treadle.checkpoint.state_dicts import module_state
-from treadle.data.fingerprints import signature
+from treadle.compute.modules import checksums
 from treadle.distributed.world import World
 from treadle.errors import CheckpointError, listing
 from treadle.loop import changes
+from treadle.loop.identity import Identity
 from treadle.loop.run import Run
 from treadle.optim.optimizers import evaluation_weights
 from treadle.reporting.metrics import MetricLogger
+from treadle.system.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
 _LOOP = "loop."
 #: Whatever else a checkpoint lacks starts anew.
 _NEEDED = (
     *("config", "facts", "data", "ranks", "optimizers", "guards", "schedules", "ledger"),
-    *("monitor", "reporter", "extra", "loop.counters", "loop.triggers", "loop.data"),
+    *("monitor", "reporter", "extra", "loop.counters", "loop.triggers", "loop.data", "identity"),
 )
 
 
 class Contents:
     """A checkpoint is the state of every part, with a description of the run."""
 
-    def __init__(self, run: Run, start: Start) -> None:
+    def __init__(self, run: Run, start: Start, identity: Identity) -> None:
         self._run, self._start, self._world = run, start, run.task.world
+        self._identity = identity
+        self.trained = TrainedModules(run)
+        self._variables = (
+            run.user.variables.snapshot() if run.task.config.on_diverge == "rewind" else Snapshot()
+        )
         self.description: dict[str, Any] = {
             "config": run.user.edits.initial | {"seed": start.seed},
             "facts": {
@@ -44,10 +51,7 @@ class Contents:
                 "global_batch": run.length.step_samples,
                 "samples_per_pass": run.length.pass_samples,
             },
-            "data": {
-                "signature": self._world.broadcast(signature(run.data.reader)),
-                "steps_per_pass": run.length.pass_steps,
-            },
+            "data": {"steps_per_pass": run.length.pass_steps},
         }
         self.history = History(run.metrics, start, self._world)
         #: The step that each of the run's rewinds went back to.
@@ -62,7 +66,14 @@ class Contents:
     def _record(self) -> Parts:
         """The parts that tell of the run's folder, which nothing ever puts back."""
         ledger, rewinds = self._run.control.monitor.ledger, Field(self, "rewinds")
-        return Parts({"ledger": ledger, "reporter": self.history, "rewinds": rewinds})
+        return Parts(
+            {
+                "ledger": ledger,
+                "reporter": self.history,
+                "rewinds": rewinds,
+                "trained": self.trained,
+            }
+        )
 
     def collect(self, alone: bool = False) -> dict[str, Any]:
         """With `alone`, the other ranks are not asked, and this rank's state stands for all."""
@@ -83,6 +94,8 @@ class Contents:
             **run.state.state_dict(),
             "stop_reason": None if run.control.signal else run.control.stop_reason(),
             **self.description,
+            "identity": self._identity.state,
+            "buffers": list(run.strategy.modules.buffer_places),
             **_nested(state),
             "ranks": list(map(_nested, ranks)),
         }
@@ -91,11 +104,13 @@ class Contents:
         """Load the start's checkpoint. Returns this rank's state, by the parts' names."""
         run, start = self._run, self._start
         saved = self._own_state()
+        is_chosen = rewind is not None or not isinstance(run.task.config.resume, bool)
+        other_data = self._identity.continue_from(saved, is_chosen)
         if edits := saved.get("config_edits"):
             saved["config_edits"] = run.user.edits.carried_over(saved["config"], edits)
         # The user's come first, since a model that does not fit explains more than its optimiser.
         run.user.parts(str(start.checkpoint)).load_state_dict(saved)
-        changed = changes.reconcile(saved, self.description, run, start.in_place, rewind)
+        changed = changes.reconcile(saved, self.description, run, other_data, rewind)
         (self._record() | run.loop_parts()).load_state_dict(saved)
         if run.ema and "ema" not in saved:
             run.ema.on_weights_loaded()
@@ -109,6 +124,7 @@ class Contents:
     def undo_hooks(self) -> None:
         """For a rewind: set back what hooks have changed, and a checkpoint has only in part."""
         self._run.user.undo_hooks()
+        self._variables.restore()
         for optimizer in self._run.optimizers:
             optimizer.drop_added_groups()
         if self._frozen:
@@ -148,6 +164,36 @@ class Contents:
         return saved
 
 
+class TrainedModules:
+    """The names of those beside the model that the run has changed, which `init_from` loads too."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._names: set[str] = set()
+        self._initial: dict[str, list[float]] = {}
+
+    def _checksums(self) -> dict[str, list[float]]:
+        found = self._run.user.saved_modules().items()
+        named = {key.removeprefix(files.ATTRIBUTE): x for key, x in found if key != "model"}
+        return {
+            name: checksums([*module.parameters(), *module.buffers()])
+            for name, module in named.items()
+            if name not in self._names
+        }
+
+    def note_initial(self) -> None:
+        self._initial = self._checksums()
+
+    def state_dict(self) -> list[str]:
+        self._names |= {
+            n for n, now in self._checksums().items() if self._initial.get(n, now) != now
+        }
+        return sorted(self._names)
+
+    def load_state_dict(self, names: list[str]) -> None:
+        self._names = set(names)
+
+
 class History:
     """The latest metrics and the logged rows, as a part. Most rows are in a file of their own."""
 
@@ -156,7 +202,11 @@ class History:
         self.file = HistoryFile()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"latest": self._metrics.latest, **self.file.entry(self._metrics.rows)}
+        return {
+            "latest": self._metrics.latest,
+            "row": self._metrics.row,
+            **self.file.entry(self._metrics.rows),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._world.jointly(lambda: self._load(state))
@@ -176,7 +226,7 @@ class History:
             if not earlier:
                 log.warning("%s has lost its %s, so history begins there.", path, files.HISTORY)
         self.file.restore(earlier, state, in_place)
-        self._metrics.restore(state["latest"], earlier + own)
+        self._metrics.restore(state["latest"], earlier + own, state["row"])
 
 
 def _nested(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -177,11 +177,15 @@ class Control:
         return "requested" if self.stop_requested else None
 
     def anything_due(self) -> bool:
-        """False after most steps. The first step is followed by checks."""
+        """False after most steps. The first two are followed by checks."""
         urgent = self.signal or self.save_failed or self.save_requested
-        if urgent or self.steps_taken <= 1 or self.stop_reason():
+        if urgent or self.steps_taken <= 2 or self.stop_reason():
             return True
         return any([trigger.due() for trigger in self.between_steps])
+
+    def only_logs_are_due(self) -> bool:
+        others = [trigger.due() for trigger in self.between_steps if trigger is not self.log]
+        return not (any(others) or self.signal or self.save_requested or self.stop_reason())
 
     def is_due(self, trigger: Trigger) -> bool:
         """Also if the run ends at a step that has not had it."""

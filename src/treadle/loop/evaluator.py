@@ -6,6 +6,7 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,6 +53,8 @@ class Evaluator:
     optimizers: Sequence[OptimizerAdapter] = ()
     #: Whether there is a run for pictures to go to.
     in_run: bool = False
+    #: Has a snapshot take back what steps write to the user's other state.
+    noting_writes: Callable[[Snapshot], AbstractContextManager[Any]] = contextlib.nullcontext
 
     def __post_init__(self) -> None:
         self._config, self._world = self.strategy.config, self.strategy.world.data
@@ -68,13 +71,16 @@ class Evaluator:
         self.predictions: Counter[tuple[int, ...]] = Counter()
 
     def validate(
-        self, readers: Mapping[str, Reader], own_sets: Sequence[str], signals: Signals | None = None
+        self,
+        readers: Mapping[str, Reader],
+        own_sets: Sequence[str],
+        signals: Signals | None = None,
     ) -> dict[str, float]:
         """`own_sets` names all the trainer's sets, if `readers` are among them."""
         metrics: dict[str, float] = {}
         with self._evaluating(seeding.derive(self.seed, "evaluation"), signals is not None) as undo:
             self.hooks.call("on_valid_start")
-            with self.strategy.modules.noting_writes(undo):
+            with self.strategy.modules.noting_writes(undo), self.noting_writes(undo):
                 for name, reader in readers.items():
                     self._state.valid_set = name
                     own = self._config.validation.get(name) if own_sets else None
@@ -113,9 +119,9 @@ class Evaluator:
             before.attributes(
                 [(self._state, "valid_set"), (self, "_seeds"), (self, "_abandonable")]
             ),
-            self.strategy.modules.eval(),
             evaluation_weights(self.optimizers),
             self.ema.apply() if self.ema else contextlib.nullcontext(),
+            self.strategy.modules.eval(),  # Last, since a LoRA layer may fold its weights then.
             self.strategy.eager(self.double_backward),
             torch.no_grad(),
             waits_are_for("a validation or a prediction"),

@@ -1,87 +1,143 @@
-"""The weights that a run is for: lending them to the user, and scoring a checkpoint of them."""
+"""The one resolver of which weights `validate`, `test`, `predict` and `eval_weights` use."""
 
 import contextlib
+import copy
 import dataclasses
-import shutil
-from collections.abc import Iterator, Mapping
+import logging
+import os
+from collections.abc import Iterator
 from typing import Any
 
-from treadle.checkpoint import finding, folder
-from treadle.data import opening
+from torch import nn
+
+from treadle.checkpoint import files, finding, weights
+from treadle.checkpoint.remote import locate
 from treadle.errors import ConfigError
+from treadle.loop.evaluator import Evaluator
+from treadle.loop.hooks import plugins_of
 from treadle.loop.session import Session
 from treadle.loop.user_state import UserState
 from treadle.optim.optimizers import evaluation_weights
-from treadle.reporting.loggers import Loggers, make_loggers
-from treadle.state import State
 from treadle.system.snapshot import Snapshot
+
+log = logging.getLogger(__name__)
+#: "best", "last", "current" or a path. None is the usual choice.
+Choice = str | os.PathLike[str] | None
 
 
 @contextlib.contextmanager
-def lent(session: Session) -> Iterator[None]:
-    """It needs no other rank, unless the model is sharded or has yet to get its weights."""
-    if not session.weights.loaded:
-        with session.evaluating():
+def evaluating(session: Session, choice: Choice, which: str = "best") -> Iterator[Evaluator]:
+    """Within a fit, this is the fit's own evaluator. Chosen weights last for the block."""
+    is_inner = session.evaluator is not None
+    stays = choice is None and not is_inner and _is_untrained(session)
+    content = _read(session, "best" if stays else choice, which)
+    with contextlib.ExitStack() as stack:
+        evaluator = session.evaluator or session.start_evaluating(stack, content, stays)
+        if content is not None:
+            undo = Snapshot() if stays else stack.enter_context(Snapshot())
+            _load(session, content, undo, lent=not stays)
+            evaluator = dataclasses.replace(evaluator, ema=None, optimizers=(), in_run=False)
+        if stays:  # Like weights that the user has loaded.
+            weights.mark_as_trained(session.task.model)
+            if session.task.world.is_main:
+                log.info(
+                    "Loaded the weights of step %d from %s.",
+                    content and content["step"],
+                    session.home,
+                )
+        if not is_inner:
+            session.prepare_plugins()
+        yield evaluator
+
+
+def _is_untrained(session: Session) -> bool:
+    """Whether the model is as it was built, and the trainer's folder holds a run."""
+    task, home = session.task, session.home
+    if home is None or task.config.resume is False or weights.is_trained(task.model):
+        return task.world.broadcast(False)
+
+    def look() -> bool:
+        folder = locate(home) / files.CHECKPOINTS
+        holds_run = files.reading(folder, lambda: files.newest_first(folder))
+        return bool(holds_run) and session.weights.are_as_built()
+
+    return task.world.broadcast(task.world.is_main and look())
+
+
+def _read(session: Session, choice: Choice, which: str) -> dict[str, Any] | None:
+    if choice is None or choice == "current":
+        return None
+    source: Any = choice
+    if choice in ("best", "last"):
+        source, which = session.home, which if choice == "best" else "last"
+        if source is None:
+            raise ConfigError(
+                f"the {which} weights are a run's. Call fit first, set run_dir, or choose "
+                'weights="current".'
+            )
+    if session.run is not None and session.finish_saving is not None:
+        session.finish_saving()
+    return finding.read_source(source, which, session.task.world) | {"source": str(locate(source))}
+
+
+def _load(session: Session, content: dict[str, Any], undo: Snapshot, lent: bool) -> None:
+    task, origin = session.task, content["source"]
+    assert session.strategy is not None
+    user = session.run.user if session.run else UserState(task, session.strategy.modules)
+    parts = user.scoring_parts(origin)
+    if lent:
+        undo.on_restore(parts.snapshot().restore)
+    for plugin in plugins_of(task):
+        plugin.on_init_from(task, dict(content))
+    model = weights.matching_part(finding.select_weights(content, origin, None, None), task.model)
+    saved = finding.rank_state(content, task.world.rank) | {"model": model}
+    parts.load_state_dict(saved)
+    user.lend_values(saved, undo)
+
+
+@contextlib.contextmanager
+def lent(session: Session, choice: Choice) -> Iterator[None]:
+    """It needs no other rank, unless weights are to be loaded or the model is sharded."""
+    if session.evaluator is None and not session.weights.are_settled():
+        with evaluating(session, choice):
             pass
     assert session.strategy is not None
-    sharded = session.strategy.sharded
-    outdated = session.ema is None or (session.evaluator is None and session.ema.outdated())
-    ema = None if (session.task.world.max([outdated])[0] if sharded else outdated) else session.ema
-    with (
-        session.strategy.modules.eval(),
-        evaluation_weights(session.run.optimizers if session.run else ()),
-        ema.apply() if ema else contextlib.nullcontext(),
-        sharded.whole() if sharded else contextlib.nullcontext(),
-        Snapshot().attributes([(session, "ema")]),
-    ):
-        session.ema = (
-            None  # Or a validation in the block would take these for newly loaded weights.
-        )
+    sharded, modules, ema = session.strategy.sharded, session.strategy.modules, session.ema
+    if ema and session.evaluator is None:
+        edited = session.weights.were_edited()
+        ema = None if (session.task.world.max([edited])[0] if sharded else edited) else ema
+    optimizers = session.run.optimizers if session.run else ()
+    with contextlib.ExitStack() as stack:
+        if (content := _read(session, choice, "best")) is not None:
+            _load(session, content, stack.enter_context(Snapshot()), lent=True)
+        else:
+            stack.enter_context(evaluation_weights(optimizers))
+            stack.enter_context(ema.apply() if ema else contextlib.nullcontext())
+        stack.enter_context(modules.eval())
+        # A validation in the block must take the weights as it finds them.
+        for holder in filter(None, (session, session.evaluator)):
+            stack.enter_context(Snapshot().attributes([(holder, "ema")]))
+            vars(holder)["ema"] = None
+        if sharded:
+            stack.enter_context(sharded.whole())
+        elif ema or content is not None or any(one.with_modes for one in optimizers):
+            stack.enter_context(_copies(list(modules.submodules.values())))
         yield
 
 
-def score(session: Session, loaders: Any, which: str) -> dict[str, float]:
-    task, world = session.task, session.task.world
-    if (home := task.config.run_dir or session.run_dir) is None:
-        raise ConfigError("test scores a run's checkpoint. Call fit first, or set run_dir.")
-    content = finding.read_source(home, which, world)
-    # A lone loader goes by the validation set's name meanwhile, so that hooks find their metrics.
-    own = list(opening.named_sets(task.valid_loader))
-    alias = None if isinstance(loaders, Mapping) else own[0] if len(own) == 1 else "test"
-    with (
-        session.evaluating(loads_weights=True) as usual,
-        opening.open_sets({alias: loaders} if alias else loaders, world.data) as readers,
-    ):
-        parts = UserState(task, usual.strategy.modules).all_weights(str(home))
-        weights = finding.select_weights(content, str(home), bool(content.get("ema")), None)
-        with parts.snapshot():
-            parts.load_state_dict(content | {"model": weights})
-            evaluator = dataclasses.replace(usual, ema=None, optimizers=(), in_run=False)
-            found = evaluator.validate(readers, [])
-    start = f"{alias}/" if alias else "test/"
-    metrics = {f"test/{name.removeprefix(start)}": value for name, value in found.items()}
-    if session.run:
-        session.run.metrics.add(metrics)
-        session.run.metrics.flush()
-    else:
-        _log_to_run(session, metrics)
-    return metrics
-
-
-def _log_to_run(session: Session, metrics: Mapping[str, float]) -> None:
-    """At its newest checkpoint's step, which a resume keeps."""
-    config, world = session.task.config, session.task.world
-
-    def write() -> None:
-        step, loggers = start.saved["step"], Loggers(State())
-        with contextlib.closing(loggers):
-            loggers.start(make_loggers(config), start.run_dir, start.saved["config"], step + 1)
-            loggers.scalars(step, metrics)
-        if start.mirror:
-            start.mirror.send_logs()
-            if not config.local_dir:
-                stack.callback(shutil.rmtree, start.run_dir, ignore_errors=True)
-
-    with contextlib.ExitStack() as stack:
-        start = folder.find_start(config, session.run_dir, session.seed, world, stack, True)
-        world.on_main(write)
+def _copies(modules: list[nn.Module]) -> Snapshot:
+    """Give them new tensors, so that a state dict or an export from the block keeps its values."""
+    places = [
+        (module, name)
+        for module in modules
+        for kind in (module.named_parameters, module.named_buffers)
+        for name, _ in kind(recurse=False, remove_duplicate=False)
+    ]
+    before, copies = Snapshot().attributes(places), {}
+    for module, name in places:
+        if id(tensor := getattr(module, name)) not in copies:
+            copies[id(tensor)] = (
+                copy.deepcopy(tensor) if tensor.is_leaf else tensor.detach().clone()
+            )
+        setattr(module, name, copies[id(tensor)])
+    return before

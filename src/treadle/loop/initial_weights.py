@@ -1,4 +1,4 @@
-"""Where the weights come from before the first step: `init_from`, and what fills a meta model."""
+"""Where the model's weights come from before a call, and what has become of them since the last."""
 
 import contextlib
 import functools
@@ -8,10 +8,10 @@ from typing import Any
 from torch import nn
 
 from treadle.checkpoint import weights
-from treadle.checkpoint.finding import complete, read_source
-from treadle.checkpoint.folder import Start
+from treadle.checkpoint.finding import read_source
 from treadle.checkpoint.state_dicts import load_into
 from treadle.compute import meta
+from treadle.compute.modules import checksums
 from treadle.loop.hooks import plugins_of
 from treadle.system import seeding
 from treadle.task import Task
@@ -28,41 +28,74 @@ class InitialWeights:
         self.loaded = False
         #: That option, once it has had its effect.
         self.loaded_with: dict[str, Any] = {}
+        #: Of the parameters: as the trainer got them, and as its latest fit left them.
+        self._as_built = self._checksums() if task.world.is_main else []
+        self._as_left: list[float] | None = None
+
+    def _checksums(self) -> list[float]:
+        return checksums(self._task.model.parameters())
+
+    def are_as_built(self) -> bool:
+        return self._as_built == self._checksums()
+
+    def note_as_left(self) -> None:
+        self._as_left = self._checksums()
+
+    def were_edited(self) -> bool:
+        """Since the latest fit. A forward changes buffers, and is no edit."""
+        return self._as_left is not None and self._as_left != self._checksums()
+
+    def are_settled(self) -> bool:
+        """Whether the next call would load nothing."""
+        return self.loaded and not weights.has_companions(self._task.model)
 
     @contextlib.contextmanager
     def loading(
-        self, roots: Roots, seed: int, start: Start | None
+        self, roots: Roots, seed: int, later: Callable[[], Mapping[str, Any]] | None
     ) -> Iterator[Callable[[], None] | None]:
         """Real modules are loaded at once. For meta ones, gives what fills them after sharding.
 
-        If that fails they go back to the meta device, so that no later call trains on bare memory.
+        `later` gives a checkpoint that the call goes on to load. If filling fails, the modules go
+        back to the meta device, so that no later call trains on bare memory.
         """
-        # What a checkpoint has left out may have come from `init_from`.
-        self.loaded |= bool(start and start.checkpoint and not start.saved.get("frozen"))
         empty = meta.find(roots, self._task.world, self._task.device)
         if empty is None:
             self._init_from(roots)
             yield None
             return
         try:
-            yield functools.partial(self._fill, roots, empty, seed, start)
+            yield functools.partial(self._fill, roots, empty, seed, later() if later else {})
         except BaseException:
             empty.give_up()
             self.loaded = False
             raise
 
+    #: A run that an earlier version began has started from its source's live weights.
+    takes_ema = True
+
     def _init_from(self, roots: Roots) -> None:
         task, config = self._task, self._task.config
         if config.init_from and not self.loaded:
             content = read_source(config.init_from, world=task.world)
-            for plugin in plugins_of(task):
-                plugin.on_init_from(task, content)
-            weights.initialize(roots, content, config.init_from, config.init_strict, self._made_at)
+            self._tell_plugins(content)
+            ema = None if self.takes_ema else False
+            weights.initialize(
+                roots, content, config.init_from, config.init_strict, ema, self._made_at
+            )
         self.loaded, self.loaded_with = True, {"init_from": config.init_from}
+        if companions := weights.take_companions(task.model):
+            self._tell_plugins(companions)
+            weights.load_trained_modules(roots, companions, since=companions["loaded_at"])
 
-    def _fill(self, roots: Roots, empty: meta.MetaModules, seed: int, start: Start | None) -> None:
+    def _tell_plugins(self, content: dict[str, Any]) -> None:
+        for plugin in plugins_of(self._task):
+            plugin.on_init_from(self._task, content)
+
+    def _fill(
+        self, roots: Roots, empty: meta.MetaModules, seed: int, saved: Mapping[str, Any]
+    ) -> None:
         """Each source overwrites those before it."""
-        task, config, saved = self._task, self._task.config, start.saved if start else {}
+        task, config = self._task, self._task.config
         has_file = (saved and not saved.get("frozen")) or (config.init_from and config.init_strict)
         empty.allocate()
         for name in empty.lacking(in_files=["model"] if has_file else []):
@@ -71,7 +104,6 @@ class InitialWeights:
             empty.run(task.init_weights if name == "model" else own)
         empty.take_real_values()
         self._init_from(roots)
-        if start and start.checkpoint:  # Already, as an optimiser or an average may copy them.
-            path = start.checkpoint
-            load_into(task.model, complete(saved, path)["model"], str(path))
+        if saved:  # Already, as an optimiser or an average may copy them.
+            load_into(task.model, saved["model"], "the checkpoint")
         empty.check_filled()

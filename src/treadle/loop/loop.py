@@ -37,7 +37,8 @@ class Loop:
             self._do_what_is_due()  # Validate, on_epoch_end, log, save and on_checkpoint.
 
         result = self._checkpointer.finish()
-        hooks.call("on_fit_end")
+        with self._checkpointer.scored.protected_from("on_fit_end"):
+            hooks.call("on_fit_end")
         self._checkpointer.save_if_asked()
         return result
 
@@ -48,19 +49,20 @@ class Loop:
         if not control.anything_due():
             return
         run.checks.check_not_replaced()
+        if control.steps_taken <= 2 or not control.only_logs_are_due():
+            run.user.variables.note_changes(control.steps_taken)
         run.checks.check_rows(run.data.latest)
         if run.state.epoch_step:
             run.checks.check_modes()
 
         # After a signal only the checkpoint is made. The rest stays due, for the resumed run.
-        self._validate()
+        self._validate([name for name, trigger in control.validation.items() if trigger.due()])
         if control.epoch_end.due() and not control.signal:
-            if control.monitor.count_epoch(run.metrics, run.state):
-                run.step_schedulers("validation")
-            run.hooks.call("on_epoch_end")
-            control.epoch_end.done()
-        if control.stop_reason():  # The last step is validated, even if that was only just decided.
-            self._validate()
+            self._end_epoch()
+        owed = [name for name, trigger in control.validation.items() if control.is_due(trigger)]
+        if owed and not control.signal:
+            with checkpointer.scored.closing_validation():  # The last step is always validated.
+                self._validate(owed)
         if not control.pictures.never and control.is_due(control.pictures):
             run.evaluator.draw_training(run.data.latest)
             control.pictures.done()
@@ -71,10 +73,19 @@ class Loop:
             run.user.edits.check()
         checkpointer.leave_if_signalled()
 
-    def _validate(self) -> None:
+    def _end_epoch(self) -> None:
+        run = self._run
+        if run.control.monitor.count_epoch(run.metrics, run.state):
+            run.step_schedulers("validation")
+        if "on_epoch_end" in run.hooks:
+            with self._checkpointer.scored.protected_from("on_epoch_end"):
+                run.hooks.call("on_epoch_end")
+            run.user.variables.note_changes()
+        run.control.epoch_end.done()
+
+    def _validate(self, names: list[str]) -> None:
         run, control, sets = self._run, self._run.control, self._run.valid_sets
-        due = {name: sets[name] for name in sets if control.is_due(control.validation[name])}
-        if not due or control.signal:
+        if not (due := {name: sets[name] for name in names}) or control.signal:
             return
         # One that does not end is done again, so it must leave no trace. Weights are copied only
         # for on_valid_start, which may swap others in for on_valid_end to swap back.
@@ -92,6 +103,7 @@ class Loop:
         if control.count_validation(list(due), metrics) is not None and run.state.step:
             run.step_schedulers("validation")
         run.metrics.add(metrics)
+        run.user.variables.note_changes()
         control.sync()
 
     @waits_are_for("the logged metrics")

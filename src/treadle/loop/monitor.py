@@ -44,6 +44,7 @@ class Monitor:
         #: The best value of all, and the best that patience has accepted.
         self.best: float | None = None
         self._to_beat: float | None = None
+        self._best_batches: int | None = None
         #: Validations since the last one that patience accepted.
         self.waited = 0
         #: The main metric's name if steps log it, unless `on_valid_end` turns out to give it.
@@ -76,12 +77,24 @@ class Monitor:
                 log.warning("The default %s Set monitor to keep best checkpoints.", found)
 
     def rank(self, metrics: Mapping[str, float], step: int) -> None:
-        value = metrics.get(self.main or "", math.nan)
-        if self._beats(value, self.best, 0):
-            self.best = value
+        value, batches = metrics.get(self.main or "", math.nan), self._batches(self.main or "")
+        if math.isfinite(value) and (batches or math.inf) > (self._best_batches or math.inf):
+            self.best, self._to_beat, self.waited = None, None, 0  # They were of less of the set.
+        is_comparable = self.best is None or batches == self._best_batches
+        if is_comparable and self._beats(value, self.best, 0):
+            self.best, self._best_batches = value, batches
         for metric, watch in self._watches.items():
             if metric in metrics:
-                self.ledger.offer(metric, watch.mode, watch.top_k, step, metrics[metric])
+                score, batches = metrics[metric], self._batches(metric)
+                self.ledger.offer(metric, watch.mode, watch.top_k, step, score, batches)
+
+    def _batches(self, metric: str) -> int | None:
+        """How much of its set a metric is measured on. None for all of it."""
+        sets = self._config.validation.items() if metric != self.training_value else ()
+        owner = self.owner(metric)
+        return min(
+            (c.max_batches for n, c in sets if c.max_batches and owner in (n, None)), default=None
+        )
 
     def count(self, metrics: Mapping[str, float], sets: Collection[str]) -> float | None:
         """Count the main metric for patience and return it, if it comes from these sets."""
@@ -119,6 +132,7 @@ class Monitor:
             "modes": self.modes(),
             "best": self.best,
             "to_beat": self._to_beat,
+            "batches": self._best_batches,
             "waited": self.waited,
             "latest": self.latest,
             "by_validation": self.training_value is None,
@@ -139,6 +153,6 @@ class Monitor:
                 raise ConfigError(f"'mode' cannot change to {watch.mode} for {metric}. {afresh}")
             self.ledger.trim(metric, watch.top_k)
         self.best, self._to_beat, self.waited = state["best"], state["to_beat"], state["waited"]
-        self.latest = state["latest"]
+        self.latest, self._best_batches = state["latest"], state["batches"]
         if state["main"] == self.main and state["by_validation"]:
             self.training_value = None

@@ -74,6 +74,7 @@ class Run:
         }
         if self.ema:
             own |= {"ema": self.ema, "loop.ema_updates": Field(self.ema, "updates")}
+            own["loop.ema_warms_up"] = Field(self.ema, "warms_up")
         return Parts(own)
 
     def refresh(self) -> None:

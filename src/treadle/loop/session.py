@@ -3,14 +3,13 @@
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from treadle.checkpoint.folder import Start
 from treadle.checkpoint.remote import is_url
 from treadle.compute import precision
 from treadle.compute.strategy import Strategy
@@ -22,7 +21,7 @@ from treadle.data.transfer import Transfer
 from treadle.distributed.watchdog import waits_are_for
 from treadle.distributed.world import lay_out
 from treadle.errors import ConfigError
-from treadle.loop import cautions, checks
+from treadle.loop import checks
 from treadle.loop.evaluator import Evaluator
 from treadle.loop.hooks import Hooks, modules_of, plugins_of
 from treadle.loop.initial_weights import InitialWeights
@@ -38,6 +37,8 @@ from treadle.task import Task
 
 class Session:
     def __init__(self, task: Task) -> None:
+        #: What `torch.manual_seed` was given. A seed that the system chose has 64 bits.
+        self.torch_seed = torch.initial_seed() if torch.initial_seed() < 2**32 else None
         self.task, self.seed = task, draw_seed(task)
         self._device_option = task.config.device
         self.weights = InitialWeights(task)
@@ -50,10 +51,13 @@ class Session:
         #: Its folder, by the options that named it, which a `chdir` would make name another.
         self._folders: dict[tuple[str | None, str | None], Path] = {}
         self.ema: Ema | None = None
+        #: The steps that it had taken, if it raised.
+        self.failed_after = 0
 
         # The call in progress.
         self.run: Run | None = None
         self.evaluator: Evaluator | None = None
+        self.finish_saving: Callable[[], None] | None = None
 
     @property
     def run_dir(self) -> Path | None:
@@ -86,7 +90,12 @@ class Session:
         checks.check_task(task)
         self.seed = self.seed if config.seed is None else config.seed
         devices.keep_freed_host_memory()
-        of_this_call = [(self, "run"), (self, "evaluator"), (task.world, "data")]
+        of_this_call = [
+            (self, "run"),
+            (self, "evaluator"),
+            (self, "finish_saving"),
+            (task.world, "data"),
+        ]
         with (
             progress.messages(verbose=config.progress != "off"),
             Snapshot().generators(task.device).attributes(of_this_call).entries(vars(link)),
@@ -99,10 +108,12 @@ class Session:
             link.metrics = MetricLogger(task.state, task.world.data)
             yield stack
 
-    def place_modules(self, stack: ExitStack, start: Start | None = None) -> Strategy:
+    def place_modules(
+        self, stack: ExitStack, later: Callable[[], Mapping[str, Any]] | None = None
+    ) -> Strategy:
         """On the device or sharded, with their initial weights, and compiled if that is asked."""
         task, roots = self.task, modules_of(self.task)
-        with self.weights.loading(roots, self.seed, start) as fill:
+        with self.weights.loading(roots, self.seed, later) as fill:
             self.strategy = Strategy(
                 task.config, task.device, task.world, roots, task.parallelize, fill
             )
@@ -110,26 +121,19 @@ class Session:
         stack.enter_context(precision.fp32_transforms(task.device, task.config.precision))
         return self.strategy
 
-    @contextlib.contextmanager
-    def evaluating(self, loads_weights: bool = False) -> Iterator[Evaluator]:
-        """Within a fit, this is the fit's own evaluator."""
-        task, config = self.task, self.task.config
-        if self.evaluator is not None:
-            yield self.evaluator
-            return
-        with self.call() as stack:
-            if task.world.is_main and not (
-                self.weights.loaded or config.init_from or loads_weights
-            ):
-                cautions.warn_of_unloaded_run(config.run_dir, task.model)
-            strategy = self.place_modules(stack)
-            if self.ema and task.world.max([self.ema.outdated()])[0]:
-                self.ema = None  # Other weights were loaded since, and those are the ones meant.
-            hooks = Hooks(task, self.seed, sync=None)
-            self.evaluator = Evaluator(task, strategy, hooks, self.ema, self.seed)
-            task.scheduled.update(schedules.final_values(config.schedules) | task.scheduled)
-            self.prepare_plugins()
-            yield self.evaluator
+    def start_evaluating(
+        self, stack: ExitStack, content: Mapping[str, Any] | None, overtakes: bool
+    ) -> Evaluator:
+        """A call outside any fit. `content` is to be loaded, and `overtakes` init_from for good."""
+        task, own = self.task, stack.enter_context(self.call())
+        self.weights.loaded |= bool(overtakes and content and not content.get("frozen"))
+        strategy = self.place_modules(own, None if content is None else lambda: content)
+        if self.ema and task.world.max([self.weights.were_edited()])[0]:
+            self.ema = None  # Other weights were loaded since, and those are the ones meant.
+        hooks = Hooks(task, self.seed, sync=None)
+        self.evaluator = Evaluator(task, strategy, hooks, self.ema, self.seed)
+        task.scheduled.update(schedules.final_values(task.config.schedules) | task.scheduled)
+        return self.evaluator
 
     def open_train_reader(self) -> Reader:
         """A one-shot iterator cannot start again, so its reader lasts from one fit to the next."""

@@ -7,16 +7,21 @@ twice. So the parts that the checkpoint has are put back after a repeated hook.
 
 import contextlib
 import copy
+import logging
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from treadle.checkpoint import attributes, files
+from treadle.checkpoint import files
+from treadle.data.indexed import IndexedReader
+from treadle.errors import listing
 from treadle.loop.checkpointer import Checkpointer
 from treadle.loop.hooks import modules_of
 from treadle.loop.run import Run
 from treadle.optim.optimizers import BEFORE_EPOCHS
 from treadle.reporting.loggers import Loggers
 from treadle.system.snapshot import Snapshot
+
+log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
@@ -29,6 +34,7 @@ def fit_start(run: Run, checkpointer: Checkpointer) -> Iterator[None]:
     run.control.sync()
     if saved is not None:
         _return_to_epoch(run, saved)
+        checkpointer.refuse_if(_what_is_amiss(run, saved))
     checkpointer.save_start()
 
 
@@ -36,6 +42,7 @@ def fit_start(run: Run, checkpointer: Checkpointer) -> Iterator[None]:
 def first_start(run: Run) -> Iterator[None]:
     yield
     _follow_fit_start(run)
+    run.user.variables.forget_changes()
     run.user.extra.set_up_keys = list(run.state.extra)
     if run.ema:
         run.ema.on_weights_loaded()  # The hook may have set the initial weights.
@@ -46,6 +53,8 @@ def epoch_start(run: Run) -> Iterator[None]:
     """Surrounds `on_epoch_start`."""
     run.control.begin_epoch()
     yield
+    if "on_epoch_start" in run.hooks:
+        run.user.variables.forget_changes()
     run.checks.check_not_replaced()
     run.user.edits.check()
     run.checks.check_modes()
@@ -82,7 +91,10 @@ def _follow_loader(run: Run, keep_position: bool) -> None:
 
 def _before_repeating(run: Run, saved: Collection[str], epoch: int) -> Snapshot:
     """Takes the saved parts, and hides the groups that the hook for `epoch` will add again."""
-    snapshot = run.parts().only(saved).snapshot()
+    # Of the plain attributes, only those that the run has saved.
+    snapshot = (
+        run.parts().only(set(saved) - {"loop.variables"}).snapshot().state(run.user.variables)
+    )
     for optimizer in run.optimizers:
         optimizer.hide_groups_since(epoch)
     return snapshot
@@ -99,21 +111,54 @@ def _repeated_start(run: Run, saved: dict[str, Any]) -> Iterator[None]:
         run.state.extra.update(new)
         run.user.extra.set_up_keys += new
         _follow_fit_start(run)
-        # The hook may have made attributes, which only now can be given their state.
-        run.user.parts().load_state_dict({k: x for k, x in saved.items() if x is not None})
+        _load_attributes(run, saved)
     else:
         yield
-    if run.task.world.is_main:
-        held = [key for key in saved if key.startswith(files.ATTRIBUTE)]
-        attributes.report_mismatch(run.user.attributes(), held)
 
 
-def _return_to_epoch(run: Run, saved: Collection[str]) -> None:
-    if "on_epoch_start" in run.hooks and _epoch_set_up_matters(run):
+def _load_attributes(run: Run, saved: dict[str, Any]) -> None:
+    """A repeated hook may have made some, which only now can be given their state."""
+    run.user.parts().load_state_dict({key: x for key, x in saved.items() if x is not None})
+
+
+def _without_owner(run: Run, saved: dict[str, Any]) -> list[str]:
+    held = {
+        key
+        for key, state in saved.items()
+        if key.startswith(files.ATTRIBUTE) and _has_content(state)
+    }
+    return sorted(held - run.user.attributes().keys() - run.user.all_weights().names())
+
+
+def _has_content(state: Any) -> bool:
+    return state is not None and not (isinstance(state, dict) and not state)
+
+
+def _return_to_epoch(run: Run, saved: dict[str, Any]) -> None:
+    lacks_owner = bool(run.task.world.max([bool(_without_owner(run, saved))])[0])
+    repeats = "on_epoch_start" in run.hooks and (_epoch_set_up_matters(run) or lacks_owner)
+    if repeats := repeats and bool(run.control.epoch_start):
         _repeat_epoch_start(run, saved)
+        if lacks_owner:
+            _load_attributes(run, saved)
+    run.data.settle(repeats)
+    if run.task.world.is_main and (new := run.user.attributes().keys() - saved.keys()):
+        log.warning("The checkpoint has no state for %s, which starts anew.", listing(sorted(new)))
+
+
+def _what_is_amiss(run: Run, saved: dict[str, Any]) -> str | None:
+    """What shows only now that this is not the run which was saved."""
+    if lost := run.task.world.broadcast(_without_owner(run, saved)):
+        return (
+            f"its state for {listing(lost)} has no owner any more. If that was renamed, give it "
+            "its name back; and make it in __init__ or a starting hook"
+        )
     sets_up = "on_epoch_start" in run.hooks or "on_epoch_end" in run.hooks
-    if run.control.stop_reason() and not sets_up:
-        run.data.fingerprints.check_finished(run.data.reader)
+    is_stream = not isinstance(run.data.reader, IndexedReader)
+    is_unchecked = is_stream and run.control.stop_reason() and not sets_up
+    if is_unchecked and run.data.fingerprints.began_otherwise(run.data.reader):
+        return "it had other training data"
+    return None
 
 
 def _epoch_set_up_matters(run: Run) -> bool:

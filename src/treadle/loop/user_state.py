@@ -1,8 +1,9 @@
 """The state on the user's side, as parts: the model, attributes, `state.extra` and the config."""
 
+import contextlib
 import copy
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,8 @@ from treadle.checkpoint.state_dicts import load_into, module_state
 from treadle.checkpoint.torchmetrics import MetricCounts
 from treadle.compute.modules import Modules
 from treadle.config.edits import ConfigEdits
+from treadle.loop.hooks import overrides
+from treadle.loop.variables import Variables
 from treadle.optim.optimizers import OptimizerAdapter
 from treadle.state import State
 from treadle.system import trees
@@ -30,7 +33,7 @@ class UserState:
     ) -> None:
         self._task, self._modules, self._optimizers = task, modules, optimizers
         self.edits, self.extra = ConfigEdits(task.config), Extra(task.state, task.device)
-        self.flags = Flags(modules)
+        self.flags, self.variables = Flags(modules), Variables(task, modules)
 
     def parts(self, origin: str = "the checkpoint", weights: bool = True) -> Parts:
         """What a checkpoint holds. `origin` names it in errors."""
@@ -44,6 +47,7 @@ class UserState:
         after: dict[str, Part] = {
             **{key: Attribute(x) for key, x in objects if not isinstance(x, nn.Module)},
             "loop.flags": self.flags,
+            "loop.variables": self.variables,
             "torchmetrics": MetricCounts(self._modules, self._task.device, self._valid_metrics),
         }
         modules = self.saved_modules() if weights else {}
@@ -53,8 +57,42 @@ class UserState:
         """Those of private modules too, which no checkpoint holds."""
         found = attributes.find_modules(vars(self._task), self._task.callbacks)
         inner = set(self._task.model.modules())
-        private = {n: root for n, root in found.items() if n[0] == "_" and root not in inner}
+        private = {
+            files.ATTRIBUTE + n: root
+            for n, root in found.items()
+            if n[0] == "_" and root not in inner
+        }
         return self._weights(self.saved_modules() | private, origin)
+
+    def weights(self) -> Parts:
+        return self._weights(self.saved_modules(), "")
+
+    def scoring_parts(self, origin: str) -> Parts:
+        """The modules and stateful objects that a step may use."""
+        return self.all_weights(origin) | self._objects()
+
+    def _objects(self) -> Parts:
+        found = {k: x for k, x in self.attributes().items() if not k.startswith("self.callbacks.")}
+        return Parts(
+            {key: Attribute(x) for key, x in found.items() if not isinstance(x, nn.Module)}
+        )
+
+    def lend_values(self, saved: Mapping[str, Any], undo: Snapshot) -> None:
+        """A checkpoint's plain attributes and `state.extra`."""
+        extra = self.extra.placed(saved.get("extra", {}), saved.get("loop.extra_on_device", []))
+        self.variables.lend(saved.get("loop.variables", {}).get("values", {}), extra, undo)
+
+    @contextlib.contextmanager
+    def noting_writes(self, undo: Snapshot) -> Iterator[None]:
+        """Have `undo` take back what a validation's steps write to the state of training's steps.
+
+        What only an own `valid_step` writes is its own, as are the outputs that it collects.
+        """
+        is_train_step = not overrides(self._task, "valid_step")
+        objects = self._objects().snapshot() if is_train_step else Snapshot()
+        with self.variables.noting_writes(None if is_train_step else self.variables.by_steps, undo):
+            yield
+        objects.restore()
 
     def _weights(self, modules: Mapping[str, nn.Module], origin: str) -> Parts:
         def place(key: str) -> str:
@@ -70,9 +108,10 @@ class UserState:
         elsewhere = [
             x for one in self._optimizers for x in (one.raw, one.scheduler.raw, *one.members)
         ]
-        found = attributes.find_stateful(
-            vars(task), task.callbacks, [*elsewhere, *task.model.modules()]
-        )
+        elsewhere += task.model.modules()
+        optimised = {param for one in self._optimizers for param in one.params}
+        optimised -= set(task.model.parameters())
+        found = attributes.find_stateful(vars(task), task.callbacks, elsewhere, optimised)
         return {files.ATTRIBUTE + name: value for name, value in found.items()}
 
     def saved_modules(self) -> dict[str, nn.Module]:
@@ -171,8 +210,10 @@ class Extra:
         return self._state.extra
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        places, wanted = itertools.count(), self._to_device
-        placed = trees.map_tensors(
-            lambda t: t.to(self._device) if next(places) in wanted else t, state
+        trees.refill(self._state.extra, self.placed(state, self._to_device))
+
+    def placed(self, state: Mapping[Any, Any], on_device: Sequence[int]) -> Any:
+        places = itertools.count()
+        return trees.map_tensors(
+            lambda t: t.to(self._device) if next(places) in on_device else t, state
         )
-        trees.refill(self._state.extra, placed)

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from treadle.compute.modules import checksums
 from treadle.config.options import EmaConfig
-from treadle.distributed.collectives import as_real, checksum
+from treadle.distributed.collectives import as_real
 from treadle.distributed.stored import Omitted, realised
 from treadle.optim.spectral import fit_spectral_norms
 from treadle.system import torch_private
@@ -36,7 +37,8 @@ class Ema:
         self.updates = 0
         #: Whether a compiled step has made the move that `after_update` is about to count.
         self.has_moved = False
-        self._sealed: list[int] = []
+        #: What `warmup` is unless the config says. A run keeps the one that it began with.
+        self.warms_up = True
         self._restart()
 
     def on_weights_loaded(self) -> None:
@@ -133,7 +135,8 @@ class Ema:
         else:
             ramp = config.rampup * samples if config.rampup else config.half_life
             decay = 0.5 ** (batch / max(min(config.half_life, ramp), 1e-8))
-        if config.start > 0 if config.warmup is None else config.warmup:
+        usual = (self.warms_up and not config.rampup) or config.start > 0
+        if usual if config.warmup is None else config.warmup:
             decay = min(decay, (2 + self.updates) / (11 + self.updates))
         return decay
 
@@ -144,21 +147,15 @@ class Ema:
             live.copy_(average)
 
     def apply(self) -> Snapshot:
-        """Put the average into the module itself. The snapshot has the live weights."""
+        """Put the average into the module itself. The snapshot has the live weights.
+
+        What a hook writes to a buffer meanwhile stays, and becomes the average's value too.
+        """
         self._pairs()
-        live = Snapshot().tensors([(entry.module, entry.key) for entry in self._entries.values()])
+        entries = list(self._entries.values())
+        live = Snapshot().tensors([(entry.module, entry.key) for entry in entries])
         self.copy_back()
-        return live
-
-    def seal(self) -> None:
-        """Note the live weights that this average belongs with, when training ends."""
-        self._sealed = self._checksums()
-
-    def outdated(self) -> bool:
-        return self._sealed != self._checksums()
-
-    def _checksums(self) -> list[int]:
-        return [0 if live.is_meta else int(checksum(live)) for _, live, _ in self._pairs()]
+        return Snapshot().on_restore(_restore_keeping_writes, live, entries)
 
     def state_dict(self) -> dict[str, Tensor]:
         return dict(self.weights())
@@ -169,6 +166,19 @@ class Ema:
         for name, average in self._weights.items():
             if not isinstance(weights[name], Omitted):  # Its average is the weight itself.
                 local(average).copy_(local(realised(weights[name], average)))
+
+
+@torch.no_grad()
+def _restore_keeping_writes(live: Snapshot, entries: list[_Entry]) -> None:
+    buffers = [(e, getattr(e.module, e.key)) for e in entries if e.param is None]
+    buffers = [(e, now) for e, now in buffers if now is not None and now.shape == e.average.shape]
+    sums = checksums(x for e, now in buffers for x in (now, e.average.to(now.dtype)))
+    pairs = zip(buffers, sums[::2], sums[1::2], strict=False)
+    written = [(entry, now.clone()) for (entry, now), own, applied in pairs if own != applied]
+    live.restore()
+    for entry, values in written:
+        entry.average.copy_(values)
+        getattr(entry.module, entry.key).copy_(values)
 
 
 def _is_statistic(module: nn.Module, key: str) -> bool:

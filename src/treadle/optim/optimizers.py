@@ -162,6 +162,16 @@ class OptimizerAdapter:
         held = {n: x for n, x in vars(self.raw).items() if isinstance(x, torch.optim.Optimizer)}
         return {n: x for n, x in held.items() if n[0] != "_" and x.state is not self.raw.state}
 
+    def _unowned(self) -> dict[str, Tensor]:
+        """The parameters that are in no module of the trainer, and so are saved here."""
+        groups = enumerate(zip(self.names, self.raw.param_groups, strict=False))
+        return {
+            f"{index} {name}": param
+            for index, (names, group) in groups
+            for name, param in zip(names, group["params"], strict=False)
+            if name.startswith("#")
+        }
+
     def dtypes(self) -> list[str]:
         return sorted({str(param.dtype) for param in self.params})
 
@@ -171,6 +181,7 @@ class OptimizerAdapter:
         return {
             "wrapped": wrapped,
             "added": self.added,
+            "unowned": {name: param.detach() for name, param in self._unowned().items()},
             "class": kind_of(self.raw),
             "optimizer": state | {"param_groups": plain(state["param_groups"])},
             "names": self.names,
@@ -185,6 +196,9 @@ class OptimizerAdapter:
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """A checkpoint's must have been through `resuming` first."""
         self.regroup(saved)
+        for name, param in self._unowned().items():
+            if name in saved["unowned"]:
+                param.detach().copy_(saved["unowned"][name])
         self._load_optimizer(saved)
         if saved["dtypes"] == self.dtypes():  # If not, the model was converted on purpose.
             self._undo_casts(saved["optimizer"]["state"])

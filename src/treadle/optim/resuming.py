@@ -77,12 +77,12 @@ def reconcile(
 
     before, now = saved["initial_scheduler"] or {}, scheduler.initial or {}
     # Versions of torch differ in which keys there are.
-    edited = {k: v for k, v in now.items() if k in before and _text(v) != _text(before[k])}
+    edited = {k: v for k, v in now.items() if k in before and as_text(v) != as_text(before[k])}
     if optimizer.added and isinstance(saved["scheduler"], dict):  # Their lists have grown since.
         edited = {k: v for k, v in edited.items() if not isinstance(v, list)}
     same_kind = str(scheduler) == saved["scheduler_class"]
     # A function of the user's is in no state, and may go by `total_steps`.
-    may_differ = length_changed and "lr_lambdas" in _text(now)
+    may_differ = length_changed and "lr_lambdas" in as_text(now)
     may_differ |= moved and scheduler.frequency == "step"
     unchanged = same_kind and not (edited or rate_changed)
     if may_differ or not (unchanged or (same_kind and scheduler.on_plateau)):
@@ -99,6 +99,6 @@ def reconcile(
     return list(dict.fromkeys(changes))
 
 
-def _text(value: Any) -> str:
+def as_text(value: Any) -> str:
     """For comparing. A tensor's own text names its device, and a checkpoint's are on the CPU."""
     return repr(map_tensors(Tensor.tolist, value))

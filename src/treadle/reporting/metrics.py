@@ -38,7 +38,8 @@ class MetricLogger:
         self._speed: Speed | None = None
         self._counts_tokens = False
         self._samples = self._tokens = self._busy = self._waiting = 0.0
-        self._row: dict[str, float] = {}
+        #: This step's, until it is flushed.
+        self.row: dict[str, float] = {}
         #: The history, with a line of JSON for each logged step.
         self.rows: list[str] = []
         self._last_step = -1
@@ -95,7 +96,7 @@ class MetricLogger:
 
     def add(self, metrics: Mapping[str, float]) -> None:
         """To this step's row."""
-        self._row.update(metrics)
+        self.row.update(metrics)
         self.latest.update(metrics)
 
     def add_training(self, settings: Mapping[str, float], device: torch.device) -> None:
@@ -113,9 +114,9 @@ class MetricLogger:
         self.add({f"train/{name}": value for name, value in own.items()})
 
     def flush(self) -> None:
-        if not self._row:
+        if not self.row:
             return
-        step, row, self._row = self._state.step, self._row, {}
+        step, row, self.row = self._state.step, self.row, {}
         earlier = json.loads(self.rows.pop()) if step == self._last_step else {"step": step}
         self.rows.append(json.dumps(earlier | row))
         self._last_step = step
@@ -125,8 +126,8 @@ class MetricLogger:
     def history(self) -> list[dict[str, float]]:
         return [json.loads(line) for line in self.rows]
 
-    def restore(self, latest: dict[str, float], rows: list[str]) -> None:
-        self.latest, self.rows, self._row = latest, rows, {}
+    def restore(self, latest: dict[str, float], rows: list[str], row: dict[str, float]) -> None:
+        self.latest, self.rows, self.row = latest, rows, row
         self._last_step = json.loads(self.rows[-1])["step"] if self.rows else -1
 
 

@@ -197,6 +197,16 @@ def buffer_names(module: Any) -> list[str]:
         return [name for name, _ in module.named_buffers(recurse=False) if name in saved]
 
 
+def transient_buffers(attributes: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """Those that a state dict leaves out, from the `vars` of their module."""
+    names = attributes.get("_non_persistent_buffers_set", ())
+    return [(name, attributes["_buffers"].get(name)) for name in names]
+
+
+def forward_pre_hooks(module: Any) -> list[Any]:
+    return list(getattr(module, "_forward_pre_hooks", {}).values())
+
+
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 
 

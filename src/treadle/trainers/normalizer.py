@@ -1,7 +1,7 @@
 """Per-channel Gaussian statistics of a batch's fields."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ class Normalizer(nn.Module):
         for key in keys:
             for name in self._names(key):
                 self.register_buffer(name, torch.empty(0))
+        self.register_load_state_dict_pre_hook(_take_saved_fields)  # type: ignore[no-untyped-call]
 
     @staticmethod
     def _names(key: str) -> tuple[str, str]:
@@ -58,16 +59,25 @@ class Normalizer(nn.Module):
         return mean.view(shape), std.view(shape)
 
     def encode(self, key: str, field: Tensor) -> Tensor:
-        if key not in self.keys:
+        if not hasattr(self, self._names(key)[0]):
             return field
         mean, std = self._statistics(key, field)
         return (field.to(torch.promote_types(field.dtype, mean.dtype)) - mean) / std
 
     def decode(self, key: str, field: Tensor) -> Tensor:
-        if key not in self.keys:
+        if not hasattr(self, self._names(key)[0]):
             return field
         mean, std = self._statistics(key, field)
         return field * std + mean
+
+
+def _take_saved_fields(
+    normalizer: Normalizer, state: Mapping[str, Tensor], prefix: str, *_: Any
+) -> None:
+    """Without keys of its own, it normalises whatever the weights were trained with."""
+    for name, saved in state.items() if not normalizer.keys else ():
+        if name.startswith(prefix) and not hasattr(normalizer, name.removeprefix(prefix)):
+            normalizer.register_buffer(name.removeprefix(prefix), saved.clone())
 
 
 class _Moments(NamedTuple):

@@ -1,7 +1,6 @@
 """Neural operators and other surrogates of PDEs."""
 
 import importlib.util
-import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from treadle.checkpoint.files import ATTRIBUTE
 from treadle.checkpoint.finding import saved_modules
+from treadle.checkpoint.state_dicts import load_into
 from treadle.compute.calling import (
     Signatures,
     check_loss,
@@ -30,8 +30,6 @@ from treadle.trainer import Trainer
 from treadle.trainers.normalizer import Normalizer
 from treadle.trainers.options import OperatorConfig
 from treadle.trainers.surrogate import Surrogate
-
-log = logging.getLogger(__name__)
 
 
 class OperatorTrainer(Trainer):
@@ -158,13 +156,21 @@ class _OperatorPlugin(Plugin[OperatorTrainer]):
 
     def on_init_from(self, trainer: OperatorTrainer, checkpoint: dict[str, Any]) -> None:
         """The weights expect their own statistics, whatever the new data's are."""
-        source = trainer.config.init_from
-        if "processor" in saved_modules(checkpoint) and trainer.processor is None:
-            log.warning("%s was trained with a processor, but this trainer has none.", source)
-        theirs, ours = checkpoint.get("config", {}).get("normalize", []), trainer.config.normalize
-        if set(theirs) != set(ours):
-            log.warning("normalize is %s, but %s was saved with %s.", ours, source, theirs)
-        trainer.normalizer.adopt(checkpoint.pop(f"{ATTRIBUTE}normalizer", {}))
+        if "processor" in saved_modules(checkpoint):
+            if isinstance(trainer.processor, nn.Module):
+                saved = checkpoint[f"{ATTRIBUTE}processor"]
+                load_into(
+                    trainer.processor, saved, "the saved processor", trainer.config.init_strict
+                )
+            elif trainer.processor is None and trainer.config.init_strict:
+                raise ConfigError(
+                    "these weights were trained with a processor, but this trainer has none. Pass "
+                    "one like it, or set init_strict: false to do without."
+                )
+        normalizer, saved = trainer.normalizer, checkpoint.get(f"{ATTRIBUTE}normalizer", {})
+        for name, statistic in saved.items():
+            if hasattr(normalizer, name) or not normalizer.keys:
+                normalizer.register_buffer(name, statistic.to(trainer.device, copy=True))
 
     def prepare(self, trainer: OperatorTrainer, batches: Iterable[tuple[int, Any]]) -> None:
         normalizer, config = trainer.normalizer, trainer.config
