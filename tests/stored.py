@@ -82,6 +82,8 @@ class Hooked(Regression):
         self.log("seen", self.state.extra["seen"])
         return super().train_step(batch) * self.gain.value * self.config.extra.get("weight", 1)
 
+    valid_step = Regression.train_step
+
 
 def hooked(**config):
     config |= {"optimizer": None, "scheduler": {"class": "StepLR", "step_size": 4}}

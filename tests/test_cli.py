@@ -37,8 +37,8 @@ def test_plot_overlays_runs_with_or_without_jsonl(result):
 def test_export(result):
     saved = newest("run")
     assert (
-        main(["export", "run", "best.pt"])
-        == main(["export", "run", "ema.safetensors", "--ema"])
+        main(["export", "run", "best.pt", "--no-ema"])
+        == main(["export", "run", "ema.safetensors"])
         == 0
     )
     assert distance(torch.load("best.pt", weights_only=True), saved["model"]) == 0
@@ -52,7 +52,7 @@ def test_export_says_what_it_took_and_what_it_left(capsys):
     trainer.fit()
     assert main(["export", "run", "out.pt"]) == 0
     said = capsys.readouterr().out
-    assert "of step 10" in said and "--ema" in said and "Left out: teacher" in said
+    assert "of step 10 from the EMA" in said and "Left out: teacher" in said
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from tests.support import Augmented, Regression, flat, hook, loader, make, mlp, 
 from tests.trainers.test_gan import gan, pairs
 from tests.trainers.test_operator import fields, operator
 
+STEADY = {"warmup": False}
 PINNED = Path(__file__).parent / "fixtures/pinned-runs.json"
 EVERY_RUN = {"seed": 3, "log_every": "2 steps", "run_dir": "run"}
 
@@ -101,7 +102,12 @@ def spoil_step_3(trainer):
 
 def two_networks(**config):
     config |= {"r1_gamma": 2, "r1_every": 2, "path_length": 1, "path_length_every": 2}
-    config |= {"ema": {"decay": 0.7}, "d_steps": 2, "optimizer": {"lr": 0.01}, "max_epochs": 3}
+    config |= {
+        "ema": {"decay": 0.7} | STEADY,
+        "d_steps": 2,
+        "optimizer": {"lr": 0.01},
+        "max_epochs": 3,
+    }
 
     def evaluate(generator, batches):
         return {"spread": sum(generator(torch.randn_like(z)).std() for _, z in batches)}
@@ -119,7 +125,9 @@ RUNS = {
         grad_clip=0.2,
         max_epochs=3,
     ),
-    "ema": lambda: noisy(ema={"decay": 0.8, "copy_back_every": "7 steps", "buffers": "average"}),
+    "ema": lambda: noisy(
+        ema={"decay": 0.8, "copy_back_every": "7 steps", "buffers": "average"} | STEADY
+    ),
     "schedules": lambda: noisy(
         optimizer={"class": "SGD", "lr": 0.1, "momentum": 0.9},
         schedules={"lr": {"warmup": "3 steps"}, "momentum": {"decay": "linear"}},
@@ -145,7 +153,7 @@ RUNS = {
 
 def on_two_ranks(strategy):
     options = strategy_options(strategy) | {"accumulate": 2, "grad_clip": 0.5, "max_epochs": 3}
-    return outcome(noisy(ema={"decay": 0.8}, run_dir=strategy, **options))
+    return outcome(noisy(ema={"decay": 0.8} | STEADY, run_dir=strategy, **options))
 
 
 def gan_on_two_ranks():

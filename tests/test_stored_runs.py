@@ -91,6 +91,8 @@ def test_stored_run_ends_like_an_unbroken_one(fixture, build, caplog):
     warned = [record.message for record in caplog.records if record.levelno >= logging.WARNING]
     assert len(warned) == 1 and "max_steps: 7 -> 12" in warned[0] and "optimiser" not in warned[0]
     unbroken = build(run_dir="new", max_steps=12, seed=0)
+    if unbroken.config.ema:
+        unbroken.config.ema.warmup = False  # The default that the run was stored under.
     unbroken.fit()
     assert distance(trainer.model, unbroken.model) < 1e-9 < distance(began["model"], trainer.model)
     if trainer.config.ema:

@@ -16,18 +16,17 @@ def test_sound_trainer_passes_even_with_dropout():
     assert report and report.resume_exact and report.split_exact
 
 
-def test_counter_in_a_plain_attribute_is_named():
+def test_counter_in_a_private_attribute_is_named():
     class Counting(Regression):
-        calls = 0
+        _calls = 0
 
         def train_step(self, batch):
-            self.calls += 1
-            return super().train_step(batch) * self.calls
+            self._calls += 1
+            return super().train_step(batch) * self._calls
 
     report = check_trainer(lambda: make(Counting))
-    assert (
-        not report and report.resume_differences[0] == "self.calls" and "self.calls" in str(report)
-    )
+    assert not report and report.resume_differences[0] == "self._calls"
+    assert "self._calls" in str(report)
 
 
 def test_private_module_that_changes_is_named():

@@ -31,8 +31,9 @@ def test_what_never_trained_is_left_out_and_the_run_resumes_exactly(capsys):
         load_weights(wanted := mlp(), "plain", "last", ema)
         assert distance(got, wanted) == 0
     assert distance(trainer.model, plain.model) == 0
-    assert main(["export", "run", "adapter.pt"]) == 0 and len(torch.load("adapter.pt")) == 3
-    assert "1 frozen" in capsys.readouterr().out
+    assert main(["export", "run", "adapter.pt"]) == 1 and "1 frozen" in capsys.readouterr().err
+    assert main(["export", "run", "adapter.pt", "--partial"]) == 0
+    assert len(torch.load("adapter.pt")) == 3
 
 
 def test_another_base_is_refused_by_name_unless_init_from_brings_the_right_one():
@@ -55,5 +56,5 @@ def test_a_checksum_from_ranks_holds_on_one_process(tmp_path):
         2, {s: (on_ranks, s) for s in STRATEGIES}, tmp_path
     ).items():
         assert list(newest(strategy)["frozen"]["model"]) == ["0.weight", "0.bias"]
-        load_weights(model := mlp(), strategy)
+        load_weights(model := mlp(), strategy, ema=False)
         assert distance(model, got) == 0

@@ -106,10 +106,11 @@ def test_any_url_of_fsspecs_will_do(prefix, url):
 def test_everything_that_reads_a_run_takes_a_url(url, capsys):
     (trainer := job(url, keep_last="all", loggers=[])).fit()
     treadle.load_weights(model := mlp(1, noisy=True), url, "last")
-    assert distance(model, trainer.model) == 0
+    with trainer.eval_weights():
+        assert distance(model, trainer.model) == 0
     last = f"{url}/checkpoints/step-00000010.pt"
     (taught := make(model=mlp(2, noisy=True), init_from=last)).validate(loader())
-    assert distance(taught.model, trainer.model) == 0
+    assert distance(taught.model, model) == 0
     branch = job("branch", resume=f"{url}/checkpoints/step-00000004.pt")
     assert len(branch.fit().history) == 10 and distance(branch.model, trainer.model) == 0
     assert main(["show", url]) == main(["plot", url]) == main(["export", url, f"{url}/w.pt"]) == 0

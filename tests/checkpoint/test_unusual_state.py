@@ -66,7 +66,7 @@ def test_optimiser_state_keeps_its_own_dtype(optimizer, dtype):
 def test_optimiser_state_follows_a_converted_model():
     make(run_dir="run", max_steps=2).fit()
     narrow = {"model": mlp(dtype=torch.float32), "train": loader(dtype=torch.float32)}
-    make(run_dir="run", max_steps=4, **narrow).fit()
+    make(run_dir="run", resume="run", max_steps=4, **narrow).fit()
     moments = newest("run")["optimizers"]["train"]["optimizer"]["state"][0]
     assert moments["exp_avg"].dtype == torch.float32
 

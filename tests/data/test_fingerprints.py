@@ -1,4 +1,4 @@
-"""A resume is exact, or says that the data differ; and what else keeps it exact."""
+"""A resume is exact, or refuses other data; and what else keeps it exact."""
 
 import io
 import logging
@@ -20,6 +20,7 @@ from torch.utils.data import (
 
 from tests.distributed.ranks import run_cases
 from tests.support import Augmented, Regression, distance, hook, loader, make, mlp, points
+from treadle import ConfigError
 
 
 class Hidden(Augmented):
@@ -51,17 +52,21 @@ DATA = {
 
 @pytest.mark.parametrize("kind", DATA)
 @pytest.mark.parametrize("limits", [(7, 9), (10, 10)], ids=["continued", "finished"])
-@pytest.mark.parametrize("other", [False, True])
-def test_resume_says_so_if_and_only_if_the_data_differ(kind, limits, other, caplog):
-    for steps, variant in zip(limits, (0, int(other)), strict=True):
-        make(train=DATA[kind](variant), max_steps=steps, run_dir="run").fit()
-    assert caplog.text.count("the data differ") == other
+def test_other_data_are_refused_and_the_same_are_not(kind, limits):
+    def run(variant, steps, **options):
+        return make(train=DATA[kind](variant), max_steps=steps, run_dir="run", **options).fit()
+
+    run(0, limits[0])
+    with pytest.raises(ConfigError, match="other training data"):
+        run(1, limits[1])
+    assert run(0, limits[1]).steps == limits[1]
+    assert run(1, 12, resume="run").steps == 12
 
 
-def test_another_batch_size_is_not_other_data(caplog):
+def test_another_batch_size_is_not_other_data():
     for steps, size in ((3, 4), (6, 3)):
-        make(train=DataLoader(Augmented(), size), max_steps=steps, run_dir="run").fit()
-    assert "data differ" not in caplog.text
+        result = make(train=DataLoader(Augmented(), size), max_steps=steps, run_dir="run").fit()
+    assert result.steps == 6
 
 
 def told(own_half):

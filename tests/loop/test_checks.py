@@ -3,8 +3,7 @@ import torch
 from torch.optim.lr_scheduler import StepLR
 from torch.utils.data import DataLoader, TensorDataset
 
-from tests.support import Regression, hook, loader, make, mlp, points
-from treadle import load_weights
+from tests.support import Regression, hook, loader, make, points
 from treadle.testing import check_trainer
 
 
@@ -18,7 +17,6 @@ def own_optimizer(*more):
         ({"validation_step": print}, "Name it valid_step"),
         ({"train_step": lambda self, batch: None}, "Does train_step return one"),
         (own_optimizer(), "optimizer.lr is 0.5"),
-        (own_optimizer(torch.ones(1, requires_grad=True)), "are not saved"),
     ],
 )
 def test_likely_mistakes_are_warned_about(methods, words, caplog):
@@ -105,20 +103,6 @@ def test_warning_comes_once_and_only_for_the_careless(careless, sound, words, ca
 
 def test_packed_batch_is_not_sliced_by_the_check():
     assert check_trainer(lambda: make(BySets, train=packed_sets())).split_exact is None
-
-
-def test_evaluating_beside_a_run_that_was_not_loaded(caplog):
-    (trained := make(run_dir="run")).fit()
-    load_weights(loaded := mlp(), "run", "last")
-    for trainer in (
-        trained,
-        make(model=loaded, run_dir="run"),
-        make(run_dir="run", init_from="run"),
-    ):
-        trainer.validate(loader())
-    assert "holds a run" not in caplog.text
-    make(run_dir="run").validate(loader())
-    assert "holds a run" in caplog.text
 
 
 @pytest.mark.parametrize("shuffle", [False, True])

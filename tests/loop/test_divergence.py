@@ -104,7 +104,7 @@ def rewinding(data, **options):
     [([10, 11], range(8, 12)), ([2, 3], range(4)), ([10, 11, 12, 13], range(8, 14))],
 )
 def test_rewind_ends_like_a_run_that_never_had_that_data(bad, passed_over, caplog):
-    result = (rewound := rewinding(spoilt(bad))).fit()
+    result = (rewound := rewinding(spoilt(bad), max_steps=30 - len(passed_over))).fit()
     (clean := rewinding(spoilt([], passed_over), run_dir="clean")).fit()
     assert distance(rewound.model, clean.model) == 0 and rows("run") == rows("clean")
     assert distance(newest("run")["ema"], newest("clean")["ema"]) == 0
@@ -160,7 +160,7 @@ def test_rewind_needs_a_checkpoint_and_is_not_the_default():
 def on_ranks(strategy):
     """Only rank 1 gets the bad batches, in steps 5 and 6."""
     logging.disable()
-    options = strategy_options(strategy) | {"model": None, "resume": False}
+    options = strategy_options(strategy) | {"model": None, "resume": False, "max_steps": 12}
     trainers = [
         rewinding(data, run_dir=f"{strategy}-{index}", **options | {"model": mlp()})
         for index, data in enumerate([spoilt([11, 13]), spoilt([], range(8, 14))])

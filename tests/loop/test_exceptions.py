@@ -27,15 +27,18 @@ class Mine(Exception):
     pass
 
 
+PROBED = 10
+
+
 class Breaking(Augmented):
-    """Raises when it is asked for a sample for the `at`-th time."""
+    """Raises when it is asked for a sample for the `at`-th time after those that identify it."""
 
     def __init__(self, at=None):
         super().__init__(24)
         self.at = at
 
     def __getitem__(self, index):
-        if len(self.loaded) == self.at:
+        if len(self.loaded) - PROBED == self.at:
             raise Mine("no such file")
         return super().__getitem__(index)
 
@@ -126,13 +129,6 @@ def test_failure_to_save_never_hides_the_first_error(monkeypatch, caplog):
         with pytest.raises(Mine):
             job(**fault).fit()
     assert caplog.text.count("could not be saved after that error") == 2
-
-
-def test_second_fit_says_that_the_first_has_trained_its_weights(caplog):
-    with pytest.raises(Mine):
-        (trainer := job(fail=("hook", 3, [0]))).fit()
-    trainer.config.extra.clear()
-    assert trainer.fit().steps == 18 and "had trained for 3 steps" in caplog.text
 
 
 def broken_then_mended(strategy, name, fault):

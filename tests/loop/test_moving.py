@@ -91,7 +91,7 @@ def test_cooldown_branches_onto_new_data_from_their_start(limit, cooldown, caplo
     options = {"resume": "run", "schedules": {"lr": {"cooldown": cooldown, "decay": "linear"}}}
     found = rates(note, train=new, run_dir="branch", **limit | options)
     assert found == pytest.approx([1, 0.8, 0.6, 0.4, 0.2]) and seen == list(range(20))
-    assert "the data differ" in caplog.text
+    assert "the data of train_loader" in caplog.text
 
 
 def test_function_of_the_total_steps_follows_a_raised_limit():

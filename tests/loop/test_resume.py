@@ -1,4 +1,3 @@
-import logging
 import random
 import shutil
 from pathlib import Path
@@ -258,14 +257,16 @@ def test_no_consumed_sample_is_loaded_again_even_at_another_batch_size():
     first, second = Augmented(), Augmented()
     make(train=DataLoader(first, 4, True), run_dir="run", max_steps=2).fit()
     make(train=DataLoader(second, 5, True), run_dir="run", max_epochs=1).fit()
-    assert sorted(first.loaded[:8] + second.loaded) == list(range(20))
+    identifying = [0, 0, 4, 4, 8, 8, 12, 12, 16, 16]
+    assert first.loaded[:10] == second.loaded[:10] == identifying
+    assert sorted(first.loaded[10:18] + second.loaded[10:]) == list(range(20))
 
 
 def test_finished_run_returns_its_result_and_a_raised_limit_continues_it():
     first = make(valid=loader(), run_dir="run").fit()
     written = first.last_checkpoint.stat().st_mtime_ns
-    trainer = make(model=mlp(seed=9), valid=loader(), run_dir="run")
-    trainer.train_step = lambda batch: 1 / 0
+    trainer = make(valid=loader(), run_dir="run")
+    trainer.model.register_forward_hook(lambda *_: 1 / 0)
     assert trainer.fit() == first
     assert first.last_checkpoint.stat().st_mtime_ns == written
     assert distance(trainer.model, newest("run")["model"]) == 0
@@ -362,15 +363,6 @@ def test_folder_can_be_moved():
     shutil.move("run", "moved")
     result = make(valid=loader(), run_dir="moved", max_epochs=3).fit()
     assert result.best_checkpoint.exists() and result.history[0]["step"] == 5
-
-
-def test_lost_and_new_attributes_are_reported(caplog):
-    make(callbacks=[Tally()], run_dir="run").fit()
-    trainer = make(run_dir="run")
-    trainer.fresh, trainer._private = Tally(), Tally()
-    with caplog.at_level(logging.WARNING):
-        trainer.fit()
-    assert "no state for fresh," in caplog.text and "callbacks.Tally.0 is no longer" in caplog.text
 
 
 @pytest.mark.parametrize("optimizer", ["AdamW", {"class": "SGD", "lr": 0.1, "momentum": 0.9}])

@@ -19,13 +19,13 @@ class Complex(nn.Module):
 @pytest.mark.parametrize(
     ("options", "decay"),
     [
-        ({"decay": 0.9}, lambda n: 0.9),
-        ({"half_life": 10}, lambda n: 0.5 ** (4 / 10)),
+        ({"decay": 0.9, "warmup": False}, lambda n: 0.9),
+        ({"half_life": 10, "warmup": False}, lambda n: 0.5 ** (4 / 10)),
         ({"half_life": 10, "rampup": 0.5}, lambda n: 0.5 ** (4 / min(10, 0.5 * 4 * n))),
-        ({"decay": 0.4, "warmup": True}, lambda n: min(0.4, (1 + n) / (10 + n))),
+        ({"decay": 0.4}, lambda n: min(0.4, (1 + n) / (10 + n))),
         ({"decay": 0.9, "start": 3}, lambda n: 0 if n <= 3 else (n - 2) / (n + 7)),
-        ({"decay": 0.9, "every": 2}, lambda n: 1 if n % 2 else 0.81),
-        ({"decay": 0.9, "buffers": "average"}, lambda n: 0.9),
+        ({"decay": 0.9, "every": 2, "warmup": False}, lambda n: 1 if n % 2 else 0.81),
+        ({"decay": 0.9, "buffers": "average", "warmup": False}, lambda n: 0.9),
     ],
 )
 def test_average_follows_its_formula(options, decay):

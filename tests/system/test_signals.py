@@ -178,7 +178,10 @@ def test_signal_ends_the_wait_for_a_stuck_loader(workers):
         return final_state(run_dir)
 
     with pytest.raises(SystemExit):
-        run("run", 12)
+        run("run", 13)
+    assert checkpoints("run") == [3]
+    with pytest.raises(SystemExit):
+        run("run", 0)  # One of the samples that identify the data.
     assert checkpoints("run") == [3]
     assert_identical(run("run"), run("whole"))
 

@@ -102,17 +102,16 @@ def test_normalize_fits_statistics_and_reports_physical_units():
 
 
 @pytest.mark.parametrize("keys", [[], ["x"], ["y", "x"]])
-def test_init_from_brings_its_statistics_and_points_out_other_keys(keys, caplog):
+def test_init_from_brings_its_statistics(keys):
     trained, result = normalised()
     config = {"normalize": keys, "init_from": result.last_checkpoint}
     (tuned := operator(train=fields(count=5), config=config)).fit()
-    assert ("was saved with ['x', 'y']" in caplog.text) == (len(keys) < 2)
-    assert "differs" not in caplog.text
+    assert len(tuned.normalizer.state_dict()) == 2 * (len(keys) or 2)
     for name, value in tuned.normalizer.state_dict().items():
         assert torch.equal(value, trained.normalizer.get_buffer(name))
 
 
-def test_unfitted_processor_is_filled_from_a_checkpoint_and_a_missing_one_is_pointed_out(caplog):
+def test_unfitted_processor_is_filled_from_a_checkpoint_and_a_missing_one_is_refused():
     from neuralop.data.transforms.data_processors import DefaultDataProcessor
     from neuralop.data.transforms.normalizers import UnitGaussianNormalizer
 
@@ -123,9 +122,12 @@ def test_unfitted_processor_is_filled_from_a_checkpoint_and_a_missing_one_is_poi
     config = {"init_from": trained.fit().last_checkpoint}
     load_weights(blank := processor(), config["init_from"], part="processor")
     served = operator(config=config, processor=blank).predict(fields())
-    assert torch.equal(served, trained.predict(fields())) and "processor" not in caplog.text
-    operator(config=config).predict(fields())
-    assert "was trained with a processor" in caplog.text
+    assert torch.equal(served, trained.predict(fields()))
+    with pytest.raises(ConfigError, match="trained with a processor"):
+        operator(config=config).predict(fields())
+    assert not torch.equal(
+        served, operator(config=config | {"init_strict": False}).predict(fields())
+    )
 
 
 def test_processor_sees_physical_units_in_training_too():

@@ -75,6 +75,13 @@ def decode(saved: Any, live: Any, device: torch.device) -> Any:
     if kind == "tensor":
         on_cpu, requires_grad = detail
         tensor = content.to("cpu" if on_cpu else device, copy=True)
+        if (
+            type(live) is Tensor
+            and _is_array(live)
+            and _form(live) == _form(tensor)
+            and torch.equal(live, tensor)
+        ):
+            return live  # It may be a buffer, or lie in `state.extra` too.
         # A view may be of the data, or of a weight.
         owns_memory = type(live) is Tensor and live._base is None and not live.is_inference()
         if owns_memory and live.is_leaf and _form(live) == _form(tensor) and live.requires_grad:

@@ -18,7 +18,7 @@ from treadle.data.fingerprints import digest
 from treadle.data.indexed import IndexedReader
 from treadle.data.order import epoch_listeners, length_of, nested_datasets, nested_samplers
 from treadle.data.readers import Reader, start_workers
-from treadle.system import seeding, torch_private, trees
+from treadle.system import seeding, signals, torch_private, trees
 from treadle.system.snapshot import Snapshot
 
 #: By name: a digest, or one for each of a few samples.
@@ -83,7 +83,10 @@ def sample_digests(reader: Reader) -> Digests:
     if not isinstance(reader, IndexedReader) or is_stored or changes or not length_of(dataset):
         return {}
     # Loading may need what a hook has yet to set up. If it is broken, training will say so.
-    with contextlib.suppress(Exception), Snapshot().generators(torch.device("cpu")):
+    with (
+        contextlib.suppress(Exception, signals.Interrupted),
+        Snapshot().generators(torch.device("cpu")),
+    ):
         loads = _load_twice(reader.loader)
         return {
             f"field {n}": [first[n] for first, _ in loads]
@@ -109,14 +112,14 @@ def _load_twice(loader: DataLoader[Any]) -> list[Any]:
     size = length_of(loader.dataset) or 0
     indices, probe = range(0, size, 1 + size // _SAMPLES), _Probe(loader.dataset)
     if not loader.num_workers:
-        return [probe[index] for index in indices]
+        return list(signals.until_signalled(map(probe.__getitem__, indices)))
     # Not here, where a dataset might open a file that its forked workers would then share.
     kept = ("worker_init_fn", "multiprocessing_context", "timeout")
     options = {name: getattr(loader, name) for name in kept}
     pool = DataLoader(probe, None, sampler=indices, num_workers=1, **options)
     iterator = start_workers(pool, dataset=loader.dataset)
     try:
-        return list(iterator)
+        return list(signals.until_signalled(iterator))
     finally:
         torch_private.stop_workers(pool, iterator, at_once=True)
 

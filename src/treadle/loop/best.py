@@ -13,27 +13,29 @@ from treadle.system.snapshot import Snapshot
 
 
 class ScoredState:
-    """A best checkpoint has the weights that were scored. Any others of its step get a new name.
+    """A best checkpoint has the weights that were scored. Any others of its step get a new name."""
 
-    `save` makes sure that the present step has a checkpoint.
-    """
-
-    def __init__(self, run: Run, save: Callable[[], None]) -> None:
-        self._run, self._save, self._ledger = run, save, run.control.monitor.ledger
+    def __init__(self, run: Run, save: Callable[[], None], is_saved: Callable[[], bool]) -> None:
+        self._run, self._ledger = run, run.control.monitor.ledger
+        self._save, self._is_saved = save, is_saved
         #: Parts that a closing validation has changed, as they were before it.
         self._before_closing: tuple[Parts, Snapshot] | None = None
 
     @contextlib.contextmanager
     def protected_from(self, hook: str) -> Iterator[None]:
         """Surrounds a hook that follows the validation, and may change the weights."""
-        step = self._run.state.step
-        if hook not in self._run.hooks or not self._ledger.is_among_best(step):
+        run, step = self._run, self._run.state.step
+        if hook not in run.hooks or not self._ledger.is_among_best(step):
             yield
             return
-        self._save()
-        before = self._checksums()
+        parts, before = self._small_parts() | run.user.weights(), self._checksums()
+        scored = None if self._is_saved() else parts.snapshot()
         yield
         if self._have_changed(before):
+            if scored is not None:
+                with parts.snapshot():
+                    scored.restore()
+                    self._save()
             self._ledger.revise(step)
 
     @contextlib.contextmanager
@@ -43,18 +45,21 @@ class ScoredState:
         if "on_valid_start" not in run.hooks and "on_valid_end" not in run.hooks:
             yield
             return
-        parts = run.user.parts(weights=False) | Parts(
-            {one.name: _Rates(one) for one in run.optimizers}
-        )
-        weights = run.user.weights()
+        parts, weights = self._small_parts(), run.user.weights()
         snapshot, weights_before, before = parts.snapshot(), weights.snapshot(), self._checksums()
         yield
         if self._have_changed(before):
             parts, snapshot = parts | weights, snapshot.on_restore(weights_before.restore)
             if self._ledger.is_among_best(run.state.step):
-                self._save()
+                if not self._is_saved():
+                    self._save()
                 self._ledger.revise(run.state.step)
         self._before_closing = parts, snapshot
+
+    def _small_parts(self) -> Parts:
+        """What hooks change, apart from the weights."""
+        rates = {one.name: _Rates(one) for one in self._run.optimizers}
+        return self._run.user.parts(weights=False) | Parts(rates)
 
     @contextlib.contextmanager
     def to_be_saved(self) -> Iterator[None]:

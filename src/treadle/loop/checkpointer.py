@@ -18,7 +18,7 @@ from treadle.config import Interval
 from treadle.distributed import slurm
 from treadle.distributed.watchdog import waits_are_for
 from treadle.distributed.world import World
-from treadle.errors import CheckpointError, ConfigError, TreadleError, annotate
+from treadle.errors import CheckpointError, TreadleError, annotate
 from treadle.loop.best import ScoredState
 from treadle.loop.changes import Rewind
 from treadle.loop.contents import Contents
@@ -41,7 +41,7 @@ class Checkpointer:
         self._config, self._world = run.task.config, run.task.world
         self._monitor, self._hooks = run.control.monitor, methods_of(run.task, "on_checkpoint")
         self.contents, self.ledger = Contents(run, start, identity), self._monitor.ledger
-        self._start, self._rewinds = start, rewind is not None
+        self._start, self._identity, self._rewinds = start, identity, rewind is not None
         #: Whether the state is saved, and the fit is ending for a signal.
         self.is_leaving = False
         self._local = start.run_dir / files.CHECKPOINTS
@@ -51,7 +51,7 @@ class Checkpointer:
             self._local, start.mirror, patience, self.ledger, self._world, on_failure
         )
         self._finite = FiniteWeights({}, self._world)
-        self.scored = ScoredState(run, self._save_unless_saved)
+        self.scored = ScoredState(run, self.save, self._is_saved)
 
         self._restored = None if start.checkpoint is None else self._restore(rewind)
         self._done_when_saved = self._done()
@@ -91,10 +91,7 @@ class Checkpointer:
     def refuse_if(self, reason: str | None) -> None:
         """Unless `resume` names the checkpoint, which means to go on whatever differs."""
         if reason and self._config.resume is True and not self._rewinds:
-            raise ConfigError(
-                f"{self._start.home} holds another run: {reason}. For a run of its own, name a new "
-                f"run_dir. To go on with this one, set resume: {self._start.checkpoint}"
-            )
+            self._identity.refuse([reason])
 
     def save_start(self) -> None:
         """Follows the starting hooks, after which a resumed run can no longer be refused."""
@@ -160,12 +157,9 @@ class Checkpointer:
                 self.save()
         return wanted
 
-    def _save_unless_saved(self) -> None:
-        if (
-            self._control.save.last_step != self._state.step
-            or self.ledger.best != self._best_when_saved
-        ):
-            self.save()
+    def _is_saved(self) -> bool:
+        is_ranked_alike = self.ledger.best == self._best_when_saved
+        return self._control.save.last_step == self._state.step and is_ranked_alike
 
     def save_if_asked(self) -> None:
         """Follows `on_fit_end`, which may have asked for a checkpoint or met a signal."""

@@ -14,7 +14,7 @@ from treadle.checkpoint.parts import Field, Parts
 from treadle.checkpoint.state_dicts import module_state
 from treadle.compute.modules import checksums
 from treadle.distributed.world import World
-from treadle.errors import CheckpointError, listing
+from treadle.errors import CheckpointError, ConfigError, listing
 from treadle.loop import changes
 from treadle.loop.identity import Identity
 from treadle.loop.run import Run
@@ -105,13 +105,14 @@ class Contents:
         run, start = self._run, self._start
         saved = self._own_state()
         is_chosen = rewind is not None or not isinstance(run.task.config.resume, bool)
-        other_data = self._identity.continue_from(saved, is_chosen)
-        if edits := saved.get("config_edits"):
-            saved["config_edits"] = run.user.edits.carried_over(saved["config"], edits)
-        # The user's come first, since a model that does not fit explains more than its optimiser.
-        run.user.parts(str(start.checkpoint)).load_state_dict(saved)
-        changed = changes.reconcile(saved, self.description, run, other_data, rewind)
-        (self._record() | run.loop_parts()).load_state_dict(saved)
+        try:
+            other_data = self._identity.continue_from(saved, is_chosen)
+        except ConfigError:
+            # What even `resume: PATH` would refuse comes first, since its remedy is another.
+            with run.parts().snapshot():
+                self._load(saved, [], rewind)
+            raise
+        changed = self._load(saved, other_data, rewind)
         if run.ema and "ema" not in saved:
             run.ema.on_weights_loaded()
         run.refresh()
@@ -120,6 +121,19 @@ class Contents:
             if changed:
                 log.warning("Changed since the checkpoint: %s.", "; ".join(changed))
         return saved
+
+    def _load(
+        self, saved: dict[str, Any], other_data: list[str], rewind: changes.Rewind | None
+    ) -> list[str]:
+        """Returns what has changed since, in words."""
+        run = self._run
+        if edits := saved.get("config_edits"):
+            saved["config_edits"] = run.user.edits.carried_over(saved["config"], edits)
+        # The user's come first, since a model that does not fit explains more than its optimiser.
+        run.user.parts(str(self._start.checkpoint)).load_state_dict(saved)
+        changed = changes.reconcile(saved, self.description, run, other_data, rewind)
+        (self._record() | run.loop_parts()).load_state_dict(saved)
+        return changed
 
     def undo_hooks(self) -> None:
         """For a rewind: set back what hooks have changed, and a checkpoint has only in part."""

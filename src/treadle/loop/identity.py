@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
+import inspect
 import logging
 import sys
 import types
 import weakref
 import zlib
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from torch import nn
 
@@ -120,12 +121,12 @@ class Identity:
             self._run.task.world.on_main(lambda: self._check_source(earlier["init_from"]))
         if not is_chosen and finished and stages:
             if all(found := [self._differences(one, saved) for one in stages]):
-                self._refuse(found[-1], " and has no step left to take", "raise the limit, or ")
+                self.refuse(found[-1], would_extend=not _other_data(stages[-1], stage))
             self.state = dict(earlier)
             return []
         other = _other_data(stages[-1], stage) if stages else []
         if other and not is_chosen:
-            self._refuse(self._differences(stages[-1], saved)[: len(other)], "", "")
+            self.refuse(self._differences(stages[-1], saved)[: len(other)])
         self.state = earlier | {"stages": [*(one for one in stages if one != stage), stage]}
         return other
 
@@ -163,13 +164,15 @@ class Identity:
         with contextlib.suppress(TreadleError):
             if earlier and earlier["digest"] == weights.digest_of(read_source(source)):
                 return
-        self._refuse([f"init_from: {earlier and earlier['source']} -> {source}"], "", "")
+        self.refuse([f"init_from: {earlier and earlier['source']} -> {source}"])
 
-    def _refuse(self, differences: list[str], remark: str, first_remedy: str) -> None:
+    def refuse(self, differences: list[str], would_extend: bool = False) -> NoReturn:
+        """`would_extend`: the same differences would be taken, if a step were left."""
+        run = "another run, with no step left to take" if would_extend else "another run"
         raise ConfigError(
-            f"{self._start.home} holds another run{remark}: {listing(differences, 5)}. For a run "
-            f"of its own, name a new run_dir. To go on with this one, {first_remedy}set resume: "
-            f"{self._start.checkpoint}"
+            f"{self._start.home} holds {run}: {listing(differences, 5)}. For a run of its own, "
+            "name a new run_dir. To go on with this one, "
+            f"{'raise the limit, or ' * would_extend}set resume: {self._start.checkpoint}"
         )
 
 
@@ -205,12 +208,16 @@ def _code_of(run: Run) -> dict[str, int]:
     }
 
 
+def _forward(module: nn.Module) -> Any:
+    return inspect.getattr_static(type(module), "forward")  # TorchScript's needs an instance.
+
+
 def _outline(value: Any) -> Any:
     if isinstance(value, functools.partial):
         plain = {k: v for k, v in value.keywords.items() if isinstance(v, int | float | str)}
         return _outline(value.func), plain
     if isinstance(value, nn.Module):
-        return [(_outline(type(one).forward), one.extra_repr()) for one in value.modules()]
+        return [(_outline(_forward(one)), one.extra_repr()) for one in value.modules()]
     if isinstance(value, types.CodeType):
         constants = [_outline(x) for x in value.co_consts if not isinstance(x, str | frozenset)]
         return value.co_code, value.co_names, constants

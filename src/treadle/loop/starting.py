@@ -91,10 +91,9 @@ def _follow_loader(run: Run, keep_position: bool) -> None:
 
 def _before_repeating(run: Run, saved: Collection[str], epoch: int) -> Snapshot:
     """Takes the saved parts, and hides the groups that the hook for `epoch` will add again."""
-    # Of the plain attributes, only those that the run has saved.
-    snapshot = (
-        run.parts().only(set(saved) - {"loop.variables"}).snapshot().state(run.user.variables)
-    )
+    # Of the plain attributes, only those that the run has saved. They are put back last.
+    others = run.parts().only(set(saved) - {"loop.variables"})
+    snapshot = Snapshot().state(run.user.variables).on_restore(others.snapshot().restore)
     for optimizer in run.optimizers:
         optimizer.hide_groups_since(epoch)
     return snapshot
