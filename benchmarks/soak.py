@@ -27,11 +27,15 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from benchmarks import object_store
-from treadle import CheckpointError, SupervisedTrainer
+from treadle import CheckpointError, SupervisedTrainer, load_weights
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 RAISING = ("loader", "validation", "step", "hook")
 KINDS = ("kill", "signal", "exception", "full disk", "outage", "wiped disk")
+KINDS += ("killed worker", "second Ctrl-C", "missing file", "inner fit", "signal while closing")
+#: The errors with which a fault may end a run, apart from a signal's and those that are planted.
+ERRORS = {"full disk": CheckpointError, "missing file": CheckpointError}
+ERRORS |= {"killed worker": RuntimeError}
 STEPS_FOR_EACH_FAULT = 30
 EXPECTED = 77
 
@@ -52,6 +56,21 @@ class Noisy(Dataset):
             raise Planted
         x = torch.linspace(0, index, 16).sin()
         return x + 0.1 * (torch.randn(16) + np.random.rand() + random.random()), index % 4
+
+
+class Closing:
+    """A logger that meets a signal as it is closed."""
+
+    def log_scalars(self, step, values):
+        pass
+
+    def close(self):
+        signal.raise_signal(signal.SIGTERM)
+
+
+class Probe(SupervisedTrainer):
+    def on_step_end(self):
+        signal.raise_signal(signal.SIGTERM)
 
 
 class Victim(SupervisedTrainer):
@@ -77,6 +96,16 @@ class Victim(SupervisedTrainer):
             self.train_loader.dataset.raises.value = self._fault == "loader"
             if self._fault == "full disk":
                 resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, resource.RLIM_INFINITY))
+            if self._fault == "killed worker":
+                for worker in multiprocessing.active_children():
+                    worker.kill()
+            if self._fault == "missing file":
+                load_weights(self.model, "no-such-teacher.pt")
+            if self._fault == "inner fit":
+                with tempfile.TemporaryDirectory() as folder:
+                    config = {"run_dir": folder, "max_steps": 3, "progress": "off"}
+                    data = [(torch.ones(2, 4), torch.ones(2, 1))]
+                    Probe(nn.Linear(4, 1), data, config=config, loss=F.mse_loss).fit()
 
 
 def train(place, steps, fault, delay, ripe):
@@ -88,6 +117,7 @@ def train(place, steps, fault, delay, ripe):
     config = place | {"max_steps": steps, "accumulate": 2, "ema": True, "top_k": 2}
     config |= {"save_every": "7 steps", "log_every": "10 steps", "validate_every": "25 steps"}
     config |= {"schedules": {"lr": {"warmup": "5%"}}, "progress": "off", "device": "cpu"}
+    config["loggers"] = ["jsonl", "tensorboard"] + [Closing()] * (fault == "signal while closing")
     data = [Noisy(multiprocessing.RawValue("b")) for _ in range(2)]
     loaders = (
         DataLoader(data[0], 16, shuffle=True, num_workers=1, multiprocessing_context="fork"),
@@ -97,19 +127,15 @@ def train(place, steps, fault, delay, ripe):
     trainer._fault, trainer._delay, trainer._ripe, trainer._taken = fault, delay, ripe, 0
     try:
         history = trainer.fit().history
-    except (Planted, KeyboardInterrupt, SystemExit):
+    except (Planted, KeyboardInterrupt, SystemExit, ERRORS.get(fault, Planted)):
         os._exit(EXPECTED)
-    except CheckpointError:
-        if fault == "full disk":
-            os._exit(EXPECTED)
-        raise
     ripe.send([(row["step"], row.get("train/loss"), row.get("valid/loss")) for row in history])
 
 
 def attempt(context, place, steps, kind=None, chooser=None, relay=None):
     """Returns the run's history if it has finished, and None if the fault has ended it."""
     fault = chooser.choice(RAISING) if kind == "exception" else kind
-    delay = chooser.randint(1, STEPS_FOR_EACH_FAULT) if kind else 0
+    delay = chooser.randint(1, STEPS_FOR_EACH_FAULT) if chooser else 0
     listening, ripe = context.Pipe(duplex=False)
     process = context.Process(target=train, args=(place, steps, fault, delay, ripe))
     process.start()
@@ -132,8 +158,12 @@ def strike(group, kind, chooser, relay):
     if kind == "outage":  # It passes while a signalled run waits to upload.
         relay.down = True
         time.sleep(0.05)
-    if kind in ("signal", "outage"):
+    if kind in ("signal", "outage", "signal while closing"):
         os.killpg(group, chooser.choice(SIGNALS))
+    for _ in range(2 * (kind == "second Ctrl-C")):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(group, signal.SIGINT)
+        time.sleep(chooser.uniform(0.001, 0.01))
     if kind == "outage":
         time.sleep(chooser.uniform(0, 0.5))
         relay.down = False
@@ -174,6 +204,8 @@ def main():
             done[kind] += 1
         store = fsspec.filesystem("s3", use_listings_cache=False)
         reached = max(store.glob(f"{place['run_dir']}/checkpoints/step-*.pt"), default="the start")
+        if attempt(context, place, steps, "signal while closing"):
+            sys.exit("A signal was lost while the finished run closed.")
         history = attempt(context, place, steps)
         store.get(place["run_dir"], copy, recursive=True)
         ours = outcome(copy, history)

@@ -22,6 +22,7 @@ collect_ignore = [
 ]
 torch.set_num_threads(1)
 os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # Credentials are never sought on the network.
 if sys.platform == "linux":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 

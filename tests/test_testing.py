@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import torch
 
@@ -62,3 +64,24 @@ def test_shared_model_is_refused():
     model = mlp()
     with pytest.raises(ConfigError, match="new model"):
         check_trainer(lambda: make(model=model))
+
+
+def test_what_an_epochs_hook_loses_is_named():
+    class Annealing(Regression):
+        _weight = 1.0
+
+        def on_epoch_end(self):
+            self._weight /= 2
+
+    assert check_trainer(lambda: make(Annealing, train=loader(80))).resume_differences == [
+        "self._weight"
+    ]
+
+
+@pytest.mark.parametrize(("noise", "exact"), [(1e-9, True), (1.0, False)])
+def test_rounding_noise_is_told_from_lost_state(noise, exact):
+    class Rounding(Regression):
+        def train_step(self, batch):
+            return super().train_step(batch) * (1 + noise * random.SystemRandom().random())
+
+    assert check_trainer(lambda: make(Rounding, optimizer="SGD")).resume_exact == exact

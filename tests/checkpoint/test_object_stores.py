@@ -18,6 +18,7 @@ from torch import nn
 import treadle
 from benchmarks import object_store
 from tests.distributed.ranks import needs_fsdp, strategy_options, whole
+from tests.loop.test_divergence import rewinding, spoilt
 from tests.support import (
     assert_identical,
     checkpoints,
@@ -253,3 +254,35 @@ def test_sharded_run_needs_no_shared_file_system(url):
     assert distance(model, unbroken) == 0
     stored = fetched(url)
     assert len(list(stored.glob("checkpoints/*.shards"))) == len(checkpoints(stored))
+
+
+def test_name_with_brackets_touches_no_other_run(url):
+    for name in ("seed1", "seed[1]"):
+        job(f"{url}/{name}", keep_last="all").fit()
+    job(f"{url}/seed[1]", 6, resume=f"{url}/seed[1]/checkpoints/step-00000004.pt").fit()
+    assert checkpoints(fetched(f"{url}/seed1")) == [2, 4, 5, 6, 8, 10]
+
+
+def test_users_edit_in_the_store_is_not_overwritten_by_the_local_copy(url):
+    store = fsspec.core.url_to_fs(url, use_listings_cache=False)[0]
+    store.pipe(f"{url}/config.yaml", b"max_steps: 4\n")
+    job(url, 4, local_dir="disk").fit()
+    store.pipe(f"{url}/config.yaml", b"max_steps: 6\n")
+    job(url, 6, local_dir="disk").fit()
+    assert store.cat(f"{url}/config.yaml") == b"max_steps: 6\n"
+
+
+def test_rewind_outlasts_a_brief_outage(url, server):
+    def cut_off(trainer):
+        if trainer.state.step == 11:
+            trainer._treadle_session.finish_saving()
+            server.down, trainer.callbacks[0].on_step_end = True, id
+            threading.Timer(0.5, setattr, (server, "down", False)).start()
+
+    trainer = rewinding(spoilt([10, 11]), run_dir=url, callbacks=[hook(on_step_end=cut_off)])
+    assert trainer.fit().steps == 26
+
+
+def test_url_that_has_been_through_pathlib_is_still_a_url(url):
+    job(Path(url), 2).fit()
+    assert checkpoints(fetched(url)) == [2] and not Path("s3:").exists()

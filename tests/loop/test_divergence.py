@@ -1,5 +1,7 @@
 import logging
 import math
+import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from tests.distributed.ranks import STRATEGIES, run_cases, strategy_options, whole
 from tests.support import (
+    Regression,
     assert_identical,
     checkpoints,
     distance,
@@ -173,3 +176,60 @@ def test_ranks_rewind_together(tmp_path):
     for outcomes in run_cases(2, cases, tmp_path).values():
         for rewound, clean in outcomes:
             assert rewound[0] == clean[0] == 12 and distance(rewound[1], clean[1]) == 0
+
+
+def unfreeze(trainer):
+    if trainer.state.epoch == 1:
+        trainer.model[0].requires_grad_(True)
+        trainer.optimizer.add_param_group({"params": trainer.model[0].parameters()})
+
+
+def wander(trainer):
+    Path("elsewhere").mkdir(exist_ok=True)
+    os.chdir("elsewhere")
+
+
+@pytest.mark.parametrize("save_frozen", [True, False])
+@pytest.mark.parametrize("change", [unfreeze, wander])
+def test_rewind_to_before_what_a_hook_has_changed(change, save_frozen, tmp_path):
+    class Head(Regression):
+        def build_optimizer(self):
+            self.model[0].requires_grad_(False)
+            return torch.optim.AdamW(self.model[2].parameters())
+
+    def run(name, data):
+        options = {"cls": Head, "callbacks": [hook(on_epoch_start=change)], "scheduler": None}
+        options |= {"steps_per_epoch": 9, "max_epochs": None, "max_steps": 20}
+        os.chdir(tmp_path)
+        (trainer := rewinding(data, run_dir=name, save_frozen=save_frozen, **options)).fit()
+        return trainer.model
+
+    assert distance(run("run", spoilt([10, 11])), run("clean", spoilt([], range(8, 12)))) == 0
+
+
+def test_rewind_passes_over_a_damaged_checkpoint(caplog):
+    def damage(trainer):
+        if trainer.state.step == 11 and "Rewinding" not in caplog.text:
+            trainer._treadle_session.finish_saving()
+            Path("run/checkpoints/step-00000008.pt").write_bytes(b"torn")
+
+    result = rewinding(spoilt([10, 11]), callbacks=[hook(on_step_end=damage)]).fit()
+    assert result.steps < 26 and "Rewinding" in caplog.text
+
+
+def test_rewind_keeps_the_end_of_a_schedule():
+    def last_rates(bad):
+        options = {"scheduler": None, "schedules": {"lr": {"decay": "linear", "cooldown": "20%"}}}
+        result = rewinding(spoilt(bad), run_dir=f"run{len(bad)}", **options).fit()
+        return [row["train/lr"] for row in result.history[-8:]]
+
+    assert last_rates([10, 11]) == pytest.approx(last_rates([]))
+
+
+def test_loss_that_rose_and_then_stayed_level_is_healthy(caplog):
+    class Rising(Regression):
+        def train_step(self, batch):
+            return 0 * super().train_step(batch) + min(0.001 + self.state.step / 20, 1)
+
+    rewinding(spoilt([200, 201], batches=210), cls=Rising, log_every="50 steps").fit()
+    assert "to step 200," in caplog.text

@@ -74,13 +74,8 @@ def _columns(dataset: Any) -> Iterator[tuple[str, Any]]:
 def sample_digests(reader: Reader) -> Digests:
     """Of each field that a few samples give alike under two seeds. They load as in training."""
     dataset = dataset_of(reader)
-    innermost = nested_datasets(dataset)[-1]
-    is_stored = type(innermost) in (TensorDataset, *_STORED) and type(dataset) in (
-        type(innermost),
-        Subset,
-    )
     changes = reader.stateful or epoch_listeners(dataset)
-    if not isinstance(reader, IndexedReader) or is_stored or changes or not length_of(dataset):
+    if not isinstance(reader, IndexedReader) or changes or not length_of(dataset):
         return {}
     # Loading may need what a hook has yet to set up. If it is broken, training will say so.
     with (
@@ -111,7 +106,8 @@ class _Probe(Dataset[Any]):
 def _load_twice(loader: DataLoader[Any]) -> list[Any]:
     size = length_of(loader.dataset) or 0
     indices, probe = range(0, size, 1 + size // _SAMPLES), _Probe(loader.dataset)
-    if not loader.num_workers:
+    kinds = {type(one) for one in nested_datasets(loader.dataset)}
+    if not loader.num_workers or kinds <= {Subset, TensorDataset, *_STORED}:
         return list(signals.until_signalled(map(probe.__getitem__, indices)))
     # Not here, where a dataset might open a file that its forked workers would then share.
     kept = ("worker_init_fn", "multiprocessing_context", "timeout")
