@@ -250,7 +250,7 @@ def sharded(url):
 def test_sharded_run_needs_no_shared_file_system(url):
     resumed, unbroken = treadle.launch(sharded, 2, url)
     assert distance(resumed, unbroken) == 0
-    treadle.load_weights(model := mlp(noisy=True), url, "last")
+    treadle.load_weights(model := mlp(noisy=True), url, "last", ema=False)
     assert distance(model, unbroken) == 0
     stored = fetched(url)
     assert len(list(stored.glob("checkpoints/*.shards"))) == len(checkpoints(stored))

@@ -78,7 +78,7 @@ def train(strategy, scale, cls=ByMethod, **config):
         **options | config,
     )
     result = trainer.fit()
-    load_weights(plain := Branching(seed=7), result.run_dir, "last")
+    load_weights(plain := Branching(seed=7), result.run_dir, "last", ema=False)
     load_weights(averaged := Branching(seed=7), result.run_dir, "last", ema=True)
     assert distance(plain, whole(trainer.model)) == 0
     figures = {

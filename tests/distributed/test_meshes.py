@@ -213,7 +213,7 @@ def test_one_process_makes_the_update_of_one_big_batch():
     F.cross_entropy(reference(words).flatten(0, 1), targets.flatten()).backward()
     torch.optim.SGD(reference.parameters(), 0.1).step()
     assert distance(fitted.model, reference) < 1e-12 < distance(began[0], reference)
-    load_weights(reference, fitted.fit().run_dir)
+    load_weights(reference, fitted.fit().run_dir, ema=False)
     assert distance(fitted.model, reference) == 0
 
 

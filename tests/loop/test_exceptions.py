@@ -27,9 +27,6 @@ class Mine(Exception):
     pass
 
 
-PROBED = 10
-
-
 class Breaking(Augmented):
     """Raises when it is asked for a sample for the `at`-th time after those that identify it."""
 
@@ -38,7 +35,8 @@ class Breaking(Augmented):
         self.at = at
 
     def __getitem__(self, index):
-        if len(self.loaded) - PROBED == self.at:
+        identifying = 10 * (os.environ.get("RANK", "0") == "0")
+        if len(self.loaded) - identifying == self.at:
             raise Mine("no such file")
         return super().__getitem__(index)
 

@@ -66,7 +66,8 @@ def test_sigkill_anywhere_then_a_new_process_ends_identical(place, step):
     )
     assert python(*arguments).returncode == -signal.SIGKILL
     succeed(*arguments)
-    assert_ends_like_an_unbroken_run()
+    Path("whole.reached").touch()
+    assert_ends_like_an_unbroken_run(arguments[-1])
 
 
 @pytest.mark.parametrize(
