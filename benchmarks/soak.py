@@ -34,8 +34,8 @@ RAISING = ("loader", "validation", "step", "hook")
 KINDS = ("kill", "signal", "exception", "full disk", "outage", "wiped disk")
 KINDS += ("killed worker", "second Ctrl-C", "missing file", "inner fit", "signal while closing")
 #: The errors with which a fault may end a run, apart from a signal's and those that are planted.
-ERRORS = {"full disk": CheckpointError, "missing file": CheckpointError}
-ERRORS |= {"killed worker": RuntimeError}
+ERRORS = {"full disk": (CheckpointError,), "missing file": (CheckpointError,)}
+ERRORS |= {"killed worker": (RuntimeError, OSError, EOFError)}  # It may die within a handover.
 STEPS_FOR_EACH_FAULT = 30
 EXPECTED = 77
 
@@ -127,7 +127,7 @@ def train(place, steps, fault, delay, ripe):
     trainer._fault, trainer._delay, trainer._ripe, trainer._taken = fault, delay, ripe, 0
     try:
         history = trainer.fit().history
-    except (Planted, KeyboardInterrupt, SystemExit, ERRORS.get(fault, Planted)):
+    except (Planted, KeyboardInterrupt, SystemExit, *ERRORS.get(fault, ())):
         os._exit(EXPECTED)
     ripe.send([(row["step"], row.get("train/loss"), row.get("valid/loss")) for row in history])
 
