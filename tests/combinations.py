@@ -32,7 +32,7 @@ REQUIRED = [
 OPTIONAL = [
     [{"schedules": {"lr": {"warmup": "2 steps"}}}, {"schedules": {"lr": {"cooldown": "50%"}}}],
     [
-        {"scheduler": {"class": "StepLR", "step_size": 2, "gamma": 0.5}},
+        {"scheduler": {"class": "StepLR", "step_size": 2, "gamma": 0.5, "frequency": "step"}},
         {"scheduler": {"class": "ExponentialLR", "gamma": 0.5, "frequency": "epoch"}},
         {"scheduler": {"class": "ReduceLROnPlateau", "patience": 0, "threshold": 0.5}},
     ],

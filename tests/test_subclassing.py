@@ -117,13 +117,13 @@ def test_scheduler_of_an_unused_optimizer_is_refused():
         trainer.fit()
 
 
-def test_edit_to_an_optimizer_that_is_built_again_is_pointed_out(caplog):
-    trainer = make(scheduler="CosineAnnealingLR")
-    trainer.fit(), trainer.fit()
-    assert "anew" not in caplog.text
+def test_rate_that_is_edited_between_two_fits_holds():
+    (trainer := make(max_steps=2)).fit()
     trainer.optimizer.param_groups[0]["lr"] = 0.5
-    trainer.fit()
-    assert "builds self.optimizer anew" in caplog.text
+    for trainer.config.max_steps in (4, 6):
+        assert trainer.fit().metrics["train/lr"] == 0.5
+    trainer.config.optimizer["lr"], trainer.config.max_steps = 0.25, 8
+    assert trainer.fit().metrics["train/lr"] == 0.25
 
 
 def test_module_made_at_the_start_of_fit_is_managed_like_any_other():

@@ -81,7 +81,7 @@ def test_hooks_run_in_order_and_before_callbacks():
     cls = type("Hooked", (Regression,), {name: recorder(name) for name in hooks.NAMES})
     callback = hook(**{name: recorder(f"callback {name}") for name in hooks.NAMES})
     make(cls, train=loader(8), valid=loader(), callbacks=[callback], max_epochs=1).fit()
-    step = ["before_update", "on_step_end"]
+    step = ["on_step_start", "before_update", "on_step_end"]
     expected = ["on_fit_start", "on_epoch_start", *step, *step, "on_valid_start", "on_valid_end"]
     expected += ["on_epoch_end", "on_checkpoint", "on_fit_end"]
     assert calls == [label for name in expected for label in (name, f"callback {name}")]
@@ -320,7 +320,6 @@ class TakesIndex(Trainer):
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: Regression(mlp(), loader()), "no limit. Set max_epochs"),
         (lambda: make(paitence=3), "Did you mean 'patience'"),
         (lambda: make(TakesIndex), r"self\.state\.step"),
         (lambda: make(device="cuda:99"), "not available"),

@@ -3,9 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from treadle.config.monitored import main_metric
-from treadle.data.opening import named_sets
-from treadle.errors import import_extra
+from treadle.errors import ConfigError, import_extra
 from treadle.trainer import Trainer
 
 __all__ = ["OptunaPruning"]
@@ -25,11 +23,26 @@ class OptunaPruning:
         self._pruned = False
 
     def on_fit_start(self, trainer: Trainer) -> None:
+        monitored = trainer._treadle.monitored
+        assert monitored is not None
+        mode = monitored.mode(monitored.main)
+
+        def check() -> None:
+            study = getattr(self._trial, "study", None)
+            if study is not None and not study.direction.name.lower().startswith(mode):
+                raise ConfigError(
+                    f"the study's direction is {study.direction.name.lower()}, but "
+                    f"{monitored.main} has mode {mode}, so the best trials would be pruned. Use "
+                    f'direction="{mode}imize", and have the objective return that metric.'
+                )
+
+        trainer.world.on_main(check)
         if self._pruned:
             trainer.stop()
 
     def on_valid_end(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
-        name = main_metric(trainer.config, list(named_sets(trainer.valid_loader)))
+        monitored = trainer._treadle.monitored
+        name = monitored.main if monitored else None
         if name is None or name not in metrics or self._pruned:
             return
 

@@ -149,7 +149,13 @@ def _export(options: argparse.Namespace) -> None:
         name.removeprefix("model.") if options.part else name for name in content.get("buffers", ())
     ]
     buffers = {name.removeprefix(start) for name in names if name.startswith(start)}
-    count = export.write(weights, out, options.dtype, buffers)
+    widened = {
+        (name.removeprefix("model.") if options.part else name).removeprefix(start): precision
+        for name, precision in content.get("widened", {}).items()
+    }
+    if options.part is None:  # The EMA is wider than a 16-bit model.
+        widened = export.narrow_dtypes(content.get("model", {})) | widened
+    count = export.write(weights, out, options.dtype, buffers, widened)
     step = f" of step {content['step']}" if "step" in content else ""
     averaged = (
         " from the EMA"

@@ -1,7 +1,7 @@
 """All that a user overrides or reads. The loop lies above it, and nothing here knows of that."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
@@ -10,10 +10,11 @@ from torch.optim import Optimizer
 
 from treadle.compute import meta
 from treadle.compute.calling import Signature
+from treadle.compute.inputs import TrainingCall
 from treadle.config import TrainConfig
 from treadle.config.length import RunLength
-from treadle.config.monitored import main_mode
-from treadle.data import batches, opening
+from treadle.config.monitored import Monitored
+from treadle.data import batches
 from treadle.distributed.world import World
 from treadle.errors import ConfigError
 from treadle.optim import factory, passed
@@ -38,6 +39,13 @@ class Link:
     requests: Requests | None = None
     length: RunLength | None = None
     optimizers: Sequence[OptimizerAdapter] = ()
+    monitored: Monitored | None = None
+    #: Whether the run was begun by 0.2.0 or earlier. It goes on as it began, whatever has since
+    #: become the default or is now refused.
+    has_old_defaults: bool = False
+    #: The model's when the trainer was made, by id. Any other has replaced one since.
+    known_parameters: Mapping[int, Any] = field(default_factory=dict)
+    training_call: TrainingCall = field(default_factory=TrainingCall)
 
 
 class Task:
@@ -77,7 +85,11 @@ class Task:
             return Signature(self.model).call_with_its_keys(self.model, batch)
         if not isinstance(batch, list | tuple):
             return self.model(batch)
-        return self.model(*batch[: len(Signature(self.model).required) or 1])
+        signature, call = Signature(self.model), self._treadle.training_call
+        needed = len(signature.required) or 1
+        if len(batch) > needed and signature.may_be_none(needed):
+            return self.model(*call.inputs(batch, self.model, self.train_loader, self.train_step))
+        return self.model(*batch[:needed])
 
     def batch_weight(self, batch: Any) -> Any:
         """What a step's means are over, or a dict for its terms. The batch is not yet moved."""
@@ -95,25 +107,26 @@ class Task:
     def log_pictures(self, batch: Any, name: str) -> None:
         """Call `log_images` under `name`. Runs like validation, on the batches of `pictures`."""
 
+    def backward(self, loss: torch.Tensor) -> None:
+        """Called for each micro-batch. The loss has been weighted and scaled already."""
+        torch.autograd.backward(loss)
+
     def build_optimizer(self) -> Any:
         """Return an optimiser, or a list of them for one loss."""
         return factory.optimizer_for(self.config, self._treadle.passed.optimizer, self.model)
 
     def build_scheduler(self, optimizer: Optimizer) -> Any:
-        """Return a scheduler or None. `self.total_steps` is set by now."""
-        scheduler = self._treadle.passed.scheduler
-        passed.refuse_two(self.config, scheduler=scheduler)
-        if passed.is_factory(scheduler):
-            return scheduler(optimizer)
-        if scheduler is not None:
-            return scheduler if passed.belongs_to(scheduler, optimizer) else None
-        mode = main_mode(self.config, list(opening.named_sets(self.valid_loader)))
-        return factory.build_scheduler(self.config.scheduler, optimizer, self._treadle.length, mode)
+        """Return a scheduler, a list of them, or None. `self.total_steps` is set by now."""
+        link, section = self._treadle, self.config.scheduler
+        passed.refuse_two(self.config, scheduler=link.passed.scheduler)
+        if link.passed.scheduler is not None:
+            return passed.schedulers_for(optimizer, link.passed.scheduler)
+        return factory.build_scheduler(section, optimizer, link.length, link.monitored)
 
     def step_scheduler(self, scheduler: Any, metric: float | None) -> None:
         """Override it for another kind of scheduler. `metric` is the latest monitored value."""
-        adapters = self._treadle.optimizers
-        count = next((one.scheduler.steps for one in adapters if one.scheduler.raw is scheduler), 0)
+        adapters = [one for optimizer in self._treadle.optimizers for one in optimizer.schedulers]
+        count = next((one.steps for one in adapters if one.raw is scheduler), 0)
         step_as_usual(scheduler, count, metric)
 
     def phases(self) -> list[Phase]:
@@ -141,6 +154,9 @@ class Task:
 
     def on_epoch_start(self) -> None:
         """The place to change the data, or to freeze layers, by `state.epoch`."""
+
+    def on_step_start(self) -> None:
+        """The schedules have set this step's values. A rate that is set here lasts for the step."""
 
     def before_update(self) -> None:
         """The gradients are reduced and unscaled, but not yet clipped."""

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -22,8 +22,11 @@ from treadle.optim.multi import as_one
 from treadle.optim.schedules import ScheduledValues
 from treadle.reporting.metrics import MetricLogger
 from treadle.state import Result, State
-from treadle.system import devices
+from treadle.system import devices, torch_private
 from treadle.task import Link, Loader, Task, ValidLoaders
+
+if TYPE_CHECKING:
+    from treadle.loop.dry_run import DryRun
 
 
 class Trainer(Task):
@@ -47,9 +50,10 @@ class Trainer(Task):
         callbacks: Iterable[Any] = (),
     ) -> None:
         self.config = make_config(config, self.config_class)
+        model = torch_private.without_compiled_wrapper(model)
         self.model, self.train_loader, self.valid_loader = model, train_loader, valid_loader
         self.callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
-        self.optimizer = as_one(optimizer) or getattr(scheduler, "optimizer", None)
+        self.optimizer = as_one(optimizer) or passed.optimizer_of(scheduler)
         self.scheduler = scheduler
         self.device = devices.choose_device(self.config.device, world.local_rank())
         self.state, self.total_steps, self.scheduled = State(), None, ScheduledValues()
@@ -63,6 +67,7 @@ class Trainer(Task):
         if self.config.strategy != "fsdp":
             devices.move(model, self.device)
         self._treadle = Link(passed.Passed(self), MetricLogger(self.state, self.world.data))
+        self._treadle.known_parameters = {id(param): param for param in model.parameters()}
         self._treadle_session = Session(self)
 
     def fit(self) -> Result:
@@ -101,9 +106,12 @@ class Trainer(Task):
         seed = self._treadle_session.prediction_seed()
         with final_weights.evaluating(self._treadle_session, weights) as evaluator:
             if isinstance(loader, Mapping):
-                with opening.open_sets(loader, self.world.data, seed) as sets:
+                loaders = {name: opening.unshuffled(one) for name, one in loader.items()}
+                with opening.open_sets(loaders, self.world.data, seed) as sets:
                     return {k: evaluator.predict(sets[str(k)], str(k), seed) for k in loader}
-            reader = opening.open_reader(loader, self.world.data, seed, "the loader")
+            reader = opening.open_reader(
+                opening.unshuffled(loader), self.world.data, seed, "the loader"
+            )
             with contextlib.closing(reader):
                 return evaluator.predict(reader, None, seed)
 
@@ -120,6 +128,12 @@ class Trainer(Task):
     def eval_weights(self, weights: Choice = None) -> contextlib.AbstractContextManager[None]:
         """A block in which the model has the weights that validation uses, whole, in eval mode."""
         return final_weights.lent(self._treadle_session, weights)
+
+    def dry_run(self) -> "DryRun":
+        """Take two steps, validate, save and reload, with every hook. It leaves no trace."""
+        from treadle.loop.dry_run import dry_run
+
+        return dry_run(self._treadle_session)
 
     def benchmark(self, steps: int = 20, warmup: int = 5) -> dict[str, float]:
         """Time a few steps, and leave the trainer as it was."""

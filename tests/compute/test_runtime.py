@@ -83,7 +83,7 @@ def test_everything_is_placed_on_the_device():
     trainer = make(
         Taught, mlp(noisy=True), valid=loader(), device="meta", ema=True, grad_clip=1, accumulate=2
     )
-    trainer.teachers = [mlp()]
+    trainer.teachers = [mlp().eval()]
     assert trainer.fit().steps == 6
 
 

@@ -138,16 +138,33 @@ def test_schedule_free_scores_and_saves_its_evaluation_weights_without_a_trace()
     assert F.mse_loss(best(x), y).item() == pytest.approx(result.best_metric, abs=1e-12)
 
 
-@pytest.mark.parametrize("mended", [False, True])
-def test_a_pretrained_model_in_eval_mode_is_warned_of_under_peft(mended, caplog):
+def test_the_pretrained_base_of_an_adapter_trains_in_training_mode():
     shape = transformers.GPT2Config(vocab_size=9, n_embd=8, n_layer=1, n_head=1)
     transformers.GPT2LMHeadModel(shape).save_pretrained("tiny")
     base = transformers.GPT2LMHeadModel.from_pretrained("tiny")
     model = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
     tokens = torch.randint(9, (2, 5))
     batches = [{"input_ids": tokens, "labels": tokens}]
-    make(SupervisedTrainer, model.train() if mended else model, batches).fit()
-    assert ("trains in eval mode" in caplog.text) != mended
+    modes = []
+    base.transformer.drop.register_forward_hook(lambda module, *_: modes.append(module.training))
+    make(SupervisedTrainer, model, batches).fit()
+    assert modes == [True, True]
+
+
+def test_a_detector_of_torchvisions_trains_on_its_own_terms():
+    model = torchvision.models.detection.ssdlite320_mobilenet_v3_large(
+        num_classes=2, weights_backbone=None
+    )
+    target = {"boxes": torch.tensor([[2.0, 2, 20, 20]]), "labels": torch.tensor([1])}
+    samples = [(torch.rand(3, 32, 32 + n), target) for n in range(2)]
+    data = DataLoader(samples, 2, collate_fn=lambda pairs: tuple(zip(*pairs, strict=True)))
+    given = {
+        "metrics": {"boxes": lambda found, _: sum(len(x["boxes"]) for x in found) / len(found)}
+    }
+    options = {"loss_weights": {"bbox_regression": 2}, "monitor": "valid/boxes", "mode": "max"}
+    found = make(SupervisedTrainer, model, data, data, given=given, **options).fit().metrics
+    terms = 2 * found["train/bbox_regression"] + found["train/classification"]
+    assert found["train/loss"] == pytest.approx(terms) and found["valid/boxes"] > 0
 
 
 def test_torchvisions_transforms_resume_exactly():

@@ -1,6 +1,7 @@
 """Control on its own, without a trainer."""
 
 from treadle import TrainConfig
+from treadle.config.monitored import Monitored
 from treadle.distributed.world import World
 from treadle.loop.control import Control
 from treadle.loop.monitor import Monitor
@@ -9,7 +10,8 @@ from treadle.state import State
 
 def control(**options):
     config = TrainConfig(max_steps=9, **options)
-    return Control(config, State(), World(), Monitor(config, ["valid"], plateau=False))
+    monitor = Monitor(config, Monitored(config, ["valid"], {}, None), [])
+    return Control(config, State(), World(), monitor)
 
 
 def test_trigger_stays_due_until_it_is_done():

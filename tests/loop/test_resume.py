@@ -320,7 +320,7 @@ def test_second_fit_with_instances_continues_exactly(caplog):
         ({"seed": 2}, "'seed' cannot change"),
         ({"optimizer": "SGD"}, "'optimizer.class' cannot change"),
         ({"mode": "max"}, "'mode' cannot change"),
-        ({"monitor": "valid/other"}, "'monitor' cannot change"),
+        ({"monitor": "valid/error"}, "'monitor' cannot change"),
         ({"resume": False}, "already holds a run"),
         (
             {"model": nn.Sequential(nn.Linear(4, 9), nn.Linear(9, 1))},

@@ -53,7 +53,7 @@ def test_metric_added_by_a_hook_or_the_mean_of_sets_can_be_monitored():
         "callbacks": [add],
         "mean_over_sets": ["loss"],
     }
-    assert make(monitor="gap", **options).fit().best_metric == 0
+    assert make(monitor="gap", mode="min", **options).fit().best_metric == 0
     result = make(monitor="mean/loss", **options).fit()
     assert result.best_metric == (result.metrics["a/loss"] + result.metrics["b/loss"]) / 2
 

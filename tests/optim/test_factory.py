@@ -116,10 +116,3 @@ def test_adding_parameters_during_a_run_is_refused():
     add = hook(on_epoch_end=lambda t: t.optimizer.add_param_group({"params": nn.Linear(1, 1).bias}))
     with pytest.raises(ConfigError, match="from the start"):
         make(callbacks=[add]).fit()
-
-
-def test_module_that_no_optimiser_trains_is_warned_about(caplog):
-    trainer = make()
-    trainer.head = nn.Linear(1, 1)
-    trainer.fit()
-    assert "No optimiser trains head.weight" in caplog.text

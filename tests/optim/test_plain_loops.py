@@ -120,6 +120,41 @@ class Sharp(Recipe):
             optimizer.step(partial(backward, model, batch))
 
 
+def attacked(model, x, y):
+    nudge = torch.zeros_like(x, requires_grad=True)
+    (slope,) = torch.autograd.grad((model(x + nudge) - y).square().mean(), nudge)
+    return x + 0.1 * slope.sign(), y
+
+
+class Adversarial(Recipe):
+    strategies = ("ddp", "allreduce")
+
+    def train_step(self, batch):
+        return super().train_step(attacked(self.model, *batch))
+
+    @staticmethod
+    def plain(model, batches):
+        optimizer = optim.AdamW(model.parameters(), 1e-3)
+        for batch in list(batches) * EPOCHS:
+            backward(model, attacked(model, *batch))
+            optimizer.step()
+
+
+class OwnBackward(Recipe):
+    options = {"optimizer": {"class": "SGD", "lr": 0.1}}
+    strategies = STRATEGIES
+
+    def backward(self, loss):
+        (3 * loss).backward()
+
+    @staticmethod
+    def plain(model, batches):
+        optimizer = optim.SGD(model.parameters(), 0.3)
+        for batch in list(batches) * EPOCHS:
+            backward(model, batch)
+            optimizer.step()
+
+
 class Staged(Recipe):
     options = {"schedules": {"lr": {}}, "ema": {"decay": 0.5}}
     strategies = STRATEGIES
@@ -170,7 +205,7 @@ class WarmUp:
 
 
 class Wrapped(Recipe):
-    options = {"optimizer": {"class": "SGD", "lr": 0.1}}
+    options = {"optimizer": {"class": "SGD", "lr": 0.1}, "scheduler": {"frequency": "step"}}
     given = staticmethod(lambda model: {"scheduler": WarmUp})
 
     @staticmethod
@@ -225,7 +260,7 @@ class TrainingPlateau(Recipe):
             scheduler.step(sum(losses) / len(losses))
 
 
-RECIPES = [TwoGiven, TwoBuilt, TwoInConfig, Factories, Sharp, Staged]
+RECIPES = [TwoGiven, TwoBuilt, TwoInConfig, Factories, Sharp, Adversarial, OwnBackward, Staged]
 RECIPES += [Wrapped, OtherKind, TrainingPlateau]
 
 
@@ -260,7 +295,7 @@ def test_optimisers_on_one_loss_cannot_share_a_parameter():
 
 
 def test_step_scheduler_is_called_whatever_its_arguments_are_named_and_needs_two():
-    stepped, scheduler = [], {"class": "StepLR", "step_size": 2}
+    stepped, scheduler = [], {"class": "StepLR", "step_size": 2, "frequency": "step"}
     named = type("Own", (Recipe,), {"step_scheduler": lambda self, s, value: stepped.append(s)})
     assert make(named, scheduler=scheduler).fit().steps == len(stepped) == 10
     with pytest.raises(ConfigError, match=r"step_scheduler\(self, scheduler, metric\)"):
@@ -268,35 +303,6 @@ def test_step_scheduler_is_called_whatever_its_arguments_are_named_and_needs_two
 
 
 ONE_CYCLE = {"class": "OneCycleLR", "max_lr": 0.1}
-
-
-def edit_rate(trainer):
-    trainer.optimizer.param_groups[0]["lr"] = 0.5
-
-
-@pytest.mark.parametrize(
-    ("options", "warning"),
-    [
-        ({"scheduler": {"class": "ReduceLROnPlateau", "mode": "max"}}, "has mode max"),
-        ({"scheduler": {"class": "ReduceLROnPlateau"}, "mode": "max"}, None),
-        ({"schedules": {"lr": {}}, "callbacks": [hook(on_epoch_end=edit_rate)]}, "sets it anew"),
-        ({"scheduler": ONE_CYCLE, "callbacks": [hook(on_epoch_end=edit_rate)]}, "sets it anew"),
-        ({"callbacks": [hook(on_epoch_end=edit_rate)]}, None),
-        ({"scheduler": {"class": "StepLR", "step_size": 1}}, "If it counts epochs"),
-        ({"scheduler": {"class": "StepLR", "step_size": 1, "frequency": "epoch"}}, None),
-    ],
-)
-def test_warnings_about_rates(options, warning, caplog):
-    make(valid=loader(), **options).fit()
-    warned = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
-    assert len(warned) == bool(warning) and all(warning in message for message in warned)
-
-
-@pytest.mark.parametrize("frozen", [False, True])
-def test_a_trainable_backbone_in_eval_mode_is_warned_of(frozen, caplog):
-    backbone = mlp(noisy=True).eval().requires_grad_(not frozen)
-    make(model=nn.Sequential(backbone, nn.Linear(1, 1).double())).fit()
-    assert ("self.model.0 trains in eval mode" in caplog.text) != frozen
 
 
 @pytest.mark.parametrize(

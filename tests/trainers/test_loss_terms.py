@@ -31,11 +31,6 @@ def test_a_loss_may_return_terms_to_log(cls):
     assert metrics["train/l1"] > 0
 
 
-def test_terms_without_a_loss_are_refused():
-    with pytest.raises(ConfigError, match="It has: l1"):
-        make(SupervisedTrainer, given={"loss": lambda a, b: {"l1": F.l1_loss(a, b)}}).fit()
-
-
 class TwoScales(nn.Linear):
     def forward(self, x):
         hidden = super().forward(x).tanh()

@@ -15,9 +15,16 @@ _LONG_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 def write(
-    saved: Mapping[str, Any], out: Location, dtype: str | None, buffers: Collection[str]
+    saved: Mapping[str, Any],
+    out: Location,
+    dtype: str | None,
+    buffers: Collection[str],
+    widened: Mapping[str, str],
 ) -> int:
-    """Returns how many entries it has written. `buffers`, such as statistics, keep their dtype."""
+    """Returns how many entries it has written. `buffers`, such as statistics, keep their dtype.
+
+    Without a `dtype`, those that were `widened` for training go back to the one that they had.
+    """
     weights = keys.moved(saved, lambda head: head.replace("_orig_mod.", ""))
     converted: dict[int, Any] = {}  # Tied weights stay tied.
     for key, value in list(weights.items()):
@@ -26,13 +33,19 @@ def write(
             continue
         is_buffer = key.endswith(("running_mean", "running_var")) or key in buffers
         if id(value) not in converted:
-            converted[id(value)] = _converted(key, realised(value), None if is_buffer else dtype)
+            wanted = widened.get(key) if dtype is None else None if is_buffer else dtype
+            converted[id(value)] = _converted(key, realised(value), wanted)
         weights[key] = converted[id(value)]
     if out.name.endswith(".safetensors"):
         out.write_bytes(_as_safetensors(weights))
     else:
         out.put(lambda file: torch.save(weights, file))
     return len(weights)
+
+
+def narrow_dtypes(weights: Mapping[str, Any]) -> dict[str, str]:
+    found = {key: str(getattr(x, "dtype", "")).removeprefix("torch.") for key, x in weights.items()}
+    return {key: name for key, name in found.items() if name in ("bfloat16", "float16")}
 
 
 def _converted(key: str, value: Any, dtype: str | None) -> Any:

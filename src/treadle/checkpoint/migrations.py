@@ -71,7 +71,7 @@ def _from_format_2(old: Checkpoint) -> Checkpoint:
         if key in _TRIGGERS or key.startswith("cadence.")
     }
     if average := old.pop("ema_state", None):
-        loop |= {"ema_updates": average["updates"], "ema_warms_up": False}
+        loop["ema_updates"] = average["updates"]
     if sizes := old.pop("micro_batch", None):
         loop["micro_batch"] = {"configured": sizes[0], "found": sizes[1]}
     rates = old.pop("rates", {})
@@ -122,7 +122,7 @@ def _fill_in_entries(old: Checkpoint) -> None:
     for optimizer in old.get("optimizers", {}).values():
         optimizer.setdefault("added", [])
         optimizer.setdefault("wrapped", {})
-        optimizer["unowned"] = {}
+        optimizer |= {"unowned": {}, "more_schedulers": [], "scheduler_cuts": []}
     if "reporter" in old:
         old["reporter"]["row"] = {}
     if "facts" in old and "config" in old:
@@ -131,13 +131,14 @@ def _fill_in_entries(old: Checkpoint) -> None:
         old["data"] = {"steps_per_pass": old.get("data", {}).get("steps_per_pass", steps)}
         if "schedules" not in old:
             old["schedules"] = {"offset": 0.0, "curves": _curves(old)}
+        old["schedules"] |= {"pace": 1.0, "edits": {}}
 
 
 def _describe_run(old: Checkpoint) -> None:
     """Its digests of the data are of another kind, so the first job to continue it is believed."""
     config = old.get("config", {})
     source = {"source": config["init_from"], "digest": None} if config.get("init_from") else None
-    old["identity"] = {"stages": [], "init_from": source, "init_ema": False}
+    old["identity"] = {"stages": [], "init_from": source, "has_old_defaults": True}
     params = [
         n for one in old.get("optimizers", {}).values() for names in one["names"] for n in names
     ]

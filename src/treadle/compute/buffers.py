@@ -49,7 +49,7 @@ class BufferBackup:
             self._constant = {
                 index: torch_private.version(tensor)
                 for index, (tensor, copy) in enumerate(zip(live, self._copies, strict=True))
-                if tensor.nbytes > _LARGE_BYTES and not tensor.is_meta and torch.equal(tensor, copy)
+                if _is_dense(tensor) and tensor.nbytes > _LARGE_BYTES and torch.equal(tensor, copy)
             }
         self._taken += 1
         live, copies = self._changing()
@@ -110,10 +110,13 @@ class BufferBackup:
         self.settle(keep=True)
 
 
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_meta
+
+
 def _is_finite(tensor: Tensor) -> bool:
     inexact = (tensor.is_floating_point() or tensor.is_complex()) and tensor.element_size() > 1
-    plain = tensor.layout == torch.strided and not tensor.is_meta
-    return inexact and plain and bool(tensor.isfinite().all())
+    return inexact and _is_dense(tensor) and bool(tensor.isfinite().all())
 
 
 def _form(tensor: Tensor | None) -> tuple[Any, ...]:

@@ -34,7 +34,12 @@ class Signature:
         self.positional: list[str] | None = [p.name for p in named if p.kind != p.KEYWORD_ONLY]
         if not found or any(p.kind is p.VAR_POSITIONAL for p in found):
             self.positional = None
+        self._defaults = [p.default for p in named]
         self.open_ended = any(p.kind is p.VAR_KEYWORD for p in found)
+
+    def may_be_none(self, place: int) -> bool:
+        """Whether the argument in that place is an optional input, such as a mask."""
+        return place < len(self.positional or ()) and self._defaults[place] is None
 
     def call(self, function: Callable[..., Any], inputs: Mapping[str, Any]) -> Any:
         """By name where the names fit, and otherwise in order."""

@@ -71,11 +71,11 @@ class Modules:
 
     def eval(self) -> Snapshot:
         """Switch to eval mode. Restoring the snapshot gives each module its own mode back."""
-        modes = [(module, _is_training(module)) for module in self.submodules.values()]
+        modes = [(module, is_training(module)) for module in self.submodules.values()]
         for name, module in self.submodules.items():
-            if "." not in name or _is_training(module):
+            if "." not in name or is_training(module):
                 module.eval()
-        return Snapshot().on_restore(_set_modes, modes)
+        return Snapshot().on_restore(set_modes, modes)
 
     def sync_norms(self, on: bool) -> None:
         """While off, SyncBatchNorm layers use this rank's statistics alone."""
@@ -88,7 +88,7 @@ class Modules:
     def flags(self) -> dict[str, bool]:
         """What hooks switch during a run, though no state dict holds it."""
         trainable = {name: param.requires_grad for name, param in self.parameters.items()}
-        return trainable | {name: _is_training(module) for name, module in self.submodules.items()}
+        return trainable | {name: is_training(module) for name, module in self.submodules.items()}
 
     def set_flags(self, flags: Mapping[str, bool]) -> None:
         for name, flag in flags.items():
@@ -151,11 +151,11 @@ def _bits(tensor: Tensor | None) -> Any:
     return checksum(tensor) if tensor is not None and is_plain else 0
 
 
-def _is_training(module: nn.Module) -> bool:
+def is_training(module: nn.Module) -> bool:
     return getattr(module, "training", False)  # A frozen TorchScript module has no mode.
 
 
-def _set_modes(modes: list[tuple[nn.Module, bool]]) -> None:
+def set_modes(modes: list[tuple[nn.Module, bool]]) -> None:
     # Some modules act on the call to train. It reaches their children too, and one that has two
     # parents may come before the second, so those take another round.
     for module, training in modes * 2:

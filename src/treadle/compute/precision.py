@@ -20,6 +20,7 @@ def autocast(
     device: torch.device, precision: str, may_cache: bool
 ) -> Callable[[], AbstractContextManager[Any]]:
     """Gives the context for a forward pass. With the cache, a weight that recurs is cast once."""
+    precision = precision.removesuffix("-true")
     if precision not in DTYPES or device.type == "meta":  # Autocast does not know that device.
         return contextlib.nullcontext
     caches = may_cache and _cached_casts_keep_gradients()
@@ -42,6 +43,7 @@ def fp32_transforms(device: torch.device, precision: str) -> Iterator[None]:
 
     In bf16 there are no such kernels, and in fp16 only for sizes that are powers of two.
     """
+    precision = precision.removesuffix("-true")
     if precision not in DTYPES or not backends.is_accelerator(device):
         yield
         return

@@ -45,6 +45,10 @@ class RunLength:
     def epoch_steps(self) -> int | None:
         return self.config.steps_per_epoch or self.pass_steps
 
+    def ends_with_epochs(self) -> bool:
+        epochs, steps = self.config.max_epochs, self.epoch_steps
+        return bool(epochs and steps and self.total("steps") == epochs * steps)
+
     def total(self, unit: str) -> int | None:
         """The run's length by the first limit that is known to be reached."""
         lengths = [self.convert(Interval(n, own), unit) for _, own, n in limits(self.config)]

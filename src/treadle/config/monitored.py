@@ -1,20 +1,76 @@
-"""Which metric a config monitors, and whether lower or higher is better."""
+"""Which metrics a run monitors, and whether lower or higher is better."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 
 from treadle.config.options import SetConfig, TrainConfig
+from treadle.errors import ConfigError
+
+# The words of a name, in the order in which they decide: a `dice_loss` and a `top1_error` fall.
+_WORDS = (
+    ("min", "loss losses error errors err"),
+    (
+        "max",
+        "acc accuracy top1 top5 precision recall f1 fbeta auc auroc auprc ap map ar mrr ndcg iou "
+        "miou jaccard dice r2 psnr ssim bleu rouge rouge1 rouge2 rougel meteor chrf mcc kappa "
+        "pearson spearman correlation reward return success sensitivity specificity",
+    ),
+    (
+        "min",
+        "mse rmse nmse nrmse mae mape smape l1 l2 lp h1 nll kl kld ce bce crossentropy residual "
+        "perplexity ppl bpc bpb bpd wer cer eer fid kid fvd frechet lpips ece brier crps",
+    ),
+)
 
 
-def main_metric(config: TrainConfig, sets: Sequence[str]) -> str | None:
-    if config.monitor or not sets:
-        return config.monitor
-    return metric_of(sets[0], config.validation.get(sets[0], SetConfig()))
+def implied_mode(key: str) -> str | None:
+    words = set(re.split(r"[^a-z0-9]+", re.sub(r"cross.entropy", "ce", key.lower())))
+    return next((mode for mode, known in _WORDS if words & set(known.split())), None)
 
 
-def main_mode(config: TrainConfig, sets: Sequence[str]) -> str:
-    main = main_metric(config, sets)
-    own = (c.mode for name, c in config.validation.items() if c.mode and metric_of(name, c) == main)
-    return next(own, config.mode)
+class Monitored:
+    """`known` has the modes that a trainer's losses and metric objects tell of, by key.
+
+    `usual` is the mode of every metric that has been given none, in place of what its name implies.
+    """
+
+    def __init__(
+        self, config: TrainConfig, sets: Sequence[str], known: Mapping[str, str], usual: str | None
+    ) -> None:
+        self._config, self.sets, self._known, self._usual = config, sets, known, usual
+        #: The metric behind patience and the run's best checkpoint.
+        self.main = config.monitor
+        if sets and not self.main:
+            self.main = metric_of(sets[0], config.validation.get(sets[0], SetConfig()))
+
+    def owner(self, metric: str) -> str | None:
+        return max((s for s in self.sets if metric.startswith(f"{s}/")), key=len, default=None)
+
+    def _key(self, metric: str) -> str:
+        owner = self.owner(metric)
+        return metric.removeprefix(f"{owner}/") if owner else metric.split("/", 1)[-1]
+
+    def find_mode(self, metric: str | None) -> str | None:
+        """The run's `mode` is that of its own metric's key, and says nothing of another."""
+        sets, key = self._config.validation.items(), self._key(metric or "loss")
+        given: list[str | None] = [own.mode for name, own in sets if metric_of(name, own) == metric]
+        if key == self._key(self.main or "loss"):
+            given += [
+                self._config.mode,
+                (metric != self.main and self.find_mode(self.main)) or None,
+            ]
+        found = filter(None, [*given, self._usual, self._known.get(key), implied_mode(key)])
+        return next(found, None)
+
+    def mode(self, metric: str | None) -> str:
+        if (mode := self.find_mode(metric)) is None:
+            is_main = metric == self.main
+            option = "mode" if is_main else f"validation.{self.owner(metric or '')}.mode"
+            raise ConfigError(
+                f"cannot tell whether a higher or a lower {metric} is better. Set {option} to max "
+                "or min."
+            )
+        return mode
 
 
 def metric_of(name: str, config: SetConfig) -> str:

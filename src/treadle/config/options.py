@@ -147,7 +147,7 @@ class TrainConfig:
     seed: Index | None = None
 
     device: Device = option("auto", local=True, defines_run=False)
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    precision: Literal["fp32", "bf16", "fp16", "bf16-true"] = "fp32"
     grad_scaler: ScalerConfig = field(default_factory=ScalerConfig)
     accumulate: Count = option(1, live=True, local=True)
     global_batch: Count | None = None
@@ -166,7 +166,7 @@ class TrainConfig:
     save_every: Every = option("10 min", defines_run=False)
     keep_every: Every = option("never", defines_run=False)
     monitor: str | None = None
-    mode: Literal["min", "max"] = "min"
+    mode: Literal["min", "max"] | None = option(defines_run=False)  # The monitor refuses a change.
     patience: Count | None = option(live=True)
     min_delta: NonNegative = option(0.0, live=True)
     top_k: Keep = option(1, defines_run=False)

@@ -92,7 +92,7 @@ def _component(value: Any) -> dict[str, Any]:
         value = {"class": value}
     if not isinstance(value, Mapping):
         raise ValueError("expected a name, or a section with 'class' and its arguments")
-    own = ("class", "groups", "frequency", "lr")
+    own = ("class", "groups", "frequency", "monitor", "lr")
     section: dict[str, Any] = {}
     for key, item in _from_hydra(value):
         name = str(key).lower() if str(key).lower() in own else str(key)
@@ -115,10 +115,13 @@ def _optimizer(value: Any) -> dict[str, Any]:
     return section if "class" in section else {"class": "AdamW", "lr": 1e-3, **section}
 
 
-def _scheduler(value: Any) -> dict[str, Any] | None:
+def _scheduler(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        sections = [convert(SchedulerSection, x, str(n)) or {} for n, x in enumerate(value)]
+        return sections or None
     if not (section := _component(value)):
         return None
-    if "class" not in section and set(section) != {"frequency"}:
+    if "class" not in section and set(section) - {"frequency", "monitor"}:
         raise ValueError("it needs a 'class', such as CosineAnnealingLR")
     if "frequency" in section:
         section["frequency"] = frequency = str(section["frequency"]).lower()
@@ -148,4 +151,5 @@ LoggerChoice = Annotated[Any, _logger]
 Argument = Annotated[Any, _argument]
 Component = Annotated[dict[str, Any], _component]
 OptimizerSection = Annotated[dict[str, Any], _optimizer]
-SchedulerSection = Annotated[dict[str, Any], _scheduler]
+#: One section, or a list of them.
+SchedulerSection = Annotated[Any, _scheduler]

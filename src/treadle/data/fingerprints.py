@@ -58,10 +58,16 @@ class Fingerprints:
         self._next: list[int] | None = None
         self._first: list[int] | None = None
         self._first_pass = 0
+        self._first_layout: list[int] = []
         self._warned = False
 
-    def note_first(self, first: Loaded | None, pass_number: int) -> None:
+    def note_first(self, first: Loaded | None, pass_number: int, reader: Reader) -> None:
         self._first, self._first_pass = _of(first), pass_number
+        self._first_layout = self._layout(reader)
+
+    def _layout(self, reader: Reader) -> list[int]:
+        """A stream may begin otherwise if it is shared out otherwise."""
+        return [self._world.size, getattr(reader.loader, "num_workers", 0)]
 
     def differs(self, loaded: Loaded | None, reader: Reader, position: int) -> bool:
         """Whether the first batch after a resume is not the one that was about to come."""
@@ -75,7 +81,7 @@ class Fingerprints:
         return found is None or (found[0] == expected[0] and found[1] != expected[1])
 
     def began_otherwise(self, reader: Reader) -> bool:
-        """For a run that has finished: whether its last pass now begins with another batch."""
+        """For a resumed run: whether its latest pass now begins with another batch."""
 
         def first() -> Loaded | None:
             with contextlib.closing(reader):
@@ -84,7 +90,7 @@ class Fingerprints:
         is_other = False
         if (
             reader.can_repeat
-            and self._first
+            and self._first_layout == self._layout(reader)
             and self._is_other(self._first, one := first(), reader)
         ):
             is_other = _of(one) == _of(first())  # If not, it has noise that no seed governs.
@@ -101,11 +107,12 @@ class Fingerprints:
 
     def state_dict(self, waiting: Sequence[Loaded]) -> dict[str, Any]:
         following = _of(waiting[0]) if waiting else self._next
-        return {"next": following, "first": self._first, "first_pass": self._first_pass}
+        first = {"first": self._first, "first_pass": self._first_pass, "layout": self._first_layout}
+        return {"next": following} | first
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._next, self._first = state.get("next"), state.get("first")
-        self._first_pass = state.get("first_pass", 0)
+        self._first_pass, self._first_layout = state.get("first_pass", 0), state.get("layout", [])
 
 
 def _of(loaded: Loaded | None) -> list[int] | None:

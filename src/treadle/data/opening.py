@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler
 
 from treadle.config import TrainConfig
 from treadle.config.length import RunLength
@@ -66,6 +66,17 @@ def open_sets(loaders: Any, world: World, seed: int = 0) -> Iterator[dict[str, R
             stack.callback(readers[name].close)
             check_not_empty(readers[name], world)
         yield readers
+
+
+def unshuffled(loader: Any) -> Any:
+    """In place of `shuffle=True`, the dataset's order."""
+    sampler: Any = getattr(loader, "sampler", None)
+    is_plain = type(loader) is DataLoader and type(sampler) is RandomSampler and loader.batch_size
+    if not is_plain or sampler.replacement or len(sampler) != len(loader.dataset):
+        return loader
+    kept = ("batch_size", "collate_fn", "drop_last", "num_workers", "pin_memory", "timeout")
+    more = ("worker_init_fn", "multiprocessing_context", "prefetch_factor")
+    return DataLoader(loader.dataset, **{name: getattr(loader, name) for name in kept + more})
 
 
 def named_sets(loaders: Any) -> dict[str, Any]:

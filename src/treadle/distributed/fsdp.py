@@ -326,7 +326,11 @@ class Sharded(AllReduce):
             roots.append(loss)
             seeds.append(torch.full_like(loss, coefficient * self.divisor))
         self._dummies, self._outputs = [], []
-        torch.autograd.backward(roots, seeds)
+        if self.own_backward:
+            terms = [(root * seed).sum().real for root, seed in zip(roots, seeds, strict=True)]
+            self.own_backward(sum(terms[1:], terms[0]))
+        else:
+            torch.autograd.backward(roots, seeds)
         self._used -= unused
 
     def used(self, params: list[Tensor]) -> list[bool]:

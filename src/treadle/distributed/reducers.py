@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -76,6 +76,8 @@ class Reducer:
     #: What the sums over ranks are divided by, and so what `backward` multiplies by. Torch's DDP
     #: and FSDP take the mean.
     divisor = 1
+    #: The trainer's `backward`, if it has its own.
+    own_backward: Callable[[Tensor], None] | None = None
 
     def __init__(self, world: World) -> None:
         self.world = world
@@ -89,7 +91,9 @@ class Reducer:
 
     def backward(self, loss: Tensor | None, coefficient: float, last: bool) -> None:
         """Add the gradient of `loss * coefficient`."""
-        if loss is not None:
+        if loss is not None and self.own_backward:
+            self.own_backward(loss * coefficient)
+        elif loss is not None:
             loss.backward(None if coefficient == 1 else torch.full_like(loss, coefficient))
 
     def finish(self, params: list[Tensor], losses: Losses, scale: float, tally: Tally) -> Totals:

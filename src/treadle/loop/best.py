@@ -58,8 +58,9 @@ class ScoredState:
 
     def _small_parts(self) -> Parts:
         """What hooks change, apart from the weights."""
-        rates = {one.name: _Rates(one) for one in self._run.optimizers}
-        return self._run.user.parts(weights=False) | Parts(rates)
+        run = self._run
+        rates = Parts({one.name: _Rates(one) for one in run.optimizers})
+        return run.user.parts(weights=False) | Parts({"rates": rates, "schedules": run.schedules})
 
     @contextlib.contextmanager
     def to_be_saved(self) -> Iterator[None]:
@@ -87,11 +88,12 @@ class _Rates:
     def state_dict(self) -> dict[str, Any]:
         return {
             "groups": settings_of(self._optimizer.raw),
-            "scheduler": self._optimizer.scheduler.state(),
+            "schedulers": [one.state_dict() for one in self._optimizer.schedulers],
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for group, settings in zip(self._optimizer.raw.param_groups, state["groups"], strict=False):
             for key, value in settings.items():
                 assign(group, key, value)
-        self._optimizer.scheduler.load(state["scheduler"], self._optimizer.scheduler.steps)
+        for scheduler, own in zip(self._optimizer.schedulers, state["schedulers"], strict=True):
+            scheduler.load_state_dict(own)

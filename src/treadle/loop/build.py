@@ -11,12 +11,14 @@ from treadle.checkpoint.weights import mark_as_trained
 from treadle.compute.buffers import BufferBackup
 from treadle.compute.feeder import Feeder
 from treadle.compute.strategy import Strategy
+from treadle.config.monitored import Monitored
 from treadle.data import opening
+from treadle.data.order import length_of
 from treadle.data.readers import Reader
 from treadle.data.stream import DataStream
 from treadle.distributed.watchdog import waits_are_for
 from treadle.errors import ConfigError
-from treadle.loop import cautions, checks, failures
+from treadle.loop import announcing, checks, failures, idle
 from treadle.loop.changes import Rewind
 from treadle.loop.checkpointer import Checkpointer
 from treadle.loop.control import Control
@@ -28,6 +30,7 @@ from treadle.loop.monitor import Monitor
 from treadle.loop.rewinding import Restart
 from treadle.loop.run import Run
 from treadle.loop.session import Session
+from treadle.loop.upkeep import Upkeep
 from treadle.loop.user_state import UserState
 from treadle.optim.ema import Ema
 from treadle.optim.fusing import has_sparse_gradients
@@ -57,8 +60,6 @@ def open_loop(session: Session, rewind: Rewind | None) -> Iterator[Loop]:
         strategy = _place_for_fit(session, start, rewind is not None, stack)
         valid_sets = stack.enter_context(opening.open_sets(task.valid_loader, world.data))
         run = build_run(session, strategy, valid_sets, stack)
-        plateau = any(optimizer.scheduler.on_plateau for optimizer in run.optimizers)
-        checks.check_validation(config, list(valid_sets), plateau)
         loggers = world.jointly(lambda: make_loggers(config) if world.is_main else [])
 
         stack.push(functools.partial(_leave_if_signalled, run))
@@ -76,9 +77,7 @@ def open_loop(session: Session, rewind: Rewind | None) -> Iterator[Loop]:
             run.metrics.loggers.start(loggers, start.run_dir, recorded, first_new)
             if start.lock:
                 run.metrics.loggers.has_lost_folder = start.lock.is_anothers
-            checkpointer.announce()
-            for metric, mode in run.control.monitor.modes().items():
-                cautions.warn_of_mode(metric, mode)
+            announcing.announce(run, start.home)
         last_step = task.total_steps and round(task.total_steps - run.schedules.offset)
         stack.enter_context(run.metrics.showing(config, last_step))
         if config.profile and world.is_main:
@@ -108,7 +107,8 @@ def _place_for_fit(session: Session, start: Start, rewinds: bool, stack: ExitSta
         )
     # What a checkpoint has left out may have come from `init_from`.
     own.loaded |= path is not None and not start.saved.get("frozen")
-    own.takes_ema = start.saved.get("identity", {}).get("init_ema", True)
+    task._treadle.has_old_defaults = start.saved.get("identity", {}).get("has_old_defaults", False)
+    session.set_dtypes()
     strategy = session.place_modules(
         stack, None if path is None else lambda: complete(start.saved, path)
     )
@@ -147,22 +147,32 @@ def build_run(
     length = link.length = opening.measure_run(config, reader, world.data)
     task.total_steps = length.total("steps")
 
+    usual_mode = "min" if link.has_old_defaults else None
+    monitored = link.monitored = Monitored(config, list(valid_sets), _known_modes(task), usual_mode)
     phases = _build_phases(task, strategy)
-    adapters = _adapt_optimizers(task, phases, strategy, stack)
+    own_step = task.step_scheduler if overrides(task, "step_scheduler") else None
+    batches = length_of(task.train_loader)
+    rules = SchedulerRules(own_step, length, batches, monitored, link.has_old_defaults)
+    adapters = _adapt_optimizers(phases, rules, strategy, stack)
     optimizers = link.optimizers = list(dict.fromkeys(adapters))
-    schedules = Schedules(config.schedules, length, optimizers, task.scheduled, world.is_main)
+    schedules = Schedules(config.schedules, length, optimizers, task.scheduled)
     schedules.apply(state)
     ema = session.ema = _build_ema(task)
     for optimizer in optimizers:
         stack.callback(optimizer.switch, "eval")  # A fit leaves the weights that are meant for use.
 
-    plateau = any(optimizer.scheduler.on_plateau for optimizer in optimizers)
-    control = Control(config, state, world, Monitor(config, list(valid_sets), plateau))
+    for_plateaus = [s.metric for one in optimizers for s in one.schedulers if s.on_plateau]
+    if valid_sets or task.valid_loader is None:  # A trial does without the sets.
+        checks.check_validation(config, length, monitored, for_plateaus, link.has_old_defaults)
+    control = Control(config, state, world, Monitor(config, monitored, for_plateaus))
     link.requests = control.requests
     link.metrics.watch(control.monitor.training_value)
     hooks = Hooks(task, session.seed, control.sync)
     one_backward = len(phases) == 1 and not phases[0].has_closure
-    reducer = strategy.make_reducer(one_backward and not has_sparse_gradients(task.model))
+    own_backward = task.backward if overrides(task, "backward") else None
+    suits_ddp = one_backward and not own_backward and not has_sparse_gradients(task.model)
+    reducer = strategy.make_reducer(suits_ddp)
+    reducer.own_backward = own_backward
     stack.callback(reducer.close)
     usual_weight = length.step_samples or 1
     feeder = Feeder(data, strategy, reducer, task.batch_weight, usual_weight, not one_backward)
@@ -190,15 +200,12 @@ def build_run(
         )
         runners.append(PhaseRunner(context, update, state))
 
-    if world.is_main:
-        cautions.warn_of_setup(task, phases, modules)
-        cautions.warn_of_schedulers(optimizers, config, control.monitor.mode)
+    upkeep = Upkeep(task, strategy, hooks, runners, schedules, length)
     twice = any(phase.double_backward for phase in phases)
     user = UserState(task, modules, optimizers)
     session.evaluator = Evaluator(
         task, strategy, hooks, ema, session.seed, twice, optimizers, True, user.noting_writes
     )
-    has_schedule = bool(config.schedules) or any(phase.scheduler for phase in phases)
     session.run = Run(
         task=task,
         state=state,
@@ -217,20 +224,47 @@ def build_run(
         valid_sets=valid_sets,
         metrics=link.metrics,
         hooks=hooks,
-        checks=cautions.RunningChecks(task, has_schedule),
+        upkeep=upkeep,
         open_reader=session.open_train_reader,
     )
     return session.run
 
 
+def _known_modes(task: Task) -> dict[str, str]:
+    """A term of the loss falls, whatever its name. Torchmetrics' objects say which way they go."""
+    metrics = {} if task.valid_loader is None else task.valid_metrics()
+    told = {name: getattr(one, "higher_is_better", None) for name, one in metrics.items()}
+    losses = getattr(task, "losses", None)
+    terms = [
+        *(losses if isinstance(losses, dict) else ()),
+        *getattr(task.config, "loss_weights", ()),
+    ]
+    modes = {name: "max" if rises else "min" for name, rises in told.items() if rises is not None}
+    return modes | dict.fromkeys(terms, "min")
+
+
 def _build_phases(task: Task, strategy: Strategy) -> list[Phase]:
-    passed = task._treadle.passed
+    passed, is_strict, phases = (
+        task._treadle.passed,
+        not task._treadle.has_old_defaults,
+        list[Phase](),
+    )
     passed.reset_attributes()
-    phases = checks.check_phases(task.phases(), task.config, task.world)
-    attach_schedulers(phases, task.build_scheduler, task.config.scheduler)
-    passed.check_used(phases)
+    with idle.checking_options(task, phases) if is_strict else contextlib.nullcontext():
+        phases += checks.check_phases(task.phases(), task.config, task.world)
+        if len(phases) == 1:
+            passed.keep_edits(phases[0].optimizer)
+        attach_schedulers(phases, task.build_scheduler, task.config.scheduler)
+    passed.check_used(phases, is_strict)
+    if is_strict:
+        idle.check_methods(task)
+        idle.check_attributes(task, phases)
     if len(phases) == 1:
-        task.optimizer, task.scheduler = phases[0].optimizer, phases[0].scheduler
+        own = [one.scheduler for one in phases[0].schedulers]
+        task.optimizer, task.scheduler = (
+            phases[0].optimizer,
+            own[0] if len(own) == 1 else own or None,
+        )
     passed.note_attributes()
     if strategy.sharded:  # An optimiser may have been made before the model was sharded.
         for group in (group for phase in phases for group in phase.optimizer.param_groups):
@@ -239,11 +273,9 @@ def _build_phases(task: Task, strategy: Strategy) -> list[Phase]:
 
 
 def _adapt_optimizers(
-    task: Task, phases: list[Phase], strategy: Strategy, stack: ExitStack
+    phases: list[Phase], rules: SchedulerRules, strategy: Strategy, stack: ExitStack
 ) -> list[OptimizerAdapter]:
     """Each phase's. Phases that share an optimiser share its adapter."""
-    own_step = task.step_scheduler if overrides(task, "step_scheduler") else None
-    rules = SchedulerRules(own_step, task.total_steps, task.world.is_main)
     adapters: dict[int, OptimizerAdapter] = {}
     for phase in phases:
         if id(phase.optimizer) not in adapters:
@@ -257,5 +289,4 @@ def _build_ema(task: Task) -> Ema | None:
         return None
     chosen = [plugin.ema_module(task) for plugin in plugins_of(task)]
     part = next((module for module in chosen if module is not None), task.model)
-    ema = Ema(task.config.ema, task.model, part)
-    return ema
+    return Ema(task.config.ema, task.model, part, not task._treadle.has_old_defaults)

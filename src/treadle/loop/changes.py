@@ -92,11 +92,7 @@ def _pass_over_data(saved: Saved, rewind: Rewind, length: RunLength) -> bool:
 def _schedule_from(saved: Saved, length: RunLength, steps_into_pass: int) -> bool:
     """A run that ends with a pass over the data must end its schedules there too."""
     counters, config, steps = saved["loop.counters"], length.config, length.pass_steps
-    if (
-        config.steps_per_epoch
-        or not steps
-        or length.total("steps") != (config.max_epochs or 0) * steps
-    ):
+    if config.steps_per_epoch or not steps or not length.ends_with_epochs():
         return False
     saved["schedules"]["offset"] = counters["epoch"] * steps + steps_into_pass - counters["step"]
     return True

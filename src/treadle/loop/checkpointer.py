@@ -18,7 +18,7 @@ from treadle.config import Interval
 from treadle.distributed import slurm
 from treadle.distributed.watchdog import waits_are_for
 from treadle.distributed.world import World
-from treadle.errors import CheckpointError, TreadleError, annotate
+from treadle.errors import CheckpointError, ConfigError, TreadleError, annotate
 from treadle.loop.best import ScoredState
 from treadle.loop.changes import Rewind
 from treadle.loop.contents import Contents
@@ -106,21 +106,6 @@ class Checkpointer:
         all_sent = self.store.close(for_upload=kind is not KeyboardInterrupt)
         if all_sent and not self._config.local_dir:
             shutil.rmtree(self._start.run_dir, ignore_errors=True)
-
-    def announce(self) -> None:
-        run, size = self._run, self._world.size
-        params = {id(p): p for one in run.optimizers for p in one.params if p.requires_grad}
-        modules = run.strategy.modules
-        log.info(
-            "Training %s of %s parameters with %s, on %s%s in %s. The run is in %s",
-            f"{sum(param.numel() for param in params.values()):,}",
-            f"{sum(param.numel() for param in modules.parameters.values()):,}",
-            " and ".join(dict.fromkeys(map(str, run.optimizers))),
-            run.strategy.device,
-            f" ({size} ranks, {run.reducer.name})" if size > 1 else "",
-            self._config.precision,
-            self._start.home,
-        )
 
     def check_initial_state(self) -> None:
         """Refuse what could not be saved, and note which weights must stay finite."""
@@ -303,8 +288,11 @@ class Checkpointer:
         metrics.progress.close()
         if self._world.is_main:
             log.info("Finished at step %d: %s.", state.step, stop_reason)
-            if 0 < state.step == state.skipped_steps:
-                log.warning("Every step was skipped or had no loss. Does train_step return one?")
+        if 0 < state.step == self._control.steps_without_loss and stop_reason != "requested":
+            raise ConfigError(
+                f"none of the run's {state.step} steps had a loss, so nothing was trained. "
+                "train_step must return one for some batch whose weight is above 0."
+            )
         ledger, stored = self.ledger, self.store.folder
         best = ledger.best.get(self._monitor.main or "", [])
         paths = [(stored / entry["name"]).for_users() for entry in best]

@@ -7,15 +7,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from treadle.config import TrainConfig
-from treadle.config.length import limits
+from treadle.config import Interval, TrainConfig
+from treadle.config.length import LIMITS, RunLength, limits
+from treadle.config.monitored import Monitored
+from treadle.config.options import SetConfig
 from treadle.data.opening import named_sets
 from treadle.distributed.world import World
 from treadle.errors import ConfigError, listing, suggest
 from treadle.loop import hooks
 from treadle.optim import factory, passed
 from treadle.optim.multi import members_of
-from treadle.optim.phase import Phase
+from treadle.optim.phase import Phase, stepped
 from treadle.optim.schedules import ScheduledValues
 from treadle.state import State
 from treadle.task import Task
@@ -49,14 +51,18 @@ def check_task(task: Task) -> None:
     _check_callbacks(task.callbacks)
     for name in hooks.NAMES:
         _check_hook(name, hooks.methods_of(task, name))
+    if not _accepts(task.backward, "loss"):
+        raise ConfigError("backward has the wrong arguments. It is backward(self, loss).")
     if not _accepts(task.step_scheduler, "scheduler", "metric"):
         raise ConfigError(
             "step_scheduler has the wrong arguments. It is step_scheduler(self, scheduler, metric)."
         )
-    passed.check_scheduler(task.scheduler, hooks.overrides(task, "step_scheduler"))
+    for one in stepped(task.scheduler):
+        passed.check_scheduler(one.scheduler, hooks.overrides(task, "step_scheduler"))
     _check_sections(task.config)
     named_sets(task.valid_loader)
-    if task.train_loader is not None:
+    has_limit = any(getattr(task.config, name) for name in LIMITS)  # Only training needs one.
+    if task.train_loader is not None and has_limit:
         check_training(task.config, task.train_loader)
 
 
@@ -69,11 +75,6 @@ def check_model(model: Any) -> None:
                 f"the model is already wrapped in {type(module).__name__}. Pass the plain module "
                 "(its .module): Treadle handles DDP itself."
             )
-    if hasattr(model, "_orig_mod"):
-        raise ConfigError(
-            "the model is wrapped by torch.compile, which would prefix every checkpoint key. Pass "
-            "the plain module, with compile: true or after model.compile()."
-        )
 
 
 def _accepts(method: Callable[..., Any], *arguments: str) -> bool:
@@ -116,8 +117,9 @@ def _check_callbacks(callbacks: Sequence[Any]) -> None:
 def _check_sections(config: TrainConfig) -> None:
     if "class" in config.optimizer:
         factory.read_optimizer(config.optimizer, "optimizer")
-    if config.scheduler and "class" in config.scheduler:
-        factory.read_scheduler(config.scheduler, "scheduler")
+    for section in passed.sections_of(config.scheduler):
+        if "class" in section:
+            factory.read_scheduler(section, "scheduler")
 
 
 def check_training(config: TrainConfig, loader: Any) -> None:
@@ -135,7 +137,14 @@ def check_training(config: TrainConfig, loader: Any) -> None:
         )
 
 
-def check_validation(config: TrainConfig, sets: Sequence[str], plateau: bool) -> None:
+def check_validation(
+    config: TrainConfig,
+    length: RunLength,
+    monitored: Monitored,
+    for_plateaus: Sequence[str | None],
+    has_old_defaults: bool,
+) -> None:
+    sets, plateau = monitored.sets, bool(for_plateaus)
     for name in config.validation:
         if name not in sets:
             advice = suggest(name, sets) if sets else "There is no valid_loader."
@@ -147,6 +156,18 @@ def check_validation(config: TrainConfig, sets: Sequence[str], plateau: bool) ->
                 f"{name} needs validation metrics. Pass a valid_loader, or monitor a training "
                 "value such as train/loss."
             )
+    for metric in {*for_plateaus} - {monitored.main}:
+        if (metric or "").startswith("train/") or not sets:
+            raise ConfigError(f"a scheduler can follow {metric} only if that is the run's monitor.")
+    own = config.validation.get(monitored.owner(monitored.main or "") or "", SetConfig())
+    by_epochs = Interval.parse(own.every or config.validate_every).unit == "epochs" or not sets
+    may_be_endless = not (length.epoch_steps or config.max_epochs or has_old_defaults)
+    if (config.patience or plateau) and by_epochs and may_be_endless:
+        raise ConfigError(
+            "patience and plateau schedulers wait for an epoch's end, and train_loader may have "
+            "none. Give validate_every in steps, or set steps_per_epoch. If it does end, set "
+            "max_epochs too."
+        )
 
 
 def check_phases(phases: Any, config: TrainConfig, world: World) -> list[Phase]:

@@ -12,6 +12,7 @@ from treadle.checkpoint.folder import Start
 from treadle.checkpoint.history import HistoryFile, earlier_rows, logged_rows
 from treadle.checkpoint.parts import Field, Parts
 from treadle.checkpoint.state_dicts import module_state
+from treadle.compute import widening
 from treadle.compute.modules import checksums
 from treadle.distributed.world import World
 from treadle.errors import CheckpointError, ConfigError, listing
@@ -95,6 +96,7 @@ class Contents:
             "stop_reason": None if run.control.signal else run.control.stop_reason(),
             **self.description,
             "identity": self._identity.state,
+            "widened": widening.widened(run.strategy.modules.submodules),
             "buffers": list(run.strategy.modules.buffer_places),
             **_nested(state),
             "ranks": list(map(_nested, ranks)),
@@ -129,6 +131,9 @@ class Contents:
         run = self._run
         if edits := saved.get("config_edits"):
             saved["config_edits"] = run.user.edits.carried_over(saved["config"], edits)
+        modules = run.strategy.modules
+        thawed = (p for name, p in modules.parameters.items() if name in saved.get("widened", ()))
+        widening.widen(modules.submodules.values(), thawed)
         # The user's come first, since a model that does not fit explains more than its optimiser.
         run.user.parts(str(self._start.checkpoint)).load_state_dict(saved)
         changed = changes.reconcile(saved, self.description, run, other_data, rewind)

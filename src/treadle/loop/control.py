@@ -97,7 +97,7 @@ class Control:
         self.epoch_start: dict[str, float] = {}
         #: By this call of `fit`.
         self.steps_taken = 0
-        self._steps_without_loss = 0
+        self.steps_without_loss = 0
 
         # What this rank knows.
         self.signals = Signals(world.size > 1, _ON_CTRL_C if world.is_main else "")
@@ -149,13 +149,15 @@ class Control:
         state.tokens += int(tokens) if tokens == int(tokens) else tokens
         state.skipped_steps += skipped
         self.steps_taken += 1
-        self._steps_without_loss = 0 if had_loss else self._steps_without_loss + 1
-        if self._steps_without_loss == self._config.max_bad_steps and self._world.is_main:
-            count = self._steps_without_loss
-            log.warning("%d steps in a row had no loss. Does train_step return one?", count)
+        self.steps_without_loss = 0 if had_loss else self.steps_without_loss + 1
+        if self.steps_without_loss == self._config.max_bad_steps and self._world.is_main:
+            count = self.steps_without_loss
+            log.warning("%d steps in a row had no loss, and were skipped.", count)
 
-    def count_validation(self, sets: Sequence[str], metrics: Mapping[str, float]) -> float | None:
-        """Rank the metrics. Returns the monitored value, if it counts for patience and plateaus.
+    def count_validation(
+        self, sets: Sequence[str], metrics: Mapping[str, float]
+    ) -> dict[str, float]:
+        """Rank the metrics. Returns those that count for patience and plateaus.
 
         One that only closes the run does not count, so a stopped run continues as if unbroken.
         """

@@ -55,6 +55,8 @@ class Evaluator:
     in_run: bool = False
     #: Has a snapshot take back what steps write to the user's other state.
     noting_writes: Callable[[Snapshot], AbstractContextManager[Any]] = contextlib.nullcontext
+    #: Of each set, in a dry run.
+    most_batches: int | None = None
 
     def __post_init__(self) -> None:
         self._config, self._world = self.strategy.config, self.strategy.world.data
@@ -84,7 +86,8 @@ class Evaluator:
                 for name, reader in readers.items():
                     self._state.valid_set = name
                     own = self._config.validation.get(name) if own_sets else None
-                    found = self._measure(name, reader, own.max_batches if own else None, signals)
+                    limit = self.most_batches or (own.max_batches if own else None)
+                    found = self._measure(name, reader, limit, signals)
                     metrics |= {f"{name}/{key}": value for key, value in found.items()}
             self._state.valid_set = None
             known = self.metrics.latest | metrics
@@ -95,11 +98,12 @@ class Evaluator:
         return self._world.broadcast(joining.flatten("", metrics))
 
     def predict(self, reader: Reader, name: str | None, seed: int) -> Any:
-        predictions = Predictions(self._world)
+        predictions, step = Predictions(self._world), self.task.predict_step
 
         def visit(loaded: Loaded, piece: Any) -> None:
             predictions.fetch()  # Only now, so that the loading was done while the device worked.
-            predictions.add(loaded, piece, self._run(self.task.predict_step, piece))
+            again = None if self.strategy.sharded else functools.partial(self._run, step)
+            predictions.add(loaded, piece, self._run(step, piece), again)
 
         with self._evaluating(seeding.derive(seed, "prediction", name or "")):
             self._state.valid_set = name

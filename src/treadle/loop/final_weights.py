@@ -12,6 +12,7 @@ from torch import nn
 
 from treadle.checkpoint import files, finding, weights
 from treadle.checkpoint.remote import locate
+from treadle.compute import widening
 from treadle.errors import ConfigError
 from treadle.loop.evaluator import Evaluator
 from treadle.loop.hooks import plugins_of
@@ -107,6 +108,7 @@ def lent(session: Session, choice: Choice) -> Iterator[None]:
         edited = session.weights.were_edited()
         ema = None if (session.task.world.max([edited])[0] if sharded else edited) else ema
     optimizers = session.run.optimizers if session.run else ()
+    widened = widening.widened(modules.submodules)
     with contextlib.ExitStack() as stack:
         if (content := _read(session, choice, "best")) is not None:
             _load(session, content, stack.enter_context(Snapshot()), lent=True)
@@ -120,8 +122,9 @@ def lent(session: Session, choice: Choice) -> Iterator[None]:
             vars(holder)["ema"] = None
         if sharded:
             stack.enter_context(sharded.whole())
-        elif ema or content is not None or any(one.with_modes for one in optimizers):
+        elif ema or content is not None or widened or any(one.with_modes for one in optimizers):
             stack.enter_context(_copies(list(modules.submodules.values())))
+            widening.narrow_again(modules.submodules, widened)
         yield
 
 

@@ -17,6 +17,7 @@ from treadle.task import Task
 NAMES = (
     "on_fit_start",
     "on_epoch_start",
+    "on_step_start",
     "before_update",
     "on_step_end",
     "on_valid_start",
@@ -30,6 +31,7 @@ NAMES = (
 _STREAMS = {
     "on_fit_start": ("fit", None),
     "on_epoch_start": ("epoch start", "epoch"),
+    "on_step_start": ("step start", "step"),
     "on_step_end": ("step end", "step"),
     "on_epoch_end": ("epoch end", "epoch"),
     "on_fit_end": ("fit end", None),
@@ -45,6 +47,8 @@ class Hooks:
     def __init__(self, task: Task, seed: int, sync: Callable[[], None] | None) -> None:
         self._state, self._device = task.state, task.device
         self._seed, self._sync = seed, sync
+        #: Is told of each hook beforehand, and returns what is to follow it.
+        self.before_each: Callable[[str], list[Callable[[], None]]] = lambda name: []
         methods = {name: methods_of(task, name) for name in NAMES}
         anywhere = task.world.max([len(found) for found in methods.values()])
         self._methods = {n: methods[n] for n, count in zip(NAMES, anywhere, strict=True) if count}
@@ -64,8 +68,11 @@ class Hooks:
             seeding.seed_all(seeding.nth(seeding.derive(self._seed, stream), count), self._device)
         with waits_are_for(f"a hook ({name})"):
             try:
+                following = self.before_each(name)
                 for method in self._methods[name]:
                     method(*arguments)
+                for follow in following:
+                    follow()
             except Exception as error:
                 annotate(error, f"in {name}, at step {self._state.step}", state_is_whole=False)
                 raise

@@ -55,7 +55,8 @@ class Identity:
         self._run, self._start, self._config = run, start, run.task.config
         self._torch_seed = torch_seed
         self._stage: Stage = run.task.world.on_main(self._describe_start)
-        self.state: dict[str, Any] = {"stages": [self._stage], "init_from": None, "init_ema": True}
+        self.state: dict[str, Any] = {"stages": [self._stage], "init_from": None}
+        self.state["has_old_defaults"] = False
         if self._config.init_from:
             digest = weights.source_digest(run.task.model)
             self.state["init_from"] = {"source": masked(self._config.init_from), "digest": digest}
@@ -99,7 +100,7 @@ class Identity:
         built = {f"the {one.name} optimiser": as_text(one.initial) for one in run.optimizers}
         for one in run.optimizers:  # A scheduler's state may follow from the number of ranks.
             name = f"the {one.name} scheduler over {run.task.total_steps} steps"
-            built[name] = as_text([str(one.scheduler), one.scheduler.initial])
+            built[name] = as_text([(str(own), own.initial) for own in one.schedulers])
         stage["built"] = {name: zlib.crc32(text.encode()) for name, text in built.items()}
         stage["batch"] = [run.data.reader.batch_size, run.length.step_samples]
         return stage | {"torch_seed": self._torch_seed}

@@ -70,15 +70,12 @@ class InitialWeights:
             self.loaded = False
             raise
 
-    #: A run that an earlier version began has started from its source's live weights.
-    takes_ema = True
-
     def _init_from(self, roots: Roots) -> None:
         task, config = self._task, self._task.config
         if config.init_from and not self.loaded:
             content = read_source(config.init_from, world=task.world)
             self._tell_plugins(content)
-            ema = None if self.takes_ema else False
+            ema = False if task._treadle.has_old_defaults else None
             weights.initialize(
                 roots, content, config.init_from, config.init_strict, ema, self._made_at
             )

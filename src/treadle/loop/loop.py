@@ -25,6 +25,7 @@ class Loop:
                 with starting.epoch_start(run):
                     hooks.call("on_epoch_start")
             if window := run.data.next_window():
+                hooks.call("on_step_start", sync=False)
                 updates = []
                 for phase in run.phases:
                     if phase.is_due():
@@ -48,12 +49,10 @@ class Loop:
             checkpointer.call_hooks()
         if not control.anything_due():
             return
-        run.checks.check_not_replaced()
+        run.upkeep.check_not_replaced()
         if control.steps_taken <= 2 or not control.only_logs_are_due():
+            run.upkeep.follow_modules("on_step_start", "on_step_end")
             run.user.variables.note_changes(control.steps_taken)
-        run.checks.check_rows(run.data.latest)
-        if run.state.epoch_step:
-            run.checks.check_modes()
 
         # After a signal only the checkpoint is made. The rest stays due, for the resumed run.
         self._validate([name for name, trigger in control.validation.items() if trigger.due()])
@@ -75,8 +74,8 @@ class Loop:
 
     def _end_epoch(self) -> None:
         run = self._run
-        if run.control.monitor.count_epoch(run.metrics, run.state):
-            run.step_schedulers("validation")
+        if counted := run.control.monitor.count_epoch(run.metrics, run.state):
+            run.step_schedulers("validation", counted)
         if "on_epoch_end" in run.hooks:
             with self._checkpointer.scored.protected_from("on_epoch_end"):
                 run.hooks.call("on_epoch_end")
@@ -100,8 +99,8 @@ class Loop:
         except Exception:
             before.restore()
             raise
-        if control.count_validation(list(due), metrics) is not None and run.state.step:
-            run.step_schedulers("validation")
+        if (counted := control.count_validation(list(due), metrics)) and run.state.step:
+            run.step_schedulers("validation", counted)
         run.metrics.add(metrics)
         run.user.variables.note_changes()
         control.sync()

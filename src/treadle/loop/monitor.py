@@ -2,12 +2,12 @@
 
 import logging
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from treadle.checkpoint.ledger import Ledger
 from treadle.config import TrainConfig
-from treadle.config.monitored import main_metric, main_mode, metric_of
+from treadle.config.monitored import Monitored, metric_of
 from treadle.errors import ConfigError, annotate, listing
 from treadle.reporting.metrics import MetricLogger
 from treadle.state import State
@@ -18,28 +18,31 @@ log = logging.getLogger(__name__)
 class Watch(NamedTuple):
     mode: str
     top_k: int | str
-    #: Whether anything depends on it that the user asked for.
-    required: bool
 
 
 class Monitor:
     """`main` is the metric behind patience, plateau schedulers and the run's best checkpoint."""
 
-    def __init__(self, config: TrainConfig, sets: Sequence[str], plateau: bool) -> None:
-        self._config, self.sets = config, sets
-        self.main = main_metric(config, sets)
-        self.mode = main_mode(config, sets)
+    def __init__(
+        self, config: TrainConfig, monitored: Monitored, for_schedulers: Collection[str | None]
+    ) -> None:
+        """`for_schedulers` are the metrics that plateau schedulers need."""
+        self._config, self.sets, self.owner = config, monitored.sets, monitored.owner
+        self.main, self.mode = monitored.main, monitored.mode(monitored.main)
         self._watches: dict[str, Watch] = {}
+        #: The metrics on which something depends that the user asked for.
+        self._required = set(filter(None, for_schedulers))
         if self.main:
-            required = bool(config.monitor or config.patience or plateau)
-            self._watches[self.main] = Watch(self.mode, config.top_k, required)
+            self._watches[self.main] = Watch(self.mode, config.top_k)
+            self._required |= {self.main} if config.monitor or config.patience else set()
         for name, own in config.validation.items():
             if own.monitor or own.mode or own.top_k is not None:
-                # The run's mode is that of its own metric, and says nothing of another.
-                same = (self.main or "").removeprefix(f"{self.owner(self.main or '')}/")
-                usual = self.mode if metric_of(name, own) == f"{name}/{same}" else "min"
-                top_k = config.top_k if own.top_k is None else own.top_k
-                self._watches[metric_of(name, own)] = Watch(own.mode or usual, top_k, True)
+                metric, top_k = (
+                    metric_of(name, own),
+                    config.top_k if own.top_k is None else own.top_k,
+                )
+                self._watches[metric] = Watch(monitored.mode(metric), top_k)
+                self._required.add(metric)
         self.ledger = Ledger(config.keep_last, self.main)
         #: The best value of all, and the best that patience has accepted.
         self.best: float | None = None
@@ -55,11 +58,8 @@ class Monitor:
     def modes(self) -> dict[str, str]:
         return {metric: watch.mode for metric, watch in self._watches.items()}
 
-    def owner(self, metric: str) -> str | None:
-        return max((s for s in self.sets if metric.startswith(f"{s}/")), key=len, default=None)
-
     def check(self, metrics: Mapping[str, float], validated: Collection[str]) -> None:
-        for metric, watch in self._watches.items():
+        for metric in sorted({*self._watches, *self._required}):
             owner = self.owner(metric)
             expected = owner in validated if owner else len(validated) == len(self.sets)
             if metric == self.training_value and metric in metrics:
@@ -68,7 +68,7 @@ class Monitor:
                 continue
             found = f"monitor '{metric}' was not produced by validation, which gave: "
             found += f"{listing(metrics, 30)}."
-            if watch.required:
+            if metric in self._required:
                 error = ConfigError(f"{found} Set monitor to one of these.")
                 annotate(error, "after a validation", state_is_whole=True)
                 raise error
@@ -96,21 +96,20 @@ class Monitor:
             (c.max_batches for n, c in sets if c.max_batches and owner in (n, None)), default=None
         )
 
-    def count(self, metrics: Mapping[str, float], sets: Collection[str]) -> float | None:
-        """Count the main metric for patience and return it, if it comes from these sets."""
-        value = metrics.get(self.main or "")
-        if value is None or not sets or self.owner(self.main or "") not in (*sets, None):
-            return None
-        self.latest = value
-        self.waited += 1
-        if self._beats(value, self._to_beat, self._config.min_delta):
-            self._to_beat, self.waited = value, 0
-        return value
+    def count(self, metrics: Mapping[str, float], sets: Collection[str]) -> dict[str, float]:
+        """Returns the metrics that come from these sets. The main one counts for patience."""
+        own = {k: x for k, x in metrics.items() if sets and self.owner(k) in (*sets, None)}
+        if (value := own.get(self.main or "")) is not None:
+            self.latest = value
+            self.waited += 1
+            if self._beats(value, self._to_beat, self._config.min_delta):
+                self._to_beat, self.waited = value, 0
+        return own
 
-    def count_epoch(self, metrics: MetricLogger, state: State) -> bool:
-        """Rank and count a training value's mean over the epoch. Returns whether there was one."""
+    def count_epoch(self, metrics: MetricLogger, state: State) -> dict[str, float]:
+        """Rank, count and return a training value's mean over the epoch, if there is one."""
         if self.training_value is None:
-            return False
+            return {}
         found = metrics.end_epoch()
         is_first = self.latest is None and not state.skipped_steps
         if not found and is_first and (not self.sets or any(map(self.owner, metrics.latest))):
@@ -119,7 +118,7 @@ class Monitor:
             )
         metrics.add({f"{name}_epoch": value for name, value in found.items()})
         self.rank(found, state.step)
-        return self.count(found, ["train"]) is not None
+        return self.count(found, ["train"])
 
     def _beats(self, value: float, best: float | None, margin: float) -> bool:
         if not math.isfinite(value) or best is None:

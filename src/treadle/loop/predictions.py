@@ -1,10 +1,9 @@
 """Keeps the outputs of `predict_step`, and joins them along the samples in dataset order."""
 
 import itertools
-import logging
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +16,6 @@ from treadle.data.readers import Loaded
 from treadle.distributed.world import World
 from treadle.errors import ConfigError, listing
 from treadle.system import trees
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -47,10 +44,18 @@ class Predictions:
         self._blocks: dict[_Place, bytearray] = defaultdict(bytearray)
         self._on_device: list[tuple[Loaded, Any, int | None]] = []
         self._first: list[Any] = []
-        self._doubts: set[str] = set()
+        #: The lengths of the lists in the output for a single sample, if that had to be asked for.
+        self._for_one: list[int] | None = None
 
-    def add(self, loaded: Loaded, piece: Any, output: Any) -> None:
+    def add(
+        self, loaded: Loaded, piece: Any, output: Any, step: Callable[[Any], Any] | None
+    ) -> None:
+        """`step` predicts once more, if a list may be of heads or of samples."""
         samples = batches.sample_count(piece) or loaded.samples
+        lists = [] if self._first or self._on_device else _lists(output)
+        is_open = any(1 < len(one) == samples and samples in _rows(one) for one in lists)
+        if is_open and step and batches.sliceable_size(piece):
+            self._for_one = list(map(len, _lists(step(next(iter(batches.split(piece, 1)))))))
         self._on_device.append((loaded, output, samples))
         if all(leaf.is_cpu for leaf in trees.leaves(output) if isinstance(leaf, Tensor)):
             self.fetch()
@@ -82,7 +87,10 @@ class Predictions:
     def join(self) -> Any:
         self._world.jointly(self.fetch)
         everyones: dict[int, Any] = {}
-        for theirs, blocks in self._world.gather((self._batches, self._blocks)):
+        for theirs, blocks, for_one in self._world.gather(
+            (self._batches, self._blocks, self._for_one)
+        ):
+            self._for_one = self._for_one or for_one
             everyones |= theirs
             self._blocks |= blocks
         keys, outputs, self._sizes = [], [], []
@@ -95,10 +103,8 @@ class Predictions:
         numbered = all(hasattr(key, "__index__") for key in keys)
         order = sorted(range(len(keys)), key=keys.__getitem__) if numbered else []
         self._order = order if order != sorted(order) else []
-        joined = self._join(outputs)
-        for doubt in sorted(self._doubts) if self._world.is_main else ():
-            log.warning(doubt)
-        return joined
+        self._lists_met = 0
+        return self._join(outputs)
 
     def _join(self, parts: Sequence[Any]) -> Any:
         first, kind = parts[0], _kind(parts[0])
@@ -115,17 +121,18 @@ class Predictions:
 
     def _are_heads(self, lists: Sequence[Any]) -> bool:
         """Whether they have a fixed number of outputs, and not an entry for each sample."""
+        index, self._lists_met = self._lists_met, self._lists_met + 1
         pairs = list(zip(lists, self._sizes, strict=True))
         if len(set(map(len, lists))) > 1 or not all(size in _rows(x) for x, size in pairs):
             return False
         if set(self._sizes) != {len(lists[0])}:
             return True
-        if len(lists[0]) > 1:
-            self._doubts.add(
-                "predict takes a list to have an entry for each sample, though each entry also has "
-                "a row for each. If the entries are heads, return them as a tuple or a dict."
+        if len(lists[0]) > 1 and index >= len(self._for_one or ()):
+            raise ConfigError(
+                "predict cannot tell whether a list has an entry for each sample or for each head. "
+                "Return heads as a tuple or a dict, or use another batch size."
             )
-        return False
+        return len(lists[0]) > 1 and (self._for_one or [])[index] > 1
 
     def _join_arrays(self, parts: Sequence[Any]) -> Any:
         """Those whose other dimensions differ become a list with an array for each sample."""
@@ -160,8 +167,8 @@ class Predictions:
         if self._order and len(rows) == len(self._order):
             return [rows[i] for i in self._order] if isinstance(rows, list) else rows[self._order]
         if self._order:
-            self._doubts.add(
-                "The loader shuffles, and an output without one row for each sample cannot be "
+            raise ConfigError(
+                "the loader shuffles, and an output without one row for each sample cannot be "
                 "put back in dataset order. Predict from a loader that does not shuffle."
             )
         return rows
@@ -188,6 +195,11 @@ def _kind(node: Any) -> str:
     if (children := trees.children_of(node)) is None:
         return "None" if node is None else "a value"
     return f"entries {listing(sorted(map(str, children)), 100)}"
+
+
+def _lists(output: Any) -> list[list[Any]]:
+    """The outermost ones."""
+    return [x for x in trees.leaves(output, lambda x: _kind(x) == "a list") if _kind(x) == "a list"]
 
 
 def _rows(output: Any) -> set[int]:

@@ -1,6 +1,6 @@
 """The parts of one call of `fit`, `benchmark` or `find_lr`, and how a step moves them on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from treadle.checkpoint.parts import Field, Part, Parts
@@ -12,10 +12,10 @@ from treadle.data.source import Window
 from treadle.data.stream import DataStream
 from treadle.distributed.reducers import Reducer
 from treadle.distributed.world import sum_by_name
-from treadle.loop.cautions import RunningChecks
 from treadle.loop.control import Control
 from treadle.loop.evaluator import Evaluator
 from treadle.loop.hooks import Hooks
+from treadle.loop.upkeep import Upkeep
 from treadle.loop.user_state import UserState
 from treadle.optim.ema import Ema
 from treadle.optim.optimizers import OptimizerAdapter
@@ -48,7 +48,7 @@ class Run:
     valid_sets: dict[str, Reader]
     metrics: MetricLogger
     hooks: Hooks
-    checks: RunningChecks
+    upkeep: Upkeep
     #: Opens the task's `train_loader`, which a hook may have replaced.
     open_reader: Callable[[], Reader]
 
@@ -74,13 +74,11 @@ class Run:
         }
         if self.ema:
             own |= {"ema": self.ema, "loop.ema_updates": Field(self.ema, "updates")}
-            own["loop.ema_warms_up"] = Field(self.ema, "warms_up")
         return Parts(own)
 
     def refresh(self) -> None:
         """After the parts were loaded, or a starting hook has added modules or groups."""
-        for phase in self.phases:
-            phase.refresh()
+        self.upkeep.follow_parameters()
         self.schedules.apply(self.state)
 
     def commit(self, window: Window, updates: Sequence[tuple[PhaseRunner, Pending]]) -> None:
@@ -102,12 +100,15 @@ class Run:
         reasons = {outcome.skip_reason for _, outcome in outcomes}
         skipped = reasons == {NO_LOSS} or bool(reasons - {None, NO_LOSS})
         control.count_step(samples, tokens, skipped, had_loss=bool(reasons - {NO_LOSS}))
+        if self.upkeep.edited_for_step:
+            self.upkeep.end_step()
+        self.schedules.offset += self.schedules.pace - 1
         self.step_schedulers("step")
         per_epoch = self.task.config.steps_per_epoch
         if state.epoch_step >= per_epoch if per_epoch else pass_is_over:
             self.end_epoch()
         if self.task.config.schedules:
-            self.schedules.apply(state, after_step=True)
+            self.schedules.apply(state)
         if self.ema:
             stepped = [one.optimizer for one, outcome in outcomes if outcome.skip_reason is None]
             if any(self.ema.follows(optimizer.params) for optimizer in stepped):
@@ -122,7 +123,15 @@ class Run:
         self.state.epoch_step = 0
         self.step_schedulers("epoch")
 
-    def step_schedulers(self, frequency: str) -> None:
+    def step_schedulers(self, frequency: str, metrics: Mapping[str, float] | None = None) -> None:
+        """After a validation, a scheduler is stepped if its metric is among `metrics`."""
         for optimizer in self.optimizers:
-            if optimizer.scheduler.frequency == frequency:
-                optimizer.scheduler.step(self.control.monitor.latest)
+            for one in optimizer.schedulers:
+                if one.frequency != frequency or (metrics and one.metric not in metrics):
+                    continue
+                value = metrics[one.metric or ""] if metrics else self.control.monitor.latest
+                due = 1
+                if one.spans_run and self.schedules.pace != 1:
+                    due = round(self.state.step + self.schedules.offset) - one.steps
+                for _ in range(due):
+                    optimizer.rates.step(one, value)

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from treadle.checkpoint.remote import is_url
-from treadle.compute import precision
+from treadle.compute import precision, widening
+from treadle.compute.modules import Modules, is_training
 from treadle.compute.strategy import Strategy
 from treadle.config import make_config
 from treadle.config.traits import traits_of
@@ -30,7 +31,7 @@ from treadle.optim import schedules
 from treadle.optim.ema import Ema
 from treadle.reporting import progress
 from treadle.reporting.metrics import MetricLogger
-from treadle.system import devices, seeding, signals
+from treadle.system import devices, seeding, signals, threads, torch_private
 from treadle.system.snapshot import Snapshot
 from treadle.task import Task
 
@@ -75,12 +76,18 @@ class Session:
         return named if is_url(named) else self.run_dir or named
 
     @contextlib.contextmanager
-    def call(self) -> Iterator[ExitStack]:
+    def call(self, trains: bool = True) -> Iterator[ExitStack]:
+        with threads.alone(trains), self._call() as stack:
+            yield stack
+
+    @contextlib.contextmanager
+    def _call(self) -> Iterator[ExitStack]:
         """Check the trainer again, as it may have been edited, and set up the process."""
         task, config, link = self.task, self.task.config, self.task._treadle
         if self.evaluator is not None:
             raise ConfigError("this trainer is already running. Call this outside its hooks.")
         checks.check_attributes(vars(task))
+        task.model = torch_private.without_compiled_wrapper(task.model)
         vars(config).update(vars(make_config(config, type(config))))
         shared = [name for name, traits in traits_of(config).items() if not traits.local]
         vars(config).update(task.world.broadcast({name: getattr(config, name) for name in shared}))
@@ -95,6 +102,7 @@ class Session:
             (self, "evaluator"),
             (self, "finish_saving"),
             (task.world, "data"),
+            (config, "precision"),
         ]
         with (
             progress.messages(verbose=config.progress != "off"),
@@ -108,11 +116,24 @@ class Session:
             link.metrics = MetricLogger(task.state, task.world.data)
             yield stack
 
+    def set_dtypes(self) -> None:
+        """Before training, and before any weights are loaded."""
+        task, roots = self.task, modules_of(self.task)
+        if task.config.precision == "bf16-true":
+            widening.make_bf16(task.model)
+        elif not task._treadle.has_old_defaults:
+            meant = [task.model, *(m for n, m in roots.items() if n[0] != "_" and is_training(m))]
+            trainable = (p for root in meant for p in root.parameters() if p.requires_grad)
+            widening.widen(Modules(roots).submodules.values(), trainable)
+
     def place_modules(
         self, stack: ExitStack, later: Callable[[], Mapping[str, Any]] | None = None
     ) -> Strategy:
         """On the device or sharded, with their initial weights, and compiled if that is asked."""
         task, roots = self.task, modules_of(self.task)
+        if task.config.precision == "fp32":  # Widened parameters go on computing as they did.
+            before = widening.widened(Modules(roots).submodules).values()
+            vars(task.config)["precision"] = next(iter(before), "fp32")
         with self.weights.loading(roots, self.seed, later) as fill:
             self.strategy = Strategy(
                 task.config, task.device, task.world, roots, task.parallelize, fill
@@ -125,7 +146,7 @@ class Session:
         self, stack: ExitStack, content: Mapping[str, Any] | None, overtakes: bool
     ) -> Evaluator:
         """A call outside any fit. `content` is to be loaded, and `overtakes` init_from for good."""
-        task, own = self.task, stack.enter_context(self.call())
+        task, own = self.task, stack.enter_context(self.call(trains=False))
         self.weights.loaded |= bool(overtakes and content and not content.get("frozen"))
         strategy = self.place_modules(own, None if content is None else lambda: content)
         if self.ema and task.world.max([self.weights.were_edited()])[0]:

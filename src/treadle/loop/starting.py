@@ -12,10 +12,10 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from treadle.checkpoint import files
+from treadle.data import opening
 from treadle.data.indexed import IndexedReader
 from treadle.errors import listing
 from treadle.loop.checkpointer import Checkpointer
-from treadle.loop.hooks import modules_of
 from treadle.loop.run import Run
 from treadle.optim.optimizers import BEFORE_EPOCHS
 from treadle.reporting.loggers import Loggers
@@ -34,7 +34,8 @@ def fit_start(run: Run, checkpointer: Checkpointer) -> Iterator[None]:
     run.control.sync()
     if saved is not None:
         _return_to_epoch(run, saved)
-        checkpointer.refuse_if(_what_is_amiss(run, saved))
+        checkpointer.refuse_if(_lost_state(run, saved))
+        _check_stream(run, checkpointer)
     checkpointer.save_start()
 
 
@@ -55,19 +56,31 @@ def epoch_start(run: Run) -> Iterator[None]:
     yield
     if "on_epoch_start" in run.hooks:
         run.user.variables.forget_changes()
-    run.checks.check_not_replaced()
+    run.upkeep.check_not_replaced()
     run.user.edits.check()
-    run.checks.check_modes()
+    run.upkeep.follow_modules("on_epoch_start", "on_epoch_end")
     if "on_epoch_start" in run.hooks:
         _follow_groups(run, run.state.epoch)
     _follow_loader(run, keep_position=False)
     if "on_epoch_start" in run.hooks or "on_epoch_end" in run.hooks:
         run.data.restart_workers()
+        _follow_length(run)
+
+
+def _follow_length(run: Run) -> None:
+    """Schedules end with the run, though its epochs have changed their length."""
+    task = run.task
+    is_scheduled = task.config.schedules or any(
+        s.spans_run for o in run.optimizers for s in o.schedulers
+    )
+    if is_scheduled and run.upkeep.usual_steps and not task._treadle.has_old_defaults:
+        now = opening.measure_run(task.config, run.data.reader, task.world.data).epoch_steps
+        run.schedules.pace = run.upkeep.usual_steps / (now or run.upkeep.usual_steps)
 
 
 def _follow_fit_start(run: Run) -> None:
     if "on_fit_start" in run.hooks:
-        run.strategy.adopt(modules_of(run.task))
+        run.upkeep.follow_modules("on_fit_start")
         _follow_loader(run, keep_position=True)
         _follow_groups(run, BEFORE_EPOCHS)
 
@@ -75,15 +88,12 @@ def _follow_fit_start(run: Run) -> None:
 def _follow_groups(run: Run, epoch: int) -> None:
     if any([optimizer.adopt_new_groups(epoch) for optimizer in run.optimizers]):
         run.schedules.apply(run.state)
-    for phase in run.phases:
-        phase.refresh()
+    run.upkeep.follow_parameters()
 
 
 def _follow_loader(run: Run, keep_position: bool) -> None:
-    old = run.data.reader
-    if run.task.train_loader is not old.loader:
-        run.checks.check_new_loader(old, new := run.open_reader())
-        run.data.switch(new, keep_position)
+    if run.task.train_loader is not run.data.reader.loader:
+        run.data.switch(run.open_reader(), keep_position)
 
 
 # On resume
@@ -145,19 +155,27 @@ def _return_to_epoch(run: Run, saved: dict[str, Any]) -> None:
         log.warning("The checkpoint has no state for %s, which starts anew.", listing(sorted(new)))
 
 
-def _what_is_amiss(run: Run, saved: dict[str, Any]) -> str | None:
-    """What shows only now that this is not the run which was saved."""
+def _lost_state(run: Run, saved: dict[str, Any]) -> str | None:
     if lost := run.task.world.broadcast(_without_owner(run, saved)):
         return (
             f"its state for {listing(lost)} has no owner any more. If that was renamed, give it "
             "its name back; and make it in __init__ or a starting hook"
         )
-    sets_up = "on_epoch_start" in run.hooks or "on_epoch_end" in run.hooks
-    is_stream = not isinstance(run.data.reader, IndexedReader)
-    is_unchecked = is_stream and run.control.stop_reason() and not sets_up
-    if is_unchecked and run.data.fingerprints.began_otherwise(run.data.reader):
-        return "it had other training data"
     return None
+
+
+def _check_stream(run: Run, checkpointer: Checkpointer) -> None:
+    """Reading one may move it on. So a run that goes on does that only once it has cause."""
+
+    def check() -> None:
+        if run.data.fingerprints.began_otherwise(run.data.reader):
+            checkpointer.refuse_if("it had other training data")
+
+    sets_up = "on_epoch_start" in run.hooks or "on_epoch_end" in run.hooks
+    if not (sets_up or isinstance(run.data.reader, IndexedReader)):
+        run.data.check_identity = check
+        if run.control.stop_reason():
+            check()
 
 
 def _epoch_set_up_matters(run: Run) -> bool:
@@ -181,5 +199,6 @@ def _repeat_epoch_start(run: Run, saved: Collection[str]) -> None:
         run.schedules.apply(state)
         run.hooks.call("on_epoch_start", sync=False)
         _follow_loader(run, keep_position=True)
-    run.checks.check_not_replaced()
+    run.upkeep.check_not_replaced()
+    run.upkeep.follow_modules("on_epoch_start")
     run.schedules.apply(state)

@@ -8,9 +8,13 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from treadle.compute import widening
+from treadle.compute.modules import Modules
+from treadle.data import opening
 from treadle.errors import ConfigError, DivergedError
 from treadle.loop import checks, starting
 from treadle.loop.build import build_run
+from treadle.loop.hooks import modules_of
 from treadle.loop.run import Run
 from treadle.loop.session import Session
 from treadle.loop.timing import watch_stages
@@ -25,11 +29,13 @@ log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def trial(session: Session) -> Iterator[Run]:
-    """A run without a folder, started as by `fit`. Afterwards the trainer is as it was."""
+def building(session: Session, validates: bool = False) -> Iterator[Run]:
+    """A run without a folder. Afterwards the trainer is as it was."""
     task = session.task
     with session.call() as stack:
         checks.check_training(task.config, task.train_loader)
+        stack.enter_context(widening.undoing(Modules(modules_of(task)).submodules))
+        session.set_dtypes()
         strategy = session.place_modules(stack)
         # Building a run assigns to these. All that its steps change is in its parts.
         before = stack.enter_context(Snapshot().attributes([(session, "ema")]))
@@ -37,9 +43,18 @@ def trial(session: Session) -> Iterator[Run]:
             before.entries(vars(owner))
         before.entries(task.scheduled)
         stack.enter_context(UserState(task, strategy.modules).all_weights().snapshot())
-        run = build_run(session, strategy, {}, stack)
+        sets = opening.open_sets(task.valid_loader if validates else None, task.world.data)
+        run = build_run(session, strategy, stack.enter_context(sets), stack)
         stack.enter_context(run.parts(weights=False).snapshot())
         session.prepare_plugins()
+        with run.data.reader.snapshot() if validates else contextlib.nullcontext():
+            yield run
+
+
+@contextlib.contextmanager
+def trial(session: Session) -> Iterator[Run]:
+    """Started as by `fit`."""
+    with building(session) as run:
         with starting.first_start(run):
             run.hooks.call("on_fit_start")
         with starting.epoch_start(run):
@@ -127,7 +142,8 @@ def find_lr(run: Run, start: float, end: float, steps: int) -> RangeTest:
         )
     world, means = run.strategy.world, run.metrics.means
     (optimizer,) = run.optimizers
-    optimizer.scheduler.frequency, run.schedules.warns = "never", False
+    for scheduler in optimizer.schedulers:
+        scheduler.frequency = "never"
     groups = optimizer.raw.param_groups
     own = [float(group.get("initial_lr") or group["lr"]) for group in optimizer.initial]
     ratios = [rate / max(own) if max(own) else 1.0 for rate in own]

@@ -106,7 +106,9 @@ class UserState:
         """The stateful attributes and callbacks, by their keys in a checkpoint."""
         task = self._task
         elsewhere = [
-            x for one in self._optimizers for x in (one.raw, one.scheduler.raw, *one.members)
+            x
+            for one in self._optimizers
+            for x in (one.raw, *one.members, *(s.raw for s in one.schedulers))
         ]
         elsewhere += task.model.modules()
         optimised = {param for one in self._optimizers for param in one.params}

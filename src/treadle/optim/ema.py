@@ -30,15 +30,16 @@ class _Entry(NamedTuple):
 class Ema:
     """Averages `part`, which is `model` or one of its submodules. Keys are the model's."""
 
-    def __init__(self, config: EmaConfig, model: nn.Module, part: nn.Module) -> None:
-        self._config, self._part = config, part
+    def __init__(
+        self, config: EmaConfig, model: nn.Module, part: nn.Module, warms_up: bool
+    ) -> None:
+        """`warms_up` holds unless the config says."""
+        self._config, self._part, self._warms_up = config, part, warms_up
         self._prefix = next(name for name, module in model.named_modules() if module is part)
         self._param_ids = set(map(id, part.parameters()))
         self.updates = 0
         #: Whether a compiled step has made the move that `after_update` is about to count.
         self.has_moved = False
-        #: What `warmup` is unless the config says. A run keeps the one that it began with.
-        self.warms_up = True
         self._restart()
 
     def on_weights_loaded(self) -> None:
@@ -135,7 +136,7 @@ class Ema:
         else:
             ramp = config.rampup * samples if config.rampup else config.half_life
             decay = 0.5 ** (batch / max(min(config.half_life, ramp), 1e-8))
-        usual = (self.warms_up and not config.rampup) or config.start > 0
+        usual = (self._warms_up and not config.rampup) or config.start > 0
         if usual if config.warmup is None else config.warmup:
             decay = min(decay, (2 + self.updates) / (11 + self.updates))
         return decay

@@ -14,6 +14,7 @@ from torch.optim import Optimizer, lr_scheduler
 
 from treadle.config import TrainConfig
 from treadle.config.length import RunLength
+from treadle.config.monitored import Monitored
 from treadle.errors import ConfigError, listing, suggest
 from treadle.optim import fusing, passed
 from treadle.optim.multi import as_one
@@ -72,7 +73,8 @@ def read_optimizer(section: Section, path: str) -> tuple[Any, dict[str, Any]]:
 
 def read_scheduler(section: Section, path: str) -> tuple[Any, dict[str, Any]]:
     cls = _find_class(section["class"], lr_scheduler, path)
-    written = {key: value for key, value in section.items() if key not in ("class", "frequency")}
+    own = ("class", "frequency", "monitor")
+    written = {key: value for key, value in section.items() if key not in own}
     return cls, _arguments(cls, written, path)
 
 
@@ -180,23 +182,27 @@ def _groups(params: Mapping[str, Tensor], rules: Any, cls: Any, path: str) -> li
 
 
 def build_scheduler(
-    section: Section | None,
+    section: Section | list[Section] | None,
     optimizer: Optimizer,
     length: RunLength | None,
-    mode: str,
+    monitored: Monitored | None,
     path: str = "scheduler",
 ) -> Any:
-    """The run's `length` and its monitor's `mode` fill in what the section leaves out."""
+    """The run's `length` and the mode of what is `monitored` fill in what a section leaves out."""
     if section is None:
         return None
+    if isinstance(section, list):
+        places = [(own, f"{path}.{index}") for index, own in enumerate(section)]
+        return [build_scheduler(own, optimizer, length, monitored, at) for own, at in places]
     if "class" not in section:
         raise ConfigError(f"'{path}' needs a 'class', unless the scheduler is passed or built.")
     cls, arguments = read_scheduler(section, path)
-    if (
-        cls is lr_scheduler.ReduceLROnPlateau
-        or getattr(cls, "__name__", "") == "PlateauLRScheduler"
-    ):
-        arguments.setdefault("mode", mode)
+    is_plateau = getattr(cls, "__name__", "") in ("ReduceLROnPlateau", "PlateauLRScheduler")
+    if is_plateau and monitored and "mode" not in arguments:
+        metric = section.get("monitor", monitored.main)
+        if metric != monitored.main and not monitored.find_mode(metric):
+            raise ConfigError(f"cannot tell which way {metric} improves. Set '{path}.mode'.")
+        arguments["mode"] = monitored.mode(metric)
     if (name := _LENGTHS.get(cls)) and not {name, "epochs"} & set(arguments):
         unit = {"step": "steps", "epoch": "epochs"}.get(section.get("frequency", "step"))
         arguments[name] = length.total(unit) if length and unit else None

@@ -15,6 +15,11 @@ class MultiOptimizer(Optimizer):
     def __init__(self, members: Sequence[Any]) -> None:
         # The base class would make groups and a state of its own.
         self.members, self.defaults = list(members), members[0].defaults
+        if not all("betas" in member.defaults for member in members):
+            # A cycling scheduler picks one key for all groups, by the defaults.
+            cycles = all({"betas", "momentum"} & member.defaults.keys() for member in members)
+            rest = {key: x for key, x in self.defaults.items() if key != "betas"}
+            self.defaults = {"momentum": 0} | rest if cycles else rest
         params = [id(p) for group in self.param_groups for p in group["params"]]
         if len(set(params)) < len(params):
             raise ConfigError("optimisers on one loss share a parameter. Give each its own.")

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treadle.compute.calling import inherits
 from treadle.errors import ConfigError
 from treadle.optim import fusing, passed
 from treadle.optim.multi import kind_of, members_of
-from treadle.optim.phase import Phase
+from treadle.optim.phase import Phase, Stepped
+from treadle.optim.rates import Rates
 from treadle.optim.schedulers import SchedulerAdapter, SchedulerRules
 from treadle.optim.settings import assign, parameters_of, plain, settings_of
 from treadle.system import torch_private
@@ -36,7 +38,19 @@ class OptimizerAdapter:
         self._known = {name.replace(_WRAPPER, ""): param for name, param in known.items()}
         passed.rewind(self.raw)
         self.switch("train")
-        self.scheduler = SchedulerAdapter(phase.scheduler, self.raw, phase.frequency, rules)
+        given = phase.schedulers or [Stepped(None)]
+        self.schedulers = [SchedulerAdapter(one, self.raw, rules) for one in given]
+        self.rates = Rates(self.raw, self.schedulers)
+        if not rules.has_old_defaults:
+            self.rates.apply_scales()
+        self.rates.join_courses()
+        #: Those with a `zero_grad` of their own, which may clear more than the gradients.
+        self.own_zero_grad = [
+            member.zero_grad
+            for member in self.members
+            if hasattr(member, "zero_grad")
+            and not inherits(member.zero_grad, torch.optim.Optimizer)
+        ]
         #: The settings before any schedule has acted on them.
         self.initial = settings_of(self.raw)
         #: For each of the last groups, if hooks have added any, the epoch at whose start that was.
@@ -52,8 +66,7 @@ class OptimizerAdapter:
         self._strides = fusing.match_layouts(self.raw) if fusing.is_fused(self.raw) else None
 
     def __str__(self) -> str:
-        schedule = f" ({self.scheduler})" if self.scheduler.raw else ""
-        return kind_of(self.raw) + schedule
+        return kind_of(self.raw)
 
     def switch(self, mode: str) -> None:
         self.mode = mode
@@ -72,7 +85,8 @@ class OptimizerAdapter:
                 "add_param_group needs parameters that the trainer held when fit began, or the "
                 "run could not resume. Make their module beforehand."
             )
-        self.scheduler.adopt_groups(before)
+        for scheduler in self.schedulers:
+            scheduler.adopt_groups(before)
         self.initial += settings_of(self.raw)[before:]
         self.added += [epoch] * (len(self.raw.param_groups) - before)
         self._index()
@@ -98,7 +112,8 @@ class OptimizerAdapter:
         built = len(self.initial) - len(self.added)
         if surplus := len(self.raw.param_groups) - built:
             del self.members[-1].param_groups[-surplus:]
-        self.scheduler.drop_groups(len(self.initial), built)
+        for scheduler in self.schedulers:
+            scheduler.drop_groups(len(self.initial), built)
         self.initial, self.added = self.initial[:built], []
         self._index()
         own = set(map(id, self.params))
@@ -123,11 +138,6 @@ class OptimizerAdapter:
         if not params:
             raise ConfigError(f"every parameter of phase '{self.name}' is frozen.")
         return params
-
-    def rates(self) -> list[Any]:
-        """Each group's learning rate. One that is a tensor is copied, as schedules write to it."""
-        rates = [group["lr"] for group in self.raw.param_groups]
-        return [rate.clone() if isinstance(rate, Tensor) else rate for rate in rates]
 
     def step(self) -> None:
         if self._strides is not None:
@@ -187,10 +197,8 @@ class OptimizerAdapter:
             "names": self.names,
             "dtypes": self.dtypes(),
             "initial": self.initial,
-            "scheduler_class": str(self.scheduler),
-            "scheduler": self.scheduler.state(),
-            "initial_scheduler": self.scheduler.initial,
-            "scheduler_steps": self.scheduler.steps,
+            **self.schedulers[0].state_dict(),
+            "more_schedulers": [one.state_dict() for one in self.schedulers[1:]],
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
@@ -203,8 +211,10 @@ class OptimizerAdapter:
         if saved["dtypes"] == self.dtypes():  # If not, the model was converted on purpose.
             self._undo_casts(saved["optimizer"]["state"])
         fusing.lay_out_like_parameters(self.raw)  # A checkpoint's tensors are all contiguous.
-        self.scheduler.load(saved["scheduler"], saved["scheduler_steps"])
-        self.scheduler.replay(saved.get("steps_to_replay", 0))
+        for scheduler, own in zip(self.schedulers, [saved, *saved["more_schedulers"]], strict=True):
+            scheduler.load_state_dict(own)
+        if "steps_to_replay" in saved:
+            self.rates.replay(saved["steps_to_replay"])
 
     def _load_optimizer(self, saved: Mapping[str, Any]) -> None:
         raw, wrapped = self.raw, self.wrapped()
@@ -233,7 +243,7 @@ class OptimizerAdapter:
                     live[key] = before.to(now.device)
 
     def close(self) -> None:
-        passed.note_fit(self.raw, self.initial, self.scheduler.raw, self.scheduler.initial)
+        passed.note_fit(self.raw, self.initial, [(one.raw, one.initial) for one in self.schedulers])
 
 
 def evaluation_weights(optimizers: Sequence[OptimizerAdapter]) -> Snapshot:

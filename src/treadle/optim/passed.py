@@ -1,7 +1,6 @@
 """The optimiser and the scheduler that the user made, and their use in one fit after another."""
 
 import inspect
-import logging
 from collections.abc import Sequence
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
@@ -12,10 +11,9 @@ from treadle.config import TrainConfig
 from treadle.config.options import DEFAULT_OPTIMIZER
 from treadle.errors import ConfigError
 from treadle.optim.multi import as_one, members_of
-from treadle.optim.phase import Phase
+from treadle.optim.phase import Phase, stepped
 from treadle.optim.settings import Settings, assign, load_scheduler, same, settings_of
 
-log = logging.getLogger(__name__)
 # A run compares its initial settings with its checkpoint's, so it must find them as they were
 # built. These have an optimiser's before and after its last fit, and a scheduler's state before.
 _optimizers: WeakKeyDictionary[Any, tuple[Settings, Settings]] = WeakKeyDictionary()
@@ -37,6 +35,8 @@ class Passed:
         self._holder = holder
         self.optimizer, self._scheduler = holder.optimizer, holder.scheduler
         self.note_attributes()
+        #: By group of an optimiser that `fit` built: its rate as built, and as edited since.
+        self._edits: dict[int, tuple[Any, Any]] = {}
 
     def note_attributes(self) -> None:
         """Whatever the two attributes hold now is not a new assignment of the user's."""
@@ -47,13 +47,14 @@ class Passed:
         holder, left = self._holder, self._left_optimizer
         if holder.optimizer is not left:
             self.optimizer = as_one(holder.optimizer)
-        elif left is not self.optimizer and left is not None and _was_edited(left):
-            log.warning(
-                "Each fit builds self.optimizer anew, so its edited learning rate is not used. "
-                "Change it where it comes from, as in config.optimizer."
-            )
+        elif left is not self.optimizer and left is not None:
+            built, last = _optimizers.get(left, ([], []))
+            for index, groups in enumerate(zip(built, last, left.param_groups, strict=False)):
+                first, before, now = (group.get("lr") for group in groups)
+                if not same(now, before):
+                    self._edits[index] = self._edits.get(index, (first,))[0], now
         self._scheduler = self.scheduler
-        self.optimizer = self.optimizer or getattr(self._scheduler, "optimizer", None)
+        self.optimizer = self.optimizer or optimizer_of(self._scheduler)
         holder.optimizer, holder.scheduler = self.optimizer, self._scheduler
         self.note_attributes()
 
@@ -63,7 +64,15 @@ class Passed:
         assigned = self._holder.scheduler is not self._left_scheduler
         return self._holder.scheduler if assigned else self._scheduler
 
-    def check_used(self, phases: Sequence[Phase]) -> None:
+    def keep_edits(self, optimizer: Any) -> None:
+        """A rate that was edited between two fits holds, unless it is now built otherwise."""
+        edits, self._edits = self._edits, {}
+        for index, group in enumerate(optimizer.param_groups):
+            if index in edits and same(group["lr"], edits[index][0]):
+                assign(group, "lr", edits[index][1])
+                self._edits[index] = edits[index]
+
+    def check_used(self, phases: Sequence[Phase], is_strict: bool) -> None:
         if self.scheduler is not None and all(phase.scheduler is None for phase in phases):
             raise ConfigError(
                 "the scheduler belongs to an optimiser that the run does not use. Give the two "
@@ -72,15 +81,36 @@ class Passed:
         # By its groups, which a wrapper such as Lookahead shares.
         used = [one.param_groups for phase in phases for one in members_of(phase.optimizer)]
         own = getattr(members_of(self.optimizer)[0], "param_groups", None)
-        if own is not None and not any(own is groups for groups in used):
-            log.warning("The given optimiser is not used, since the trainer builds another.")
+        if is_strict and own is not None and not any(own is groups for groups in used):
+            raise ConfigError(
+                "an optimiser was passed, but build_optimizer or phases makes another. Keep one."
+            )
 
 
 def refuse_two(config: TrainConfig, optimizer: Any = None, scheduler: Any = None) -> None:
     if optimizer is not None and config.optimizer != DEFAULT_OPTIMIZER:
         raise ConfigError("there is an optimiser in the config and another given. Keep one.")
-    if scheduler is not None and "class" in (config.scheduler or {}):
+    if scheduler is not None and any("class" in own for own in sections_of(config.scheduler)):
         raise ConfigError("there is a scheduler in the config and another given. Keep one.")
+
+
+def sections_of(section: Any) -> list[dict[str, Any]]:
+    return section if isinstance(section, list) else [section] if section else []
+
+
+def optimizer_of(schedulers: Any) -> Any:
+    found = (getattr(one.scheduler, "optimizer", None) for one in stepped(schedulers))
+    return next(filter(None, found), None)
+
+
+def schedulers_for(optimizer: Any, given: Any) -> Any:
+    """Those of the passed ones that are its own, and what any factories make for it."""
+    made = [
+        one._replace(scheduler=one.scheduler(optimizer)) if is_factory(one.scheduler) else one
+        for one in stepped(given)
+    ]
+    own = [one for one in made if belongs_to(one.scheduler, optimizer)]
+    return own[0].scheduler if len(own) == 1 and own[0][1:] == (None, None) else own or None
 
 
 def is_factory(given: Any) -> bool:
@@ -110,11 +140,10 @@ def check_scheduler(scheduler: Any, has_own_step: bool) -> None:
         ) from None
 
 
-def note_fit(optimizer: Optimizer, initial: Settings, scheduler: Any, initial_state: Any) -> None:
-    """A fit has ended, which began with these settings and this state."""
+def note_fit(optimizer: Optimizer, initial: Settings, schedulers: list[tuple[Any, Any]]) -> None:
+    """A fit has ended, which began with these settings, and with each scheduler in that state."""
     _optimizers[optimizer] = initial, settings_of(optimizer)
-    if initial_state is not None:
-        _schedulers[scheduler] = initial_state
+    _schedulers.update((scheduler, state) for scheduler, state in schedulers if state is not None)
 
 
 def rewind(optimizer: Optimizer) -> None:
@@ -134,10 +163,3 @@ def rewind_scheduler(scheduler: Any, optimizer: Optimizer) -> None:
         if hasattr(scheduler, "base_lrs"):
             groups = getattr(scheduler, "optimizer", optimizer).param_groups
             scheduler.base_lrs = [group["initial_lr"] for group in groups]
-
-
-def _was_edited(optimizer: Optimizer) -> bool:
-    """Whether a learning rate has been changed since a fit left it."""
-    _, left = _optimizers.get(optimizer, ([], []))
-    pairs = zip(optimizer.param_groups, left, strict=False)
-    return not all(same(now.get("lr"), last.get("lr")) for now, last in pairs)

@@ -3,12 +3,49 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from treadle.config.schema import convert
 from treadle.config.values import FREQUENCIES, Count, Positive
-from treadle.errors import ConfigError, suggest
+from treadle.errors import ConfigError, listing, suggest
 from treadle.optim.multi import as_one, members_of
+
+
+class Stepped(NamedTuple):
+    """A scheduler, how often it is stepped, and with which metric. None is the usual."""
+
+    scheduler: Any
+    frequency: str | None = None
+    monitor: str | None = None
+
+
+def stepped(given: Any, sections: Any = None) -> list[Stepped]:
+    """From a scheduler or a list, whose entries may be pairs or dicts with `Stepped`'s fields.
+
+    The config's `sections`, one for each, fill in what they leave out.
+    """
+    is_pair = isinstance(given, tuple) and len(given) > 1 and isinstance(given[1], str | None)
+    entries = list(given) if isinstance(given, list | tuple) and not is_pair else [given]
+    sections = sections if isinstance(sections, list) else [sections or {}] * len(entries)
+    if given is None:
+        return []
+    if len(sections) != len(entries):
+        raise ConfigError(
+            f"'scheduler' has {len(sections)} sections for {len(entries)} schedulers."
+        )
+    found = []
+    for entry, section in zip(entries, sections, strict=True):
+        fields = zip(Stepped._fields, entry if isinstance(entry, tuple) else [entry], strict=False)
+        own = entry if isinstance(entry, dict) else dict(fields)
+        if "scheduler" not in own or own.keys() - {*Stepped._fields}:
+            raise ConfigError(
+                f"a scheduler's dict has {listing(Stepped._fields)}, not {listing(own)}."
+            )
+        frequency, monitor = (own.get(key) or section.get(key) for key in Stepped._fields[1:])
+        if frequency not in (None, *FREQUENCIES):
+            raise ConfigError(f"bad frequency {frequency!r}. {suggest(frequency, FREQUENCIES)}")
+        found.append(Stepped(own["scheduler"], frequency, monitor))
+    return found
 
 
 @dataclass
@@ -56,6 +93,10 @@ class Phase:
         if self.frequency not in (None, *FREQUENCIES):
             advice = suggest(self.frequency, FREQUENCIES)
             raise ConfigError(f"bad value {self.frequency!r} for '{where}.frequency'. {advice}")
+
+    @property
+    def schedulers(self) -> list[Stepped]:
+        return stepped(self.scheduler, {"frequency": self.frequency})
 
     @property
     def has_closure(self) -> bool:

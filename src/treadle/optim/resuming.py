@@ -13,6 +13,7 @@ from treadle.errors import CheckpointError, listing
 from treadle.optim.multi import kind_of
 from treadle.optim.optimizers import OptimizerAdapter
 from treadle.optim.phase import needs_closure
+from treadle.optim.schedulers import SchedulerAdapter
 from treadle.optim.settings import MECHANICS, plain, same
 from treadle.system.trees import map_tensors
 
@@ -57,7 +58,8 @@ def reconcile(
     `position` has the steps and the epochs that are done. With `moved`, the schedule has jumped to
     that step. Returns the changes, in words.
     """
-    scheduler = optimizer.scheduler
+    schedulers = optimizer.schedulers
+    only_plateau = all(one.on_plateau for one in schedulers)
     changes, rate_changed = [], False
     for live, new, old, group in zip(
         optimizer.raw.param_groups,
@@ -68,35 +70,50 @@ def reconcile(
     ):
         changed = {key: value for key, value in new.items() if not same(value, old.get(key))}
         changes += [f"{key}: {old[key]} -> {new[key]}" for key in changed if key in old]
-        if "lr" in changed and scheduler.on_plateau and old["lr"]:
+        if "lr" in changed and only_plateau and old["lr"]:
             changed["lr"] = new["lr"] * group["lr"] / old["lr"]  # Its cuts still hold.
-        elif "lr" in changed and scheduler.raw is not None:
+        elif "lr" in changed and schedulers[0].raw is not None:
             rate_changed = True
         changed |= {key: new[key] for key in reset if key in new}
         group.update(changed | {key: live[key] for key in MECHANICS if key in live})
 
+    earlier = [saved, *saved["more_schedulers"]]
+    same_kinds = list(map(str, schedulers)) == [one["scheduler_class"] for one in earlier]
+    edits = [_edits(*pair, optimizer) for pair in zip(earlier, schedulers, strict=False)]
+    # A function of the user's is in no state, and may go by `total_steps`.
+    may_differ = length_changed and "lr_lambdas" in as_text([one.initial for one in schedulers])
+    may_differ |= moved and any(one.frequency == "step" for one in schedulers)
+    unchanged = same_kinds and not (any(edits) or rate_changed)
+    for own, edited in zip(earlier, edits, strict=False):
+        own["scheduler"] = own["scheduler"] | edited if edited and same_kinds else own["scheduler"]
+    if may_differ or not (unchanged or (same_kinds and only_plateau)):
+        # The new schedule runs from its start, so that it stands where it would have stood.
+        for group, new in zip(saved["optimizer"]["param_groups"], optimizer.initial, strict=True):
+            group.update(plain(new))
+        anew: dict[str, Any] = {"scheduler": None, "scheduler_steps": 0, "scheduler_cuts": []}
+        states, counts = [], []
+        for one, own in zip(
+            schedulers, itertools.chain(earlier, itertools.repeat(anew)), strict=False
+        ):
+            states.append(dict(own) if one.on_plateau and same_kinds else anew)
+            replays = one.raw is not None and not one.on_plateau
+            counts.append(position.get(one.frequency, own["scheduler_steps"]) if replays else 0)
+        saved |= states[0] | {"more_schedulers": states[1:], "steps_to_replay": counts}
+    if not unchanged:
+        changes.append(f"scheduler: now {listing(schedulers)}, at the saved position")
+    return list(dict.fromkeys(changes))
+
+
+def _edits(
+    saved: Mapping[str, Any], scheduler: SchedulerAdapter, optimizer: OptimizerAdapter
+) -> dict[str, Any]:
+    """The settings with which it is now built otherwise."""
     before, now = saved["initial_scheduler"] or {}, scheduler.initial or {}
     # Versions of torch differ in which keys there are.
     edited = {k: v for k, v in now.items() if k in before and as_text(v) != as_text(before[k])}
     if optimizer.added and isinstance(saved["scheduler"], dict):  # Their lists have grown since.
         edited = {k: v for k, v in edited.items() if not isinstance(v, list)}
-    same_kind = str(scheduler) == saved["scheduler_class"]
-    # A function of the user's is in no state, and may go by `total_steps`.
-    may_differ = length_changed and "lr_lambdas" in as_text(now)
-    may_differ |= moved and scheduler.frequency == "step"
-    unchanged = same_kind and not (edited or rate_changed)
-    if may_differ or not (unchanged or (same_kind and scheduler.on_plateau)):
-        # The new schedule runs from its start, so that it stands where it would have stood.
-        for group, new in zip(saved["optimizer"]["param_groups"], optimizer.initial, strict=True):
-            group.update(plain(new))
-        replays = scheduler.raw is not None and not scheduler.on_plateau
-        count = position.get(scheduler.frequency, saved["scheduler_steps"]) if replays else 0
-        saved |= {"scheduler": None, "scheduler_steps": 0, "steps_to_replay": count}
-    elif edited:
-        saved["scheduler"] |= edited
-    if not unchanged:
-        changes.append(f"scheduler: now {scheduler}, at the saved position")
-    return list(dict.fromkeys(changes))
+    return edited
 
 
 def as_text(value: Any) -> str:

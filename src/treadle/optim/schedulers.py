@@ -1,25 +1,19 @@
 """The one adapter through which the loop reaches a learning-rate scheduler."""
 
-import logging
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch.optim import Optimizer, lr_scheduler
 
+from treadle.config.length import RunLength
+from treadle.config.monitored import Monitored
 from treadle.errors import ConfigError
-from treadle.optim import passed
+from treadle.optim import passed, units
 from treadle.optim.multi import members_of
-from treadle.optim.phase import Phase
-from treadle.optim.settings import load_scheduler, nested_schedulers, scheduler_state
+from treadle.optim.phase import Phase, Stepped, stepped
+from treadle.optim.settings import assign, load_scheduler, nested_schedulers, scheduler_state
 from treadle.system import torch_private
 
-log = logging.getLogger(__name__)
-_CYCLING = (
-    lr_scheduler.OneCycleLR,
-    lr_scheduler.CyclicLR,
-    lr_scheduler.CosineAnnealingWarmRestarts,
-)
 # The lists in which schedulers keep each group's starting rate.
 _BASES = ("base_lrs", "base_values", "_last_lr")
 
@@ -27,8 +21,11 @@ _BASES = ("base_lrs", "base_values", "_last_lr")
 class SchedulerRules(NamedTuple):
     #: The trainer's own `step_scheduler`, if it has one.
     own_step: Callable[[Any, float | None], None] | None
-    total_steps: int | None
-    is_main: bool
+    length: RunLength
+    #: The training loader's own length.
+    batches: int | None
+    monitored: Monitored
+    has_old_defaults: bool
 
 
 def is_timms(scheduler: Any) -> bool:
@@ -58,9 +55,8 @@ def step_as_usual(scheduler: Any, count: int, metric: float | None) -> None:
 class SchedulerAdapter:
     """`raw` is the scheduler, or None. It is stepped at each `step`, `epoch` or `validation`."""
 
-    def __init__(
-        self, scheduler: Any, optimizer: Optimizer, frequency: str | None, rules: SchedulerRules
-    ) -> None:
+    def __init__(self, given: Stepped, optimizer: Optimizer, rules: SchedulerRules) -> None:
+        scheduler, frequency, monitor = given
         if not passed.belongs_to(scheduler, optimizer):
             raise ConfigError(
                 "the scheduler belongs to another optimiser. Pass that one too, as optimizer=."
@@ -80,53 +76,63 @@ class SchedulerAdapter:
             self.frequency = "never"
         else:
             passed.rewind_scheduler(scheduler, optimizer)
-        self.initial = self.state()
-        self.steps = 0
+        self.metric = monitor or rules.monitored.main
+        if monitor and not self.on_plateau:
+            raise ConfigError(f"{self} takes no metric, so it has no use for a monitor.")
+        #: Whether its length is the run's, which it then follows if epochs change their length.
+        self.spans_run = False
+        if scheduler is not None and not rules.has_old_defaults:
+            self._check(frequency)
+        self.initial, self.steps = self.state(), 0
+        #: What a plateau scheduler has done to each group's rate, as a factor.
+        self.cuts: list[float] = []
+        self._follow_momentum()
 
-        kinds = nested_schedulers(scheduler)
-        cycles = is_timms(scheduler) or any(isinstance(one, _CYCLING) for one in kinds)
-        overwrites = (cycles and not self.plateau) or isinstance(scheduler, lr_scheduler.LambdaLR)
-        self._watches_edits = rules.is_main and overwrites
-        self._watches_fall = rules.is_main and frequency is None and self.frequency == "step"
-        self._watches_fall &= not cycles
-        #: The rates as its last step left them, and the highest so far.
-        self._left: list[Any] = []
-        self._peak = 0.0
+    def _check(self, given_frequency: str | None) -> None:
+        length, mode = self._rules.length, self._rules.monitored.find_mode(self.metric)
+        if self.plateau and mode not in (None, self.plateau.mode):
+            raise ConfigError(
+                f"the plateau scheduler has mode {self.plateau.mode}, but {self.metric} has mode "
+                f"{mode}, so it would cut the rate while that improves. Give it mode {mode}, or "
+                "name another metric in scheduler.monitor."
+            )
+        if self.frequency == "step":
+            self.spans_run = units.spans(self.raw, length.total("steps"))
+            units.check_length(self.raw, length, self._rules.batches)
+            if given_frequency is None and not is_timms(self.raw):
+                units.check_counts_steps(self.raw, length)
 
     def __str__(self) -> str:
         return f"{type(self.raw).__name__} per {self.frequency}"
 
-    def step(self, metric: float | None = None, replaying: bool = False) -> None:
+    def step(self, metric: float | None = None) -> None:
         self.steps += 1
         for one in [self._optimizer, *members_of(self._optimizer)]:
             torch_private.count_as_stepped(one)  # A skipped update is still a step.
-        before = self._rates()
         if self._rules.own_step:
             self._rules.own_step(self.raw, metric)
         else:
             step_as_usual(self.raw, self.steps, metric)
-        if (self._watches_edits or self._watches_fall) and not replaying:
-            self._warn(before, self._rates())
+        self._follow_momentum()
 
-    def _rates(self) -> list[float]:
-        """Without those that are tensors, which could take a wait to read."""
-        rates = [group["lr"] for group in self._optimizer.param_groups]
-        return [rate for rate in rates if isinstance(rate, float)]
+    def _follow_momentum(self) -> None:
+        """Among optimisers of both kinds, a cycle sets `momentum`, which for Adam is `betas`."""
+        if getattr(self.raw, "cycle_momentum", False) and not getattr(self.raw, "use_beta1", True):
+            for group in self._optimizer.param_groups:
+                if "betas" in group:
+                    assign(group, "betas", (group["momentum"], *group["betas"][1:]))
 
-    def _warn(self, before: list[float], now: list[float]) -> None:
-        kind = type(self.raw).__name__
-        if self._watches_edits and before[: len(self._left)] != self._left:
-            self._watches_edits = False
-            log.warning("A learning rate was edited, but %s sets it anew at each step.", kind)
-        self._left, self._peak = now, max([self._peak, *before])
-        is_early = self.steps < (self._rules.total_steps or float("inf")) / 2
-        if self._watches_fall and is_early and now and max(now) < 0.011 * self._peak:
-            self._watches_fall = False
-            log.warning(
-                "%s has cut the learning rate to %.2g after %d steps. If it counts epochs, set "
-                "scheduler.frequency to epoch; if this is meant, to step.",
-                *(kind, max(now), self.steps),
-            )
+    def rescale(self, factors: Sequence[float]) -> None:
+        """Multiply each group's course from here on. Its present rate is left alone."""
+        groups, kinds = self._optimizer.param_groups, nested_schedulers(self.raw)
+        for name, entries in self._lists_by_group(len(factors)):
+            if name in (*_BASES, "max_lrs", "warmup_steps"):
+                entries[:] = [x * factor for x, factor in zip(entries, factors, strict=True)]
+        if any(isinstance(one, lr_scheduler.OneCycleLR) for one in kinds):
+            for group, factor in zip(groups, factors, strict=False):
+                group.update(
+                    {key: group[key] * factor for key in ("initial_lr", "max_lr", "min_lr")}
+                )
 
     def adopt_groups(self, before: int) -> None:
         """Groups beyond the first `before` follow the last one's course, from their own rates."""
@@ -159,17 +165,24 @@ class SchedulerAdapter:
         if state is not None and self.initial is not None:
             load_scheduler(self.raw, state)
 
-    def replay(self, steps: int) -> None:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            for _ in range(steps):
-                self.step(replaying=True)
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "scheduler_class": str(self),
+            "scheduler": self.state(),
+            "initial_scheduler": self.initial,
+            "scheduler_steps": self.steps,
+            "scheduler_cuts": list(self.cuts),
+        }
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self.load(saved["scheduler"], saved["scheduler_steps"])
+        self.cuts = list(saved["scheduler_cuts"])
 
 
 def attach_schedulers(
-    phases: Sequence[Phase], build: Callable[[Optimizer], Any], section: Mapping[str, Any] | None
+    phases: Sequence[Phase], build: Callable[[Optimizer], Any], sections: Any
 ) -> None:
-    """Give one scheduler to each optimiser whose phases bring none."""
+    """Give schedulers to each optimiser whose phases bring none."""
     for phase in phases:
         first, *_ = sharing = [other for other in phases if other.optimizer is phase.optimizer]
         if phase is not first:
@@ -177,7 +190,7 @@ def attach_schedulers(
         owner = next((other for other in sharing if other.scheduler is not None), None)
         if owner is None:
             passed.rewind(phase.optimizer)
-            phase.scheduler = build(phase.optimizer)
-            phase.frequency = phase.frequency or (section or {}).get("frequency")
+            built = stepped(build(phase.optimizer), {"frequency": phase.frequency})
+            phase.scheduler = stepped(built, sections) if built else None
         else:
             phase.scheduler, phase.frequency = owner.scheduler, owner.frequency

@@ -1,6 +1,5 @@
 """Warm-up, hold and decay, for optimiser settings and for scalars of the user's own."""
 
-import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,7 +13,6 @@ from treadle.optim.optimizers import OptimizerAdapter
 from treadle.optim.settings import assign
 from treadle.state import State
 
-log = logging.getLogger(__name__)
 OPTIMIZER_SETTINGS = ("lr", "weight_decay", "momentum", "beta1")
 
 
@@ -75,6 +73,12 @@ class Curve:
                 f"{self._decay_unit} of {self._total}. Shorten them, or raise the limit."
             )
 
+    def __str__(self) -> str:
+        names = ("warm-up", "hold", "cooldown")
+        parts = [f"{n} {x:,.0f} {self.unit}" for n, x in zip(names, self.parts, strict=True) if x]
+        end = f" until {self._total:,} {self._decay_unit}" if self._total else ""
+        return ", ".join([*parts, self._config.decay + end * (self._config.decay != "constant")])
+
     def value(self, count: Callable[[str], float], peak: float) -> float:
         config, t = self._config, count(self.unit)
         warmup, hold, cooldown = self.parts
@@ -100,7 +104,6 @@ class Schedules:
         length: RunLength,
         optimizers: Sequence[OptimizerAdapter],
         values: dict[str, float],
-        is_main: bool,
     ) -> None:
         self._values, self._length = values, length
         self._curves: dict[str, Curve] = {}
@@ -123,9 +126,17 @@ class Schedules:
                 usual = _usual(name, owner)
                 peak = usual if config.peak is None else config.peak
                 self._settings.append((name, curve, peak, owner, usual))
-        #: Whether an edit that is about to be undone is still to be warned of.
-        self.warns = is_main
-        self._rates: dict[int, Any] = {}
+        #: The steps of the schedules in one of the run's, if an epoch is not of the usual length.
+        self.pace = 1.0
+        #: By phase: the factors by which hooks have edited each group's rate.
+        self._edits: dict[str, list[float]] = {}
+
+    def rescale(self, optimizer: OptimizerAdapter, factors: Sequence[float]) -> None:
+        earlier = [*self._edits.get(optimizer.name, ()), *[1.0] * len(factors)]
+        self._edits[optimizer.name] = [a * b for a, b in zip(earlier, factors, strict=False)]
+
+    def describe(self) -> dict[str, str]:
+        return {name: str(curve) for name, curve in self._curves.items()}
 
     def settings(self) -> dict[str, float]:
         """For the log: the values of the user's own scalars."""
@@ -133,10 +144,15 @@ class Schedules:
 
     def state_dict(self) -> dict[str, Any]:
         curves = {name: [*curve.parts, curve.decay_from] for name, curve in self._curves.items()}
-        return {"offset": self.offset, "curves": curves}
+        return {
+            "offset": self.offset,
+            "pace": self.pace,
+            "edits": dict(self._edits),
+            "curves": curves,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.offset = state["offset"]
+        self.offset, self.pace, self._edits = state["offset"], state["pace"], dict(state["edits"])
         for name, saved in state["curves"].items():
             *self._curves[name].parts, self._curves[name].decay_from = saved
 
@@ -157,9 +173,9 @@ class Schedules:
             *parts, decay_from = saved["curves"][name]
             factor = ratio if self._curves[name].unit == "steps" else 1
             curves[name] = [*(part * factor for part in parts), decay_from]
-        return {"offset": offset, "curves": curves}
+        return {**saved, "offset": offset, "curves": curves}
 
-    def apply(self, state: State, after_step: bool = False) -> None:
+    def apply(self, state: State) -> None:
         def count(unit: str) -> float:
             return state.count(unit) + (self.offset if unit == "steps" else 0)
 
@@ -167,22 +183,17 @@ class Schedules:
             self._values[name] = curve.value(count, peak)
         for name, curve, peak, owner, usual in self._settings:
             value = self._values[name] = curve.value(count, peak)
-            for group, initial in zip(owner.raw.param_groups, owner.initial, strict=False):
+            edits = self._edits.get(owner.name, ()) if name == "lr" else ()
+            groups = zip(owner.raw.param_groups, owner.initial, strict=False)
+            for index, (group, initial) in enumerate(groups):
                 if _key(name) not in initial:  # One of several optimisers may have no such setting.
                     continue
-                own = value * _ratio(name, initial, usual)
-                if name == "lr" and self.warns:
-                    self._warn_if_edited(group, own, after_step)
+                own = (
+                    value
+                    * _ratio(name, initial, usual)
+                    * (edits[index] if index < len(edits) else 1)
+                )
                 assign(group, _key(name), (own, *group["betas"][1:]) if name == "beta1" else own)
-
-    def _warn_if_edited(self, group: dict[str, Any], rate: float, after_step: bool) -> None:
-        left, self._rates[id(group)] = self._rates.get(id(group)), rate
-        if after_step and isinstance(group["lr"], float) and left not in (None, group["lr"]):
-            self.warns = False
-            log.warning(
-                "A learning rate was edited, but schedules.lr sets it anew at each step. For a "
-                "lasting ratio, give the group its rate from the start, or in add_param_group."
-            )
 
 
 def _key(name: str) -> str:
@@ -207,7 +218,7 @@ def _usual(name: str, owner: OptimizerAdapter) -> float:
     if not own:
         kind = kind_of(owner.raw)
         raise ConfigError(f"'schedules.{name}' cannot apply: {kind} has no setting '{name}'.")
-    scheduler = owner.scheduler.raw
+    scheduler = owner.schedulers[0].raw
     cycled = name in ("momentum", "beta1") and getattr(scheduler, "cycle_momentum", False)
     if scheduler is not None and (name == "lr" or cycled):
         raise ConfigError(
@@ -215,7 +226,9 @@ def _usual(name: str, owner: OptimizerAdapter) -> float:
             f"{name}. Keep one of them."
         )
     default = _read(name, owner.raw.defaults) if _key(name) in owner.raw.defaults else 0
-    usual = default if default and default in own else max(own)
+    scales = [group.get("lr_scale", 1) if name == "lr" else 1 for group in owner.initial]
+    is_scaled = any(math.isclose(x, default * scale) for x, scale in zip(own, scales, strict=False))
+    usual = default if default and (default in own or is_scaled) else max(own)
     if not usual and len(own) > 1:
         raise ConfigError(
             f"'schedules.{name}' cannot tell which groups it is for, since all have {name} 0. Set "

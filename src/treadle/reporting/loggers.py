@@ -53,6 +53,7 @@ class Loggers:
     def __init__(self, state: State) -> None:
         self._state = state
         self._loggers: list[Any] = []
+        self._waiting: list[Any] = []
         self._run_dir: Path | None = None
         self.has_lost_folder: Callable[[], bool] = lambda: False
         self._failed: set[tuple[str, str]] = set()
@@ -62,10 +63,25 @@ class Loggers:
     ) -> None:
         """Loggers drop what they hold from `step` on."""
         self._run_dir = run_dir
-        self._loggers = [one for one in loggers if self._try(one, "start", run_dir, config, step)]
+        self._start = run_dir, config, step
+        self._loggers = [one for one in loggers if self._try(one, "start", *self._start)]
+        self._waiting = [one for one in loggers if not any(one is x for x in self._loggers)]
+        self._missed: list[tuple[int, Mapping[str, float]]] = []
+
+    def _start_again(self) -> None:
+        """Those that failed to start. One that now does gets the rows that it has missed."""
+        for logger in [one for one in self._waiting if self._try(one, "start", *self._start)]:
+            self._waiting = [one for one in self._waiting if one is not logger]
+            self._loggers.append(logger)
+            for row in self._missed:
+                self._try(logger, "log_scalars", *row)
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         self._send("log_scalars", step, values)
+        if self._waiting:
+            self._missed.append((step, dict(values)))
+            if len(self._missed).bit_count() == 1:  # Ever more seldom, as a try may take long.
+                self._start_again()
 
     def images(
         self, name: str, batch: Any, columns: int | None, value_range: tuple[float, float] | None
@@ -97,8 +113,9 @@ class Loggers:
         return self._state.step + (self._state.phase is not None)
 
     def close(self) -> None:
+        self._start_again()
         self._send("close")
-        self._loggers, self._run_dir = [], None
+        self._loggers, self._waiting, self._run_dir = [], [], None
 
     def _send(self, method: str, *arguments: Any) -> None:
         for logger in self._loggers:

@@ -10,11 +10,12 @@ import itertools
 import re
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn, optim
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _OPTIMIZER_MODULE: Any = importlib.import_module("torch.optim.optimizer")
 _COMPILED = itertools.count()
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
@@ -226,7 +227,7 @@ def hiding_hooks(modules: Iterable[Any], hidden: set[int]) -> Iterator[None]:
         yield
 
 
-def compile_in_place(module: Any) -> Callable[[], None]:
+def compile_in_place(module: Any, compiler: Any = None) -> Callable[[], None]:
     """Compile calls of a module, unless they are compiled already. Returns the way back.
 
     The public `module.compile()` is for good, and skips torch's own classes, such as Sequential.
@@ -239,8 +240,23 @@ def compile_in_place(module: Any) -> Callable[[], None]:
         return module._call_impl(*arguments, **options)
 
     before = module._compiled_call_impl
-    module._compiled_call_impl = before or torch.compile(with_own_code(call))
+    module._compiled_call_impl = before or (compiler or torch.compile)(with_own_code(call))
     return functools.partial(setattr, module, "_compiled_call_impl", before)
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, which would import the compiler to set this mark."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def without_compiled_wrapper(module: Any) -> Any:
+    """What `torch.compile(module)` has wrapped, now compiled in place with the same options."""
+    inner, compiler = getattr(module, "_orig_mod", None), getattr(module, "dynamo_ctx", None)
+    if inner is None:
+        return module
+    compile_in_place(inner, compiler)
+    return inner
 
 
 @contextlib.contextmanager

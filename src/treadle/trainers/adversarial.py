@@ -12,6 +12,8 @@ from treadle.errors import ConfigError
 from treadle.plugins import Plugin
 from treadle.task import Task
 
+_RESHAPES = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Select", "ToCopy", "Mean")
+
 
 class Objective(NamedTuple):
     """Each is a function of the discriminator's scores."""
@@ -50,6 +52,17 @@ def scores_of(output: Any) -> list[Tensor]:
             "of them, or a dict that has those under 'scores'."
         )
     return found
+
+
+def are_probabilities(output: Any) -> bool:
+    """Whether a sigmoid has made any of the scores, which may have been reshaped since."""
+    for scores in score_list(output) or ():
+        node = scores.grad_fn
+        while node is not None and node.name().startswith(_RESHAPES):
+            node = node.next_functions[0][0]
+        if node is not None and node.name().startswith("Sigmoid"):
+            return True
+    return False
 
 
 def mean_over(function: Callable[[Tensor], Tensor], output: Any) -> Tensor:

@@ -10,15 +10,16 @@ from torch import Tensor, nn
 from treadle.compute.calling import inherits, loss_and_terms
 from treadle.compute.modules import Modules
 from treadle.config.loading import ConfigSource
-from treadle.config.monitored import main_mode
+from treadle.config.monitored import Monitored
 from treadle.data import batches, opening
 from treadle.errors import ConfigError, listing
 from treadle.loop.checks import check_model
 from treadle.optim import factory, passed
 from treadle.optim.multi import as_one
-from treadle.optim.phase import Phase
+from treadle.optim.phase import Phase, stepped
 from treadle.plugins import Plugin
 from treadle.system import trees
+from treadle.system.torch_private import without_compiled_wrapper
 from treadle.task import Loader, ValidLoaders
 from treadle.trainer import Trainer
 from treadle.trainers import adversarial
@@ -51,6 +52,7 @@ class GANTrainer(Trainer):
         g_optimizer: Any = None,
         d_optimizer: Any = None,
     ) -> None:
+        generator, discriminator = map(without_compiled_wrapper, (generator, discriminator))
         _check_networks(generator, discriminator)
         both = nn.ModuleDict({"generator": generator, "discriminator": discriminator})
         super().__init__(both, train_loader, valid_loader, config, callbacks=callbacks)
@@ -131,6 +133,22 @@ class GANTrainer(Trainer):
             second.when = lambda step: step < start or step % second.every == 0
         return [first, second]
 
+    def __refuse_probabilities(self, scores: Any) -> None:
+        last = self.discriminator  # A compiled one's graph does not tell.
+        while isinstance(last, nn.Sequential) and len(last):
+            last = last[-1]
+        has_them = isinstance(last, nn.Sigmoid) and inherits(self.discriminate, GANTrainer)
+        has_them |= adversarial.are_probabilities(scores)
+        usual = [
+            inherits(loss, GANTrainer) for loss in (self.discriminator_loss, self.generator_loss)
+        ]
+        takes_logits = any(usual) and self.config.loss != "least_squares"
+        if has_them and takes_logits:
+            raise ConfigError(
+                f"the discriminator ends in a sigmoid, but the {self.config.loss} loss takes "
+                "logits. Remove it: non_saturating is then the usual binary cross-entropy."
+            )
+
     def __is_alone(self) -> bool:
         return self.state.phase == "generator" and self.state.step < self.__d_start
 
@@ -158,15 +176,15 @@ class GANTrainer(Trainer):
         phase = Phase(name, optimizer, every, clip, double_backward=penalised)
         if section := getattr(config, f"{side}_scheduler"):
             passed.rewind(optimizer)
-            phase.scheduler = self.__scheduler(section, optimizer, f"{side}_scheduler")
-            phase.frequency = section.get("frequency")
+            built = self.__scheduler(section, optimizer, f"{side}_scheduler")
+            phase.scheduler = stepped(built, section)
         return phase
 
     def __scheduler(self, section: Any, optimizer: torch.optim.Optimizer, option: str) -> Any:
         reader = opening.make_reader(self.train_loader, self.world.data, 0, "train_loader")
         length = opening.measure_run(self.config, reader, self.world.data)
-        mode = main_mode(self.config, list(opening.named_sets(self.valid_loader)))
-        return factory.build_scheduler(section, optimizer, length, mode, option)
+        monitored = Monitored(self.config, list(opening.named_sets(self.valid_loader)), {}, None)
+        return factory.build_scheduler(section, optimizer, length, monitored, option)
 
     def train_step(self, batch: Any) -> Any:
         _refuse_replaced_networks(self)
@@ -195,6 +213,8 @@ class GANTrainer(Trainer):
         if r1_due := bool(config.r1_gamma) and self.state.step % config.r1_every == 0:
             real = trees.map_tensors(lambda x: x.detach().requires_grad_(), real)
         real_scores, fake_scores = self.__scores(real, batch), self.__scores(fake, batch)
+        if not torch.compiler.is_compiling() and self.state.step == config.d_start:
+            self.__refuse_probabilities(real_scores)
         output = self.discriminator_loss(real_scores, fake_scores)
         loss, values = loss_and_terms(output, "discriminator_loss")
         if adversarial.score_list(real_scores):

@@ -20,6 +20,7 @@ from treadle.config.values import (
 class SupervisedConfig(TrainConfig):
     input_keys: list[str] = option(list, live=True)
     target_key: str | None = option(live=True)
+    output_key: int | str | None = option(live=True)
     loss_weights: dict[str, float] = option(dict, live=True)
 
 

@@ -1,8 +1,7 @@
 """Inputs, targets, losses and metrics."""
 
-import logging
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
@@ -14,6 +13,7 @@ from treadle.compute.calling import (
     named_functions,
     pick,
 )
+from treadle.compute.inputs import TrainingCall
 from treadle.config.loading import ConfigSource
 from treadle.data import batches
 from treadle.errors import ConfigError, listing, suggest
@@ -24,8 +24,7 @@ from treadle.task import Loader, ValidLoaders
 from treadle.trainer import Trainer
 from treadle.trainers import denominators
 from treadle.trainers.options import SupervisedConfig
-
-log = logging.getLogger(__name__)
+from treadle.trainers.targets import Targets
 
 _TARGET_KEYS = ("y", "target", "targets", "label", "labels")
 
@@ -73,8 +72,9 @@ class SupervisedTrainer(Trainer):
             function, weight = entry if isinstance(entry, tuple) else (entry, 1)
             check_loss(function, entry)
             self.losses[name], self.__weights[name] = function, weight
-        if name := next((n for n in self.config.loss_weights if n not in self.losses), None):
-            raise ConfigError(f"'loss_weights.{name}' names no loss. {suggest(name, self.losses)}")
+        if len(self.losses) > 1:  # Otherwise the terms are known only once they are returned.
+            self.__check_weights(self.losses)
+        self.__targets, self.__training_call = Targets(), TrainingCall()
         self.__metrics = named_functions(metrics, "metrics")
         self.__aggregates = {
             name: metric if self.world.size == 1 or _joins_ranks(metric) else _replayed(metric)
@@ -87,12 +87,14 @@ class SupervisedTrainer(Trainer):
 
     def valid_step(self, batch: Any) -> Any:
         output, target = self.__forward(batch)
-        values = self.__losses(output, target)
+        # A detector gives its losses only in training mode, and predictions otherwise.
+        has_loss = self.losses or not self.__metrics or _own_terms(output)
+        values = self.__losses(output, target) if has_loss else {}
         for name, metric in self.__metrics.items():
             if name in self.__aggregates:
-                self.__aggregates[name].update(_prediction(output), target)
+                self.__aggregates[name].update(self.__prediction(output), target)
             else:
-                values[name] = metric(_prediction(output), target)
+                values[name] = self.__score(metric, output, target)
         return Weighted(values, self.__metric_weights(target), self.__factors())
 
     def batch_weight(self, batch: Any) -> Any:
@@ -131,7 +133,7 @@ class SupervisedTrainer(Trainer):
         return self.__weights | self.config.loss_weights
 
     def predict_step(self, batch: Any) -> Any:
-        return _prediction(self.__forward(batch, needs_target=False)[0])
+        return self.__prediction(self.__forward(batch, needs_target=False)[0])
 
     def valid_metrics(self) -> Mapping[str, Any]:
         return self.__aggregates
@@ -150,30 +152,30 @@ class SupervisedTrainer(Trainer):
         if len(parts) == 1 and self.losses and needs_target:
             raise ConfigError(f"expected (x, y) or a dict, but got {batches.describe(batch)}.")
         target = parts[-1] if len(parts) > 1 else None
-        required = self.__signatures.of("model", self.model).required
-        own_loss = not self.losses and len(required) >= len(parts)
+        signature = self.__signatures.of("model", self.model)
+        takes_target = any(n in _TARGET_KEYS for n in signature.names[len(parts) - 1 : len(parts)])
+        own_loss = not self.losses and (len(signature.required) >= len(parts) or takes_target)
         if needs_target:
             self.__labelled_length = len(parts)
-        elif self.__is_unlabelled(len(parts)):
-            return self.model(*parts), None
+        elif (inputs := self.__inputs_to_predict_from(parts)) is not None:
+            return self.model(*inputs), None
         return self.model(*(parts if own_loss or len(parts) == 1 else parts[:-1])), target
 
-    def __is_unlabelled(self, length: int) -> bool:
-        """Whether the last element of a batch to predict from is an input."""
-        signature = self.__signatures.of("model", self.model)
+    def __inputs_to_predict_from(self, parts: list[Any]) -> Sequence[Any] | None:
+        """None if the batch is like those of training."""
+        signature, length = self.__signatures.of("model", self.model), len(parts)
         optional = (signature.positional or [])[length - 1 : length]
         if length == 1 or length <= len(signature.required):
-            return True
+            return parts
+        if optional and optional[0] in _TARGET_KEYS:
+            return parts[:-1]
         if self.__labelled_length is not None:
-            return length < self.__labelled_length and (bool(optional) or not signature.positional)
-        if optional:
-            self.__labelled_length = length
-            log.warning(
-                "predict takes a batch's last element for its target. If it is the model's '%s', "
-                "use dict batches, or define predict_step.",
-                *optional,
-            )
-        return False
+            is_shorter = length < self.__labelled_length
+            return parts if is_shorter and (optional or not signature.positional) else None
+        if signature.may_be_none(length - 1):
+            call = self.__training_call
+            return call.inputs(parts, self.model, self.train_loader, self.train_step)
+        return None
 
     def __forward_mapping(self, batch: Mapping[str, Any], needs_target: bool) -> tuple[Any, Any]:
         key = self.__target_key(batch)
@@ -185,37 +187,66 @@ class SupervisedTrainer(Trainer):
         return signature.call_with_its_keys(self.model, inputs), target
 
     def __losses(self, output: Any, target: Any) -> dict[str, Any]:
-        if not self.losses:
-            return {"loss": _own_loss(output)}
-        values: dict[str, Any] = {}
+        values = {} if self.losses else _own_terms(output) or _refuse_no_loss(output)
         logged: dict[str, Any] = {}
         for name, loss in self.losses.items():
-            values[name], own = loss_and_terms(loss(_prediction(output), target), f"loss '{name}'")
+            value = self.__score(loss, output, target)
+            if len(self.losses) == 1 and isinstance(value, Mapping) and "loss" not in value:
+                values = dict(value)
+                break
+            values[name], own = loss_and_terms(value, f"loss '{name}'")
             logged |= {k if len(self.losses) == 1 else f"{name}/{k}": v for k, v in own.items()}
-        weights = self.__factors()
-        terms = [v if weights[name] == 1 else weights[name] * v for name, v in values.items()]
+        if weights := self.__factors():
+            self.__check_weights(values)
+        terms = [
+            v if weights.get(name, 1) == 1 else weights[name] * v for name, v in values.items()
+        ]
         return logged | values | {"loss": sum(terms[1:], terms[0])}
+
+    def __check_weights(self, terms: Collection[str]) -> None:
+        for name in self.config.loss_weights:
+            if name not in terms:
+                raise ConfigError(f"'loss_weights.{name}' names no loss. {suggest(name, terms)}")
+
+    def __score(self, function: Any, output: Any, target: Any) -> Any:
+        prediction = self.__prediction(output)
+        return function(prediction, self.__targets.fitted(function, prediction, target))
+
+    def __prediction(self, output: Any) -> Any:
+        if (key := self.config.output_key) is None:
+            logits = None if isinstance(output, Tensor) else _field(output, "logits")
+            return output if logits is None else logits
+        if isinstance(output, list | tuple) and isinstance(key, int):
+            found = output[key] if -len(output) <= key < len(output) else None
+        else:
+            found = _field(output, str(key))
+        if found is None:
+            raise ConfigError(f"output_key is {key!r}, but the model gave {_described(output)}.")
+        return found
 
 
 def _field(output: Any, name: str) -> Any:
     return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
 
 
-def _prediction(output: Any) -> Any:
-    logits = None if isinstance(output, Tensor) else _field(output, "logits")
-    return output if logits is None else logits
+def _described(output: Any) -> str:
+    return f"keys {listing(output)}" if isinstance(output, Mapping) else batches.describe(output)
 
 
-def _own_loss(output: Any) -> Any:
+def _own_terms(output: Any) -> dict[str, Any]:
+    """The model's own loss, or the terms of it, by name."""
     if (loss := _field(output, "loss")) is not None:
-        return loss
+        return {"loss": loss}
     first = output[0] if isinstance(output, list | tuple) and output else output
-    if isinstance(first, Tensor) and first.ndim == 0:
-        return first
-    found = f"keys {listing(output)}" if isinstance(output, Mapping) else batches.describe(output)
+    terms = dict(output) if isinstance(output, Mapping) else {"loss": first}
+    return terms if all(isinstance(x, Tensor) and x.ndim == 0 for x in terms.values()) else {}
+
+
+def _refuse_no_loss(output: Any) -> NoReturn:
     raise ConfigError(
-        f"no loss was passed, and the model returned none of its own: it gave {found}. Pass "
-        "loss=, such as torch.nn.functional.cross_entropy."
+        "no loss was passed, and the model returned none of its own: it gave "
+        f"{_described(output)}. Pass loss=, such as torch.nn.functional.cross_entropy. To validate "
+        "a model that has a loss only in training mode, pass metrics=."
     )
 
 

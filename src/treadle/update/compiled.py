@@ -50,6 +50,8 @@ class Compiled:
             return "the model is sharded; compile: true compiles its blocks"
         if context.phase.has_closure or context.phase.joint_loss:
             return "it has a closure or a joint loss"
+        if context.reducer.own_backward:
+            return "backward is overridden"
         if context.config.on_oom != "raise":
             return "on_oom must be able to take a step back"
         return None

@@ -1,6 +1,6 @@
 """What surrounds a phase's update: when it is due, what it may change, and what it logs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,6 +10,9 @@ from treadle.errors import annotate, listing
 from treadle.state import State
 from treadle.system.snapshot import Snapshot
 from treadle.update.pieces import Outcome, Pending, PhaseContext
+
+#: Refuses the gradient of a parameter that is in no optimiser.
+Unclaimed = Callable[[Any], None]
 
 
 class PhaseRunner:
@@ -25,10 +28,11 @@ class PhaseRunner:
         self._rates: list[Any] = []
         #: Called at the start of each update.
         self.on_start: list[Callable[[], None]] = []
-        self.refresh()
+        self.refresh({})
 
-    def refresh(self) -> None:
-        """A starting hook may have added modules, or parameters to the optimiser."""
+    def refresh(self, unclaimed: Mapping[int, Unclaimed]) -> None:
+        """A hook may have added modules, or parameters to the optimiser. `unclaimed` is by id."""
+        self._unclaimed = unclaimed
         own = set(map(id, self.context.optimizer.params))
         self._other_params = [p for p in self._modules.parameters.values() if id(p) not in own]
 
@@ -63,7 +67,7 @@ class PhaseRunner:
         elif error is None:
             for param in context.optimizer.params:
                 param.grad = None
-            self._rates = context.optimizer.rates()
+            self._rates = context.optimizer.rates.read()
             self._state.phase = None
 
     def finish(self, pending: Pending) -> Outcome:
@@ -90,7 +94,10 @@ class PhaseRunner:
         stack.enter_context(before.on_restore(self._modules.sync_norms, True))
         stack.enter_context(self.context.strategy.eager(self.phase.double_backward))
         for param in thawed:
-            param.requires_grad = False
+            if refuse := self._unclaimed.get(id(param)):
+                stack.enter_context(param.register_hook(refuse))
+            else:
+                param.requires_grad = False
         return stack
 
     def _explain(self, error: Exception) -> None:
@@ -105,7 +112,7 @@ class PhaseRunner:
     def settings(self) -> dict[str, float]:
         """For the log: the latest update's learning rates, and the loss scale."""
         optimizer, guard, found = self.context.optimizer, self.context.guard, {}
-        groups, rates = optimizer.raw.param_groups, self._rates or optimizer.rates()
+        groups, rates = optimizer.raw.param_groups, self._rates or optimizer.rates.read()
         for index, (group, rate) in enumerate(zip(groups, rates, strict=False)):
             suffix = f"/{group.get('name', index)}" if len(groups) > 1 else ""
             if rate is not None:

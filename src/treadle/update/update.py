@@ -49,6 +49,8 @@ class Update:
         context = self.context
         params = context.optimizer.trainable()
         context.reducer.begin(context.phase.name, params)  # Setting up DDP leaves gradients.
+        for zero_grad in context.optimizer.own_zero_grad:
+            zero_grad()
         for param in params:
             param.grad = None
         return params

@@ -1,0 +1,136 @@
+"""Sees to it that what a hook sets up takes effect: its modules, modes, thaws and rates."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import nn
+
+from treadle.compute import widening
+from treadle.compute.modes import Modes
+from treadle.compute.strategy import Strategy
+from treadle.config.length import RunLength
+from treadle.errors import ConfigError
+from treadle.loop import idle
+from treadle.loop.hooks import Hooks, modules_of
+from treadle.optim.optimizers import OptimizerAdapter
+from treadle.optim.rates import factors_between
+from treadle.optim.schedules import Schedules
+from treadle.optim.settings import assign
+from treadle.task import Task
+from treadle.update.runner import PhaseRunner
+
+_FIXED = ("model", "valid_loader", "optimizer", "scheduler")
+_STARTING = ("on_fit_start", "on_epoch_start")
+_WITHIN_A_STEP = ("on_step_start", "before_update")
+
+
+class Upkeep:
+    def __init__(
+        self,
+        task: Task,
+        strategy: Strategy,
+        hooks: Hooks,
+        phases: Sequence[PhaseRunner],
+        schedules: Schedules,
+        length: RunLength,
+    ) -> None:
+        self._task, self._strategy, self._hooks = task, strategy, hooks
+        self._phases, self._schedules = phases, schedules
+        self._optimizers = list(dict.fromkeys(one.context.optimizer for one in phases))
+        self._began_with = {name: getattr(task, name) for name in _FIXED}
+        self._known = self._module_ids()
+        #: The steps of an epoch as the run began, if its length is counted in those.
+        self.usual_steps = length.epoch_steps if length.ends_with_epochs() else None
+        #: The rates to go back to after this step, if a hook within it has edited them.
+        self.edited_for_step: dict[OptimizerAdapter, list[Any]] = {}
+        self._is_on = not task._treadle.has_old_defaults
+        self._idle = idle.IdleParameters(task, strategy.modules, self._optimizers)
+        if self._is_on:
+            self._modes = Modes(strategy.modules, self._networks(), self._optimised)
+            has_schedule = "lr" in map(str.lower, task.config.schedules)
+            self._scheduled = [o for o in self._optimizers if has_schedule or o.schedulers[0].raw]
+            hooks.before_each = self._before_hook
+        self.follow_parameters()
+
+    def _optimised(self) -> list[Any]:
+        return [p for one in self._optimizers for g in one.raw.param_groups for p in g["params"]]
+
+    def _networks(self) -> list[nn.Module]:
+        model = self._task.model
+        has_networks = len(self._phases) > 1 and isinstance(model, nn.ModuleDict | nn.ModuleList)
+        inner = set(model.modules())
+        others = [root for root in modules_of(self._task).values() if root not in inner]
+        return [model, *(model.children() if has_networks else ()), *others]
+
+    # Around each hook
+
+    def _before_hook(self, name: str) -> list[Callable[[], None]]:
+        """Returns what is to follow it."""
+        follow = []
+        if name in _STARTING:
+            follow.append(self._modes.before_starting_hook())
+        elif name not in ("on_valid_start", "on_valid_end", "on_fit_end"):
+            follow.append(self._modes.before_other_hook())
+        for one in self._scheduled:
+            before = one.rates.read(), one.rates.marks(), one.rates.positions()
+            follow.append(functools.partial(self._follow_rates, name, one, *before))
+        return follow
+
+    def _follow_rates(
+        self, hook: str, optimizer: OptimizerAdapter, rates: list[Any], marks: Any, positions: Any
+    ) -> None:
+        own = optimizer.rates
+        if own.marks()[: len(marks)] == marks or own.positions() != positions:
+            return
+        if hook in _WITHIN_A_STEP:  # If it held, it would compound.
+            self.edited_for_step.setdefault(optimizer, rates)
+            return
+        factors = factors_between(rates, own.read()[: len(rates)])
+        own.rescale(factors)
+        self._schedules.rescale(optimizer, factors)
+        self._schedules.apply(self._task.state)
+
+    def end_step(self) -> None:
+        while self.edited_for_step:
+            optimizer, rates = self.edited_for_step.popitem()
+            for group, rate in zip(optimizer.raw.param_groups, rates, strict=False):
+                assign(group, "lr", rate)
+
+    # Between steps
+
+    def _module_ids(self) -> list[int]:
+        return [id(one) for root in modules_of(self._task).values() for one in root.modules()]
+
+    def follow_modules(self, *hooks: str) -> None:
+        """Take in those that these hooks have made. All ranks must call it."""
+        if not any(name in self._hooks for name in hooks):
+            return
+        known, self._known = self._known, self._module_ids()
+        if "on_fit_start" in hooks or self._task.world.max([known != self._known])[0]:
+            self._strategy.adopt(modules_of(self._task))
+        self.follow_parameters()
+
+    def follow_parameters(self) -> None:
+        """Some may have been thawed, replaced, or given to an optimiser."""
+        config, modules = self._task.config, self._strategy.modules
+        thawed = [p for p in self._optimised() if p.requires_grad and widening.is_narrow(p)]
+        if thawed and self._is_on and config.precision != "bf16-true":
+            if config.precision == "fp32":
+                raise ConfigError(
+                    "16-bit parameters were thawed, and their updates would round to nothing. Set "
+                    "precision to bf16 or fp16, so that they can become fp32 under autocast."
+                )
+            widening.widen(modules.submodules.values(), thawed)
+        unclaimed = self._idle.suspects() if self._is_on else {}
+        for phase in self._phases:
+            phase.refresh(unclaimed)
+
+    def check_not_replaced(self) -> None:
+        """The loop would go on with what it began with, and say nothing."""
+        for name, value in self._began_with.items():
+            if getattr(self._task, name) is not value:
+                raise ConfigError(
+                    f"self.{name} was replaced during the run, which goes on with the one that it "
+                    "began with. Set it before fit. For a second stage, make another trainer."
+                )
