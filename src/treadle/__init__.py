@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from treadle.trainers.operator import OperatorTrainer
     from treadle.trainers.options import GANConfig, OperatorConfig, SupervisedConfig
     from treadle.trainers.supervised import SupervisedTrainer
+    from treadle.values import Mean, Sum
 
 __all__ = [
     "CheckpointError",
@@ -26,10 +27,12 @@ __all__ = [
     "DivergedError",
     "GANConfig",
     "GANTrainer",
+    "Mean",
     "OperatorConfig",
     "OperatorTrainer",
     "Phase",
     "Result",
+    "Sum",
     "SupervisedConfig",
     "SupervisedTrainer",
     "TrainConfig",
@@ -42,7 +45,7 @@ __all__ = [
 
 # Names load on first use, so that the command line starts without torch. The quick ones come first.
 _HOMES = (
-    *("errors", "config", "state", "checkpoint.weights", "distributed.launch", "trainer"),
+    *("errors", "config", "state", "values", "checkpoint.weights", "distributed.launch", "trainer"),
     *("trainers.options", "trainers.supervised", "trainers.gan", "trainers.operator"),
     "trainers.contrastive",
 )

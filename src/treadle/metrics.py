@@ -4,15 +4,18 @@ Call `update` for each batch. `compute` joins the ranks, so all of them must cal
 trainer does for the objects of `valid_metrics`.
 """
 
-from collections.abc import Callable
+import numbers
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from treadle.distributed import world
 from treadle.errors import ConfigError, import_extra
-from treadle.system import backends
+from treadle.system import backends, trees
 
 __all__ = ["ConfusionMatrix", "FrechetDistance", "Gathered"]
 
@@ -23,10 +26,15 @@ def _sum_over_ranks(tensor: Tensor | None) -> Tensor | None:
     return torch.stack(found).sum(0) if found else None
 
 
+#: During a validation: the batch's place among those of all ranks, and its dataset indices.
+position: ContextVar[tuple[int, Sequence[Any] | None]] = ContextVar("position", default=(0, None))
+
+
 class Gathered:
     """Keeps per-sample values on the CPU, and applies `function` to all of them.
 
-    `update` takes one or more tensors with a row for each sample, and `function` gets as many.
+    `update` takes one or more tensors or lists with an entry for each sample, and `function` gets
+    as many, in dataset order. Tensors whose other dimensions differ become a list of their rows.
     """
 
     def __init__(self, function: Callable[..., Any] = torch.median) -> None:
@@ -34,18 +42,44 @@ class Gathered:
         self.reset()
 
     def reset(self) -> None:
-        self._rows: list[list[Tensor]] = []
+        self._rows: list[tuple[tuple[int, Sequence[Any] | None], list[Any]]] = []
 
-    def update(self, *columns: Tensor) -> None:
-        self._rows.append([torch.atleast_1d(c.detach()).to("cpu", copy=True) for c in columns])
+    def update(self, *columns: Any) -> None:
+        self._rows.append((position.get(), list(map(_on_host, columns))))
 
-    def values(self) -> list[Tensor]:
-        """Each column, from all ranks. The order of rows depends on the number of ranks."""
+    def values(self) -> list[Any]:
+        """Each column, from all ranks."""
         rows = [row for theirs in world.current().data.gather(self._rows) for row in theirs]
-        return [torch.cat(column) for column in zip(*rows, strict=True)]
+        rows.sort(key=lambda row: row[0][0])
+        columns = [_joined(parts) for parts in zip(*(parts for _, parts in rows), strict=True)]
+        indices = [n for own in dict(place for place, _ in rows).values() for n in own or ()]
+        if not all(isinstance(index, numbers.Integral) for index in indices):
+            return columns
+        order = sorted(range(len(indices)), key=indices.__getitem__)
+        return [_reordered(x, order) if len(x) == len(order) else x for x in columns]
 
     def compute(self) -> Any:
         return self._function(*columns) if (columns := self.values()) else float("nan")
+
+
+def _on_host(column: Any) -> Any:
+    if isinstance(column, Tensor | np.ndarray):
+        return torch.atleast_1d(torch.as_tensor(column).detach()).to("cpu", copy=True)
+    entries = list(column) if isinstance(column, list | tuple) else [column]
+    return trees.map_tensors(lambda x: x.detach().to("cpu", copy=True), entries)
+
+
+def _joined(parts: Sequence[Any]) -> Any:
+    forms = {part.shape[1:] if isinstance(part, Tensor) else None for part in parts}
+    return (
+        torch.cat(list(parts))
+        if len(forms) == 1 and None not in forms
+        else [x for part in parts for x in part]
+    )
+
+
+def _reordered(column: Any, order: list[int]) -> Any:
+    return column[order] if isinstance(column, Tensor) else [column[index] for index in order]
 
 
 class ConfusionMatrix:

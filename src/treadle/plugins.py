@@ -22,6 +22,9 @@ class Plugin(Generic[T]):
     #: Whether validation gets the loader's batches whole, in spite of `micro_batch`.
     whole_batches = False
 
+    def set_metric(self, trainer: T) -> Any:
+        """An object like those of `valid_metrics`, whose `compute` gives a dict of metrics."""
+
     def ema_module(self, trainer: T) -> nn.Module | None:
         """The submodule of the model that `ema` follows, if not the whole model."""
         return None

@@ -14,7 +14,7 @@ from treadle.compute.inputs import TrainingCall
 from treadle.config import TrainConfig
 from treadle.config.length import RunLength
 from treadle.config.monitored import Monitored
-from treadle.data import batches
+from treadle.data import batches, pieces
 from treadle.distributed.world import World
 from treadle.errors import ConfigError
 from treadle.optim import factory, passed
@@ -93,12 +93,12 @@ class Task:
 
     def batch_weight(self, batch: Any) -> Any:
         """What a step's means are over, or a dict for its terms. The batch is not yet moved."""
-        if (count := batches.sample_count(batch)) is None:
-            raise ConfigError(
-                f"cannot tell how many samples are in {batches.describe(batch)}. Define "
-                "batch_weight(self, batch) to return what the loss is a mean over."
-            )
-        return count
+        count = pieces.samples_in(batch)
+        return batches.Guess(pieces.refuse_to_count(batch) if count is None else count)
+
+    def split_batch(self, batch: Any, size: int) -> Iterable[Any]:
+        """Slices of at most `size` samples each, in order, for `micro_batch` and `on_oom`."""
+        return pieces.split(batch, size)
 
     def valid_metrics(self) -> Mapping[str, Any]:
         """Objects that `valid_step` updates. Each is `reset` before a set and `compute`d after."""

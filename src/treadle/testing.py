@@ -18,10 +18,9 @@ from treadle.checkpoint import attributes, files
 from treadle.checkpoint.storage import Local
 from treadle.config.length import LIMITS
 from treadle.config.options import SetConfig
-from treadle.data import batches
+from treadle.data import pieces
 from treadle.data.opening import named_sets
 from treadle.errors import ConfigError, listing
-from treadle.loop.cautions import packed_rows
 from treadle.system import backends, devices, seeding
 from treadle.system.snapshot import Snapshot
 from treadle.trainer import Trainer
@@ -208,11 +207,12 @@ def _check_split(make: Callable[..., Trainer]) -> tuple[bool | None, str]:
 
         def watched(batch: Any) -> Any:
             run = trainer._treadle_session.run
-            packed = run is not None and packed_rows(run.data.latest[0])
-            sizes.append(None if packed else batches.sliceable_size(batch))
+            assert run is not None
+            piece = pieces.whole(run.data.latest[0])
+            sizes.append(piece.samples if run.feeder.slicer.can_slice(piece) else None)
             before = _random_state(trainer.device)
-            with _without_dropout(trainer.model):
-                output = step(batch)
+            _switch_off_dropout(trainer.model)  # For backward too, which may run the forward again.
+            output = step(batch)
             noisy.append(_random_state(trainer.device) != before)
             return output
 
@@ -226,7 +226,10 @@ def _check_split(make: Callable[..., Trainer]) -> tuple[bool | None, str]:
     if any(noisy):
         return None, "not checked, since the step draws random numbers, which differ by slice."
     # Unequal slices, so that a wrong weight shows.
-    split, _ = gradient("split", min(sizes[0] // 2 + 1, sizes[0] - 1))
+    try:
+        split, _ = gradient("split", min(sizes[0] // 2 + 1, sizes[0] - 1))
+    except ConfigError as refusal:
+        return False, str(refusal)
     error = float((split - whole).norm() / whole.norm()) if split.shape == whole.shape else math.inf
     if not error > 1e-4:
         return True, "the update is the same."
@@ -253,9 +256,6 @@ def _random_state(device: torch.device) -> tuple[Any, ...]:
     return random.getstate(), repr(np.random.get_state()), listed
 
 
-def _without_dropout(model: nn.Module) -> Snapshot:
-    noisy = [module for module in model.modules() if isinstance(module, _DROPOUTS)]
-    modes = Snapshot().attributes((module, "training") for module in noisy)
-    for module in noisy:
-        module.training = False
-    return modes
+def _switch_off_dropout(model: nn.Module) -> None:
+    for module in model.modules():
+        module.training &= not isinstance(module, _DROPOUTS)

@@ -1,7 +1,29 @@
 """What a step may return in place of a plain dict of values."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Mean(NamedTuple):
+    """A `value` that is already the mean over `count` items which only the step can count.
+
+    A step may return it as its loss or among its values, or log it. It must be finite at count 0.
+    """
+
+    value: Any
+    count: Any
+
+
+class Sum(NamedTuple):
+    """A `value` that adds up over a step's micro-batches and ranks, and over a validation set."""
+
+    value: Any
+
+
+class LikeLoss(NamedTuple):
+    """A logged value that is the loss under another name, and so has its weight."""
+
+    value: Any
 
 
 class Illustrated(dict[str, Any]):
@@ -16,7 +38,7 @@ class Illustrated(dict[str, Any]):
 
 
 class Weighted(dict[str, Any]):
-    """A step's values. Those that `weights` names are means over something of their own.
+    """A step's values. Those that `weights` names count as `Mean(value, weight)`.
 
     If `batch_weight` gives a dict, `factors` multiply its terms in the loss, but not in the log.
     """
@@ -36,6 +58,14 @@ class Weighted(dict[str, Any]):
         super().__setitem__(name, value)
         if name == "loss":  # After `+=` it is the same tensor, and no longer that sum.
             self.total = None
+
+
+def entries_of(output: Mapping[str, Any]) -> Mapping[str, Any]:
+    """With a `Mean` for each value that has a weight of its own."""
+    weights = output.weights if isinstance(output, Weighted) else None
+    if not weights:
+        return output
+    return {k: Mean(x, weights[k]) if k in weights else x for k, x in output.items()}
 
 
 def is_sum_of_terms(output: Any, terms: Collection[str]) -> bool:

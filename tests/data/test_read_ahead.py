@@ -33,10 +33,10 @@ def on_policy(limits, **options):
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
-def test_without_it_each_batch_comes_from_the_weights_that_train_on_it(accumulate):
-    options = {"read_ahead": False, "accumulate": accumulate}
+def test_by_default_each_batch_comes_from_the_weights_that_train_on_it(accumulate):
+    options = {"accumulate": accumulate}
     unbroken, lag = on_policy([12], **options)
-    assert lag == 0 and on_policy([12], accumulate=accumulate)[1] > 1e-5
+    assert lag == 0 and on_policy([12], read_ahead=True, **options)[1] > 1e-5
     assert distance(on_policy([5, 7, 12], run_dir="run", **options)[0], unbroken) == 0
 
 

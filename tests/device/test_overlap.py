@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import treadle
 from tests.device.simulated import machine
-from tests.device.target import DTYPE, full_simulation_only, make, on_cpu, simulated_only
+from tests.device.target import DTYPE, TOLERANCE, full_simulation_only, make, on_cpu, simulated_only
 from tests.support import QUIET, Regression, distance, hook, mlp, points
 
 pytestmark = simulated_only
@@ -94,7 +94,7 @@ def test_run_takes_as_long_as_a_loop_that_never_waits(grad_clip, accumulate, ema
     ids=["unfused", "sgd", "before_update", "guards"],
 )
 def test_so_it_does_with_other_updates_and_on_a_stream(options):
-    assert ratio(Stream(DataLoader(Slow(25), 4)), **options) <= 1.05
+    assert ratio(Stream(DataLoader(Slow(25), 4)), read_ahead=True, **options) <= 1.05
 
 
 def test_control_loops_that_wait_before_they_load_take_twice_as_long():
@@ -151,6 +151,29 @@ def in_each_step(counter, cls=Logging, model=None, **options):
 )
 def test_one_wait_for_each_update(options):
     assert in_each_step("waits", **options) == {1}
+
+
+class Counted(Regression):
+    def train_step(self, batch):
+        output, kept = self.model(batch[0]), batch[1][:, 0] > 0
+        self.log("kept", treadle.Mean(output.mean(), kept.sum()))
+        if self.config.extra["by_hand"]:
+            total = (output[:, 0] * kept).square().sum()
+            return treadle.Mean(total / kept.sum().clamp(min=1), kept.sum())
+        labels = torch.where(kept, 1, -100)
+        return 0.5 * F.cross_entropy(torch.cat([output, -output], 1), labels)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_counts_stay_on_the_device(by_hand, accumulate):
+    options = {"accumulate": accumulate, "extra": {"by_hand": by_hand}}
+    assert in_each_step("waits", Counted, **options) == {1}
+    trainers = [make(Counted, device=name, **options) for name in ("sim", "cpu")]
+    found = [trainer.fit().metrics for trainer in trainers]
+    assert distance(*(on_cpu(trainer.model) for trainer in trainers)) < TOLERANCE
+    for name in ("train/loss", "train/kept", "train/tokens"):
+        assert found[0][name] == pytest.approx(found[1][name], abs=TOLERANCE)
 
 
 def test_control_a_step_that_reads_its_loss_waits_twice():

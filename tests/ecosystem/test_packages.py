@@ -8,8 +8,10 @@ import re
 from functools import partial
 from pathlib import Path
 
+import datasets
 import lightning
 import peft
+import pyarrow
 import pytest
 import schedulefree
 import timm.optim
@@ -158,9 +160,7 @@ def test_a_detector_of_torchvisions_trains_on_its_own_terms():
     target = {"boxes": torch.tensor([[2.0, 2, 20, 20]]), "labels": torch.tensor([1])}
     samples = [(torch.rand(3, 32, 32 + n), target) for n in range(2)]
     data = DataLoader(samples, 2, collate_fn=lambda pairs: tuple(zip(*pairs, strict=True)))
-    given = {
-        "metrics": {"boxes": lambda found, _: sum(len(x["boxes"]) for x in found) / len(found)}
-    }
+    given = {"metrics": {"boxes": lambda found, _: len(found[0]["boxes"])}}
     options = {"loss_weights": {"bbox_regression": 2}, "monitor": "valid/boxes", "mode": "max"}
     found = make(SupervisedTrainer, model, data, data, given=given, **options).fit().metrics
     terms = 2 * found["train/bbox_regression"] + found["train/classification"]
@@ -249,3 +249,54 @@ def test_a_checkpoint_that_lightning_wrote():
     theirs.fit(source := Lit(argparse.Namespace(data=Path("x"))), DataLoader(points(), 4))
     load_weights(model := mlp(seed=1), theirs.checkpoint_callback.best_model_path)
     assert distance(model, source.net) == 0 < distance(model, mlp())
+
+
+@pytest.mark.parametrize("cls", [SupervisedTrainer, Trainer])
+@pytest.mark.parametrize("virtual_tokens", [0, 2])
+def test_labels_are_counted_as_the_model_shifts_them(cls, virtual_tokens):
+    def fitted(batch_size):
+        torch.manual_seed(0)
+        quiet = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0)
+        shape = transformers.GPT2Config(vocab_size=9, n_embd=8, n_layer=1, n_head=1, **quiet)
+        model = transformers.GPT2LMHeadModel(shape)
+        if virtual_tokens:
+            tuning = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+            model = peft.get_peft_model(model, tuning)
+        rows = [
+            {"input_ids": ids, "labels": ids.masked_fill(torch.arange(9) >= length, -100)}
+            for ids, length in zip(torch.randint(9, (3, 9)), (1, 3, 9), strict=True)
+        ]
+        data = DataLoader(rows, batch_size)
+        trainer = make(cls, model, data, data, max_steps=1, accumulate=3)
+        if cls is Trainer:
+            trainer.train_step = lambda batch: model(**batch).loss
+        found = trainer.fit().metrics
+        return [found[f] for f in ("train/grad_norm", "train/loss", "valid/loss", "train/tokens")]
+
+    assert fitted(1) == pytest.approx(fitted(3), rel=1e-5)
+
+
+def test_shuffled_stream_of_datasets_resumes_exactly():
+    def run(folder, steps):
+        table = datasets.Dataset(pyarrow.table({"row": range(60)}), fingerprint="rows")
+        data = DataLoader(table.to_iterable_dataset(4).shuffle(seed=0, buffer_size=20), 5)
+        trainer = make(Trainer, mlp(), data, run_dir=folder, max_steps=steps)
+        trainer.train_step = lambda b: trainer.model(b["row"].expand(4, -1).T.double()).mean()
+        trainer.fit()
+        return trainer.model
+
+    unbroken = run("a", 15)
+    assert distance(run("b", 5), unbroken) > 0 == distance(run("b", 15), unbroken)
+
+
+def test_batch_of_graphs_is_sliced_by_graph():
+    class Pooling(Trainer):
+        def train_step(self, batch):
+            return graph_nn.global_add_pool(self.model(batch.x), batch.batch).square().mean()
+
+    def fitted(**options):
+        graphs = [graph_data.Data(x) for x in points(21).tensors[0].split([1, 2, 3, 4, 5, 6])]
+        (trainer := make(Pooling, train=graph_loader.DataLoader(graphs, 6), **options)).fit()
+        return trainer.model
+
+    assert distance(fitted(micro_batch=4), fitted()) < 1e-12

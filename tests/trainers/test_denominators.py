@@ -208,7 +208,7 @@ def test_the_same_on_three_ranks(tmp_path):
 def test_check_trainer_names_the_remedy():
     rows = type("Rows", (Tokens,), {"batch_weight": Regression.batch_weight})
     report = check_trainer(lambda: make(rows, train=DataLoader(token_points(8), 8)))
-    assert "define batch_weight" in str(report) and "ContrastiveTrainer" in str(report)
+    assert not report and "treadle.Mean(loss, count)" in str(report)
 
 
 def test_tokens_are_a_unit_of_limits_intervals_and_schedules():

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from treadle.checkpoint import files, keys
 from treadle.checkpoint.finding import WeightsPath, read_source, select_weights
 from treadle.checkpoint.state_dicts import load_into, module_state
-from treadle.data.fingerprints import digest
+from treadle.data.digests import digest
 from treadle.errors import ConfigError
 from treadle.system import devices
 

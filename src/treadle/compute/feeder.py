@@ -9,6 +9,7 @@ import torch
 
 from treadle.compute.strategy import Strategy
 from treadle.data import batches
+from treadle.data.pieces import Piece, Slicer, whole
 from treadle.data.source import Source, Window
 from treadle.distributed.reducers import Reducer
 from treadle.distributed.world import is_counted, start_sum
@@ -36,20 +37,27 @@ class MicroBatch(NamedTuple):
     #: Its batch's place among those of all ranks.
     number: int = 0
     terms: TermShares | None = None
-
-    def weight_of(self, name: str) -> float:
-        """What a value that its step logs is a mean over."""
-        if self.terms is None:
-            return self.weight
-        shares = self.terms.shares
-        return shares.get(name) or next(iter(shares.values())) or self.weight
+    samples: float = 0.0
+    #: Whether the weight gives way to a count that is found in the loss.
+    is_guess: bool = False
 
 
 class Split(NamedTuple):
     micro_batches: list[MicroBatch]
     #: The factor for each weighted loss: the loss scale over the window's weight, or a guess at it.
     scale: Callable[[], float]
-    tokens: float
+    #: For the ranks to add up: the tokens, and what the passes find out about their losses.
+    tally: dict[str, float]
+    #: Whether the step is one micro-batch on one rank.
+    is_whole: bool
+
+
+def blank_tally(tokens: float) -> dict[str, float]:
+    """Besides the tokens: whether a loss brought its own count, or was a sum; and its terms."""
+    return {"tokens": tokens, "counted": 0.0, "summed": 0.0, **_NO_TERMS}
+
+
+_NO_TERMS = {"with_terms": 0.0, "ratio": 0.0, "ratio_squared": 0.0}
 
 
 class Feeder:
@@ -64,13 +72,13 @@ class Feeder:
         source: Source,
         strategy: Strategy,
         reducer: Reducer,
-        batch_weight: Callable[[Any], Any],
+        slicer: Slicer,
         usual_weight: float,
         reuses_batches: bool,
     ) -> None:
         config = self._config = strategy.config
         self._source, self._strategy, self._reducer = source, strategy, reducer
-        self._batch_weight, self._usual_weight = batch_weight, usual_weight
+        self.slicer, self._usual_weight = slicer, usual_weight
         self._reuses_batches = reuses_batches or config.on_oom == "split"
         self._world = strategy.world.data
         self._is_counted = is_counted(self._world)
@@ -83,7 +91,7 @@ class Feeder:
         self._has_terms: bool | None = None
         #: The latest window, and its slices by their size.
         self._window: Window | None = None
-        self._slices: dict[int | None, list[tuple[Any, int]]] = {}
+        self._slices: dict[int | None, list[Piece]] = {}
         #: Batches with their copies on the device, by id: of that window, and of the next.
         self._placed: dict[int, tuple[Any, Any]] = {}
         self._placed_ahead: dict[int, tuple[Any, Any]] = {}
@@ -97,42 +105,41 @@ class Feeder:
         weighed, tokens = self._weigh(window)
         count, passes = len(weighed), self._reducer.passes(len(weighed))
         micro_batches = [
-            MicroBatch(batch, weight, n == passes, number)
-            for n, (batch, weight, number) in enumerate(weighed, 1)
+            MicroBatch(
+                one.batch, weight, n == passes, one.loaded.number, None, one.samples or 0, guess
+            )
+            for n, (one, weight, guess) in enumerate(weighed, 1)
         ]
         with_terms = [weight for _, weight, _ in weighed if type(weight) is dict]
         if with_terms or (world.size > 1 and self._has_terms is not False):
             for n, terms in enumerate(self._share_terms(with_terms, count)):
                 micro_batches[n] = micro_batches[n]._replace(weight=terms.weight, terms=terms)
         micro_batches += [MicroBatch(None, 0.0, n + 1 == passes) for n in range(count, passes)]
-        own = sum([micro_batch.weight for micro_batch in micro_batches])
+        own, tally = sum([micro_batch.weight for micro_batch in micro_batches]), blank_tally(tokens)
         if world.size == 1 or not (self._has_fp16 or modules.synced_norms):
             scale = loss_scale / (own or 1.0 if world.size == 1 else self._usual_weight)
-            return Split(micro_batches, lambda: scale, tokens)
+            return Split(micro_batches, lambda: scale, tally, world.size == 1 and count <= 1)
         sums = start_sum(world, [own, count, count**2])
         if modules.synced_norms:
             # SyncBatchNorm would wait for ever for a rank that has fewer batches in this step.
             _, total, squares = sums()
             modules.sync_norms(total**2 == squares * world.size)
-        return Split(micro_batches, lambda: loss_scale / (sums()[0] or 1.0), tokens)
+        return Split(micro_batches, lambda: loss_scale / (sums()[0] or 1.0), tally, False)
 
-    def _weigh(self, window: Window) -> tuple[list[tuple[Any, Any, int]], float]:
-        """Each slice with its weight and its batch's number; and this rank's tokens."""
+    def _weigh(self, window: Window) -> tuple[list[tuple[Piece, Any, bool]], float]:
+        """Each slice with its weight, and whether that is a guess; and this rank's tokens."""
         if window is not self._window:
             self._window, self._slices = window, {}
             self._placed, self._placed_ahead = self._placed_ahead, {}
-        most = self.micro_batch
+        most, slicer = self.micro_batch, self.slicer
         if most not in self._slices:
-            self._slices[most] = [
-                (piece, one.number)
-                for one in window.loaded
-                for piece in ([one.batch] if most is None else batches.split(one.batch, most))
-            ]
+            pieces = map(whole, window.loaded)
+            self._slices[most] = [part for one in pieces for part in slicer.slices(one, most)]
         weighed, tokens = [], 0.0
-        for piece, number in self._slices[most]:
-            # A mean over nothing is NaN, so a slice without weight is never run.
-            if weight := batches.checked_weight(self._batch_weight(piece)):
-                weighed.append((piece, weight, number))
+        for piece in self._slices[most]:
+            weight, is_guess = slicer.weigh(piece)
+            if weight:  # A mean over nothing is NaN, so a slice without weight is never run.
+                weighed.append((piece, weight, is_guess))
                 tokens += weight if type(weight) is float else batches.first_weight(weight)
         return weighed, tokens * self._is_counted
 
@@ -141,8 +148,8 @@ class Feeder:
 
     def largest_slice(self, window: Window) -> int:
         """In samples. 1 if none can be sliced further."""
-        sizes = [batches.sliceable_size(piece) or 1 for piece, _, _ in self._weigh(window)[0]]
-        return max(sizes, default=1)
+        pieces = [piece for piece, _, _ in self._weigh(window)[0]]
+        return max([one.samples or 1 for one in pieces if self.slicer.can_slice(one)], default=1)
 
     def _share_terms(self, own: list[dict[str, float]], count: int) -> list[TermShares]:
         """Terms cannot be rescaled apart after backward, so the ranks add up their weights now."""

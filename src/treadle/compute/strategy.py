@@ -155,6 +155,11 @@ class Strategy:
                     undo.on_restore(torch_private.compile_in_place(part))
         return undo
 
+    def is_compiled(self) -> bool:
+        """By the config, or by the user."""
+        modules = self.modules.submodules.values()
+        return bool(self.config.compile) or any(map(torch_private.is_compiled, modules))
+
     def eager(self, wanted: bool) -> AbstractContextManager[Any]:
         """Compiled code cannot be differentiated twice."""
         stance: Any = torch.compiler.set_stance

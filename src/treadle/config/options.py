@@ -153,7 +153,7 @@ class TrainConfig:
     global_batch: Count | None = None
     drop_last_step: bool = False
     micro_batch: Count | None = option(local=True)
-    read_ahead: bool = True
+    read_ahead: bool | None = option(defines_run=False)
     grad_clip: Positive | None = option(live=True)
     # These two may hold classes and functions, which cannot be sent to another rank.
     optimizer: OptimizerSection = option(DEFAULT_OPTIMIZER.copy, local=True)

@@ -2,51 +2,15 @@
 
 import contextlib
 import logging
-import re
-import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
-
 from treadle.data import batches
+from treadle.data.digests import digest
 from treadle.data.readers import Loaded, Reader
 from treadle.distributed.world import World
-from treadle.system import trees
 
 log = logging.getLogger(__name__)
-_MOST_ELEMENTS = 2**16
-
-
-def digest(batch: Any) -> int:
-    value = 0
-    for leaf in trees.leaves(batch):
-        value = zlib.crc32(_some_bytes(leaf), value)
-    return value
-
-
-def _some_bytes(leaf: Any) -> bytes:
-    if (
-        type(leaf) is Tensor
-        and leaf.layout == torch.strided
-        and not (leaf.is_meta or leaf.is_nested)
-    ):
-        flat = leaf.detach().resolve_conj().reshape(-1)
-        some = flat[:: 1 + len(flat) // _MOST_ELEMENTS].cpu()
-        return some.new_empty(len(some)).copy_(some).view(torch.uint8).numpy().tobytes()
-    if isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject:
-        return np.ravel(leaf)[:: 1 + leaf.size // _MOST_ELEMENTS].tobytes()
-    if hasattr(leaf, "__array_interface__") and not isinstance(leaf, np.ndarray | np.generic):
-        return _some_bytes(np.asarray(leaf))  # A picture of PIL's.
-    is_plain = isinstance(leaf, int | float | bytes | str) and not is_path(leaf)
-    return repr(leaf).encode(errors="replace") if is_plain else b""
-
-
-def is_path(value: Any) -> bool:
-    """The same files may lie in another folder for each job."""
-    return isinstance(value, str) and bool(re.match(r"[/~\\]|\.\.?/|\w:[/\\]|\S+/\S+\.\w+$", value))
 
 
 class Fingerprints:
@@ -72,6 +36,11 @@ class Fingerprints:
     def differs(self, loaded: Loaded | None, reader: Reader, position: int) -> bool:
         """Whether the first batch after a resume is not the one that was about to come."""
         expected, self._next = self._next, None
+        first, reader.first_replayed = reader.first_replayed, None
+        if expected is None and first and not (reader.holds_model or self._warned):
+            return self._first_layout == self._layout(reader) and self._is_other(
+                self._first, first, reader
+            )
         return position > 0 and self._is_other(expected, loaded, reader)
 
     def _is_other(self, expected: list[int] | None, loaded: Loaded | None, reader: Reader) -> bool:

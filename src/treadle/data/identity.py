@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler, TensorDataset
 
-from treadle.data.fingerprints import digest
+from treadle.data.digests import digest
 from treadle.data.indexed import IndexedReader
 from treadle.data.order import epoch_listeners, length_of, nested_datasets, nested_samplers
 from treadle.data.readers import Reader, start_workers

@@ -1,6 +1,7 @@
 """Reads a plain DataLoader by index, so that its order and its augmentation can be repeated."""
 
 import copy
+import os
 import zlib
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
@@ -21,6 +22,7 @@ from torch.utils.data import (
     default_collate,
 )
 
+from treadle.data import batches, generators
 from treadle.data.order import Order, epoch_listeners, length_of, nested_samplers
 from treadle.data.readers import Loaded, Reader, own_state_holder, start_workers
 from treadle.distributed.world import World
@@ -43,10 +45,14 @@ class Request(NamedTuple):
 class IndexedReader(Reader):
     """Takes indices from the loader's sampler, and loads them here or in its own worker pool."""
 
+    shared = True
+
     def __init__(self, loader: DataLoader[Any], world: World, seed: int, name: str) -> None:
         super().__init__(loader, world, seed, name)
         self.order = Order(loader, world.size, seed)
-        self.shared, self.starter = self.order.shared, self.order.starter
+        self.starter, self.is_listed = self.order.starter, self.order.is_listed
+        self._has_own_collate = self.order.collated and loader.collate_fn is not default_collate
+        self._restarts = False
         self.batch_size = self.order.batch_size if self.order.collated else None
         #: Whether each item of a batch of one may be a list of indices, and so a batch itself.
         self._may_list = self.batch_size == 1
@@ -55,7 +61,7 @@ class IndexedReader(Reader):
         self.remembers = self.order.remembers
         self._holder = own_state_holder(loader)
         self.stateful = self._holder is not None
-        self._fetcher = Fetcher(loader)
+        self._fetcher = Fetcher(loader, reseeds=not self.stateful)
         self._requests = _Requests()
         self._pool = self._make_pool(loader) if loader.num_workers else None
 
@@ -79,16 +85,44 @@ class IndexedReader(Reader):
         if self._pool is None:
             pairs: Iterable[Any] = ((request, self._fetcher[request]) for request in requests)
         else:
-            self._requests.plan(requests)
-            self._iterator = start_workers(self._pool, dataset=self.loader.dataset)
-            pairs = ((self._requests.sent.popleft(), batch) for batch in self._iterator)
+            pairs = self._from_workers(requests)
         rank, size = self._world.rank, self._world.size
         for request, batch in pairs:
             indices = request.indices
             is_listed = self._may_list and isinstance(indices[0], list | np.ndarray)
             samples = len(indices[0] if is_listed else indices) if self.order.collated else None
+            if batch is None or (samples and self._has_own_collate and not is_listed):
+                samples = batches.survivors(batch, samples or 0)
             number = request.turn if self.shared else request.turn * size + rank
-            yield Loaded(batch, len(indices), samples, number, indices)
+            yield Loaded(batch, len(indices), samples, number, indices, self._has_own_collate)
+
+    def _from_workers(self, requests: Iterator[Request]) -> Iterator[tuple[Request, Any]]:
+        assert self._pool is not None
+        self._requests.plan(requests)
+        while True:
+            self._restarts = False
+            self._iterator = start_workers(self._pool, dataset=self.loader.dataset)
+            for batch in self._iterator:
+                yield self._requests.sent.popleft(), batch
+                if self._restarts:
+                    break
+            else:
+                return
+            self.close()
+
+    def restart_workers(self) -> None:
+        self._restarts = True
+
+    def compare(self) -> None:
+        """Samplers that give the ranks other indices have made their shares."""
+        drawn = self._world.gather(self.order.first_indices())
+        sampler = nested_samplers(self.order.sampler)[-1]
+        self.shared = all(one == drawn[0] for one in drawn)
+        if isinstance(sampler, SubsetRandomSampler) and not self.shared:
+            # If they overlap, the ranks have split the data at random, each in its own way.
+            shares = self._world.gather({int(index) for index in sampler.indices})
+            self.shared = len(set().union(*shares)) < sum(map(len, shares))
+        self.shared &= not self.order.declares_share
 
     def begin_at(self, number: int) -> None:
         self.order.begin_at(number)
@@ -153,6 +187,7 @@ class _Requests:
         self.sent: deque[Request] = deque()
 
     def __iter__(self) -> Iterator[Request]:
+        yield from list(self.sent)  # New workers are asked for what the old ones had not given.
         for request in self._planned:
             self.sent.append(request)
             yield request
@@ -165,8 +200,11 @@ def _unchanged(batch: Any) -> Any:
 class Fetcher(Dataset[Any]):
     """A dataset whose items are whole batches. It pickles, for spawned workers."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[Any], reseeds: bool) -> None:
+        """With `reseeds`, the generators that the dataset keeps are seeded for each batch."""
         self.dataset: Any = loader.dataset
+        self._reseeds, self._pid = reseeds, 0
+        self._generators: list[Any] = []
         self._collate = loader.collate_fn
         self._collated = loader.batch_sampler is not None
         self._fetches_many = _fetches_many(type(self.dataset))
@@ -180,6 +218,7 @@ class Fetcher(Dataset[Any]):
         for dataset in self._listeners:
             dataset.set_epoch(number)
             _announced[id(dataset)] = number
+        self._pid = 0
         plain = self._collated and self._collate is default_collate
         self._gather = _underlying_tensors(self.dataset) if plain else None
 
@@ -195,6 +234,11 @@ class Fetcher(Dataset[Any]):
             return _rows_of(tensors, torch.from_numpy(rows))
         seeding.seed_loading(seed)
         dataset = self.dataset
+        if self._reseeds and self._pid != os.getpid():  # A worker's init may have made some.
+            self._pid = os.getpid()
+            self._generators = list(generators.find([dataset, self._collate]).values())
+        for place, generator in enumerate(self._generators, 1):
+            generators.seed(generator, seeding.nth(seed ^ 0x2545F491, place))
         if not self._collated:
             return self._collate(dataset[indices[0]])
         if self._fetches_many:

@@ -1,7 +1,6 @@
 """From the loaders that a user passes to readers of them."""
 
 import contextlib
-import logging
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -9,15 +8,13 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler
 
 from treadle.config import TrainConfig
 from treadle.config.length import RunLength
-from treadle.data.identity import stored_digests
+from treadle.data.identity import are_other_data, sample_digests, stored_digests
 from treadle.data.indexed import IndexedReader
 from treadle.data.order import length_of
 from treadle.data.readers import Reader
 from treadle.distributed.world import World
 from treadle.errors import ConfigError
 from treadle.system import seeding, torch_private
-
-log = logging.getLogger(__name__)
 
 
 def make_reader(loader: Any, world: World, seed: int, name: str) -> Reader:
@@ -33,27 +30,41 @@ def make_reader(loader: Any, world: World, seed: int, name: str) -> Reader:
     return (IndexedReader if plain else Reader)(loader, world, seed, name)
 
 
+def open_training(loader: Any, world: World, seed: int, name: str = "train_loader") -> Reader:
+    """It may also be a function, None, or a dict of loaders."""
+    is_called = loader is None or (callable(loader) and not isinstance(loader, Iterable | Dataset))
+    if not (is_called or isinstance(loader, Mapping)):
+        return open_reader(loader, world, seed, name)
+    from treadle.data import made
+
+    if is_called:
+        return made.CalledReader(loader, world, seeding.derive(seed, name), name)
+    if not loader:
+        raise ConfigError(f"{name} is an empty dict.")
+    readers = {key: open_training(x, world, seed, f"{name}[{key!r}]") for key, x in loader.items()}
+    return made.JointReader(loader, readers, world, name)
+
+
 def open_reader(loader: Any, world: World, seed: int, name: str) -> Reader:
     """A reader that the ranks have compared, so all of them must call this."""
     reader = make_reader(loader, world, seeding.derive(seed, name), name)
-    if world.size > 1 and len({*world.gather(reader.selection())} - {None}) > 1:
-        raise ConfigError(
-            f"the ranks have different datasets or splits for {name}, and each would take "
-            "only a share of its own. Build the same one on every rank: seed random_split, and "
-            "leave the sharing out to Treadle."
-        )
     if world.size > 1:
-        signatures = set(world.gather(repr(stored_digests(reader)) if reader.shared else None)) - {
-            None
-        }
-        if len(signatures) > 1 and world.is_main:
-            log.warning(
-                "The ranks' datasets differ for %s, and each takes only a share of its own. Build "
-                "the same whole one on every rank, and leave the sharing out to Treadle.",
-                name,
+        reader.compare()
+        if reader.shared and _differ(reader, world):
+            raise ConfigError(
+                f"the ranks have different datasets or splits for {name}, and each would take "
+                "only a share of its own. Build the same one on every rank, with random_split and "
+                "random data seeded. If each rank holds its own share, say so with "
+                "sampler=DistributedSampler(dataset, num_replicas=1, rank=0)."
             )
     reader.starter.compare(world, reader.shared)
     return reader
+
+
+def _differ(reader: Reader, world: World) -> bool:
+    own = reader.selection(), stored_digests(reader) | sample_digests(reader)
+    (selection, first), *others = world.gather(own)
+    return any(theirs != selection or are_other_data(first, found) for theirs, found in others)
 
 
 @contextlib.contextmanager
@@ -94,7 +105,12 @@ def named_sets(loaders: Any) -> dict[str, Any]:
 def check_not_empty(reader: Reader, world: World) -> None:
     """A length of zero is the one that can be believed, unless it is one rank's share."""
     loader = reader.loader
-    if world.size == 1 and length_of(loader) == 0 and next(iter(loader), None) is None:
+    if (
+        world.size == 1
+        and not reader.is_endless
+        and length_of(loader) == 0
+        and next(iter(loader), None) is None
+    ):
         raise ConfigError(f"{reader.name} is empty. Check the dataset, and drop_last.")
 
 

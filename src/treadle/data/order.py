@@ -1,23 +1,31 @@
 """The order of one pass over a loader, as a function of the seed and the pass's number."""
 
+import contextlib
 import copy
-import functools
 import itertools
-import pickle
-import random
-import zlib
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    WeightedRandomSampler,
+)
 
+from treadle.data import generators
 from treadle.distributed.world import World
 from treadle.system import seeding
+from treadle.system.snapshot import Snapshot
 
-_GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+#: Torch's own, which give all of a dataset's indices or draw from them alike on every rank.
+_WHOLE = (SequentialSampler, RandomSampler, WeightedRandomSampler)
+_COMPARED = 256
 
 
 def nested_samplers(sampler: Any) -> list[Any]:
@@ -69,16 +77,19 @@ class Order:
             sampler, self.batch_size = loader.sampler, 1
         else:
             sampler = batching
+        #: `DistributedSampler(own, 1, 0)` says that the dataset is this rank's share already.
+        self.declares_share = (
+            type(sampler) is DistributedSampler and sampler.num_replicas == 1 < world_size
+        )
         if type(sampler) is DistributedSampler and sampler.num_replicas == world_size:
             # Its shards are padded or cut, so take its whole order and deal that instead.
             sampler = copy.copy(sampler)
             sampler.num_replicas, sampler.rank = 1, 0
             sampler.num_samples = sampler.total_size = len(sampler.dataset)
         self.sampler, parts = sampler, nested_samplers(sampler)
-        #: Whether all ranks see one order. If not, the sampler has made this rank's share.
-        self.shared = world_size == 1 or not any(
-            getattr(part, "num_replicas", 1) > 1 for part in parts
-        )
+        self._dataset = loader.dataset
+        #: Whether the user has written the order out.
+        self.is_listed = isinstance(parts[-1], list | tuple | range | np.ndarray | torch.Tensor)
         #: A custom sampler may count its passes or shuffle in place. Only replay restores that.
         self.remembers = any(
             type(part).__module__.partition(".")[0] not in ("builtins", "torch", "treadle")
@@ -87,6 +98,19 @@ class Order:
         )
         self.starter = PassStarter(parts)
         self._passes_drawn = 0
+
+    def first_indices(self) -> list[Any] | None:
+        """From a copy, for the ranks to compare. None if it draws from the whole dataset."""
+        if type(nested_samplers(self.sampler)[-1]) in _WHOLE and self.batch_size:
+            return None
+        order = copy.copy(self)
+        with contextlib.suppress(Exception), Snapshot().generators(torch.device("cpu")):
+            order.sampler = copy.deepcopy(self.sampler, {id(self._dataset): self._dataset})
+            return [
+                repr(np.asarray(x).tolist()) for x in itertools.islice(order._draw(0), _COMPARED)
+            ]
+        # It cannot be copied, or needs what a hook has yet to set up.
+        return [getattr(part, "rank", None) for part in nested_samplers(self.sampler)]
 
     def batch_count(self) -> int | None:
         count = length_of(self.sampler)
@@ -151,7 +175,9 @@ class PassStarter:
     """Tells a loader's parts which pass begins, and reseeds the generators that they keep."""
 
     def __init__(self, owners: Sequence[Any]) -> None:
-        self._states = {place: _first_state(found) for place, found in _generators(owners).items()}
+        self._states = {
+            place: generators.first_state(found) for place, found in generators.find(owners).items()
+        }
         self._offsets = dict.fromkeys(self._states, 0)
 
     def compare(self, world: World, shared: bool) -> None:
@@ -166,42 +192,11 @@ class PassStarter:
                 self._offsets[place] = world.rank
 
     def start(self, owners: Sequence[Any], number: int, seed: int) -> None:
-        for place, generator in _generators(owners).items():
+        for place, generator in generators.find(owners).items():
             if place in self._offsets:
-                _seed(generator, seeding.nth(seeding.derive(seed, place[1]), self._offsets[place]))
+                generators.seed(
+                    generator, seeding.nth(seeding.derive(seed, place[1]), self._offsets[place])
+                )
         for owner in owners:
             if callable(getattr(owner, "set_epoch", None)):
                 owner.set_epoch(number)
-
-
-def _generators(owners: Sequence[Any]) -> dict[tuple[int, str], Any]:
-    return {
-        (index, name): value
-        for index, owner in enumerate(owners)
-        for name, value in getattr(owner, "__dict__", {}).items()
-        if isinstance(value, _GENERATORS)
-    }
-
-
-@functools.lru_cache(maxsize=1024)
-def _first_state(generator: Any) -> int:
-    """Remembered, as ranks that began alike may have drawn more or less by the next call."""
-    state: Any
-    if isinstance(generator, torch.Generator):
-        state = generator.get_state().tolist()
-    elif isinstance(generator, random.Random):
-        state = random.Random.getstate(generator)
-    elif isinstance(generator, np.random.RandomState):
-        state = generator.get_state(legacy=False)
-    else:
-        state = generator.bit_generator.state
-    return zlib.crc32(pickle.dumps(state))
-
-
-def _seed(generator: Any, seed: int) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.manual_seed(seed)
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(seed).state
-    else:
-        generator.seed(seed)

@@ -62,7 +62,7 @@ class ReadAhead:
             return
         if first and before != checksums(first.batch):
             raise ConfigError(
-                "train_loader overwrites a batch when it makes the next, and Treadle reads ahead. "
+                "train_loader overwrites a batch when it makes the next, and Treadle holds both. "
                 "Have it yield new tensors, as with .clone()."
             )
         if self._checks:

@@ -5,12 +5,13 @@ import io
 import itertools
 import logging
 from collections.abc import Callable, Hashable, Iterator
-from inspect import isgeneratorfunction
+from inspect import isgeneratorfunction, ismethod
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
+from treadle.data import batches, digests
 from treadle.data.order import PassStarter, epoch_listeners, length_of, nested_samplers
 from treadle.distributed.world import World, before_fork
 from treadle.errors import ConfigError
@@ -18,21 +19,25 @@ from treadle.system import seeding, signals, torch_private
 from treadle.system.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
+#: Equal batches before two streams count as the same. Shares may begin alike, as with silence.
+_COMPARED = 8
 
 
 class Loaded(NamedTuple):
     batch: Any
     #: How far it advances the position: its indices, or 1 where those are unknown.
     length: int
-    #: Its samples, if the sampler tells.
+    #: Its samples, if the sampler tells. 0 if the loader has given None, which is skipped.
     samples: int | None
     #: Its place among the batches of all ranks, counted from where the pass was entered.
     number: int
     indices: list[Any] | None
+    #: Whether the user's `collate_fn` made it, so that a list in it may be of samples.
+    has_own_collate: bool = False
 
 
 class Reader:
-    """For any iterable. It is taken as this rank's share, and positions count batches."""
+    """For any iterable. Positions count this rank's batches."""
 
     #: Whether ranks are dealt batches of one order, so that a position means the same to all.
     shared = False
@@ -40,6 +45,13 @@ class Reader:
     remembers = False
     #: Under `global_batch`, how many batches all ranks together take in a step.
     batches_per_step: int | None = None
+    is_listed = is_endless = False
+    #: Whether it gives every rank the same batches, which are then dealt. None until that is known.
+    is_dealt: bool | None = None
+    #: The samples of the next batch that were used before a resume at another batch size.
+    cut = 0
+    #: The first batch of a pass that a resume has had to replay, until it has been looked at.
+    first_replayed: Loaded | None = None
 
     def __init__(self, loader: Any, world: World, seed: int, name: str) -> None:
         self.loader, self.name = loader, name
@@ -58,10 +70,89 @@ class Reader:
         self._used = 0
         self._unused: list[Any] = []
         self._iterator: Any = None
+        #: A pass that `share_out` has begun, with the batches that it has compared put back.
+        self._begun: tuple[int, Iterator[Any]] | None = None
+        stream = loader.dataset if isinstance(loader, DataLoader) else loader
+        is_here = stream is loader or (
+            isinstance(stream, IterableDataset) and not loader.num_workers
+        )
+        self.holds_model = is_here and _holds_model(stream)
+        #: Any other stream may make its batches from the latest weights.
+        self.may_read_ahead = isinstance(loader, list | tuple | DataLoader) and not self.holds_model
+
+    def compare(self) -> None:
+        """With the other ranks' readers, as it is opened. A list can be looked at beforehand."""
+        if type(loader := self.loader) in (list, tuple):
+            some = [*loader[:_COMPARED], *loader[:: 1 + len(loader) // _COMPARED], *loader[-1:]]
+            found = list(map(digests.digest, some))
+            self.is_dealt = len({*self._world.gather((len(loader), *found))}) == 1 and any(found)
+
+    def share_out(self, number: int = 0, has_begun: bool = False) -> None:
+        """Before pass `number` is read: find out whether ranks or workers give the same batches.
+
+        All ranks must call it. It reads on only while they do. One that `has_begun` is left alone.
+        """
+        world, workers = self._world, getattr(self.loader, "num_workers", 0)
+        if self.shared or self.is_dealt is not None or type(self) is not Reader:
+            return
+        self.is_dealt = False
+        if has_begun or (world.size == 1 and workers < 2):
+            return
+        source, seen, failures = self._read(number, 0, None), list[Any](), list[BaseException]()
+
+        def digest(index: int) -> int | None:
+            try:
+                seen.extend(itertools.islice(source, index + 1 - len(seen)))
+            except (Exception, signals.Interrupted) as error:  # It is raised in its turn.
+                failures.append(error)
+            return digests.digest(seen[index]) if index < len(seen) else None
+
+        is_alike = world.size > 1
+        for index in range(_COMPARED if is_alike else 0):
+            found = set(world.gather(digest(index)))
+            if not (is_alike := len(found) == 1) or None in found:
+                break
+        self.is_dealt = is_alike and any(map(digests.digest, seen))
+        rounds = ({digest(n * workers + one) for one in range(workers)} for n in range(_COMPARED))
+        repeats = workers > 1 and all(len(found) == 1 for found in rounds)
+        repeats = repeats and any(map(digests.digest, seen))
+        self._begun = number, _replayed(seen, failures, source)
+        if world.max([repeats])[0]:
+            raise ConfigError(
+                f"each worker of {self.name} gives the same samples. Have the dataset take each "
+                "worker's share, by torch.utils.data.get_worker_info(), or use one worker."
+            )
 
     def batches(self, number: int, position: int = 0, saved: Any = None) -> Iterator[Loaded]:
         rank, size = self._world.rank, self._world.size
-        stream = seeding.derive(self._seed, "iterable", number, rank)
+        # Where the batches are dealt, the loader has given those of the other ranks too.
+        stride = size if self.is_dealt else 1
+        read = (position - 1) * stride + (rank if self.is_dealt else 0) + 1 if position else 0
+        begun, self._begun = self._begun, None
+        if begun and begun[0] == number and saved is None:
+            source: Iterator[Any] = itertools.islice(begun[1], read, None)
+        else:
+            source = self._read(number, read, saved)
+        start = (stride - 1 if position else rank) if self.is_dealt else 0
+        has_own_collate = getattr(self.loader, "collate_fn", default_collate) is not default_collate
+        has_own_collate &= bool(self.batch_size)
+        try:
+            for index, batch in enumerate(itertools.islice(source, start, None, stride)):
+                if self.cut and not index:
+                    batch = batches.split(
+                        batch, self.batch_size or 1, None, has_own_collate, self.cut
+                    )[0]
+                samples = 0 if batch is None else None
+                if has_own_collate and self.batch_size in (batches.possible_counts(batch) or ()):
+                    samples = self.batch_size
+                yield Loaded(batch, 1, samples, index * size + rank, None, has_own_collate)
+        finally:
+            # Persistent workers too: their random state would carry over, and cannot be saved.
+            self.close()
+
+    def _read(self, number: int, position: int, saved: Any) -> Iterator[Any]:
+        """The loader's own batches, after the first `position`."""
+        stream = seeding.derive(self._seed, "iterable", number, self._world.rank)
         restored = saved is not None and self.stateful
         if restored and not position:
             self.restore_finished(saved)
@@ -79,23 +170,33 @@ class Reader:
             log.warning(
                 "%s has no state_dict, so resuming replays %d batches.", self.name, position
             )
-        try:
-            for index in itertools.count(first):
-                seeding.seed_loading(seeding.nth(stream, index))
-                try:
-                    batch = self._unused.pop(0) if self._unused else next(self._iterator)
-                except StopIteration:
-                    return
-                self._used = index + 1
-                if index >= position:
-                    yield Loaded(batch, 1, None, (index - position) * size + rank, None)
-        finally:
-            # Persistent workers too: their random state would carry over, and cannot be saved.
-            self.close()
+        for index in itertools.count(first):
+            seeding.seed_loading(seeding.nth(stream, index))
+            try:
+                batch = self._unused.pop(0) if self._unused else next(self._iterator)
+            except StopIteration:
+                return
+            self._used = index + 1
+            if index >= position:
+                yield batch
+            elif index == 0 and not self.is_dealt:
+                self.first_replayed = Loaded(batch, 1, None, 0, None)
+
+    def _own_turns(self, turns: Iterator[int]) -> Iterator[int]:
+        rank, size = self._world.rank, self._world.size
+        round_size = self.batches_per_step or size
+        return (
+            turn
+            for turn in (turns if rank < round_size else ())
+            if turn % round_size % size == rank
+        )
+
+    def restart_workers(self) -> None:
+        """In the middle of a pass, so that they see what a hook has changed."""
 
     def give_back(self, unused: list[Loaded]) -> None:
         """Batches that were read ahead, which a one-shot iterator could not give again."""
-        if self._one_shot:
+        if self._one_shot and not self.is_dealt:
             self._unused[:0] = [loaded.batch for loaded in unused]
             self._used -= len(unused)
 
@@ -123,7 +224,8 @@ class Reader:
 
     def batch_count(self) -> int | None:
         """Batches in a pass for the rank that has most, as far as the loader says."""
-        return length_of(self.loader)
+        count = length_of(self.loader)
+        return -(-count // self._world.size) if count and self.is_dealt else count
 
     def dealt_count(self) -> int | None:
         """Batches in a pass over all ranks, if they are dealt from one order."""
@@ -176,6 +278,31 @@ class Reader:
             torch_private.stop_workers(self.loader, iterator, at_once=signals.is_leaving())
 
 
+def _replayed(seen: list[Any], failures: list[BaseException], rest: Iterator[Any]) -> Iterator[Any]:
+    while seen:
+        yield seen.pop(0)
+    for failure in failures:
+        raise failure
+    yield from rest
+
+
+def _holds_model(stream: Any) -> bool:
+    """Or a method that may reach one, as a stream of an agent's experience does."""
+    held = list(getattr(stream, "__dict__", {}).values())
+    held += [inner for value in held for inner in getattr(value, "__dict__", {}).values()]
+    return any(
+        ismethod(x) or (isinstance(x, torch.nn.Module) and any(True for _ in x.parameters()))
+        for x in held
+    )
+
+
+def _has_shuffle_buffer(part: Any) -> bool:
+    """The state of a stream from Hugging Face's datasets leaves that out."""
+    held = vars(part) if type(part).__module__.startswith("datasets.") else {}
+    inner = [held.get("_ex_iterable"), held.get("ex_iterable"), *held.get("ex_iterables", ())]
+    return "buffer_size" in held or any(map(_has_shuffle_buffer, filter(None, inner)))
+
+
 def _has_state(value: Any) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
@@ -183,7 +310,11 @@ def _has_state(value: Any) -> bool:
 def own_state_holder(loader: Any) -> Any:
     """A DataLoader's dataset, if it has a state that moves in this process and can be saved."""
     dataset = loader.dataset if isinstance(loader, DataLoader) and not loader.num_workers else None
-    if not _has_state(dataset) or isinstance(dataset, torch.nn.Module):
+    if (
+        not _has_state(dataset)
+        or isinstance(dataset, torch.nn.Module)
+        or _has_shuffle_buffer(dataset)
+    ):
         return None
     try:
         torch.save(dataset.state_dict(), file := io.BytesIO())  # type: ignore[union-attr]

@@ -8,8 +8,9 @@ from typing import Any
 from treadle.config import TrainConfig
 from treadle.data import batches
 from treadle.data.fingerprints import Fingerprints
+from treadle.data.indexed import IndexedReader
 from treadle.data.opening import deal
-from treadle.data.read_ahead import ReadAhead, checksums
+from treadle.data.read_ahead import ReadAhead
 from treadle.data.readers import Loaded, Reader
 from treadle.data.source import Window
 from treadle.distributed.reducers import Tally
@@ -38,7 +39,8 @@ class DataStream:
         self.reader = reader
         self._config, self._state, self._world = config, state, world
         self._batch_weight, self._overlaps = batch_weight, overlaps
-        self._may_read_ahead = config.read_ahead
+        #: A run that 0.2.0 began reads every kind of loader ahead.
+        self.has_old_defaults = False
         self._drops_last = config.drop_last_step
         self._own_share = deal(config, reader, world)
         self._is_counted = is_counted(world)
@@ -57,6 +59,7 @@ class DataStream:
         self._loader_state: Any = None
         #: What a restored position counts, until the loader is opened at it.
         self._saved_unit: str | None = None
+        self._saved_stream: dict[str, Any] | None = None
         #: The pass that is being read, and whether it is known to have another window.
         self._pass: ReadAhead | None = None
         self._has_window = False
@@ -81,7 +84,9 @@ class DataStream:
             self._pass.fill(1)  # To know whether this step is the last.
         samples = length = 0
         for loaded in self.latest:
-            samples += loaded.samples or self._count_samples(loaded.batch)
+            samples += (
+                self._count_samples(loaded.batch) if loaded.samples is None else loaded.samples
+            )
             length += loaded.length
         counts: Tally = {
             "samples": samples * self._is_counted,
@@ -111,21 +116,28 @@ class DataStream:
         self._pass.fill(self.window_size() * (2 if self._world.size > 1 else 1))
         return next(iter(self._pass.waiting), None)
 
+    @property
+    def _may_read_ahead(self) -> bool:
+        chosen = self._config.read_ahead
+        return self.has_old_defaults or self.reader.may_read_ahead if chosen is None else chosen
+
     def _reads_ahead(self) -> bool:
         """Never into the next epoch, since `on_epoch_start` may change the data."""
         config = self._config
-        return bool(self._may_read_ahead) and self._state.epoch_step + 1 != config.steps_per_epoch
+        return self._may_read_ahead and self._state.epoch_step + 1 != config.steps_per_epoch
 
     def restart_workers(self) -> None:
         """Persistent ones hold a copy of the dataset from before a hook changed it."""
         if self._pass is None:
             self.reader.close()
+        else:
+            self.reader.restart_workers()
 
     def commit(self, window: Window, tally: Tally) -> bool:
         assert self._pass is not None
         own = sum([loaded.length for loaded in window.loaded])
         self._position += int(tally["length"]) if self.reader.shared else own
-        self._finished = not self._pass.has_more()
+        self._finished, self.reader.cut = not self._pass.has_more(), 0
         self._loader_state = self._pass.loader_state() if self.reader.stateful else None
         self._has_window = self._reads_ahead() and not tally["fails_next"]
         over = tally["drops_next"] or (
@@ -153,6 +165,7 @@ class DataStream:
     def _open(self) -> ReadAhead:
         saved = self._restored_loader_state()
         self.reader.begin_at(self._first_pass or 0)
+        self._share_out(has_begun=saved is not None)
         if saved is not None and self._finished:  # Iterating would start its next pass.
             self.reader.restore_finished(saved)
             return ReadAhead(self.reader, iter(()))
@@ -162,6 +175,17 @@ class DataStream:
         )
         self._checked = self.reader
         return ReadAhead(self.reader, source, checks)
+
+    def _share_out(self, has_begun: bool) -> None:
+        reader, was_known = self.reader, self.reader.is_dealt is not None
+        reader.share_out(self._pass_number, has_begun)
+        if reader.is_dealt and not was_known and reader.batch_count() is not None:
+            # The run's length has been worked out from the loader's.
+            reader.is_dealt = None
+            raise ConfigError(
+                f"{reader.name} gives every rank the same batches. Have it take its rank's share, "
+                "by trainer.world.data.rank and .size, or use a plain DataLoader."
+            )
 
     @waits_are_for("the training data")
     def _find_window(self) -> bool:
@@ -184,8 +208,6 @@ class DataStream:
         if has_data and not short:
             if not midway:
                 self.fingerprints.note_first(first, self._pass_number, self.reader)
-            if self._pass_number == 0 and not midway:
-                warn_if_duplicated(self.reader, first, self._world)
             return True
         if midway:
             self._leave_pass()
@@ -216,6 +238,8 @@ class DataStream:
     def _restored_loader_state(self) -> Any:
         """The loader's restored state. Only now is the loader known, as a hook may replace it."""
         unit, self._saved_unit = self._saved_unit, None
+        if unit == self._unit():
+            self._take_up_stream()
         if unit in (None, self._unit()):
             return self._loader_state if unit else None
         if self._position and self._world.is_main:
@@ -227,6 +251,28 @@ class DataStream:
             )
         self._position, self._loader_state, self._finished = 0, None, False
         return None
+
+    def _take_up_stream(self) -> None:
+        """Its position is in batches, which may since have changed their size."""
+        reader, saved = self.reader, self._saved_stream
+        if reader.shared or not saved:
+            return
+        reader.is_dealt = saved["is_dealt"] if reader.is_dealt is None else reader.is_dealt
+        before, now, reader.cut = saved["batch_size"], reader.batch_size, saved["cut"]
+        is_replayed = self._position and not (reader.stateful or isinstance(reader, IndexedReader))
+        if not (is_replayed and before and now) or before == now:
+            return
+        if (
+            reader.is_dealt
+            or type(reader) is not Reader
+            or getattr(reader.loader, "num_workers", 0) > 1
+        ):
+            raise ConfigError(
+                f"the batch_size of {reader.name} has changed from {before} to {now} within a "
+                "pass, and it is shared out by batches, so samples would be repeated or lost. Keep "
+                "it until the pass ends. To save memory, use micro_batch."
+            )
+        self._position, reader.cut = divmod(self._position * before + reader.cut, now)
 
     def switch(self, reader: Reader, keep_position: bool) -> None:
         """Continue with another loader: from the start of a pass, unless it is being restored."""
@@ -273,6 +319,7 @@ class DataStream:
             "finished": self._finished,
             "loader": self.reader.loader_state() if self._rests() else self._loader_state,
             "unit": self._saved_unit or self._unit(),
+            "stream": self._saved_stream if self._saved_unit else self._stream(),
             "fingerprints": self.fingerprints.state_dict(self._pass.waiting if self._pass else []),
         }
 
@@ -281,21 +328,13 @@ class DataStream:
         self._switched, self._first_pass = state["switched"], state["first_pass"]
         self._finished = state["finished"]
         self._loader_state, self._saved_unit = state["loader"], state["unit"]
+        self._saved_stream = state.get("stream")
         self.fingerprints.load_state_dict(state["fingerprints"])
+
+    def _stream(self) -> dict[str, Any]:
+        return {name: getattr(self.reader, name) for name in ("batch_size", "cut", "is_dealt")}
 
     def _unit(self) -> str:
         if self.reader.shared:
             return "samples"
         return f"its own share on {self._world.size} rank(s)"
-
-
-def warn_if_duplicated(reader: Reader, first: Loaded | None, world: World) -> None:
-    if world.size == 1 or reader.shared:
-        return
-    sums = checksums(first.batch) if first else []
-    if all(other == sums for other in world.gather(sums)) and sums and world.is_main:
-        log.warning(
-            "%s gives every rank the same data. Treadle shards only a plain DataLoader: make this "
-            "one yield each rank's share, by the RANK and WORLD_SIZE environment variables.",
-            reader.name,
-        )

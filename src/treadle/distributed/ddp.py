@@ -118,8 +118,8 @@ class DDP(AllReduce):
     def passes(self, micro_batches: int) -> int:
         return max(micro_batches, 1)
 
-    def backward(self, loss: Tensor | None, coefficient: float, last: bool) -> None:
-        coefficient *= self.divisor
+    def backward(self, loss: Tensor | None, coefficient: Any, last: bool) -> None:
+        coefficient = coefficient * self.divisor
         if not last:
             return super().backward(loss, coefficient, last)
         watched = self._phases[self._phase]

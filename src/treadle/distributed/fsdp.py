@@ -197,12 +197,20 @@ class Sharded(AllReduce):
             raise ConfigError("a sharded model cannot train within eval_weights. Leave it first.")
         self._used.clear()
 
+    def _note_gradient(self, name: str, param: Tensor) -> None:
+        if self._announcing:
+            raise ConfigError(
+                "train_step calls backward, whose gradients a sharded model cannot keep out of the "
+                "update. Use torch.autograd.grad."
+            )
+        self._used.add(name)
+
     def passes(self, micro_batches: int) -> int:
         most, fewest = self.world.max([micro_batches, -micro_batches])
         self._in_lockstep = self.options.same_blocks and most == -fewest
         return int(most)
 
-    def finish(self, params: list[Tensor], losses: Losses, scale: float, tally: Tally) -> Totals:
+    def finish(self, params: list[Tensor], losses: Losses, scale: Any, tally: Tally) -> Totals:
         self._in_lockstep = False
         return super().finish(params, losses, scale, tally)
 
@@ -298,7 +306,7 @@ class Sharded(AllReduce):
                     if id(param) not in self._watched:
                         name = self._watched[id(param)] = self._paths[module] + key
                         param.register_post_accumulate_grad_hook(
-                            lambda _, n=name: self._used.add(n)
+                            functools.partial(self._note_gradient, name)
                         )
         return found
 
@@ -309,7 +317,7 @@ class Sharded(AllReduce):
                 if param.grad is None:
                     param.grad = torch.zeros_like(param)
 
-    def backward(self, loss: Tensor | None, coefficient: float, last: bool) -> None:
+    def backward(self, loss: Tensor | None, coefficient: Any, last: bool) -> None:
         self._reduces = last or self.options.reduce_each_batch
         self._root.set_requires_gradient_sync(self._reduces)
         self._fill_gradients(self._outer_params)
@@ -324,7 +332,7 @@ class Sharded(AllReduce):
         unused = {self._watched.get(id(param)) for param in idle} - self._used
         if loss is not None:
             roots.append(loss)
-            seeds.append(torch.full_like(loss, coefficient * self.divisor))
+            seeds.append(torch.ones_like(loss).mul_(coefficient * self.divisor))
         self._dummies, self._outputs = [], []
         if self.own_backward:
             terms = [(root * seed).sum().real for root, seed in zip(roots, seeds, strict=True)]

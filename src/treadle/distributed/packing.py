@@ -15,7 +15,7 @@ from torch import Tensor
 from treadle.distributed.world import World
 from treadle.system import backends
 
-_NUMBERS = 24
+_NUMBERS = 28
 _DIGITS = 4 * _NUMBERS
 
 

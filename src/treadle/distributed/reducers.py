@@ -18,7 +18,7 @@ from treadle.system import backends, torch_private
 from treadle.system.torch_private import is_sharded, local
 
 #: Each micro-batch's mean loss, still on the device, with its weight.
-Losses = Sequence[tuple[Tensor, float]]
+Losses = Sequence[tuple[Tensor, Any]]
 #: Numbers that the ranks sum along with the gradients. All must have the same names in one order.
 Tally = dict[str, float]
 
@@ -42,9 +42,13 @@ class Totals(NamedTuple):
     users: Tensor | None = None
 
     @staticmethod
-    def of(tally: Tally, weight: Any, loss: Any, norm: Any, scale: float) -> "Totals":
+    def of(tally: Tally, weight: Any, loss: Any, norm: Any, scale: Any, is_sum: Any) -> "Totals":
         """`loss` is the sum of weight times loss, and `norm` is of its gradient times `scale`."""
         divisor = weight + (weight == 0)
+        if isinstance(is_sum, Tensor):
+            divisor = torch.where(is_sum > 0, 1, divisor)
+        elif is_sum:
+            divisor = 1.0
         unscale = 1 / (divisor * scale)
         return Totals(tally, weight, loss / divisor, norm * unscale, unscale)
 
@@ -89,24 +93,27 @@ class Reducer:
         """How often this rank must call `backward`. Beyond its data it passes no loss."""
         return micro_batches
 
-    def backward(self, loss: Tensor | None, coefficient: float, last: bool) -> None:
+    def backward(self, loss: Tensor | None, coefficient: Any, last: bool) -> None:
         """Add the gradient of `loss * coefficient`."""
         if loss is not None and self.own_backward:
             self.own_backward(loss * coefficient)
+        elif loss is not None and isinstance(coefficient, Tensor):
+            loss.backward(coefficient.to(loss.dtype))
         elif loss is not None:
             loss.backward(None if coefficient == 1 else torch.full_like(loss, coefficient))
 
-    def finish(self, params: list[Tensor], losses: Losses, scale: float, tally: Tally) -> Totals:
+    def finish(self, params: list[Tensor], losses: Losses, scale: Any, tally: Tally) -> Totals:
         """Sum the gradients and the numbers over the ranks, without waiting for the device."""
         norms = _norms([param.grad for param in params])
-        weight = sum([weight for _, weight in losses])
         device = params[0].device
         if not params[0].is_cpu and backends.is_accelerator(device):
-            return Totals.of(tally, weight, _weighted(losses, device), _joint(norms, device), scale)
+            total, norm = _weighted(losses, device), _joint(norms, device)
+            return Totals.of(tally, _total_weight(losses), total, norm, scale, tally["summed"])
         # Python's arithmetic is quicker, where there is nothing to wait for.
         values = _read([loss for loss, _ in losses] + norms)
         weighted = [value * weight for value, (_, weight) in zip(values, losses, strict=False)]
-        return Totals.of(tally, weight, sum(weighted), math.hypot(*values[len(losses) :]), scale)
+        weight, length = sum([weight for _, weight in losses]), math.hypot(*values[len(losses) :])
+        return Totals.of(tally, weight, sum(weighted), length, scale, tally["summed"])
 
     def state_dict(self) -> dict[str, Any]:
         """Whatever decides the order in which gradients are added."""
@@ -140,8 +147,17 @@ def _read(scalars: list[Tensor]) -> list[float]:
 def _weighted(losses: Losses, device: torch.device) -> Tensor:
     total = torch.zeros((), dtype=backends.widest_float(device), device=device)
     for loss, weight in losses:
-        total.add_(loss, alpha=weight)
+        if isinstance(weight, Tensor):
+            total.add_(loss.to(total.dtype) * weight)
+        else:
+            total.add_(loss, alpha=weight)
     return total
+
+
+def _total_weight(losses: Losses) -> Any:
+    return sum(
+        [x.to(backends.widest_float(x.device)) if isinstance(x, Tensor) else x for _, x in losses]
+    )
 
 
 def _joint(norms: list[Tensor], device: torch.device) -> Tensor:
@@ -178,14 +194,15 @@ class AllReduce(Reducer):
         #: What this class's own sums over ranks are divided by.
         self.sum_divisor = 1
 
-    def finish(self, params: list[Tensor], losses: Losses, scale: float, tally: Tally) -> Totals:
+    def finish(self, params: list[Tensor], losses: Losses, scale: Any, tally: Tally) -> Totals:
         device = params[0].device
         if not is_counted(self.world.data):  # A NaN still comes through.
             losses = [(loss * 0, 0.0) for loss, _ in losses]
-        on_device = torch.stack([_weighted(losses, device), squared_shards(params, self.world)])
-        on_host = [sum(weight for _, weight in losses), *tally.values()]
+        on_device = [_weighted(losses, device), squared_shards(params, self.world)]
+        on_host, weight = [*tally.values()], _total_weight(losses)
+        on_device.append(weight) if isinstance(weight, Tensor) else on_host.insert(0, weight)
         used = self.used(params)
-        packed = packing.pack(params, self.world, on_device, on_host, used)
+        packed = packing.pack(params, self.world, torch.stack(on_device), on_host, used)
         with waiting:
             packed = self.all_reduce(params, packed)
         sums, users = packing.unpack(packed, self.world, self.sum_divisor)
@@ -194,7 +211,8 @@ class AllReduce(Reducer):
         whole = _joint(_norms([param.grad for param in params if not is_sharded(param)]), device)
         norm = torch.hypot(squares.sqrt(), whole.to(sums.device).to(sums.dtype))
         places = [index for index, is_used in enumerate(used) if not is_used]
-        return Totals.of(tally, weight, weighted_loss, norm, scale)._replace(
+        is_sum = sums[3 + list(tally).index("summed")]
+        return Totals.of(tally, weight, weighted_loss, norm, scale, is_sum)._replace(
             summed=sums[3 : 3 + len(tally)],
             unused=[params[index] for index in places],
             users=torch.stack([users[index] for index in places]) if places else None,

@@ -23,7 +23,7 @@ from treadle.loop.changes import Rewind
 from treadle.loop.checkpointer import Checkpointer
 from treadle.loop.control import Control
 from treadle.loop.evaluator import Evaluator
-from treadle.loop.hooks import Hooks, overrides, plugins_of
+from treadle.loop.hooks import Hooks, overrides, plugins_of, slicer_of
 from treadle.loop.identity import Identity
 from treadle.loop.loop import Loop
 from treadle.loop.monitor import Monitor
@@ -141,7 +141,10 @@ def build_run(
         task.model.train()
 
     reader = session.open_train_reader()
+    if link.has_old_defaults and not reader.shared:
+        reader.is_dealt = False
     data = DataStream(reader, config, state, world.data, task.batch_weight, strategy.queues)
+    data.has_old_defaults = link.has_old_defaults
     stack.callback(data.close)
     opening.check_not_empty(reader, world.data)
     length = link.length = opening.measure_run(config, reader, world.data)
@@ -175,7 +178,7 @@ def build_run(
     reducer.own_backward = own_backward
     stack.callback(reducer.close)
     usual_weight = length.step_samples or 1
-    feeder = Feeder(data, strategy, reducer, task.batch_weight, usual_weight, not one_backward)
+    feeder = Feeder(data, strategy, reducer, slicer_of(task), usual_weight, not one_backward)
     stack.callback(feeder.free_device)
 
     runners, ranks = [], (world.data.rank, world.data.size)
@@ -194,6 +197,7 @@ def build_run(
             seeds=PhaseSeeds(session.seed, state, (index, len(phases)), ranks, task.device),
             metrics=link.metrics,
             flags=control.flags,
+            has_old_defaults=link.has_old_defaults,
         )
         update = compose(
             context, task.train_step, hook, state=state, scheduled=task.scheduled, ema=ema

@@ -1,12 +1,10 @@
-"""Warnings about the ranks' devices, and about batches whose rows are not their samples."""
+"""A warning about the ranks' devices."""
 
 import logging
 import platform
 
 import torch
 
-from treadle.data import batches
-from treadle.data.readers import Loaded
 from treadle.distributed.world import World
 from treadle.errors import listing
 from treadle.system import backends, devices
@@ -25,9 +23,3 @@ def warn_of_shared_device(device: torch.device, world: World) -> None:
             "ranks than there are devices.",
             listing(sharing),
         )
-
-
-def packed_rows(loaded: Loaded) -> int | None:
-    """The rows of a batch's tensors, if those are not its samples."""
-    rows = batches.sample_count(loaded.batch)
-    return rows if loaded.samples not in (None, rows) else None

@@ -1,7 +1,7 @@
 """Checks on what a trainer is given, made as early as each can be. They refuse."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -123,13 +123,17 @@ def _check_sections(config: TrainConfig) -> None:
 
 
 def check_training(config: TrainConfig, loader: Any) -> None:
-    if loader is None:
-        raise ConfigError("there is no train_loader. Pass one as the trainer's second argument.")
     if config.on_diverge == "rewind" and not config.keep_last:
         raise ConfigError("on_diverge: rewind needs a checkpoint. Set keep_last to 1 or more.")
     if config.global_batch and config.accumulate > 1:
         raise ConfigError("global_batch takes the place of accumulate. Keep one of them.")
     only_epochs = len(limits(config)) == 1 and not config.steps_per_epoch
+    is_endless = loader is None or (callable(loader) and not isinstance(loader, Iterable))
+    if is_endless and only_epochs and config.max_epochs:
+        raise ConfigError(
+            "there is no train_loader, or it is a function, so max_epochs would never be reached. "
+            "Pass a loader as the trainer's second argument, or set max_steps or steps_per_epoch."
+        )
     if isinstance(loader, Iterator) and only_epochs and (config.max_epochs or 0) > 1:
         raise ConfigError(
             f"train_loader is a one-shot iterator, which cannot give {config.max_epochs} epochs. "

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,29 +15,29 @@ import torch
 
 from treadle.compute.calling import advise
 from treadle.compute.strategy import Step, Strategy
-from treadle.data import batches
+from treadle.data import batches, pieces
+from treadle.data.pieces import Piece
 from treadle.data.readers import Loaded, Reader
-from treadle.data.stream import warn_if_duplicated
+from treadle.distributed.lockstep import AloneError, watching_collectives
 from treadle.distributed.watchdog import waits_are_for
 from treadle.distributed.world import raise_together
 from treadle.errors import ConfigError, annotate, left_state_whole
 from treadle.loop import joining
-from treadle.loop.hooks import Hooks, overrides, plugins_of
+from treadle.loop.hooks import Hooks, overrides, plugins_of, slicer_of
 from treadle.loop.predictions import Predictions
+from treadle.loop.set_scores import SetScores
+from treadle.metrics import position
 from treadle.optim.ema import Ema
 from treadle.optim.optimizers import OptimizerAdapter, evaluation_weights
-from treadle.reporting.metrics import Means, scalar
 from treadle.system import devices, seeding
 from treadle.system.signals import Interrupted, Signals, interruptible, until_signalled
 from treadle.system.snapshot import Snapshot
 from treadle.task import Task
-from treadle.values import Illustrated, Weighted, is_sum_of_terms
+from treadle.values import Illustrated
 
-Visit = Callable[[Loaded, Any], None]
+Visit = Callable[[Piece], None]
 # A batch is seeded by its number. These stand for what all ranks do alike.
 _START, _WHOLE_SET, _END = -1, -2, -3
-# Marks, among a set's means, the terms that add up to its loss.
-_TERM = "\0"
 
 
 @dataclass(eq=False)
@@ -65,6 +66,9 @@ class Evaluator:
         self._seeds = seeding.derive(self.seed, "evaluation")
         # Apart from training's, or validating more often could change the weights.
         self._micro_batch = self._config.micro_batch
+        self._slicer = slicer_of(self.task)
+        #: Whether a step has been run while another rank was idle, and called no collective.
+        self._runs_alone = self._world.size == 1 or bool(self.strategy.sharded)
         self._read_before: set[str] = set()
         #: Whether a signal may end what is running, and a failure that is yet to be shared.
         self._abandonable = False
@@ -94,16 +98,18 @@ class Evaluator:
             metrics |= self._means_over_sets(known, readers, own_sets or list(readers))
             self._reseed(_END)
             self.hooks.call("on_valid_end", metrics)
-        # Rank 0's metrics decide, even if a hook has added some of its own rank's.
-        return self._world.broadcast(joining.flatten("", metrics))
+        return joining.agreed(joining.flatten("", metrics), self._world)
 
     def predict(self, reader: Reader, name: str | None, seed: int) -> Any:
-        predictions, step = Predictions(self._world), self.task.predict_step
+        predictions, step = Predictions(self._world, reader.is_listed), self.task.predict_step
 
-        def visit(loaded: Loaded, piece: Any) -> None:
+        def visit(piece: Piece) -> None:
             predictions.fetch()  # Only now, so that the loading was done while the device worked.
-            again = None if self.strategy.sharded else functools.partial(self._run, step)
-            predictions.add(loaded, piece, self._run(step, piece), again)
+            predictions.add(piece, self._run(step, piece.batch), functools.partial(for_one, piece))
+
+        def for_one(piece: Piece) -> Any:
+            can_ask = not self.strategy.sharded and self._slicer.can_slice(piece)
+            return self._run(step, self._slicer.slices(piece, 1)[0].batch) if can_ask else None
 
         with self._evaluating(seeding.derive(seed, "prediction", name or "")):
             self._state.valid_set = name
@@ -156,27 +162,32 @@ class Evaluator:
         self, name: str, reader: Reader, limit: int | None, signals: Signals | None
     ) -> dict[str, float]:
         objects = self.task.valid_metrics()
-        for metric in objects.values():
+        unnamed = [x for x in (one.set_metric(self.task) for one in plugins_of(self.task)) if x]
+        for metric in [*objects.values(), *unnamed]:
             metric.reset()
-        means = Means()
+        scores = SetScores(self._slicer, self.strategy.is_compiled())
         drawn = self._config.pictures.batches if self._draws else []
         to_draw: dict[int, Any] = {}
 
-        def visit(loaded: Loaded, piece: Any) -> None:
+        def visit(piece: Piece) -> None:
+            loaded = piece.loaded
             draws = loaded.number in drawn and loaded.number not in to_draw
             as_loaded = batches.clone(loaded.batch) if draws else None
-            values = self._valid_step(piece, means)
+            values = self._valid_step(piece, scores)
             if draws:
                 sketched = isinstance(values, Illustrated)
                 to_draw[loaded.number] = values.sketch() if sketched else as_loaded
 
         whole = any(plugin.whole_batches for plugin in plugins_of(self.task))
-        self._visit_all(reader, visit, limit, signals, whole)
-        found = means.compute(self._world)
-        if terms := [found.pop(key) for key in list(found) if key.startswith(_TERM)]:
-            found["loss"] = sum(terms)
+        with joining.recording(objects, self._world) as updates:
+            self._visit_all(reader, visit, limit, signals, whole)
+        found = scores.compute(self._world)
+        for metric in unnamed:
+            found |= joining.flatten("", metric.compute())
         for key, metric in objects.items():
-            found |= joining.flatten(key, joining.compute(metric, self._world))
+            found |= joining.of_whole_set(
+                key, metric, updates.get(key), self._world, self.strategy.device
+            )
         for plugin in plugins_of(self.task):
             share = joining.Share(lambda: self._load(reader, limit, signals), self.strategy.place)
             self._reseed(_WHOLE_SET)
@@ -190,31 +201,11 @@ class Evaluator:
                 self._draw(everyones[number], f"{name}/batch{number}")
         return found
 
-    def _valid_step(self, batch: Any, means: Means) -> Any:
-        """Add what the step returns and logs to `means`, and return its values."""
-        given = batches.checked_weight(self.task.batch_weight(batch))
-        if not given:
-            self.strategy.idle()
-            return {}
-        terms = given if isinstance(given, dict) else {}
-        weight = batches.first_weight(given)
-        with self.metrics.capture() as logged:
-            output = self._run(self.task.valid_step, batch)
-        values = {} if output is None else output
-        if not isinstance(values, Mapping):
-            values = {"loss": output}
-        for name, value in logged:
-            if name not in values and weight:
-                means.add(name, value, weight)
-        weights = terms | values.weights if isinstance(values, Weighted) else terms
-        sums_terms = "loss" not in values or is_sum_of_terms(values, [n for n in terms if terms[n]])
-        for name, value in values.items():
-            if own_weight := weights.get(name, weight):  # A mean over nothing is NaN.
-                means.add(str(name), scalar(value, name), own_weight)
-            if own_weight and name in terms and sums_terms:
-                factor = values.factors.get(name, 1) if isinstance(values, Weighted) else 1
-                means.add(_TERM + name, scalar(value, name) * factor, own_weight)
-        return values
+    def _valid_step(self, piece: Piece, scores: SetScores) -> Any:
+        """Add what the step returns and logs to `scores`, and return its values."""
+        with self.metrics.capture() as logged, scores.watching(piece) as step:
+            output = self._run(functools.partial(step, self.task.valid_step), piece.batch)
+        return scores.add(output, logged)
 
     def _draw(self, batch: Any, name: str) -> None:
         self._reseed(_WHOLE_SET)
@@ -243,30 +234,48 @@ class Evaluator:
 
         With a sharded model they meet for each batch, since all must lend their shards to it.
         """
-        slices = (
-            (loaded, piece)
-            for loaded in self._load(reader, limit, signals)
-            for piece in batches.split(loaded.batch, None if whole else self._micro_batch)
-        )
+        size = None if whole else self._micro_batch
+        loads = map(pieces.whole, self._load(reader, limit, signals))
+        slices = (part for piece in loads for part in self._slicer.slices(piece, size))
+        reader.share_out()
         self._failure = None
-        began, meeting = time.monotonic(), 0
+        # Until it is known that the step can run alone, they meet before each batch near the end.
+        surely_even = min(((reader.dealt_count() or 0) // self._world.size) - 1, limit or math.inf)
+        began, meeting, everyone = time.monotonic(), 0, True
         for turn in itertools.count():
-            item = None
+            piece = None
             with self._catching(f"loading from {reader.name}, after {turn} batches"):
-                item = None if self._failure else next(slices, None)
+                piece = None if self._failure else next(slices, None)
             if turn == meeting:
-                anyone, seconds = self._meet(signals, item is not None, time.monotonic() - began)
+                own = piece is not None, piece is None, time.monotonic() - began
+                anyone, is_idle, seconds = self._meet(signals, *own)
                 if turn == 0:
-                    self._check(reader, item[0] if item else None, bool(anyone))
+                    self._check(reader, bool(anyone))
                 if not anyone:
                     return
                 every_turn = self.strategy.sharded or self._world.size == 1
+                everyone = not is_idle or self._runs_alone
+                self._runs_alone |= bool(is_idle)
                 meeting += 1 if every_turn else max(1, int(turn / max(seconds, 1)))
-            if item is None:
+                if not self._runs_alone:
+                    meeting = int(min(meeting, max(turn + 1, surely_even)))
+            if piece is None:
                 self.strategy.idle()
                 continue
-            with self._catching(f"on batch {item[0].number} of {reader.name}"):
-                self._visit(visit, *item)
+            with self._catching(f"on batch {piece.loaded.number} of {reader.name}"):
+                self._visit(visit, piece) if everyone else self._visit_alone(visit, piece, reader)
+
+    def _visit_alone(self, visit: Visit, piece: Piece, reader: Reader) -> None:
+        try:
+            with watching_collectives(lambda: None, is_alone=True):
+                self._visit(visit, piece)
+        except AloneError:
+            self._runs_alone = False
+            raise ConfigError(
+                f"the step calls a collective, but {reader.name} has fewer batches for some ranks "
+                "than for others. Leave the collective out in eval mode: Treadle adds up the "
+                "ranks' values, and treadle.Mean takes a count."
+            ) from None
 
     @contextlib.contextmanager
     def _catching(self, place: str) -> Iterator[None]:
@@ -301,27 +310,28 @@ class Evaluator:
                 self._reseed(loaded.number)
                 yield loaded
 
-    def _check(self, reader: Reader, first: Loaded | None, anyone_has_one: bool) -> None:
+    def _check(self, reader: Reader, anyone_has_one: bool) -> None:
         was_read = reader.name in self._read_before
         if not anyone_has_one:
             again = " It was not before: is it a one-shot iterator?" if was_read else ""
             raise ConfigError(f"{reader.name} is empty.{again} Pass a loader that gives batches.")
-        if not was_read:
-            self._read_before.add(reader.name)
-            warn_if_duplicated(reader, first, self._world)
+        self._read_before.add(reader.name)
 
-    def _visit(self, visit: Visit, loaded: Loaded, piece: Any) -> None:
+    def _visit(self, visit: Visit, piece: Piece) -> None:
         """Dropping a batch would bias the metrics, so `on_oom: skip` splits here too."""
+        token = position.set((piece.loaded.number, piece.loaded.indices))
         try:
-            return visit(loaded, piece)
+            return visit(piece)
         except (RuntimeError, MemoryError) as error:
             if self._config.on_oom == "raise" or not devices.is_out_of_memory(error):
                 advise(error, self._config.compile is True)
                 raise
+        finally:
+            position.reset(token)
         devices.release_memory(self.strategy.device)
-        size = batches.sliceable_size(piece) or 1
-        if size == 1:
+        if not self._slicer.can_slice(piece):
             raise devices.UnrecoverableMemoryError
+        size = piece.samples or 2
         self._micro_batch = min((size + 1) // 2, self._micro_batch or size)
-        for part in batches.split(piece, self._micro_batch):
-            self._visit(visit, loaded, part)
+        for part in self._slicer.slices(piece, self._micro_batch):
+            self._visit(visit, part)

@@ -8,6 +8,7 @@ from torch import nn
 
 from treadle.checkpoint.attributes import find_modules
 from treadle.compute.calling import inherits
+from treadle.data.pieces import Slicer
 from treadle.distributed.watchdog import waits_are_for
 from treadle.errors import annotate
 from treadle.plugins import Plugin
@@ -91,6 +92,12 @@ def methods_of(task: Task, name: str) -> list[Callable[..., Any]]:
 
 def plugins_of(task: Task) -> list[Plugin[Task]]:
     return [value for value in vars(task).values() if isinstance(value, Plugin)]
+
+
+def slicer_of(task: Task) -> Slicer:
+    own = task.batch_weight if overrides(task, "batch_weight") else None
+    is_users = not getattr(task.batch_weight, "__module__", "").startswith("treadle.")
+    return Slicer(own, task.split_batch, is_users)
 
 
 def modules_of(task: Task) -> dict[str, nn.Module]:

@@ -19,7 +19,7 @@ from treadle.checkpoint.folder import Start
 from treadle.config import edits
 from treadle.config.length import LIMITS, limits
 from treadle.config.traits import traits_of
-from treadle.data.fingerprints import is_path
+from treadle.data.digests import is_path
 from treadle.data.identity import are_other_data, dataset_of, sample_digests, stored_digests
 from treadle.errors import ConfigError, TreadleError, listing
 from treadle.loop.hooks import NAMES
@@ -92,7 +92,9 @@ class Identity:
             is_left = ending and ending.left["data"].get(name) == stage["data"][name]
             if ending and is_left and ending.datasets[name]() in (None, _id_of(reader)):
                 stage["data"][name] = ending.stage["data"][name]
-            elif self._config.read_ahead and (reader.shared or run.task.world.size == 1):
+            elif self._config.read_ahead is not False and (
+                reader.shared or run.task.world.size == 1
+            ):
                 stage["data"][name] |= sample_digests(reader)
         for key in ("settings", "code"):
             if ending and ending.left[key] == stage[key]:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from treadle.data import batches
+from treadle.data.pieces import Piece
 from treadle.data.readers import Loaded
 from treadle.distributed.world import World
 from treadle.errors import ConfigError, listing
@@ -37,8 +38,9 @@ class _Kept:
 class Predictions:
     """Each array of the output grows in one block, so that joining needs no second copy."""
 
-    def __init__(self, world: World) -> None:
-        self._world = world
+    def __init__(self, world: World, is_listed: bool) -> None:
+        """If the loader's order `is_listed` by the user, it is kept."""
+        self._world, self._is_listed = world, is_listed
         #: By the batch's number: its dataset indices, and each slice's output and samples.
         self._batches: dict[int, tuple[list[Any], list[tuple[Any, int | None]]]] = {}
         self._blocks: dict[_Place, bytearray] = defaultdict(bytearray)
@@ -47,15 +49,12 @@ class Predictions:
         #: The lengths of the lists in the output for a single sample, if that had to be asked for.
         self._for_one: list[int] | None = None
 
-    def add(
-        self, loaded: Loaded, piece: Any, output: Any, step: Callable[[Any], Any] | None
-    ) -> None:
-        """`step` predicts once more, if a list may be of heads or of samples."""
-        samples = batches.sample_count(piece) or loaded.samples
+    def add(self, piece: Piece, output: Any, for_one: Callable[[], Any]) -> None:
+        """`for_one` predicts once more, for one sample, if a list may be of heads or of samples."""
+        loaded, samples = piece.loaded, piece.samples
         lists = [] if self._first or self._on_device else _lists(output)
-        is_open = any(1 < len(one) == samples and samples in _rows(one) for one in lists)
-        if is_open and step and batches.sliceable_size(piece):
-            self._for_one = list(map(len, _lists(step(next(iter(batches.split(piece, 1)))))))
+        if any(1 < len(one) == samples and samples in _rows(one) for one in lists):
+            self._for_one = list(map(len, _lists(for_one())))
         self._on_device.append((loaded, output, samples))
         if all(leaf.is_cpu for leaf in trees.leaves(output) if isinstance(leaf, Tensor)):
             self.fetch()
@@ -100,7 +99,7 @@ class Predictions:
                 outputs.append(output)
                 self._sizes.append(samples)
                 _check_alike(outputs[0], output, number)
-        numbered = all(hasattr(key, "__index__") for key in keys)
+        numbered = not self._is_listed and all(hasattr(key, "__index__") for key in keys)
         order = sorted(range(len(keys)), key=keys.__getitem__) if numbered else []
         self._order = order if order != sorted(order) else []
         self._lists_met = 0

@@ -86,9 +86,11 @@ class Run:
         state, control = self.state, self.control
         outcomes = [(phase.context, phase.finish(pending)) for phase, pending in updates]
         if outcomes:  # The last has the latest flags. The tokens are the first phase's.
-            tally = outcomes[-1][1].tally | {"tokens": outcomes[0][1].tally["tokens"]}
+            first = outcomes[0][1]
+            tokens = first.weight if first.tally["counted"] else first.tally["tokens"]
+            tally = outcomes[-1][1].tally | {"tokens": tokens}
         else:
-            own = self.phases[0].context.tally(window, self.feeder.tokens(window))
+            own = self.phases[0].context.tally(window, {"tokens": self.feeder.tokens(window)})
             tally = sum_by_name(self.task.world, own)
         samples, tokens = int(tally["samples"]), tally["tokens"]
         control.accept(tally)

@@ -160,7 +160,7 @@ class Session:
         """A one-shot iterator cannot start again, so its reader lasts from one fit to the next."""
         loader, reader = self.task.train_loader, self._train_reader
         if not (isinstance(loader, Iterator) and reader and reader.loader is loader):
-            reader = opening.open_reader(loader, self.task.world.data, self.seed, "train_loader")
+            reader = opening.open_training(loader, self.task.world.data, self.seed)
         self._train_reader = reader
         return reader
 
@@ -177,7 +177,12 @@ class Session:
         )
         share, steps = opening.deal(config, reader, self.task.world.data), config.steps_per_epoch
         count = steps and steps * (config.accumulate if share is None else share)
+        if reader.is_endless and not count:
+            raise ConfigError(
+                "this needs one epoch of train_loader, which has none. Set steps_per_epoch."
+            )
         with contextlib.closing(reader), reader.snapshot():
+            reader.share_out()
             for loaded in signals.until_signalled(itertools.islice(reader.batches(0), count)):
                 yield loaded.number, place(loaded.batch)
 

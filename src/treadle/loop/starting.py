@@ -13,7 +13,6 @@ from typing import Any
 
 from treadle.checkpoint import files
 from treadle.data import opening
-from treadle.data.indexed import IndexedReader
 from treadle.errors import listing
 from treadle.loop.checkpointer import Checkpointer
 from treadle.loop.run import Run
@@ -172,7 +171,8 @@ def _check_stream(run: Run, checkpointer: Checkpointer) -> None:
             checkpointer.refuse_if("it had other training data")
 
     sets_up = "on_epoch_start" in run.hooks or "on_epoch_end" in run.hooks
-    if not (sets_up or isinstance(run.data.reader, IndexedReader)):
+    is_on_policy = run.data.reader.holds_model or run.task.config.read_ahead is False
+    if not (sets_up or is_on_policy or run.data.reader.shared):
         run.data.check_identity = check
         if run.control.stop_reason():
             check()

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import numbers
 import time
 from collections import Counter
@@ -18,6 +19,7 @@ from treadle.reporting.loggers import Loggers
 from treadle.reporting.progress import Progress, Speed
 from treadle.state import State
 from treadle.system import backends, devices
+from treadle.values import LikeLoss, Mean, Sum
 
 Scalar = Tensor | float
 
@@ -131,8 +133,10 @@ class MetricLogger:
         self._last_step = json.loads(self.rows[-1])["step"] if self.rows else -1
 
 
-def scalar(value: Any, name: str) -> Scalar:
+def scalar(value: Any, name: str) -> Any:
     """A copy of a value to log. A tensor stays on its device."""
+    if type(value) in (Mean, Sum, LikeLoss):
+        return type(value)(*[scalar(part, name) for part in value])
     if isinstance(value, Tensor):
         if value.numel() != 1 or value.is_complex():
             raise ConfigError(
@@ -145,23 +149,36 @@ def scalar(value: Any, name: str) -> Scalar:
     raise ConfigError(f"'{name}' must be a number or a scalar tensor, not {type(value).__name__}.")
 
 
+def _wide(value: Any) -> Any:
+    return value.to(backends.widest_float(value.device)) if isinstance(value, Tensor) else value
+
+
 class Means:
     """Weighted means. Tensors are summed on their device, which is read only in `compute`."""
 
     differs_by_rank = True
 
-    def __init__(self) -> None:
-        self._sums: dict[str, tuple[Scalar, float]] = {}
+    def __init__(self, totals_sums: bool = False) -> None:
+        """A `Sum` gives its total with `totals_sums`, and otherwise its total for a step."""
+        self._totals_sums = totals_sums
+        self._sums: dict[str, tuple[Scalar, Scalar]] = {}
         #: Other means, which get the values of some name too.
         self.passing_on: dict[str, Means] = {}
 
-    def add(self, name: str, value: Scalar, weight: float) -> None:
-        if isinstance(value, Tensor):
-            value = value.to(backends.widest_float(value.device))
+    def add(self, name: str, value: Any, weight: Any) -> None:
+        """A `Mean` brings its own weight. One over nothing is left out, as it may be NaN."""
         if name in self.passing_on:
             self.passing_on[name].add(name, value, weight)
+        if type(value) is Sum:
+            added, weight = _wide(value.value), -math.inf if self._totals_sums else weight
+        else:
+            value, weight = value if type(value) is Mean else (value, weight)
+            if isinstance(weight, Tensor):
+                added = torch.where(weight > 0, _wide(value) * (weight := _wide(weight)), 0)
+            else:
+                added = _wide(value) * weight if weight else 0.0
         total, weights = self._sums.get(name, (0.0, 0.0))
-        self._sums[name] = total + value * weight, weights + weight
+        self._sums[name] = total + added, weights + weight
 
     def compute(self, world: World) -> dict[str, float]:
         """The means over all ranks, matched by name."""
@@ -171,15 +188,18 @@ class Means:
             for name, (total, weight) in theirs.items():
                 totals[name] += total
                 weights[name] += weight
-        return {name: totals[name] / weight for name, weight in weights.items() if weight}
+        return {
+            name: totals[name] / (1 if weight < 0 else weight)
+            for name, weight in weights.items()
+            if weight
+        }
 
     def clear(self) -> None:
         self._sums.clear()
 
     def state_dict(self) -> dict[str, Any]:
-        totals = devices.read([total for total, _ in self._sums.values()])
-        pairs = zip(totals, self._sums.items(), strict=True)
-        return {name: (total, weight) for total, (name, (_, weight)) in pairs}
+        read = devices.read([number for pair in self._sums.values() for number in pair])
+        return dict(zip(self._sums, zip(read[::2], read[1::2], strict=True), strict=True))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._sums = dict(state)

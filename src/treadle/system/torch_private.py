@@ -244,6 +244,12 @@ def compile_in_place(module: Any, compiler: Any = None) -> Callable[[], None]:
     return functools.partial(setattr, module, "_compiled_call_impl", before)
 
 
+def is_compiled(module: Any) -> bool:
+    return getattr(module, "_compiled_call_impl", None) is not None or "_orig_mod" in dict(
+        module.named_children()
+    )
+
+
 def constant_when_compiled(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, which would import the compiler to set this mark."""
     vars(function)["_dynamo_marked_constant"] = True

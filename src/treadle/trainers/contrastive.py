@@ -7,7 +7,6 @@ from torch import Tensor
 
 from treadle.checkpoint.attributes import find_modules
 from treadle.compute.calling import inherits
-from treadle.data import batches
 from treadle.errors import ConfigError
 from treadle.optim import factory
 from treadle.optim.phase import Phase
@@ -37,7 +36,8 @@ class ContrastiveTrainer(Trainer):
 
     def valid_step(self, batch: Any) -> Any:
         """The joint loss within one of the loader's batches."""
-        parts = [self.embed(part) for part in batches.split(batch, self.config.micro_batch)]
+        size = self.config.micro_batch
+        parts = [self.embed(part) for part in (self.split_batch(batch, size) if size else [batch])]
         rows = [part if isinstance(part, tuple | list) else (part,) for part in parts]
         return self.joint_loss(*map(torch.cat, zip(*rows, strict=True)))
 

@@ -29,10 +29,6 @@ def _settings(loss: Any) -> Mapping[str, Any] | None:
     return found if found.get("reduction", "mean") == "mean" else None
 
 
-def has_class_weights(loss: Any) -> bool:
-    return (_settings(loss) or {}).get("weight") is not None
-
-
 class Denominators:
     def __init__(self) -> None:
         #: Class weights on the host, so that weighing a batch does not wait for the device.
@@ -55,8 +51,11 @@ class Denominators:
         return float(self._on_host[id(loss)][1][classes].sum())
 
 
-def of_labels(model: nn.Module, batch: Mapping[str, Any]) -> float | None:
-    """For a model that computes its own loss from `labels`, as Hugging Face's do."""
+def of_labels(model: nn.Module, batch: Mapping[str, Any]) -> int | None:
+    """A guess for a model that computes its own loss from `labels`, as Hugging Face's do.
+
+    It stands where the loss shows no count, as with a fused kernel.
+    """
     labels = batch.get("labels")
     if labels is None or not _are_classes(labels):
         return None
@@ -72,7 +71,8 @@ def of_labels(model: nn.Module, batch: Mapping[str, Any]) -> float | None:
         and _generates(inner.can_generate)
         and not has_encoder
     ):
-        labels = batch.get("shift_labels", labels[:, 1:])
+        shifted = int((batch.get("shift_labels", labels[:, 1:]) != _IGNORED).sum())
+        return shifted or int((labels != _IGNORED).any())  # A virtual token may predict the first.
     return int((labels != getattr(config, "semantic_loss_ignore_index", _IGNORED)).sum())
 
 

@@ -181,7 +181,7 @@ class GANTrainer(Trainer):
         return phase
 
     def __scheduler(self, section: Any, optimizer: torch.optim.Optimizer, option: str) -> Any:
-        reader = opening.make_reader(self.train_loader, self.world.data, 0, "train_loader")
+        reader = opening.open_training(self.train_loader, self.world.data, 0)
         length = opening.measure_run(self.config, reader, self.world.data)
         monitored = Monitored(self.config, list(opening.named_sets(self.valid_loader)), {}, None)
         return factory.build_scheduler(section, optimizer, length, monitored, option)

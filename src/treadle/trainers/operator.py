@@ -1,5 +1,6 @@
 """Neural operators and other surrogates of PDEs."""
 
+import contextlib
 import importlib.util
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -138,7 +139,7 @@ class OperatorTrainer(Trainer):
 
     def __sketch(self, batch: Any) -> fields.Sketch:
         surrogate = self.__surrogate()
-        if batches.sliceable_size(batch):
+        with contextlib.suppress(ConfigError):
             batch = batches.split(batch, fields.MOST_SAMPLES)[0]
         if self.state.valid_set is None:
             *_, frame = surrogate.training_frames(batch)

@@ -1,5 +1,6 @@
 """Inputs, targets, losses and metrics."""
 
+import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -17,7 +18,6 @@ from treadle.compute.inputs import TrainingCall
 from treadle.config.loading import ConfigSource
 from treadle.data import batches
 from treadle.errors import ConfigError, listing, suggest
-from treadle.metrics import Gathered
 from treadle.optim import factory
 from treadle.plugins import Weighted
 from treadle.task import Loader, ValidLoaders
@@ -25,6 +25,8 @@ from treadle.trainer import Trainer
 from treadle.trainers import denominators
 from treadle.trainers.options import SupervisedConfig
 from treadle.trainers.targets import Targets
+from treadle.trainers.whole_set import WholeSet
+from treadle.values import Mean, Sum
 
 _TARGET_KEYS = ("y", "target", "targets", "label", "labels")
 
@@ -77,10 +79,14 @@ class SupervisedTrainer(Trainer):
         self.__targets, self.__training_call = Targets(), TrainingCall()
         self.__metrics = named_functions(metrics, "metrics")
         self.__aggregates = {
-            name: metric if self.world.size == 1 or _joins_ranks(metric) else _replayed(metric)
+            name: metric
             for name, metric in self.__metrics.items()
             if hasattr(metric, "update") and hasattr(metric, "compute")
         }
+        functions = {n: f for n, f in self.__metrics.items() if n not in self.__aggregates}
+        scores = {name: functools.partial(self.__fitted, f) for name, f in functions.items()}
+        self.__whole_set = WholeSet(scores, self.world)
+        self.__functions = functions
 
     def train_step(self, batch: Any) -> Any:
         return Weighted(self.__losses(*self.__forward(batch)), factors=self.__factors())
@@ -90,25 +96,27 @@ class SupervisedTrainer(Trainer):
         # A detector gives its losses only in training mode, and predictions otherwise.
         has_loss = self.losses or not self.__metrics or _own_terms(output)
         values = self.__losses(output, target) if has_loss else {}
-        for name, metric in self.__metrics.items():
-            if name in self.__aggregates:
-                self.__aggregates[name].update(self.__prediction(output), target)
-            else:
-                values[name] = self.__score(metric, output, target)
-        return Weighted(values, self.__metric_weights(target), self.__factors())
+        for metric in self.__aggregates.values():
+            metric.update(self.__prediction(output), target)
+        scores = {name: self.__score(f, output, target) for name, f in self.__functions.items()}
+        weight = self.__metric_weight(batch, target) if scores else None
+        if scores and not any(isinstance(x, Mean | Sum) for x in scores.values()):
+            self.__whole_set.add(self.__prediction(output), target, scores, weight)
+        weights = None if weight is None else dict.fromkeys(scores, weight)
+        return Weighted(values | scores, weights, self.__factors())
 
     def batch_weight(self, batch: Any) -> Any:
         """What torch's losses, or a model that takes `labels`, divide by. Else the samples."""
         if not self.losses:
             has_keys = isinstance(batch, Mapping)
             count = denominators.of_labels(self.model, batch) if has_keys else None
-            return super().batch_weight(batch) if count is None else count
+            return super().batch_weight(batch) if count is None else batches.Guess(count)
         target = self.__target(batch)
         found = {name: self.__denominators.of(loss, target) for name, loss in self.losses.items()}
         if len(found) == 1 and None not in found.values():
             return next(iter(found.values()))
         samples = super().batch_weight(batch)
-        if set(found.values()) == {None}:
+        if set(found.values()) == {None} and len(set(map(_sums, self.losses.values()))) == 1:
             return samples
         return {name: samples if weight is None else weight for name, weight in found.items()}
 
@@ -120,14 +128,14 @@ class SupervisedTrainer(Trainer):
     def __target_key(self, batch: Mapping[str, Any]) -> str:
         return self.config.target_key or next((k for k in _TARGET_KEYS if k in batch), "y")
 
-    def __metric_weights(self, target: Any) -> dict[str, float]:
+    def __metric_weight(self, batch: Any, target: Any) -> float | None:
         """A metric is a mean over the targets that are not ignored, whatever their classes."""
-        functions = self.__metrics.keys() - self.__aggregates.keys()
-        weighs_classes = [f for f in self.losses.values() if denominators.has_class_weights(f)]
-        if not (functions and weighs_classes and inherits(self.batch_weight, SupervisedTrainer)):
-            return {}
-        count = self.__denominators.of(weighs_classes[0], target, by_class=False)
-        return {} if count is None else dict.fromkeys(functions, count)
+        if not inherits(self.batch_weight, SupervisedTrainer):
+            return None
+        if not self.losses and isinstance(batch, Mapping):
+            return denominators.of_labels(self.model, batch)
+        counts = (self.__denominators.of(f, target, by_class=False) for f in self.losses.values())
+        return next((count for count in counts if count is not None), None)
 
     def __factors(self) -> dict[str, float]:
         return self.__weights | self.config.loss_weights
@@ -198,10 +206,16 @@ class SupervisedTrainer(Trainer):
             logged |= {k if len(self.losses) == 1 else f"{name}/{k}": v for k, v in own.items()}
         if weights := self.__factors():
             self.__check_weights(values)
+        if len(values) == 1 and isinstance(only := next(iter(values.values())), Mean | Sum):
+            factor = weights.get(next(iter(values)), 1)
+            return logged | values | {"loss": only._replace(value=only.value * factor)}
         terms = [
             v if weights.get(name, 1) == 1 else weights[name] * v for name, v in values.items()
         ]
-        return logged | values | {"loss": sum(terms[1:], terms[0])}
+        total = sum(terms[1:], terms[0])
+        sums = [name for name, loss in self.losses.items() if _sums(loss) and name in values]
+        values |= {name: Sum(values[name]) for name in sums}
+        return logged | values | {"loss": Sum(total) if len(sums) == len(terms) else total}
 
     def __check_weights(self, terms: Collection[str]) -> None:
         for name in self.config.loss_weights:
@@ -209,7 +223,9 @@ class SupervisedTrainer(Trainer):
                 raise ConfigError(f"'loss_weights.{name}' names no loss. {suggest(name, terms)}")
 
     def __score(self, function: Any, output: Any, target: Any) -> Any:
-        prediction = self.__prediction(output)
+        return self.__fitted(function, self.__prediction(output), target)
+
+    def __fitted(self, function: Any, prediction: Any, target: Any) -> Any:
         return function(prediction, self.__targets.fitted(function, prediction, target))
 
     def __prediction(self, output: Any) -> Any:
@@ -223,6 +239,11 @@ class SupervisedTrainer(Trainer):
         if found is None:
             raise ConfigError(f"output_key is {key!r}, but the model gave {_described(output)}.")
         return found
+
+
+def _sums(loss: Any) -> bool:
+    options = loss.keywords if isinstance(loss, functools.partial) else {}
+    return bool(options.get("reduction", getattr(loss, "reduction", None)) == "sum")
 
 
 def _field(output: Any, name: str) -> Any:
@@ -248,20 +269,3 @@ def _refuse_no_loss(output: Any) -> NoReturn:
         f"{_described(output)}. Pass loss=, such as torch.nn.functional.cross_entropy. To validate "
         "a model that has a loss only in training mode, pass metrics=."
     )
-
-
-def _joins_ranks(metric: Any) -> bool:
-    packages = {cls.__module__.partition(".")[0] for cls in type(metric).__mro__}
-    return bool(packages & {"torchmetrics", "treadle"})
-
-
-def _replayed(metric: Any) -> Gathered:
-    """For an object that knows nothing of ranks: show it the whole set at the end."""
-
-    def compute(*columns: Tensor) -> Any:
-        device = next((t.device for t in vars(metric).values() if isinstance(t, Tensor)), "cpu")
-        metric.reset()
-        metric.update(*(column.to(device) for column in columns))
-        return metric.compute()
-
-    return Gathered(compute)

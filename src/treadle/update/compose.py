@@ -8,6 +8,7 @@ from treadle.optim.ema import Ema
 from treadle.optim.fusing import can_skip_on_device
 from treadle.state import State
 from treadle.system import backends
+from treadle.update.counting import Counter
 from treadle.update.pieces import Apply, Gradient, Pending, PhaseContext
 from treadle.update.update import Accumulate, Eager, OnHost, Update
 
@@ -22,7 +23,7 @@ def compose(
     ema: Ema | None,
 ) -> Callable[[Window], Pending]:
     """The last three are for a compiled step, whose graph reads or moves them."""
-    eager = Eager(context, context.strategy.wrap(train_step))
+    eager = Eager(context, context.strategy.wrap(train_step), Counter(context))
     gradient = _gradient(context, eager)
     apply = _apply(context, gradient, before_update)
     if context.config.compile == "step":
@@ -35,7 +36,7 @@ def compose(
 
 
 def _gradient(context: PhaseContext, eager: Eager) -> Gradient:
-    gradient: Gradient = Accumulate(context, eager)
+    gradient: Gradient = Accumulate(context, eager, eager.counter)
     if context.phase.joint_loss is not None:
         from treadle.update.gradient_cache import CacheEmbeddings
 

@@ -37,14 +37,16 @@ class CacheEmbeddings:
     def __call__(self, window: Window) -> Terms:
         context = self._context
         context.seeds.seed_rank()
-        micro_batches, _, tokens = context.feeder.split(window, context.guard.loss_scale)
+        micro_batches, _, tally, self._is_whole = context.feeder.split(
+            window, context.guard.loss_scale
+        )
         try:
-            return self._accumulate(micro_batches, tokens)
+            return self._accumulate(micro_batches, tally)
         except (RuntimeError, MemoryError) as error:
             advise(error, context.config.compile is True)
             raise
 
-    def _accumulate(self, micro_batches: list[MicroBatch], tokens: float) -> Terms:
+    def _accumulate(self, micro_batches: list[MicroBatch], tally: dict[str, float]) -> Terms:
         context, capture, share = self._context, self._context.metrics.capture, 1 / self._world.size
         # The last one keeps its graph, and needs no second pass. FSDP can hold only one graph.
         repeated = len(micro_batches) - bool(micro_batches and not self._strategy.sharded)
@@ -60,8 +62,8 @@ class CacheEmbeddings:
         joined, places, weight = self._join(micro_batches, embedded)
         with capture() as logged:
             loss = self._differentiate(joined)
-        logs = [(name, value, own / weight) for name, value, own in logs]
-        logs += [(name, value, share) for name, value in logged]
+        weighted = [(name, value, own / weight, False) for name, value, own in logs]
+        weighted += [(name, getattr(x, "value", x), share, False) for name, x in logged]
         gradients = [
             [None if x.grad is None else x.grad[rows] for x, rows in zip(joined, own, strict=False)]
             for own in places
@@ -73,7 +75,7 @@ class CacheEmbeddings:
         if repeated:
             self._embed_again(micro_batches[:repeated], gradients)
         losses = [] if loss is None else [(loss.detach(), share)]
-        return Terms(losses, logs, context.guard.loss_scale, tokens)
+        return Terms(losses, weighted, context.guard.loss_scale, tally)
 
     def _embed(self, micro_batch: MicroBatch, index: int) -> Embeddings:
         """With the same random numbers in both passes."""
@@ -90,6 +92,14 @@ class CacheEmbeddings:
                 "embed must return a tensor or a tuple of them, each with a row for each sample, "
                 f"but gave {batches.describe(output)}."
             )
+        is_stacked = len(found) == 1 and micro_batch.samples not in (0, len(found[0]))
+        is_checked = micro_batch.is_guess and not self._context.has_old_defaults
+        if is_stacked and is_checked and not self._is_whole:
+            raise ConfigError(
+                f"embed gave {len(found[0])} rows for {micro_batch.samples:.0f} samples, and the "
+                "step has several pieces, whose rows joint_loss would pair wrongly. Return a "
+                "tensor for each view, as with `.chunk(2)`."
+            )
         return found
 
     def _embed_again(
@@ -103,7 +113,7 @@ class CacheEmbeddings:
                 last = index + 1 == len(micro_batches)
                 self._backward(self._embed(micro_batch, index), gradients[index], last)
 
-    def _differentiate(self, joined: list[Tensor]) -> Tensor | None:
+    def _differentiate(self, joined: list[Tensor]) -> Any:
         """The joint loss, whose gradient is left on the embeddings."""
         context = self._context
         context.seeds.seed_alike()
@@ -113,6 +123,7 @@ class CacheEmbeddings:
             # Copies, which it is free to normalise in place.
             output = self._loss_step([column.clone() for column in joined])
             loss = read_output(output, context.metrics.log)
+            loss = getattr(loss, "value", loss)  # It is the whole step's, whatever it is over.
         # Parameters of the loss itself, such as a temperature, get a share from each rank.
         context.reducer.backward(loss, context.guard.loss_scale / self._world.size, last=False)
         return loss

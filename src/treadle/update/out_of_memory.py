@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass
 
+from treadle.compute.feeder import blank_tally
 from treadle.data.source import Window
 from treadle.distributed.world import World
 from treadle.system import devices
@@ -43,7 +44,9 @@ class RetryOnOom:
                 too_large = int(world.max([feeder.largest_slice(window)])[0])
             self._free_memory()
             if context.config.on_oom == "skip":
-                return Terms([], [], 1.0, feeder.tokens(window), "it ran out of memory")
+                return Terms(
+                    [], [], 1.0, blank_tally(feeder.tokens(window)), "it ran out of memory"
+                )
             if too_large == 1:
                 raise devices.UnrecoverableMemoryError
             feeder.micro_batch = (too_large + 1) // 2

@@ -8,13 +8,13 @@ from torch import Tensor
 from treadle.compute.feeder import TermShares
 from treadle.errors import ConfigError, listing
 from treadle.reporting.metrics import scalar
-from treadle.values import is_sum_of_terms
+from treadle.values import LikeLoss, Mean, Sum, entries_of, is_sum_of_terms
 
 Log = Callable[[str, Any], None]
 
 
-def read_output(output: Any, log: Log, terms: TermShares | None = None) -> Tensor | None:
-    """The micro-batch's mean loss, or None if it is left out. Its other values go to `log`."""
+def read_output(output: Any, log: Log, terms: TermShares | None = None) -> Any:
+    """The loss: a mean, a `Mean` or a `Sum`; or None if it is left out. The rest goes to `log`."""
     if terms and is_sum_of_terms(output, terms.counted):
         loss = _sum_of_terms(output, terms, log)
     elif terms and not terms.even:
@@ -29,13 +29,15 @@ def read_output(output: Any, log: Log, terms: TermShares | None = None) -> Tenso
     elif type(output) is Tensor or not isinstance(output, Mapping):
         loss = _as_scalar(output)
     elif "loss" in output:
-        loss = _as_scalar(output["loss"])
-        for name, value in output.items():
+        entries = entries_of(output)
+        loss = _as_scalar(entries["loss"])
+        for name, value in entries.items():
             if name != "loss":
-                log(name, value)
+                is_loss = value is entries["loss"] and type(value) is Tensor
+                log(name, LikeLoss(value) if is_loss else value)
     else:
         raise ConfigError(f"train_step returned a dict without 'loss'. It has: {listing(output)}.")
-    if not loss.requires_grad:
+    if not (loss if isinstance(loss, Tensor) else loss.value).requires_grad:
         raise ConfigError(
             "train_step returned a loss that has no graph, so there is no gradient. Check for "
             ".detach() and no_grad, and that it depends on parameters of this phase's optimiser."
@@ -43,19 +45,22 @@ def read_output(output: Any, log: Log, terms: TermShares | None = None) -> Tenso
     return loss
 
 
-def _sum_of_terms(output: Any, terms: TermShares, log: Log) -> Tensor:
-    for name, value in output.items():
+def _sum_of_terms(output: Any, terms: TermShares, log: Log) -> Any:
+    for name, value in entries_of(output).items():
         if name in terms.counted or name not in terms.shares:  # A mean over nothing is NaN.
             log(name, value)
     factors = getattr(output, "factors", {})
-    parts = [
-        _as_scalar(output[name]) * (terms.shares[name] * factors.get(name, 1))
-        for name in terms.counted
-    ]
+    parts = []
+    for name in terms.counted:
+        term = _as_scalar(output[name])
+        share = 1 if type(term) is Sum else terms.shares[name]
+        parts.append(getattr(term, "value", term) * (share * factors.get(name, 1)))
     return _as_scalar(sum(parts[1:], parts[0]) / terms.weight)
 
 
-def _as_scalar(loss: object) -> Tensor:
+def _as_scalar(loss: Any) -> Any:
+    if type(loss) in (Mean, Sum):
+        return loss._replace(value=_as_scalar(loss.value))
     if not isinstance(loss, Tensor):
         is_float = isinstance(loss, float)
         advice = "the loss tensor, without .item()" if is_float else "a dict with a 'loss' key"

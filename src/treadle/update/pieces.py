@@ -17,20 +17,22 @@ from treadle.optim.phase import Phase
 from treadle.reporting.metrics import MetricLogger
 from treadle.system.seeding import PhaseSeeds
 from treadle.update.guard import Guard
+from treadle.values import LikeLoss
 
-#: Values to log, each with its name and the weight that it is a mean over.
-Logs = list[tuple[str, Any, float]]
+#: Values to log, each with its name, its weight, and whether that is in samples. If not, it is a
+#: part of the loss's weight.
+Logs = list[tuple[str, Any, Any, bool]]
 
 
 class Terms(NamedTuple):
     """What this rank's passes over a window gave, beside the gradient."""
 
     #: Each mean loss, still on the device, with its weight.
-    losses: list[tuple[Tensor, float]]
+    losses: list[tuple[Tensor, Any]]
     logs: Logs
     #: The gradient is that of the weighted sum of the losses, times this.
-    scale: float
-    tokens: float
+    scale: Any
+    tally: Tally
     #: Why all ranks gave the window up, if they did.
     skip_reason: str | None = None
 
@@ -53,8 +55,8 @@ class Pending(NamedTuple):
     read: Callable[[], Outcome]
 
 
-#: One forward and backward. Returns the micro-batch's mean loss, if it has one.
-Backprop = Callable[[MicroBatch, Split], tuple[Tensor | None, Logs]]
+#: One forward and backward. Returns the mean loss if there is one, what that is over, and the logs.
+Backprop = Callable[[MicroBatch, Split], tuple[Tensor | None, Any, Logs]]
 #: Fills `.grad` from this rank's share of a window.
 Gradient = Callable[[Window], Terms]
 #: Judges the reduced gradient of some parameters, and then unscales, clips and steps, or does not.
@@ -81,8 +83,27 @@ class PhaseContext:
     #: This rank's stops, signals and clock, which are summed along with the gradients.
     flags: Callable[[], Tally]
 
-    def tally(self, window: Window, tokens: float) -> Tally:
-        return {**window.counts, "tokens": tokens, **self.flags()}
+    #: Whether the run was begun by 0.2.0 or earlier, and so goes on without later refusals.
+    has_old_defaults: bool
+
+    def tally(self, window: Window, own: Tally) -> Tally:
+        return {**window.counts, **own, **self.flags()}
+
+    def weighted(self, logged: list[tuple[str, Any]], piece: MicroBatch, weight: Any) -> Logs:
+        """What a step has logged. `weight` is its loss's."""
+        terms, found = piece.terms, []
+        by_samples = bool(piece.samples) and not self.feeder.slicer.is_users
+        for name, value in logged:
+            if type(value) is LikeLoss:
+                found.append((name, value.value, weight, False))
+            elif terms and (name in terms.shares or not by_samples):
+                share = terms.shares.get(name) or next(iter(terms.shares.values())) or piece.weight
+                found.append((name, value, share, False))
+            else:
+                found.append(
+                    (name, value, piece.samples if by_samples else piece.weight, by_samples)
+                )
+        return found
 
     @property
     def max_norm(self) -> float | None:

@@ -74,13 +74,19 @@ class PhaseRunner:
         """On an accelerator, this is the step's one wait for it."""
         terms, read = pending
         outcome, means, prefix = read(), self.context.metrics.means, self._prefix
+        if outcome.tally["with_terms"] and not self.context.has_old_defaults:
+            from treadle.update import inspection
+
+            if inspection.has_uneven_terms(outcome.tally):  # Only now have labels been ignored.
+                raise inspection.refusal("terms")
         if outcome.skip_reason:
             return outcome._replace(skip_reason=terms.skip_reason or outcome.skip_reason)
         for name, value in self._logged_by_hooks:
-            terms.logs.append((name, value, outcome.weight))
-        for name, value, weight in terms.logs:
+            terms.logs.append((name, value, outcome.weight, False))
+        for name, value, weight, is_in_samples in terms.logs:
             if name not in ("loss", "grad_norm"):
-                means.add(prefix + name, value, weight / outcome.weight)
+                total = outcome.tally["samples"] if is_in_samples else outcome.weight
+                means.add(prefix + name, value, weight / total)
         if self.context.strategy.world.is_main:  # These two are over all ranks already.
             means.add(prefix + "loss", outcome.loss, 1.0)
             means.add(prefix + "grad_norm", outcome.grad_norm, 1.0)

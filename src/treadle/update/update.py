@@ -1,5 +1,6 @@
 """The update of one phase's weights, and the pieces that it usually has."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from treadle.compute.feeder import MicroBatch, Split
 from treadle.data.source import Window
 from treadle.distributed.reducers import Totals
 from treadle.system import torch_private
+from treadle.update.counting import Counter
 from treadle.update.guard import NO_LOSS, clip_factor
 from treadle.update.outputs import read_output
 from treadle.update.pieces import (
@@ -24,6 +26,8 @@ from treadle.update.pieces import (
     PhaseContext,
     Terms,
 )
+
+_UNWATCHED = contextlib.nullcontext()
 
 
 @dataclass(eq=False)
@@ -62,7 +66,7 @@ class Update:
                 param.grad = param.grad.resolve_conj()
         if context.buffers.finite and (spoilt := context.buffers.nan_if_spoilt()) is not None:
             losses = [*losses, (spoilt, 0.0)]  # It adds nothing to the loss, unless it is NaN.
-        tally = context.tally(window, terms.tokens)
+        tally = context.tally(window, terms.tally)
         return context.reducer.finish(params, losses, terms.scale, tally)
 
 
@@ -72,22 +76,30 @@ class Accumulate:
 
     context: PhaseContext
     backprop: Backprop
+    counter: Counter
 
     def __call__(self, window: Window) -> Terms:
         context, strategy, losses, logs = self.context, self.context.strategy, [], []
         context.seeds.seed_rank()
         split = context.feeder.split(window, context.guard.loss_scale)
+        if inspects := self.counter.is_unchecked and not split.is_whole:
+            self.counter.begin(split)
         for micro_batch in split.micro_batches:
             try:
-                loss, logged = self.backprop(micro_batch, split)
+                loss, weight, logged = self.backprop(micro_batch, split)
             except (RuntimeError, MemoryError) as error:
                 advise(error, context.config.compile is True)
                 raise
             logs += logged
             if loss is not None:  # A copy, since a CUDA graph would write the next loss over it.
                 kept = loss.detach().to(strategy.device, copy=strategy.queues)
-                losses.append((kept, micro_batch.weight))
-        return Terms(losses, logs, split.scale(), split.tokens)
+                losses.append((kept, weight))
+        if inspects:
+            self.counter.conclude(split)
+        scale = split.scale()
+        if split.is_whole and losses and weight is not micro_batch.weight:
+            scale = context.guard.loss_scale / (weight + (weight == 0))
+        return Terms(losses, logs, scale, split.tally)
 
 
 @dataclass(eq=False)
@@ -96,19 +108,34 @@ class Eager:
 
     context: PhaseContext
     train_step: Callable[[Any], Any]
+    counter: Counter
 
-    def __call__(self, micro_batch: MicroBatch, split: Split) -> tuple[Tensor | None, Logs]:
-        context, loss = self.context, None
+    def __call__(self, micro_batch: MicroBatch, split: Split) -> tuple[Tensor | None, Any, Logs]:
+        context, counter, loss, weight = self.context, self.counter, None, micro_batch.weight
+        # The step may call backward or zero_grad for ends of its own, such as an attack.
+        params = () if context.strategy.sharded else context.optimizer.params
+        earlier = [(param, param.grad) for param in params if param.grad is not None]
+        for param, _ in earlier:
+            param.grad = None
         with context.strategy.autocast():
-            if micro_batch.weight:
-                output = self.train_step(context.feeder.place(micro_batch.batch))
+            if weight:
+                output = None
+                with counter.watching() if counter.is_watching else _UNWATCHED:
+                    output = self.train_step(context.feeder.place(micro_batch.batch))
                 loss = read_output(output, context.metrics.log, micro_batch.terms)
             else:
                 context.strategy.idle()
-        # Each loss is a mean, so it counts by its weight.
-        context.reducer.backward(loss, micro_batch.weight * split.scale(), micro_batch.last)
+        for param in params:
+            param.grad = None
+        for param, grad in earlier:
+            param.grad = grad
+        if loss is not None:
+            loss, weight = counter.weigh(loss, micro_batch, split)
+        # Each loss is a mean, so it counts by its weight. Alone, it needs no count to be right.
+        share = (micro_batch.weight if split.is_whole else weight) * split.scale()
+        context.reducer.backward(loss, share, micro_batch.last)
         logged = context.metrics.take_captured()
-        return loss, [(name, value, micro_batch.weight_of(name)) for name, value in logged]
+        return loss, weight, context.weighted(logged, micro_batch, weight) if logged else []
 
 
 @dataclass(eq=False)

@@ -1,0 +1,88 @@
+"""Adds up what a validation step gives, to the values of the whole set as one batch."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from treadle.compute import counts
+from treadle.compute.watching import Watch, plain
+from treadle.data import batches
+from treadle.data.pieces import Piece, Slicer
+from treadle.distributed.world import World
+from treadle.reporting.metrics import Means, scalar
+from treadle.values import Mean, Sum, Weighted, entries_of, is_sum_of_terms
+
+#: Parts a name from the term of that value. Each term has a mean of its own, and they are added.
+_TERM = "\0"
+
+
+class SetScores:
+    def __init__(self, slicer: Slicer, is_compiled: bool) -> None:
+        self._slicer, self._means = slicer, Means(totals_sums=True)
+        self._is_compiled = is_compiled
+        #: Until a batch has shown that the step calls no cross-entropy.
+        self._watches = True
+
+    @contextlib.contextmanager
+    def watching(self, piece: Piece) -> Iterator[Callable[..., Any]]:
+        """Gives what is to call the step with its batch."""
+        self._piece, (self._weight, is_guess) = piece, self._slicer.weigh(piece)
+        self._watch = Watch() if is_guess and self._watches else None
+
+        def call(step: Callable[[Any], Any], batch: Any) -> Any:
+            with self._watch or contextlib.nullcontext():
+                return step(batch)
+
+        yield call
+
+    def add(self, output: Any, logged: list[tuple[str, Any]]) -> Mapping[str, Any]:
+        values = (
+            {} if output is None else output if isinstance(output, Mapping) else {"loss": output}
+        )
+        if self._watch and values and not self._is_compiled:  # That would compile it again.
+            self._watches = bool(self._watch.results)
+        terms = self._weight if isinstance(self._weight, dict) else {}
+        weight = batches.first_weight(self._weight)
+        usual = weight if self._slicer.is_users else self._piece.samples or weight
+        for name, value in logged:
+            if name not in values:
+                self._means.add(name, value, usual)
+        sums_terms = "loss" not in values or is_sum_of_terms(values, [n for n in terms if terms[n]])
+        for name, value in entries_of(values).items():
+            is_loss = name == "loss" or value is values.get("loss")
+            own = terms.get(name, weight if is_loss else usual)
+            if not self._add_by_terms(str(name), value):
+                self._means.add(str(name), scalar(value, name), own)
+            if name in terms and sums_terms:
+                factor = values.factors.get(name, 1) if isinstance(values, Weighted) else 1
+                self._means.add(f"loss{_TERM}{name}", _times(scalar(value, name), factor), own)
+        return values
+
+    def _add_by_terms(self, name: str, value: Any) -> bool:
+        """Returns whether it holds a cross-entropy, whose count then weighs that term alone."""
+        terms = list(map(plain, self._watch.terms_of(value))) if self._watch else []
+        samples = self._piece.samples or batches.first_weight(self._weight)
+        found = counts.counts_of(terms, samples)
+        is_one = not any(count is not None for count in found)
+        for place, (term, count) in enumerate(zip(terms, found, strict=True)):
+            part = Mean(
+                scalar(term.source, name) * term.factor, samples if count is None else count
+            )
+            if not is_one:
+                self._means.add(f"{name}{_TERM}{place}", part, 0)
+        return not is_one
+
+    def compute(self, world: World) -> dict[str, float]:
+        found, totals = self._means.compute(world), dict[str, float]()
+        for key in [key for key in found if _TERM in key]:
+            name = key.partition(_TERM)[0]
+            totals[name] = totals.get(name, 0) + found.pop(key)
+        return found | totals
+
+
+def _times(value: Any, factor: float) -> Any:
+    return (
+        value._replace(value=value.value * factor)
+        if isinstance(value, Mean | Sum)
+        else value * factor
+    )
