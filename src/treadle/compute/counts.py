@@ -58,13 +58,17 @@ def terms_of(loss: Tensor, known: Callable[[Any, int], Any] | None = None) -> li
     return found
 
 
+def labels_of(node: Any) -> Any:
+    """For the node of a cross-entropy, if that takes the mean."""
+    count = graphs.saved(node, "total_weight")
+    return number(count) if graphs.saved(node, "reduction") == _MEAN and not count.is_meta else None
+
+
 def _walk(term: Term, place: int, known: Callable[[Any, int], Any] | None) -> Iterator[Term]:
     node = term.source
     name = node.name()
     if name.startswith("NllLoss"):
-        is_mean = graphs.saved(node, "reduction") == _MEAN
-        count = graphs.saved(node, "total_weight") if is_mean else None
-        yield term if count is None or count.is_meta else term._replace(count=number(count))
+        yield term._replace(count=labels_of(node))
         return
     edges = [edge for edge in node.next_functions if edge[0] is not None]
     if name.startswith(("AddBackward", "SubBackward", "RsubBackward")):

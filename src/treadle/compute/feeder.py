@@ -133,8 +133,10 @@ class Feeder:
             self._placed, self._placed_ahead = self._placed_ahead, {}
         most, slicer = self.micro_batch, self.slicer
         if most not in self._slices:
-            pieces = map(whole, window.loaded)
-            self._slices[most] = [part for one in pieces for part in slicer.slices(one, most)]
+            pieces = [whole(one) for one in window.loaded if one.samples != 0]
+            self._slices[most] = (
+                pieces if most is None else [x for one in pieces for x in slicer.slices(one, most)]
+            )
         weighed, tokens = [], 0.0
         for piece in self._slices[most]:
             weight, is_guess = slicer.weigh(piece)

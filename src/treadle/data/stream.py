@@ -76,11 +76,11 @@ class DataStream:
             raise self._annotated_failure()
         self.latest = self._pass.take(size)
         fails_next = drops_next = False
-        if self._reads_ahead() and (self._world.size > 1 or self._drops_last):
+        if (reads_ahead := self._reads_ahead()) and (self._world.size > 1 or self._drops_last):
             # The ranks learn with this step's gradients whether all can take another.
             fails_next = self._pass.fails_within(size or 1)
             drops_next = not fails_next and self._is_short()
-        elif self._reads_ahead() and not self._overlaps:
+        elif reads_ahead and not self._overlaps:
             self._pass.fill(1)  # To know whether this step is the last.
         samples = length = 0
         for loaded in self.latest:

@@ -88,7 +88,10 @@ class Loop:
             return
         # One that does not end is done again, so it must leave no trace. Weights are copied only
         # for on_valid_start, which may swap others in for on_valid_end to swap back.
-        before = run.user.parts(weights="on_valid_start" in run.hooks).snapshot()
+        parts = run.user.parts(weights="on_valid_start" in run.hooks)
+        if "on_valid_start" not in run.hooks and "on_valid_end" not in run.hooks:
+            parts = parts.only(parts.names() - {"config_edits", "loop.flags"})  # Slow to take.
+        before = parts.snapshot()
         try:
             metrics = run.evaluator.validate(due, list(sets), control.signals)
             control.monitor.check(metrics, due)

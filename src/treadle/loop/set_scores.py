@@ -60,7 +60,11 @@ class SetScores:
 
     def _add_by_terms(self, name: str, value: Any) -> bool:
         """Returns whether it holds a cross-entropy, whose count then weighs that term alone."""
-        terms = list(map(plain, self._watch.terms_of(value))) if self._watch else []
+        terms = self._watch.terms_of(value) if self._watch else []
+        if len(terms) == 1 and not (terms[0].multipliers or terms[0].divisors):
+            self._means.add(f"{name}{_TERM}0", *map(counts.number, terms[0][:2]))
+            return True
+        terms = list(map(plain, terms))
         samples = self._piece.samples or batches.first_weight(self._weight)
         found = counts.counts_of(terms, samples)
         is_one = not any(count is not None for count in found)

@@ -173,6 +173,8 @@ class Means:
             added, weight = _wide(value.value), -math.inf if self._totals_sums else weight
         else:
             value, weight = value if type(value) is Mean else (value, weight)
+            if type(value) is Tensor and value.is_cpu:  # Python's arithmetic is quicker.
+                value, weight = value.item(), float(weight)
             if isinstance(weight, Tensor):
                 added = torch.where(weight > 0, _wide(value) * (weight := _wide(weight)), 0)
             else:

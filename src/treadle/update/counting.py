@@ -77,13 +77,13 @@ class Counter:
         return torch.where(count > 0, loss, 0), count  # A mean over nothing is NaN.
 
     def _count(self, loss: Tensor, micro_batch: MicroBatch, split: Split) -> Any:
-        if loss.grad_fn is None:
+        if (node := loss.grad_fn) is None:
             return None
+        if not self.is_watching and "Loss" in (name := node.name()):  # One of torch's, as it is.
+            return counts.labels_of(node) if name.startswith("NllLoss") else None
         terms = counts.terms_of(loss, self.watch.count_at if self.watch else None)
         if self.inspection:
             self.inspection.add(loss, micro_batch, terms)
-        if len(terms) == 1 and not terms[0].divisors and not terms[0].multipliers:
-            return terms[0].count
         return first_count(counts.counts_of(terms, micro_batch.samples), micro_batch, split)
 
 
