@@ -18,10 +18,11 @@ from treadle.errors import ConfigError
 from treadle.reporting.loggers import Loggers
 from treadle.reporting.progress import Progress, Speed
 from treadle.state import State
-from treadle.system import backends, devices
+from treadle.system import devices
 from treadle.values import LikeLoss, Mean, Sum
 
 Scalar = Tensor | float
+_MOST_UNREAD = 4096
 
 
 class MetricLogger:
@@ -149,19 +150,17 @@ def scalar(value: Any, name: str) -> Any:
     raise ConfigError(f"'{name}' must be a number or a scalar tensor, not {type(value).__name__}.")
 
 
-def _wide(value: Any) -> Any:
-    return value.to(backends.widest_float(value.device)) if isinstance(value, Tensor) else value
-
-
 class Means:
-    """Weighted means. Tensors are summed on their device, which is read only in `compute`."""
+    """Weighted means. Tensors are kept, and read many at a time, which costs no kernel for each."""
 
     differs_by_rank = True
 
     def __init__(self, totals_sums: bool = False) -> None:
         """A `Sum` gives its total with `totals_sums`, and otherwise its total for a step."""
         self._totals_sums = totals_sums
-        self._sums: dict[str, tuple[Scalar, Scalar]] = {}
+        self._sums: dict[str, tuple[float, float]] = {}
+        #: Each name, value and weight that is not yet in them, and whether it is a `Sum`.
+        self._unread: list[tuple[str, Scalar, Scalar, bool]] = []
         #: Other means, which get the values of some name too.
         self.passing_on: dict[str, Means] = {}
 
@@ -170,17 +169,24 @@ class Means:
         if name in self.passing_on:
             self.passing_on[name].add(name, value, weight)
         if type(value) is Sum:
-            added, weight = _wide(value.value), -math.inf if self._totals_sums else weight
+            self._unread.append((name, value.value, weight, True))
         else:
             value, weight = value if type(value) is Mean else (value, weight)
-            if type(value) is Tensor and value.is_cpu:  # Python's arithmetic is quicker.
-                value, weight = value.item(), float(weight)
-            if isinstance(weight, Tensor):
-                added = torch.where(weight > 0, _wide(value) * (weight := _wide(weight)), 0)
-            else:
-                added = _wide(value) * weight if weight else 0.0
-        total, weights = self._sums.get(name, (0.0, 0.0))
-        self._sums[name] = total + added, weights + weight
+            self._unread.append((name, value, weight, False))
+        if len(self._unread) >= _MOST_UNREAD:
+            self._read()
+
+    def _read(self) -> None:
+        """They are added in order, so the sums have the same bits whenever this runs."""
+        unread, self._unread = self._unread, []
+        read = iter(devices.read([number for one in unread for number in one[1:3]]))
+        for (name, _, _, is_sum), value, weight in zip(unread, read, read, strict=False):
+            if not is_sum:
+                value = value * weight if weight else 0.0
+            elif self._totals_sums:
+                weight = -math.inf
+            total, weights = self._sums.get(name, (0.0, 0.0))
+            self._sums[name] = total + value, weights + weight
 
     def compute(self, world: World) -> dict[str, float]:
         """The means over all ranks, matched by name."""
@@ -197,11 +203,11 @@ class Means:
         }
 
     def clear(self) -> None:
-        self._sums.clear()
+        self._sums, self._unread = {}, []
 
     def state_dict(self) -> dict[str, Any]:
-        read = devices.read([number for pair in self._sums.values() for number in pair])
-        return dict(zip(self._sums, zip(read[::2], read[1::2], strict=True), strict=True))
+        self._read()
+        return dict(self._sums)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._sums = dict(state)
+        self._sums, self._unread = dict(state), []

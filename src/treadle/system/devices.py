@@ -76,6 +76,8 @@ def identity(device: torch.device) -> str | None:
 def read(scalars: Sequence[Tensor | float]) -> list[float]:
     """With one wait for the device. The meta device has no values, and gives zeros."""
     queued = [x for x in scalars if isinstance(x, Tensor) and not x.is_cpu]
+    if len({x.dtype for x in queued}) > 1:  # Stacking would round an integer to the floats' dtype.
+        queued = [x.to(backends.widest_float(x.device)) for x in queued]
     has_values = queued and not queued[0].is_meta
     fetched = iter(torch.stack(queued).tolist() if has_values else [0.0] * len(queued))
     return [next(fetched) if isinstance(x, Tensor) and not x.is_cpu else float(x) for x in scalars]
