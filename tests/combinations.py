@@ -92,7 +92,7 @@ class Matcher(treadle.ContrastiveTrainer):
         return self.model(batch[0]), self.model(batch[0].flip(1))
 
     def joint_loss(self, first, second):
-        return F.cross_entropy(first @ second.T, torch.arange(len(first)))
+        return F.cross_entropy(first @ second.T, torch.arange(len(first), device=self.device))
 
 
 class Translator(treadle.GANTrainer):

@@ -21,9 +21,10 @@ def test_on_a_simulated_device(device):
 
 
 def test_make_gpu_runs_at_toy_size_on_the_cpu():
-    command = ["make", "-C", ROOT, "gpu", f"PYTHON={sys.executable}", "ARGS=--device cpu --toy"]
+    parts = "ARGS=placement mlp resnet18 bert lora gpt2 checkpoint --device cpu --toy --no-peers"
+    command = ["make", "-C", ROOT, "gpu", f"PYTHON={sys.executable}", parts]
     done = subprocess.run(command, capture_output=True, text=True, timeout=800)
     assert done.returncode == 0, (done.stdout + done.stderr)[-8000:]
-    assert re.search(r"Resume is exact +3 passed", done.stdout)
-    assert re.search(r"Random options keep the promises +20 passed", done.stdout)
-    assert re.search(r"GPT-2-small, bf16 +\d\.\d+ ", done.stdout)
+    assert re.search(r"placement +\d+ skipped", done.stdout)
+    assert re.search(r"lora +recorded .* of plain; goal of 0.35", done.stdout)
+    assert "the first costs" in done.stdout

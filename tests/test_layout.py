@@ -79,7 +79,7 @@ def test_nothing_takes_the_trainer_without_saying_what_it_needs_of_it():
 def test_a_plain_run_imports_none_of_the_optional_pieces():
     script = "import sys; from tests.support import make; make().fit(); print(*sys.modules)"
     loaded = set(succeed("-c", script).stdout.split())
-    pieces = ("closure", "compiled", "gradient_cache", "on_device", "out_of_memory")
+    pieces = ("closure", "compiled", "gradient_cache", "on_device", "out_of_memory", "recording")
     assert "treadle.update.update" in loaded and "treadle.checkpoint.migrations" not in loaded
     assert not loaded & {f"treadle.update.{name}" for name in pieces}
 

@@ -80,7 +80,7 @@ def check_trainer(make_trainer: Callable[[], Trainer], steps: int = 6) -> Report
                 raise ConfigError("make_trainer must build a new model each time it is called.")
             made.append(trainer)
             if backends.is_accelerator(trainer.device):  # Or no two runs would have equal bits.
-                before.on_restore(devices.switched(None, True, strict=False).restore)
+                before.on_restore(devices.switched(None, "warn").restore)
             _shorten(trainer, Path(scratch) / name, steps, **{"max_steps": steps, **options})
             trainer.callbacks += [callback or _Halt(None)]
             return trainer

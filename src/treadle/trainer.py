@@ -12,7 +12,7 @@ from treadle.config.loading import ConfigSource
 from treadle.data import opening
 from treadle.distributed import world
 from treadle.errors import ConfigError
-from treadle.loop import cautions, checks, final_weights, scores, trials
+from treadle.loop import checks, final_weights, scores, trials
 from treadle.loop.build import open_loop
 from treadle.loop.final_weights import Choice
 from treadle.loop.rewinding import Restart
@@ -63,9 +63,9 @@ class Trainer(Task):
         options = self.config.distributed
         self.world = world.join(self.device, Interval.parse(options.timeout).amount)
         world.lay_out(self.world, options.replicate, options.tensor_parallel)
-        cautions.warn_of_shared_device(self.device, self.world)
         if self.config.strategy != "fsdp":
-            devices.move(model, self.device)
+            paths = [path for path in self.config.keep_on_cpu if path.split(".")[0] == "model"]
+            devices.move(model, self.device, devices.kept_modules({"model": model}, paths))
         self._treadle = Link(passed.Passed(self), MetricLogger(self.state, self.world.data))
         self._treadle.known_parameters = {id(param): param for param in model.parameters()}
         self._treadle_session = Session(self)

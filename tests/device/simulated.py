@@ -2,12 +2,13 @@
 
 Its tensors hold real values in host memory, and the CPU's kernels compute them at once. What is
 simulated is everything else: an error when devices are mixed, streams, pinned memory, a generator,
-autocast, and a clock on which kernels are queued and the host waits for them.
+autocast, graphs, and a clock on which kernels are queued and the host waits for them.
 """
 
 import contextlib
 import functools
 import types
+import weakref
 
 import torch
 from torch.utils import backend_registration
@@ -44,12 +45,14 @@ class Machine:
         self.streams, self.late_copies, self.libraries = [], [], []
         self.generator = torch.Generator().manual_seed(0)
         self.bare = False
+        #: The graph that is being recorded, and each pinned storage that is alive.
+        self.recording, self.pinned = None, weakref.WeakSet()
 
     def reset(self, product=0.0, update=0.0, upload=0.0):
         """The arguments are what a matrix product, a fused update and an upload each take."""
         self.product, self.update, self.upload = product, update, upload
         self.now = 0.0
-        self.waits = self.uploads = self.copied_bytes = 0
+        self.waits = self.uploads = self.copied_bytes = self.recordings = self.replays = 0
         #: The most bytes in one tensor.
         self.largest = float("inf")
         for stream in self.streams:
@@ -62,6 +65,7 @@ class Machine:
         self.current.busy_until = max(self.current.busy_until, self.now) + duration
 
     def wait(self):
+        _refuse_while_recording()
         self.waits += 1
         self.now = max(self.now, self.current.busy_until)
         while self.late_copies:
@@ -74,6 +78,105 @@ class Machine:
 
 
 machine = Machine()
+
+
+def _refuse_while_recording():
+    if machine.recording:
+        machine.recording.is_spoilt = True
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+
+class Generator:
+    """As CUDA's, it has a state object, to which a graph is bound when it is recorded."""
+
+    def clone_state(self):
+        clone = torch.Generator()
+        clone.set_state(machine.generator.get_state())
+        return clone
+
+    def graphsafe_set_state(self, state):
+        machine.generator = state
+
+
+class Graph:
+    """The same operators on the same memory, with every constant as it was.
+
+    Recording runs the kernels, for their results' shapes, and then takes their writes back.
+    """
+
+    def __init__(self):
+        self.tape, self.made, self.before, self.is_spoilt = [], {}, {}, False
+
+    def before_kernel(self, inputs):
+        for storage in (x.untyped_storage() for x in inputs if isinstance(x, torch.Tensor)):
+            if storage.data_ptr() not in self.made and storage.data_ptr() not in self.before:
+                self.before[storage.data_ptr()] = storage, storage.clone()
+
+    def after_kernel(self, kernel, results):
+        for storage in (x.untyped_storage() for x in results):
+            if storage.data_ptr() not in self.before:
+                self.made[storage.data_ptr()] = storage
+        self.tape.append((kernel, [x.detach() for x in results]))
+
+    def spoil_results(self):
+        for storage in self.made.values():
+            storage.fill_(255)
+
+    def replay(self):
+        _refuse_while_recording()
+        machine.replays += 1
+        for other in self.pool.graphs:
+            other.spoil_results()
+        with torch.no_grad(), _own_generator(self.generator):
+            for kernel, results in self.tape:
+                for target, value in zip(results, _tensors(kernel()), strict=True):
+                    if target.untyped_storage().data_ptr() != value.untyped_storage().data_ptr():
+                        target.untyped_storage().copy_(value.untyped_storage())
+
+
+class Pool:
+    def __init__(self):
+        self.graphs, self.is_used, self.is_recording = weakref.WeakSet(), False, False
+
+
+@contextlib.contextmanager
+def _record(graph, pool, stream, capture_error_mode):
+    """A spoilt recording leaves its stream, its pool and the generator in disorder, as torch's."""
+    if pool.is_recording or (pool.is_used and not pool.graphs) or machine.generator is None:
+        raise AssertionError("the pool or the generator cannot be used any more")
+    machine.wait()
+    machine.recordings += 1
+    graph.pool, graph.generator, usual = pool, machine.generator, machine.current
+    pool.is_used = pool.is_recording = True
+    machine.recording, machine.current, drawn = graph, stream, machine.generator.get_state()
+    try:
+        yield
+    finally:
+        machine.recording = None
+        machine.generator.set_state(drawn)
+        for storage, values in graph.before.values():
+            storage.copy_(values)
+        graph.spoil_results()
+        if graph.is_spoilt:
+            machine.generator = None
+            raise RuntimeError("operation failed due to a previous error during capture")
+        machine.current, pool.is_recording = usual, False
+        pool.graphs.add(graph)
+
+
+def _tensors(tree):
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _run(operation, arguments, options):
+    """On tensors that the CPU's kernels take."""
+    graph = machine.recording
+    if graph is None:
+        return operation(*arguments, **options)
+    graph.before_kernel(tree_leaves((arguments, options)))
+    result = operation(*arguments, **options)
+    graph.after_kernel(functools.partial(operation, *arguments, **options), _tensors(result))
+    return result
 
 
 def _alias(tensor, device):
@@ -116,13 +219,13 @@ def _adopt(result):
 
 
 @contextlib.contextmanager
-def _own_generator():
+def _own_generator(generator):
     hosts = torch.get_rng_state()
-    torch.set_rng_state(machine.generator.get_state())
+    torch.set_rng_state(generator.get_state())
     try:
         yield
     finally:
-        machine.generator.set_state(torch.get_rng_state())
+        generator.set_state(torch.get_rng_state())
         torch.set_rng_state(hosts)
 
 
@@ -130,10 +233,19 @@ def _kernel(operation, *arguments, **options):
     kind = operation.overloadpacket
     if machine.bare and kind in UPDATES:
         raise NotImplementedError(f"sim has no {operation}.")
+    if "_foreach_" in str(kind) and not all(map(_on_sim, arguments[0])):  # Torch goes one by one.
+        rows = [
+            [x[n : n + 1] if type(x) is list else x for x in arguments]
+            for n in range(len(arguments[0]))
+        ]
+        found = [operation(*row, **options) for row in rows]
+        return None if found[0] is None else [one for (one,) in found]
     _check_inputs(operation, tree_leaves((arguments, options)))
     given = {}
 
     def for_cpu(value):
+        if machine.recording and isinstance(value, torch.Tensor) and not _on_sim(value):
+            return value.clone()  # A constant, from now on.
         if not _on_sim(value):
             return CPU if isinstance(value, torch.device) else value
         alias = _alias(value, CPU)
@@ -149,20 +261,21 @@ def _kernel(operation, *arguments, **options):
     if kind in READS:
         machine.wait()
     draws = torch.Tag.nondeterministic_seeded in operation.tags and not machine.bare
-    with _own_generator() if draws else contextlib.nullcontext():
-        result = operation(*tree_map(for_cpu, arguments), **tree_map(for_cpu, options))
+    with _own_generator(machine.generator) if draws else contextlib.nullcontext():
+        result = _run(operation, tree_map(for_cpu, arguments), tree_map(for_cpu, options))
     return tree_map(for_sim, result)
 
 
 def _is_pinned(tensor):
-    return getattr(tensor.untyped_storage(), "pinned", False)
+    address = tensor.untyped_storage().data_ptr()
+    return any(0 <= address - one.data_ptr() <= max(one.nbytes() - 1, 0) for one in machine.pinned)
 
 
 def _pin(tensor):
     if machine.bare:
         raise RuntimeError("sim has no pinned memory.")
     pinned = tensor.clone()
-    pinned.untyped_storage().pinned = True
+    machine.pinned.add(pinned.untyped_storage())
     return pinned
 
 
@@ -171,6 +284,7 @@ def _copy(target, source, non_blocking=False):
     if _on_sim(target) and _on_sim(source):
         machine.copied_bytes += source.nbytes
     else:
+        _refuse_while_recording()
         machine.queue(machine.upload * _on_sim(target))
         machine.uploads += _on_sim(target)
         on_host = source if _on_sim(target) else target
@@ -181,13 +295,18 @@ def _copy(target, source, non_blocking=False):
             return target
         elif machine.current is not machine.streams[0]:
             machine.current.unannounced.add(target.untyped_storage().data_ptr())
-    to.copy_(out_of)
+    _run(torch.Tensor.copy_, (to, out_of), {})
     return target
 
 
 def _resize(tensor, size, memory_format=None):
     fresh = _adopt(torch.empty(size, dtype=tensor.dtype))
     layout = fresh.untyped_storage(), 0, fresh.shape, fresh.stride()
+    return aten.set_.source_Storage_storage_offset.redispatch(_CPU_KEYS, tensor, *layout)
+
+
+def _set_storage(tensor, storage):
+    layout = storage, 0, [storage.nbytes() // tensor.element_size()], [1]
     return aten.set_.source_Storage_storage_offset.redispatch(_CPU_KEYS, tensor, *layout)
 
 
@@ -207,6 +326,12 @@ def _linear_in_16_bits(*arguments):
         return aten.linear.default(*narrow)
 
 
+def _loss_in_32_bits(operation, *arguments):
+    wide = [x.float() if isinstance(x, torch.Tensor) and x.itemsize < 4 else x for x in arguments]
+    with torch.autocast("sim", torch.get_autocast_dtype("sim"), enabled=False):
+        return operation(*wide)
+
+
 def _module():
     module = types.ModuleType("torch.sim")
     vars(module).update(
@@ -215,7 +340,7 @@ def _module():
         device_count=lambda: 1,
         current_device=lambda: 0,
         _is_in_bad_fork=lambda: False,
-        manual_seed_all=machine.generator.manual_seed,
+        manual_seed_all=lambda seed: machine.generator.manual_seed(seed),
         get_amp_supported_dtype=lambda: [torch.bfloat16, torch.float16],
     )
     if not machine.bare:
@@ -224,7 +349,12 @@ def _module():
             stream=_on_stream,
             current_stream=lambda device=None: machine.current,
             synchronize=lambda device=None: machine.wait(),
-            manual_seed=machine.generator.manual_seed,
+            set_stream=functools.partial(setattr, machine, "current"),
+            CUDAGraph=Graph,
+            graph=_record,
+            graph_pool_handle=Pool,
+            default_generators=[Generator()],
+            manual_seed=lambda seed: machine.generator.manual_seed(seed),
             get_rng_state=lambda device=None: machine.generator.get_state(),
             set_rng_state=lambda state, device=None: machine.generator.set_state(state),
         )
@@ -253,12 +383,26 @@ def install(bare=False):
     anything.fallback(_kernel, "PrivateUse1")
     anything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     named.impl("linear", _linear_in_16_bits, "AutocastPrivateUse1")
+    for loss in (aten.mse_loss.default, aten.huber_loss.default):
+        named.impl(loss, functools.partial(_loss_in_32_bits, loss), "AutocastPrivateUse1")
     named.impl("copy_", _copy, "PrivateUse1")
     named.impl("resize_", _resize, "PrivateUse1")
+    named.impl("set_.source_Storage", _set_storage, "PrivateUse1")
     for name in VIEWS:
         view = getattr(aten, name).default
         named.impl(view, functools.partial(view.redispatch, _CPU_KEYS), "PrivateUse1")
     for operation in _functional_composites():
         named.impl(operation, functools.partial(_kernel, operation), "PrivateUse1")
     torch.Tensor.pin_memory, torch.Tensor.is_pinned = _pin, _is_pinned
-    torch.Tensor.record_stream = lambda tensor, stream: None
+
+
+def share_with_gloo():
+    def on_host(function, *arguments, **options):
+        _refuse_while_recording()
+        aliases = tree_map(lambda x: _alias(x, CPU) if _on_sim(x) else x, arguments)
+        return function(*aliases, **options)
+
+    for name in ("all_reduce", "all_gather", "broadcast"):
+        setattr(
+            torch.distributed, name, functools.partial(on_host, getattr(torch.distributed, name))
+        )

@@ -21,6 +21,7 @@ TOLERANCE = 1e-9 if DTYPE is torch.float64 else 1e-5
 
 simulated_only = pytest.mark.skipif(DEVICE != "sim", reason="needs the simulated device")
 full_simulation_only = pytest.mark.skipif(NAME != "sim", reason="needs the full simulated device")
+graphs_only = pytest.mark.skipif(NAME not in ("sim", "cuda"), reason="needs graphs")
 real_only = pytest.mark.skipif(DEVICE == "sim", reason="needs a real device")
 cuda_only = pytest.mark.skipif(DEVICE != "cuda", reason="needs a CUDA device")
 
@@ -33,3 +34,10 @@ def make(cls=support.Regression, model=None, train=None, dtype=DTYPE, **options)
 
 def on_cpu(model):
     return {key: value.cpu() for key, value in model.state_dict().items()}
+
+
+def start_ranks():
+    """Over gloo, which lets ranks share a GPU. It is shown the simulated device's host memory."""
+    torch.distributed.init_process_group("gloo")
+    if DEVICE == "sim":
+        simulated.share_with_gloo()

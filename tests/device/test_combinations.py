@@ -3,19 +3,20 @@
 import tempfile
 
 import pytest
-import torch.distributed as dist
 
 from tests.combinations import draw
-from tests.device.target import DEVICE, DTYPE, cuda_only, real_only
+from tests.device.target import DEVICE, DTYPE, NAME, start_ranks
 from tests.distributed.ranks import run_cases
 from tests.test_combinations import COMPILES, DRAWS, IN_ONE_LAUNCH, check, outcomes_or_refusal
 
-pytestmark = [real_only, pytest.mark.skipif(DTYPE.itemsize < 8, reason="needs float64")]
+pytestmark = pytest.mark.skipif(DTYPE.itemsize < 8, reason="needs float64")
 
 
 def on_device(seed, ranks):
-    job = draw(seed, ranks, COMPILES)
-    job.options |= {"device": DEVICE, "deterministic": True}
+    job = draw(seed, ranks, COMPILES and NAME != "sim")  # Inductor writes no code for it.
+    job.options |= {"device": DEVICE, "deterministic": True, "cuda_graph": seed % 2 == 1}
+    if NAME == "sim" and ranks > 1:  # Torch's DDP and FSDP cannot reach its memory.
+        job.layout |= {"strategy": "allreduce", "distributed": {}}
     return job
 
 
@@ -25,13 +26,13 @@ def test_random_options_keep_the_promises(seed):
     check(job, 1, outcomes_or_refusal(job))
 
 
-@cuda_only
+@pytest.mark.skipif(NAME not in ("sim", "cuda"), reason="needs a device that gloo can reach")
 @pytest.mark.parametrize("group", range(DRAWS // 2 // IN_ONE_LAUNCH))
 def test_random_options_on_two_ranks(group, subtests, tmp_path, monkeypatch):
     """Over gloo, which unlike NCCL lets two ranks share one GPU."""
     seeds = range(group * IN_ONE_LAUNCH, (group + 1) * IN_ONE_LAUNCH)
     cases = {seed: (outcomes_or_refusal, on_device(seed, 2)) for seed in seeds}
-    found = run_cases(2, {"start": (dist.init_process_group, "gloo")} | cases, tmp_path)
+    found = run_cases(2, {"start": (start_ranks,)} | cases, tmp_path)
     for seed in seeds:
         with subtests.test(seed=seed):
             monkeypatch.chdir(tempfile.mkdtemp(dir=tmp_path))

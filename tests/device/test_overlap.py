@@ -118,7 +118,8 @@ def test_gan_loads_beside_both_phases_and_places_each_batch_once():
 
 
 @full_simulation_only
-def test_transfers_run_beside_the_computation():
+def test_large_transfers_run_beside_the_computation(monkeypatch):
+    monkeypatch.setattr("treadle.data.transfer.SMALL_BYTES", 0)
     trainer = make(train=DataLoader(Slow(30, 0), 4))
     machine.reset(product=1.0, upload=2.0)
     trainer.fit()

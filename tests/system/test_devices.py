@@ -1,15 +1,15 @@
 import os
+import platform
 from unittest import mock
 
 import pytest
 import torch
 
-from tests.support import make, succeed
+from tests.support import Regression, make, succeed
 from treadle import ConfigError, load_config
 from treadle.checkpoint import storage
 from treadle.distributed import slurm, world
 from treadle.distributed.collectives import checksum
-from treadle.loop import cautions
 from treadle.system import backends, devices
 
 
@@ -55,11 +55,19 @@ def test_checksum_needs_little_memory_and_sees_one_changed_element(dtype):
     assert checksum(tensor) != before
 
 
-def test_ranks_on_one_device_are_told(caplog):
-    ranks = mock.Mock(is_main=True, gather=lambda own: [own, ("other host", own[1]), own])
-    with mock.patch.object(devices, "identity", return_value="GPU-1"):
-        cautions.warn_of_shared_device(torch.device("cuda"), ranks)
-    assert "Ranks 0, 2 share a device" in caplog.text
+@pytest.mark.parametrize(("other", "backend"), [("GPU-0", "gloo"), ("GPU-1", "cpu:gloo,cuda:nccl")])
+def test_ranks_that_share_a_gpu_use_gloo(other, backend, monkeypatch):
+    store = torch.distributed.HashStore()
+    store.set("job/device/1", f"{platform.node()}/{other}")
+    for name in ("RANK", "MASTER_ADDR", "MASTER_PORT", "USE_LIBUV"):
+        monkeypatch.setenv(name, "0")
+    monkeypatch.setattr(devices, "identity", lambda device: "GPU-0")
+    monkeypatch.setattr(world, "_fresh_prefix", lambda *_: "job")
+    monkeypatch.setattr(world.dist, "is_nccl_available", lambda: True)
+    monkeypatch.setattr(world.dist, "rendezvous", lambda *_, **__: iter([(store, 0, 2)]))
+    monkeypatch.setattr(world.dist, "init_process_group", start := mock.Mock())
+    world._start_group(torch.device("cuda", 0), None)
+    assert start.call_args.args == (backend,)
 
 
 def test_distributed_back_end_goes_by_the_device():
@@ -92,3 +100,20 @@ def test_command_typed_into_an_interactive_slurm_shell_is_one_rank(monkeypatch):
     assert slurm.environment()["WORLD_SIZE"] == "8"
     script = "from treadle.distributed import slurm; print(slurm.environment())"
     assert succeed("-c", script, start_new_session=True).stdout.strip() == "{}"
+
+
+def test_cuda_graph_is_ignored_on_the_cpu_with_a_line(caplog):
+    assert make(cuda_graph=True).fit().steps == 10
+    assert caplog.messages.count("cuda_graph is ignored, since the device is cpu.") == 1
+
+
+def test_operation_without_a_deterministic_kernel_names_its_remedies():
+    class Putting(Regression):
+        def train_step(self, batch):
+            torch.zeros(2).put_(torch.tensor([0]), torch.ones(1))
+            return super().train_step(batch)
+
+    with pytest.raises(RuntimeError, match="deterministic: warn"):
+        make(Putting, deterministic=True).fit()
+    with pytest.warns(UserWarning, match="deterministic"):
+        assert make(Putting, deterministic="warn").fit().steps == 10

@@ -4,12 +4,14 @@ import codecs
 import contextlib
 import hashlib
 import io
+import threading
 from collections import Counter, OrderedDict
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from treadle.checkpoint import pinned
 from treadle.distributed.collectives import PLACEHOLDER
 from treadle.distributed.world import World
 from treadle.errors import CheckpointError
@@ -36,12 +38,29 @@ class Staging:
         self._seen: dict[Any, Tensor] = {}
         self._spare: dict[str, Tensor] = {}
         self._copying = True
+        self._pinning: threading.Thread | None = None
+        #: What a `take` without copies has met there, with its path.
+        self._on_device: dict[Any, tuple[str, Tensor]] = {}
         self._queued_on: set[torch.device] = set()
         #: The sharded tensors of the last `take`, by the name that stands in their place.
         self.sharded: dict[str, Tensor] = {}
 
+    def reserve(self, state: dict[str, Any]) -> None:
+        """Check it as `take` would, and pin memory for it in the background, which is slow."""
+        dry = Staging()
+        dry.take(state, copy=False)
+        if dry._on_device and not self._buffers:
+            wanted = dict(dry._on_device.values())
+            self._pinning = threading.Thread(
+                target=lambda: self._buffers.update(pinned.like(wanted))
+            )
+            self._pinning.start()
+
     def take(self, state: dict[str, Any], copy: bool = True) -> dict[str, Any]:
         """Raises for anything that `torch.load(weights_only=True)` would not give back."""
+        if self._pinning:
+            self._pinning.join()
+        self._on_device = {}
         self._spare, self._buffers, self.sharded, self._copying = self._buffers, {}, {}, copy
         try:
             taken = {key: self._visit(value, key) for key, value in state.items()}
@@ -56,7 +75,11 @@ class Staging:
         if kind in _ATOMS:
             return _NoBytes() if kind is bytes and not node else node
         if kind in (Tensor, nn.Parameter):
-            return self._tensor(node.detach(), path) if self._copying else node
+            if self._copying:
+                return self._tensor(node.detach(), path)
+            if node.layout == torch.strided and node.numel() and backends.has_pinning(node.device):
+                self._on_device.setdefault(_identity(node), (path, node))
+            return node
         if kind in _DICTS:
             copied: Any = kind()
             for key, value in node.items():
@@ -80,8 +103,7 @@ class Staging:
             return tensor
         if tensor.layout != torch.strided or tensor.is_quantized:
             return tensor.to("cpu", copy=True)
-        identity = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj()
-        if identity in self._seen:  # Tied weights are stored once.
+        if (identity := _identity(tensor)) in self._seen:  # Tied weights are stored once.
             return self._seen[identity]
         buffer = self._spare.pop(path, None)
         if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
@@ -95,6 +117,10 @@ class Staging:
             self._queued_on.add(tensor.device)
         self._seen[identity] = self._buffers[path] = buffer.copy_(tensor, non_blocking=queues)
         return buffer
+
+
+def _identity(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj()
 
 
 def rank_differences(state: dict[str, Any], keys: list[str], world: World) -> list[dict[str, Any]]:

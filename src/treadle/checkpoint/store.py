@@ -63,7 +63,7 @@ class Store:
         #: Where checkpoints count as stored, and the names that have lately arrived there.
         self.folder: Location = mirror.url / files.CHECKPOINTS if mirror else Local(local)
         self.stored: deque[str] = deque()
-        self._staging = Staging()
+        self.staging = Staging()
         self._writer: threading.Thread | None = None
         self._uploader: Uploader | None = None
         self._failure: TreadleError | None = None
@@ -98,7 +98,7 @@ class Store:
         `alone`, this rank writes without the others.
         """
         world = World() if alone else self._world
-        payload = world.jointly(lambda: self._staging.take(state, world.is_main))
+        payload = world.jointly(lambda: self.staging.take(state, world.is_main))
         index, obsolete = None, []
         if files.step_of(name) is not None:
             index, obsolete = self._ledger.index(), self._ledger.obsolete()
@@ -107,12 +107,12 @@ class Store:
             self._ledger.forget(deleted.intersection(obsolete).__contains__)
         path = self._local / name
         shards = None
-        if self._staging.sharded:
+        if self.staging.sharded:
             from treadle.distributed.shards import Saving
 
             # A new name each time, so that saving a step again leaves its earlier shards whole.
             folder = f"{path.stem}-{world.broadcast(uuid.uuid4().hex[:8])}{files.SHARDS_SUFFIX}"
-            shards = Saving(self._staging.sharded, self._local / folder, world)
+            shards = Saving(self.staging.sharded, self._local / folder, world)
 
         def write() -> None:
             if shards:

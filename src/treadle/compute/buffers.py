@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from treadle.compute.modules import Modules
-from treadle.distributed.collectives import as_real, equalize
+from treadle.distributed.collectives import as_real, buckets, equalize
 from treadle.distributed.world import World
-from treadle.system import torch_private
+from treadle.system import devices, torch_private
 from treadle.system.snapshot import Snapshot
 
 _LARGE_BYTES = 2**20
@@ -94,7 +94,8 @@ class BufferBackup:
         """Zero, or NaN if the forward has left one that was finite no longer so."""
         now = [getattr(*place) for place in self.watched()]
         real = [as_real(tensor.detach()) for tensor in now if tensor is not None and tensor.numel()]
-        return torch.stack(torch_private.norms(real, math.inf)).max() * 0 if real else None
+        norms = devices.together(torch_private.norms(real, math.inf))
+        return torch.stack(norms).max() * 0 if real else None
 
     def can_settle_on_device(self) -> bool:
         """Not if a forward has given one another shape."""
@@ -105,8 +106,15 @@ class BufferBackup:
     def settle_on_device(self, skipped: Tensor) -> None:
         """Without waiting to learn whether the update was skipped."""
         self._live = [getattr(*place) for place in self._places]
-        for tensor, copy in zip(*self._changing(), strict=True):
-            tensor.copy_(torch.where(skipped, copy, tensor))
+        live, copies = self._changing()
+        copy_of = dict(zip(map(id, live), copies, strict=True))
+        for bucket in buckets(live):
+            now, before = (
+                torch.cat([x.reshape(-1) for x in own])
+                for own in (bucket, [copy_of[id(x)] for x in bucket])
+            )
+            parts = torch.where(skipped, before, now).split([x.numel() for x in bucket])
+            _copy(bucket, [part.view(x.shape) for part, x in zip(parts, bucket, strict=True)])
         self.settle(keep=True)
 
 

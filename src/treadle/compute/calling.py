@@ -12,6 +12,14 @@ from treadle.system import devices
 
 _BACKWARD_ADVICE = "Treadle: return the loss without calling backward, and detach what you keep."
 _TWICE_ADVICE = "Treadle: declare Phase(..., double_backward=True), and that phase runs eagerly."
+_CUBLAS_ADVICE = (
+    "Treadle: it sets that variable, but this torch reads it at the process's first matrix "
+    "product. Set it in the shell."
+)
+_DETERMINISM_ADVICE = (
+    'Treadle: for a loss, pass reduction="none" and take the mean yourself. Otherwise set '
+    "deterministic: warn, which lets such an operation run."
+)
 _OOM_ADVICE = (
     "Treadle: set micro_batch to run each batch in slices, on_oom: split to find that size "
     "automatically, or on_oom: skip to drop such steps."
@@ -134,6 +142,10 @@ def advise(error: BaseException, compiled: bool) -> None:
     """Add any known remedy to a step's exception, which keeps its identity, type and traceback."""
     if devices.is_out_of_memory(error):
         advice = _OOM_ADVICE
+    elif "CUBLAS_WORKSPACE_CONFIG" in str(error):
+        advice = _CUBLAS_ADVICE
+    elif "does not have a deterministic implementation" in str(error):
+        advice = _DETERMINISM_ADVICE
     elif compiled and "double backward" in str(error):
         advice = _TWICE_ADVICE
     elif "backward through the graph a second time" in str(error):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from treadle.system import graphs
+from treadle.system import backends, graphs
 
 #: Torch's code for reduction="mean".
 _MEAN = 1
@@ -43,7 +43,9 @@ class Term(NamedTuple):
 def number(value: Any) -> Any:
     """A float, unless reading it would wait for a device."""
     if isinstance(value, Tensor):
-        return float(value.item()) if value.is_cpu else value.detach().reshape(())
+        if not value.is_cpu:  # As exact as Python's arithmetic.
+            return value.detach().reshape(()).to(backends.widest_float(value.device))
+        value = value.item()
     return float(value)
 
 

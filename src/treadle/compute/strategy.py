@@ -1,6 +1,7 @@
 """Where and how the model runs: its device, sharding, precision, compiling and reduction."""
 
 import contextlib
+import logging
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -20,6 +21,7 @@ from treadle.errors import ConfigError
 from treadle.system import backends, devices, torch_private
 from treadle.system.snapshot import Snapshot
 
+log = logging.getLogger(__name__)
 Step = Callable[[Any], Any]
 
 
@@ -45,7 +47,20 @@ class Strategy:
         #: Whether the device's work is queued, so that the host can go on meanwhile.
         self.queues = backends.is_accelerator(device)
         #: Moves a batch to the device.
-        self.place = Transfer(device, config.channels_last)
+        self.place = Transfer(device, config.channels_last, config.keep_on_cpu)
+        #: The run's `cuda_graphs.Recorder`, if it records its steps.
+        self.records: Any = None
+        #: The modules that stay on the CPU.
+        self.kept = devices.kept_modules(roots, config.keep_on_cpu)
+        trains_there = any(p.requires_grad for one in self.kept for p in one.parameters())
+        if (
+            self.queues
+            and world.size > 1
+            and (trains_there or (config.strategy == "fsdp" and self.kept))
+        ):
+            raise ConfigError(
+                "on several ranks, keep_on_cpu takes only frozen modules, and none under fsdp."
+            )
 
         # A model to be sharded may not fit the device whole: FSDP moves it block by block.
         shards = config.strategy == "fsdp" and world.size > 1
@@ -95,7 +110,7 @@ class Strategy:
                 )
             nn.SyncBatchNorm.convert_sync_batchnorm(root)
         if move:
-            devices.move(root, self.device)
+            devices.move(root, self.device, self.kept)
         if self.config.channels_last:
             for param in root.parameters():
                 if param.ndim == 4 and not param.is_complex():
@@ -103,6 +118,8 @@ class Strategy:
 
     def _shard(self, parallelize: Any) -> Any:
         if not backends.torch_is_at_least(2, 13):
+            if self.world.size == 1:
+                return None
             raise ConfigError(f"strategy: fsdp needs torch 2.13 or later, not {torch.__version__}.")
         from treadle.distributed import fsdp  # Slow to import.
 
@@ -113,6 +130,15 @@ class Strategy:
         return fsdp.shard(
             self._model, options, self.world, self.device, self._wire_dtype, parallelize
         )
+
+    def start_recording(self) -> None:
+        if backends.lookup(self.device, "CUDAGraph") and not self.sharded:
+            from treadle.system.cuda_graphs import Recorder
+
+            self.records = Recorder(self.device)
+        elif self.world.is_main:
+            cause = "the model is sharded" if self.sharded else f"the device is {self.device}"
+            log.warning("cuda_graph is ignored, since %s.", cause)
 
     def make_reducer(self, suits_ddp: bool) -> Reducer:
         """`suits_ddp` says that a step is one dense backward over the model."""
@@ -126,7 +152,8 @@ class Strategy:
         wanted &= not has_complex or backends.torch_is_at_least(2, 13)
         # SyncBatchNorm communicates in backward too. A parameter that only some ranks use would
         # put DDP's buckets before that on some ranks, and after it on others.
-        # A compiled step gives all its gradients at once, and past DDP's hooks.
+        # A compiled or recorded step gives all its gradients at once, and past DDP's hooks.
+        wanted &= not self.records
         if wanted and not self.modules.synced_norms and config.compile != "step":
             return DDP(self.world, self.modules.parameters)
         return AllReduce(self.world, self._wire_dtype)

@@ -185,9 +185,11 @@ class TrainConfig:
     distributed: DistributedConfig = option(DistributedConfig, defines_run=False)
 
     compile: Literal["step"] | bool = option(False, defines_run=False)
+    cuda_graph: bool = option(False, defines_run=False)
+    keep_on_cpu: list[str] = option(list, defines_run=False)
     channels_last: bool = option(False, defines_run=False)
     matmul_precision: Literal["highest", "high", "medium"] | None = None
-    deterministic: bool = option(False, defines_run=False)
+    deterministic: Literal["warn"] | bool = option(False, defines_run=False)
 
     loggers: list[LoggerChoice] = option(
         lambda: ["tensorboard", "jsonl"], local=True, defines_run=False

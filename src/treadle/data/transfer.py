@@ -1,6 +1,7 @@
 """Moves batches to the device, without waiting for the work that is queued there."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,21 +9,26 @@ from torch import Tensor
 
 from treadle.data.batches import moves_itself
 from treadle.system import backends
-from treadle.system.trees import leaves, map_leaves, map_tensors, shallow_copy
+from treadle.system.trees import children_of, leaves, map_leaves, map_tensors, rebuild, shallow_copy
 
+SMALL_BYTES = 2**19
 _NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
 class Transfer:
     """Gives a batch on the device, in containers of its own, which a step is free to change.
 
-    Where the device has streams, tensors are copied on one of their own, beside the computation.
+    Where the device has streams, large tensors are copied on their own, beside the computation.
     """
 
-    def __init__(self, device: torch.device, channels_last: bool = False) -> None:
+    def __init__(
+        self, device: torch.device, channels_last: bool = False, kept: Sequence[str] = ()
+    ) -> None:
         self._device, self._channels_last = device, channels_last
+        self._kept = [path for path in kept if path.startswith("batch.")]
+        self._staged: list[Tensor] = []
         self._pins = backends.has_pinning(device)
-        self._stream = backends.call(device, "Stream", device) if self._pins else None
+        self._stream: Any = backends.call(device, "Stream", device) if self._pins else None
         # MPS may read the source after it has been freed.
         self._non_blocking = backends.is_accelerator(device) and device.type != "mps"
         self._dtypes = {} if backends.has_float64(device) else _NARROWER
@@ -32,26 +38,31 @@ class Transfer:
             there = [type(item) is Tensor and item.device == self._device for item in batch]
             if all(there):  # The usual batch on the CPU, without the cost of walking a tree.
                 return batch.copy()
-        if self._stream is not None:
-            batch = self._copy_on_own_stream(batch)
-        return map_leaves(self._place, batch, moves_itself)
+        placed = self._around_kept(batch, "batch")
+        if self._staged:  # Their memory is free for the next upload once it has been read.
+            self._stream.wait_stream(backends.call(self._device, "current_stream", self._device))
+            self._staged.clear()
+        return placed
 
-    def _copy_on_own_stream(self, batch: Any) -> Any:
-        copies: list[Tensor] = []
-
-        def copy(leaf: Any) -> Any:
-            if not _is_pinnable(leaf):
-                return leaf
-            copies.append(self._move(_pinned(leaf)))
-            return copies[-1]
-
+    def _upload(self, tensor: Tensor) -> Tensor:
+        if tensor.nbytes < SMALL_BYTES:  # Switching streams would take longer than the copy.
+            return self._move(_pinned(tensor))
         with backends.call(self._device, "stream", self._stream):
-            batch = map_leaves(copy, batch, moves_itself)
+            staged = self._move(_pinned(tensor))
+        # The step gets memory of its own stream. `record_stream` would save this copy, but it
+        # makes freeing a tensor abort the process once a kernel has failed.
         computing = backends.call(self._device, "current_stream", self._device)
         computing.wait_stream(self._stream)
-        for tensor in copies:  # Or the next copy could reuse its memory while a step reads it.
-            tensor.record_stream(computing)
-        return batch
+        self._staged.append(staged)
+        return staged.clone()
+
+    def _around_kept(self, node: Any, path: str) -> Any:
+        if path in self._kept:
+            return node
+        holds_one = any(kept.startswith(f"{path}.") for kept in self._kept)
+        if not holds_one or (children := children_of(node)) is None:
+            return map_leaves(self._place, node, moves_itself)
+        return rebuild(node, {k: self._around_kept(x, f"{path}.{k}") for k, x in children.items()})
 
     def _move(self, tensor: Tensor) -> Tensor:
         if tensor.dtype in self._dtypes:
@@ -61,7 +72,7 @@ class Transfer:
     def _place(self, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return self._place_object(leaf) if moves_itself(leaf) else leaf
-        leaf = self._move(leaf)
+        leaf = self._upload(leaf) if self._pins and _is_pinnable(leaf) else self._move(leaf)
         if self._channels_last and leaf.ndim == 4 and leaf.is_floating_point():
             return leaf.to(memory_format=torch.channels_last)
         return leaf
@@ -82,8 +93,14 @@ def _is_pinnable(leaf: Any) -> bool:
 
 
 def _pinned(tensor: Tensor) -> Tensor:
-    # Pinning refuses an expanded tensor.
-    return tensor if tensor.is_pinned() else tensor.contiguous().pin_memory()
+    if tensor.is_pinned():
+        return tensor
+    # Pinning refuses a tensor that overlaps itself, as an expanded one does.
+    is_dense = (
+        tensor.is_contiguous()
+        or tensor.stride() == torch.empty_like(tensor, device="meta").stride()
+    )
+    return (tensor if is_dense else tensor.contiguous()).pin_memory()
 
 
 def _can_queue(node: Any) -> bool:

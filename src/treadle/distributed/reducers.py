@@ -14,7 +14,7 @@ from treadle.distributed import packing
 from treadle.distributed.collectives import as_real, buckets
 from treadle.distributed.watchdog import waiting
 from treadle.distributed.world import World, is_counted
-from treadle.system import backends, torch_private
+from treadle.system import backends, devices, torch_private
 from treadle.system.torch_private import is_sharded, local
 
 #: Each micro-batch's mean loss, still on the device, with its weight.
@@ -106,7 +106,8 @@ class Reducer:
         """Sum the gradients and the numbers over the ranks, without waiting for the device."""
         norms = _norms([param.grad for param in params])
         device = params[0].device
-        if not params[0].is_cpu and backends.is_accelerator(device):
+        device = norms[0].device if norms else device
+        if device.type != "cpu" and backends.is_accelerator(device):
             total, norm = _weighted(losses, device), _joint(norms, device)
             return Totals.of(tally, _total_weight(losses), total, norm, scale, tally["summed"])
         # Python's arithmetic is quicker, where there is nothing to wait for.
@@ -134,14 +135,14 @@ def _norms(grads: Sequence[Tensor | None]) -> list[Tensor]:
     dense = [g.coalesce().values() if g.is_sparse else g for g in grads if g is not None]
     # A complex norm takes each element's modulus first, which is many times slower.
     real = [as_real(g.resolve_conj()) if g.is_complex() else g for g in dense]
-    return torch_private.norms(real)
+    return devices.together(torch_private.norms(real))
 
 
 def _read(scalars: list[Tensor]) -> list[float]:
     """The meta device has no values, and gives zeros."""
     if not scalars or scalars[0].is_meta:
         return [0.0] * len(scalars)
-    return torch.stack(scalars).tolist()
+    return torch.stack(devices.together(scalars)).tolist()
 
 
 def _weighted(losses: Losses, device: torch.device) -> Tensor:

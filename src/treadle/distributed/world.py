@@ -4,6 +4,7 @@ import atexit
 import datetime
 import functools
 import os
+import platform
 import sys
 import time
 import uuid
@@ -16,7 +17,7 @@ import torch.distributed as dist
 from treadle.distributed import slurm
 from treadle.distributed.watchdog import waiting
 from treadle.errors import ConfigError, TreadleError, annotate, left_state_whole, listing
-from treadle.system import backends
+from treadle.system import backends, devices
 from treadle.system.signals import Interrupted
 
 T = TypeVar("T")
@@ -233,7 +234,14 @@ def _start_group(device: torch.device, timeout: datetime.timedelta) -> None:
     with waiting:
         store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
         store = dist.PrefixStore(_fresh_prefix(store, rank, size, timeout), store)
+        if backend != "gloo" and _shares_devices(store, rank, size, devices.identity(device)):
+            backend = "gloo"  # NCCL refuses that.
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+
+
+def _shares_devices(store: Any, rank: int, size: int, identity: str | None) -> bool:
+    store.set(f"device/{rank}", f"{platform.node()}/{identity or uuid.uuid4()}")
+    return len({bytes(store.get(f"device/{other}")) for other in range(size)}) < size
 
 
 def backend_for(device: torch.device) -> str:

@@ -174,6 +174,8 @@ def build_run(
     one_backward = len(phases) == 1 and not phases[0].has_closure
     own_backward = task.backward if overrides(task, "backward") else None
     suits_ddp = one_backward and not own_backward and not has_sparse_gradients(task.model)
+    if config.cuda_graph:
+        strategy.start_recording()
     reducer = strategy.make_reducer(suits_ddp)
     reducer.own_backward = own_backward
     stack.callback(reducer.close)
@@ -199,10 +201,7 @@ def build_run(
             flags=control.flags,
             has_old_defaults=link.has_old_defaults,
         )
-        update = compose(
-            context, task.train_step, hook, state=state, scheduled=task.scheduled, ema=ema
-        )
-        runners.append(PhaseRunner(context, update, state))
+        runners.append(PhaseRunner(context, compose(context, task, hook, ema), state))
 
     upkeep = Upkeep(task, strategy, hooks, runners, schedules, length)
     twice = any(phase.double_backward for phase in phases)

@@ -113,10 +113,12 @@ class Checkpointer:
         self.contents.trained.note_initial()
         self._check_savable()
 
-    def _check_savable(self) -> None:
+    def _check_savable(self, reserves: bool = False) -> None:
         """Of the parts that come from the user's objects, which may hold anything."""
-        parts = self._run.user.parts() | self._run.loop_parts().only(["optimizers"])
-        self._world.jointly(lambda: Staging().take(parts.state_dict(), copy=False))
+        parts = self._run.user.parts() | self._run.loop_parts().only({"optimizers", "ema"})
+        check: Any = functools.partial(Staging().take, copy=False)
+        check = self.store.staging.reserve if reserves and self._world.is_main else check
+        self._world.jointly(lambda: check(parts.state_dict()))
 
     def save_if_due(self) -> bool:
         """Returns whether one was due."""
@@ -124,7 +126,7 @@ class Checkpointer:
         if control.save_failed:
             self.store.wait()
         if control.steps_taken == 1 and self._config.keep_last:
-            self._check_savable()  # Much state appears only with the first update.
+            self._check_savable(reserves=True)  # Much state appears only with the first update.
         if control.save_requested or control.keep.due():
             wanted = True
         elif control.save.last_step == step:

@@ -75,6 +75,7 @@ class Predictions:
         def keep(leaf: Any) -> Any:
             if isinstance(leaf, Tensor):
                 leaf = leaf.detach().cpu()
+                leaf = leaf.float() if leaf.dtype is torch.bfloat16 else leaf  # NumPy has no such.
             if (data := _bytes_of(leaf)) is None:
                 return batches.clone(leaf)
             block = self._blocks[place := _Place(self._world.rank, next(leaves), leaf.dtype)]

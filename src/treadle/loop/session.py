@@ -173,7 +173,7 @@ class Session:
         config, reader, place = (
             self.task.config,
             self.open_train_reader(),
-            Transfer(self.task.device),
+            Transfer(self.task.device, kept=self.task.config.keep_on_cpu),
         )
         share, steps = opening.deal(config, reader, self.task.world.data), config.steps_per_epoch
         count = steps and steps * (config.accumulate if share is None else share)

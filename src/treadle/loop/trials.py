@@ -79,7 +79,8 @@ def benchmark(run: Run, steps: int, warmup: int) -> dict[str, float]:
     device, world, state = run.strategy.device, run.strategy.world, run.state
 
     def clock() -> float:
-        devices.synchronize(device)
+        if not (run.strategy.records and run.strategy.records.is_recording):
+            devices.synchronize(device)
         return time.perf_counter()
 
     def timed(count: int) -> float:
@@ -90,12 +91,22 @@ def benchmark(run: Run, steps: int, warmup: int) -> dict[str, float]:
 
     spent = dict.fromkeys(("data", "forward", "backward", "update"), 0.0)
 
+    #: How long the device went on after the host had queued a forward or a backward.
+    behind: list[float] = []
+
     @contextlib.contextmanager
     def timing(stage: str) -> Iterator[None]:
+        arrived = time.perf_counter()
         began, nested = clock(), sum(spent.values())
+        if stage == "backward":
+            behind.append(began - arrived)
         yield
+        queued = time.perf_counter()
         nested = sum(spent.values()) - nested  # The next window is loaded within the update.
-        spent[stage if stage in spent else "update"] += clock() - began - nested
+        ended = clock()
+        spent[stage if stage in spent else "update"] += ended - began - nested
+        if stage in ("forward", "backward"):
+            behind.append(ended - queued)
 
     timed(warmup)
     backends.call(device, "reset_peak_memory_stats", device)
@@ -113,6 +124,12 @@ def benchmark(run: Run, steps: int, warmup: int) -> dict[str, float]:
         metrics["projected_seconds"] = total_steps * seconds / steps
     if world.is_main:
         log.info("%s", "  ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
+        waits = run.strategy.queues and sum(behind) < 0.2 * (spent["forward"] + spent["backward"])
+        if waits and backends.lookup(device, "CUDAGraph") and not run.task.config.cuda_graph:
+            log.warning(
+                "The device waits for the host: it finishes each kernel before Python has queued "
+                "the next. Try cuda_graph: true."
+            )
     return world.broadcast(metrics)
 
 

@@ -139,9 +139,11 @@ class Weights:
         return module_state(self.module)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        places = Modules({"root": self.module}).buffer_places.values()
+        empty = [place for place in places if getattr(*place, None) is None]
         load_into(self.module, state, self.origin)
-        for owner, name in Modules({"root": self.module}).filled_buffers():
-            if getattr(owner, name).is_cpu:  # It was None, and had nothing to take a device from.
+        for owner, name in empty:  # It had nothing to take a device from.
+            if getattr(owner, name, None) is not None:
                 setattr(owner, name, getattr(owner, name).to(self.device))
 
     def snapshot(self) -> Snapshot:

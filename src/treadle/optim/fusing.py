@@ -30,6 +30,8 @@ def can_fuse(cls: Any, model: nn.Module, params: Sequence[Tensor]) -> bool:
 
 def can_skip_on_device(optimizer: optim.Optimizer) -> bool:
     """Whether its step does nothing if `found_inf` is set."""
+    if len(members := members_of(optimizer)) > 1:
+        return all(map(can_skip_on_device, members))
     cls, params = type(optimizer), parameters_of(optimizer)
     return (
         cls in _FUSED

@@ -153,11 +153,13 @@ class OptimizerAdapter:
 
     def step_unless(self, found_inf: Tensor | None, grad_scale: Tensor | None) -> None:
         """For a fused optimiser, which reads these two as GradScaler would set them."""
-        self.raw.found_inf, self.raw.grad_scale = found_inf, grad_scale
+        for member in self.members:
+            member.found_inf, member.grad_scale = found_inf, grad_scale
         try:
             self.step()
         finally:
-            del self.raw.found_inf, self.raw.grad_scale
+            for member in self.members:
+                del member.found_inf, member.grad_scale
 
     def _follow_layouts(self, *_: Any) -> None:
         """User code may assign a `.data` or `.grad` of another layout, such as a factor of a QR."""

@@ -9,6 +9,7 @@ from treadle.system.snapshot import Snapshot
 
 #: cuBLAS, cuDNN and cuFFT allocate for themselves, and report it with a status that ends so.
 OUT_OF_MEMORY = "_ALLOC_FAILED"
+FAILED = "CUDA error"
 
 
 def deterministic() -> Snapshot:

@@ -4,15 +4,15 @@ import functools
 import gc
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from treadle.errors import ConfigError, TreadleError
-from treadle.system import backends, cuda
+from treadle.errors import ConfigError, TreadleError, suggest
+from treadle.system import backends, cuda, torch_private
 from treadle.system.snapshot import Snapshot
 
 
@@ -56,15 +56,33 @@ def has_meta(module: nn.Module) -> bool:
     return any(tensor.is_meta for tensor in [*module.parameters(), *module.buffers()])
 
 
-def move(module: nn.Module, device: torch.device) -> None:
+def kept_modules(roots: Mapping[str, nn.Module], paths: Sequence[str]) -> set[nn.Module]:
+    """Those that `keep_on_cpu` names, and all within them."""
+    if not (paths := [path for path in paths if not path.startswith("batch.")]):
+        return set()
+    named = {
+        path: module
+        for name, root in roots.items()
+        for path, module in root.named_modules(prefix=name, remove_duplicate=False)
+    }
+    if unknown := [path for path in paths if path not in named]:
+        raise ConfigError(
+            f"keep_on_cpu names '{unknown[0]}', which is neither a module of the trainer nor an "
+            f"entry such as 'batch.lengths'. {suggest(unknown[0], named)}"
+        )
+    return {inner for path in paths for inner in named[path].modules()}
+
+
+def move(module: nn.Module, device: torch.device, kept: Collection[nn.Module] = ()) -> None:
     """In place. On some plug-ins `to` makes new parameters, which no optimiser would know."""
-    if device.type != "meta" and has_meta(module):
+    if module in kept or (device.type != "meta" and has_meta(module)):
         return  # It has no values yet, and gets its memory when it is filled.
     swaps = torch.__future__.get_swap_module_params_on_conversion()
     with Snapshot().on_restore(torch.__future__.set_swap_module_params_on_conversion, swaps):
         if backends.is_accelerator(device) and not backends.takes_over_tensors(device):
             torch.__future__.set_swap_module_params_on_conversion(True)
-        module.to(device)
+        with torch_private.without_children(module, kept):
+            module.to(device)
 
 
 def identity(device: torch.device) -> str | None:
@@ -83,6 +101,14 @@ def read(scalars: Sequence[Tensor | float]) -> list[float]:
     return [next(fetched) if isinstance(x, Tensor) and not x.is_cpu else float(x) for x in scalars]
 
 
+def together(scalars: list[Tensor]) -> list[Tensor]:
+    """On one device, though some come from a module that is kept on the CPU."""
+    if not scalars or len({x.is_cpu for x in scalars}) == 1:
+        return scalars
+    device = next(x.device for x in scalars if not x.is_cpu)
+    return [x.to(device) for x in scalars]
+
+
 def synchronize(device: torch.device) -> None:
     own = backends.call(device, "current_device") in (None, device.index)
     backends.call(device, "synchronize", *[] if own else [device])  # MPS's takes no argument.
@@ -97,6 +123,15 @@ class UnrecoverableMemoryError(TreadleError, torch.OutOfMemoryError):
             "cannot be sliced. Use smaller inputs or a smaller model, precision: bf16, or "
             "strategy: fsdp."
         )
+
+
+def has_failed(error: BaseException) -> bool:
+    """Whether a kernel has, after which the device takes no more work."""
+    return (
+        isinstance(error, RuntimeError)
+        and cuda.FAILED in str(error)
+        and not is_out_of_memory(error)
+    )
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -146,10 +181,10 @@ def peak_process_memory_mb() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
 
 
-def switched(matmul_precision: str | None, deterministic: bool, strict: bool = True) -> Snapshot:
+def switched(matmul_precision: str | None, deterministic: bool | str) -> Snapshot:
     """Set torch's global switches. Restoring the snapshot sets them back.
 
-    Unless `strict`, an operation that has no deterministic kernel only warns.
+    With "warn", an operation that has no deterministic kernel only warns.
     """
     before = Snapshot()
     if matmul_precision is not None:
@@ -159,5 +194,5 @@ def switched(matmul_precision: str | None, deterministic: bool, strict: bool = T
         set_back = functools.partial(torch.use_deterministic_algorithms, warn_only=warn_only)
         before.on_restore(set_back, torch.are_deterministic_algorithms_enabled())
         before.on_restore(cuda.deterministic().restore)
-        torch.use_deterministic_algorithms(True, warn_only=not strict)
+        torch.use_deterministic_algorithms(True, warn_only=deterministic == "warn")
     return before

@@ -9,15 +9,18 @@ import importlib
 import itertools
 import re
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn, optim
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _OPTIMIZER_MODULE: Any = importlib.import_module("torch.optim.optimizer")
+DispatchMode = TorchDispatchMode
 _COMPILED = itertools.count()
+_BOOKS = re.compile("_.*(state_dict_.*hooks|hooks_with_kwargs|hooks_always_called|buffers_set)")
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
@@ -58,6 +61,13 @@ def version(tensor: Tensor) -> tuple[int, int] | None:
         return id(tensor), tensor._version
     except (AttributeError, RuntimeError):  # An inference tensor has none.
         return None
+
+
+def address(tensor: Any) -> tuple[Any, ...]:
+    """What a recorded kernel takes for granted of a tensor, whatever its values."""
+    place = tensor.data_ptr() if tensor.layout is torch.strided else id(tensor)
+    hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return place, tensor.requires_grad, [len(own) for own in hooks if own] if any(hooks) else None
 
 
 # Sharded tensors, told by attribute because importing DTensor takes half a second
@@ -204,8 +214,33 @@ def transient_buffers(attributes: Mapping[str, Any]) -> list[tuple[str, Any]]:
     return [(name, attributes["_buffers"].get(name)) for name in names]
 
 
+@contextlib.contextmanager
+def without_children(root: nn.Module, hidden: Collection[nn.Module]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for module in list(root.modules()) if hidden else ():
+            for name in [name for name, child in module._modules.items() if child in hidden]:
+                stack.callback(module._modules.__setitem__, name, module._modules[name])
+                module._modules[name] = None
+        yield
+
+
 def forward_pre_hooks(module: Any) -> list[Any]:
     return list(getattr(module, "_forward_pre_hooks", {}).values())
+
+
+def global_hooks() -> list[Any]:
+    """The dicts of those that apply to every module."""
+    return [x for name, x in vars(nn.modules.module).items() if re.match("_global_.*hooks$", name)]
+
+
+def unread_by_forward(module: nn.Module) -> set[str]:
+    """Its books on saving and hooks, and the weights that a hook of torch's computes each time."""
+    own = vars(module)
+    books = {name for name in own if _BOOKS.fullmatch(name)}
+    if not forward_pre_hooks(module):
+        return books
+    sources = dict(module.named_parameters(recurse=False))
+    return books | {name for name in own if f"{name}_orig" in sources or f"{name}_g" in sources}
 
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
@@ -319,12 +354,6 @@ def why_recompiled(function: Any) -> str | None:
         reason = torch._dynamo.utils.guard_failures[function.__code__][-1]
         return re.sub(r"^\S+: |\S*__self__\.|\s*#.*", "", reason.splitlines()[0])
     return None
-
-
-def mark_static(tensors: Iterable[Tensor]) -> None:
-    for tensor in tensors:
-        if not hasattr(tensor, "_dynamo_static_input_type"):
-            torch._dynamo.mark_static_address(tensor)
 
 
 # Data loaders

@@ -190,17 +190,17 @@ class GANTrainer(Trainer):
         _refuse_replaced_networks(self)
         if self.state.phase == "discriminator":
             return self.__discriminator_step(batch)
-        self.__latents = None
         fake = self.generate(batch)
+        latents, self.__latents = self.__latents, None
         with _as_onlooker(self.discriminator) if self.__is_alone() else contextlib.nullcontext():
             scores = self.__scores(fake, batch)
         loss, values = loss_and_terms(self.generator_loss(scores, fake, batch), "generator_loss")
         values["loss"] = loss
         if self.__path_length_due():
-            if self.__latents is None:
+            if latents is None:
                 raise ConfigError("path_length needs generate to draw with GANTrainer's latents.")
             penalty = values["path_length"] = self.path_length.penalty(
-                _like(fake, self.real(batch)), self.__latents
+                _like(fake, self.real(batch)), latents
             )
             weight = self.config.path_length * self.config.path_length_every
             values["loss"] = values["loss"] + weight * penalty
@@ -283,10 +283,12 @@ class GANTrainer(Trainer):
             self.log_images(f"{name}/draws", draw(rows // 8), columns=8, value_range=span)
 
     def __watched(self, drawn: Tensor) -> Tensor:
-        self.__latents = drawn if self.__truncation == 1 else drawn * self.__truncation
-        if self.__path_length_due() and not self.__latents.requires_grad:
-            self.__latents = self.__latents.detach().requires_grad_()
-        return self.__latents
+        drawn = drawn if self.__truncation == 1 else drawn * self.__truncation
+        if self.__path_length_due():
+            self.__latents = drawn = (
+                drawn if drawn.requires_grad else drawn.detach().requires_grad_()
+            )
+        return drawn
 
     def __scores(self, samples: Any, batch: Any) -> Any:
         return trees.map_tensors(adversarial.at_least_fp32, self.discriminate(samples, batch))

@@ -22,7 +22,8 @@ from treadle.update.formulas import wide, write
 from treadle.update.graphs import CannotCompileError, Graph
 from treadle.update.guard import NO_LOSS, clip_factor, is_good
 from treadle.update.outputs import read_output
-from treadle.update.pieces import Apply, Logs, Outcome, Pending
+from treadle.update.pieces import Apply, Backprop, Logs, Outcome, Pending, Result
+from treadle.update.recording import live
 from treadle.update.update import Accumulate, Eager, Update
 from treadle.values import LikeLoss, Mean, Sum
 
@@ -46,7 +47,7 @@ class Compiled:
     def __init__(self, eager: Eager, scheduled: dict[str, Any]) -> None:
         self.context, self._eager, self._scheduled = eager.context, eager, scheduled
         self.counter = eager.counter
-        self._graph = Graph(self.gradient, self.context.strategy.device, captures=False)
+        self._graph = Graph(self.gradient)
         self.is_eager = self._has_warned = False
         self.params: list[Tensor] = []
         if cause := self._obstacle():
@@ -81,10 +82,10 @@ class Compiled:
         if not self.is_eager and torch_private.has_gradient_hooks(params):
             self.fall_back("a parameter has a gradient hook")
 
-    def __call__(self, micro_batch: MicroBatch, split: Split) -> tuple[Tensor | None, Any, Logs]:
-        found = self.run(self._graph, micro_batch, split, [], not split.is_whole)
+    def __call__(self, micro_batch: MicroBatch, split: Split, batch: Any) -> Result:
+        found = self.run(self._graph, micro_batch, split, batch, [], not split.is_whole)
         if found is None:
-            return self._eager(micro_batch, split)
+            return self._eager(micro_batch, split, batch)
         loss, grads, counted, names, values = found
         for param, grad in zip(self.params, grads, strict=False):
             if grad is not None and param.grad is None:  # It may share memory with another.
@@ -114,7 +115,13 @@ class Compiled:
         return self.context.weighted(logged, micro_batch, weight)
 
     def run(
-        self, graph: Graph, micro_batch: MicroBatch, split: Split, more: list[float], *others: Any
+        self,
+        graph: Graph,
+        micro_batch: MicroBatch,
+        split: Split,
+        batch: Any,
+        more: list[float],
+        *others: Any,
     ) -> Any:
         """The graph's result. None if it cannot be used, and then nothing has run."""
         if self.is_eager or self.counter.inspection or not micro_batch.weight:
@@ -122,7 +129,6 @@ class Compiled:
         terms, scheduled = micro_batch.terms, dict(self._scheduled)
         names = terms and (tuple(terms.shares), terms.counted, terms.even)
         numbers = [micro_batch.weight, split.scale(), *(terms.shares.values() if terms else ())]
-        batch = self.context.feeder.place(micro_batch.batch)
         samples = micro_batch.samples if micro_batch.is_guess else None
         try:
             if scheduled:
@@ -138,6 +144,8 @@ class Compiled:
 
     def _tensor(self, numbers: list[float]) -> Any:
         strategy = self.context.strategy
+        if strategy.records and (recorded := live.stack(numbers)) is not None:
+            return recorded
         tensor = torch.frombuffer(array("d", numbers), dtype=torch.float64)  # The quickest way.
         return strategy.place(tensor) if strategy.queues else tensor
 
@@ -186,13 +194,21 @@ class WholeStep:
     """
 
     def __init__(
-        self, backprop: Compiled, apply: Apply, state: State, ema: Ema | None, has_hook: bool
+        self,
+        backprop: Compiled,
+        each_pass: Backprop,
+        apply: Apply,
+        state: State,
+        ema: Ema | None,
+        has_hook: bool,
     ) -> None:
+        """`each_pass` is `backprop`, or what records it."""
+        self._each_pass = each_pass
         self.context = context = backprop.context
         self._backprop, self._state, self._ema, self._has_hook = backprop, state, ema, has_hook
         self._ordinary = Update(context, Accumulate(context, self._pass, backprop.counter), apply)
         self.apply = apply
-        self._graph = Graph(self._whole_update, context.strategy.device, captures=True)
+        self._graph = Graph(self._whole_update)
         self._dtype = backends.widest_float(context.strategy.device)
 
     def __call__(self, window: Window) -> Pending:
@@ -220,12 +236,12 @@ class WholeStep:
             ema.has_moved = True
         return Pending(terms, lambda: outcome)
 
-    def _pass(self, micro_batch: MicroBatch, split: Split) -> tuple[Tensor | None, Any, Logs]:
+    def _pass(self, micro_batch: MicroBatch, split: Split, batch: Any) -> Result:
         # The graph's update divides by weights that are known beforehand.
         is_known = not (split.tally["counted"] or split.tally["summed"])
         can_update = micro_batch.last and is_known and self._can_update()
-        if not (found := can_update and self._run_update(micro_batch, split)):
-            loss, weight, logs = self._backprop(micro_batch, split)
+        if not (found := can_update and self._run_update(micro_batch, split, batch)):
+            loss, weight, logs = self._each_pass(micro_batch, split, batch)
             self._earlier += [] if loss is None else [(loss.detach(), weight)]
             return loss, weight, logs
         results, counted, names, values = found
@@ -247,15 +263,16 @@ class WholeStep:
         return ema if ema and self.context.is_only_phase and ema.follows(params) else None
 
     def _can_update(self) -> bool:
-        # On several ranks, the reduction comes between.
-        if self._backprop.is_eager or self.context.strategy.world.size > 1:
+        # On several ranks the reduction comes between, and a recording ends with the backward.
+        strategy = self.context.strategy
+        if self._backprop.is_eager or strategy.world.size > 1 or strategy.records:
             return False
         cause = "before_update must see the gradient" if self._has_hook else None
         if cause := cause or formulas.obstacle(self.context.optimizer.raw):
             self._backprop.warn("has only its forward and backward compiled", cause)
         return cause is None
 
-    def _run_update(self, last: MicroBatch, split: Split) -> Any:
+    def _run_update(self, last: MicroBatch, split: Split, batch: Any) -> Any:
         context, raw, weight = self.context, self.context.optimizer.raw, self._weight(last)
         averages, pull, state = [], 0.0, self._state
         if ema := self._ema_in_graph():
@@ -264,13 +281,10 @@ class WholeStep:
         numbers = [weight, 1 / (weight * split.scale()), context.guard.largest_good_norm(), pull]
         numbers += [x for group in raw.param_groups for x in formulas.settings(group)]
         slots = _slots(raw)
-        if context.strategy.queues:
-            self._graph.hold_still([x for *_, own in slots for x in own.values()])
-            self._graph.hold_still([entry.average for entry in averages])
         weighted = [loss.to(self._dtype) * own for loss, own in self._earlier]
         earlier = sum(weighted[1:], weighted[0]) if weighted else None
         others = slots, averages, context.buffers.watched(), earlier
-        return self._backprop.run(self._graph, last, split, numbers, *others)
+        return self._backprop.run(self._graph, last, split, batch, numbers, *others)
 
     # What is compiled
 
@@ -312,12 +326,12 @@ class WholeStep:
                 own = settings[5 * index : 5 * index + 5]
                 formulas.apply(group, own, param, grad * unscale, state, good)
             for average, module, key, is_averaged, _ in averages:
-                live, moves = getattr(module, key), good & (pull > 0)
+                now, moves = getattr(module, key), good & (pull > 0)
                 if is_averaged:
-                    moved = wide(average) + pull * (wide(live) - wide(average))
-                    write(average, torch.where(pull == 1, wide(live), moved), moves)
+                    moved = wide(average) + pull * (wide(now) - wide(average))
+                    write(average, torch.where(pull == 1, wide(now), moved), moves)
                 else:
-                    average.copy_(torch.where(moves, live, average))
+                    average.copy_(torch.where(moves, now, average))
             return torch.stack([loss, norm, *values]), counted, names, []
 
 

@@ -1,42 +1,41 @@
 """Picks the pieces of a phase's update. Those that a plain run lacks are imported when used."""
 
 from collections.abc import Callable
-from typing import Any
 
 from treadle.data.source import Window
 from treadle.optim.ema import Ema
 from treadle.optim.fusing import can_skip_on_device
-from treadle.state import State
 from treadle.system import backends
 from treadle.update.counting import Counter
-from treadle.update.pieces import Apply, Gradient, Pending, PhaseContext
+from treadle.update.pieces import Apply, Backprop, Gradient, Owner, Pending, PhaseContext
 from treadle.update.update import Accumulate, Eager, OnHost, Update
 
 
 def compose(
-    context: PhaseContext,
-    train_step: Callable[[Any], Any],
-    before_update: Callable[[], None] | None,
-    *,
-    state: State,
-    scheduled: dict[str, Any],
-    ema: Ema | None,
+    context: PhaseContext, owner: Owner, before_update: Callable[[], None] | None, ema: Ema | None
 ) -> Callable[[Window], Pending]:
-    """The last three are for a compiled step, whose graph reads or moves them."""
-    eager = Eager(context, context.strategy.wrap(train_step), Counter(context))
-    gradient = _gradient(context, eager)
-    apply = _apply(context, gradient, before_update)
+    """A compiled step's graph moves the `ema` too."""
+    eager = Eager(context, context.strategy.wrap(owner.train_step), Counter(context))
+
+    def recorded(inner: Backprop) -> Backprop:
+        if not context.strategy.records:
+            return inner
+        from treadle.update.recording.backprop import Recorded
+
+        return Recorded(context, inner, eager.counter, owner, before_update is not None)
+
     if context.config.compile == "step":
-        from treadle.update import compiled
+        from treadle.update.compiled import Compiled, WholeStep
 
-        backprop = compiled.Compiled(eager, scheduled)
-        if not backprop.is_eager:
-            return compiled.WholeStep(backprop, apply, state, ema, before_update is not None)
-    return Update(context, gradient, apply)
+        if not (own := Compiled(eager, owner.scheduled)).is_eager:
+            apply = _apply(context, _gradient(context, eager, eager.counter), before_update)
+            return WholeStep(own, recorded(own), apply, owner.state, ema, before_update is not None)
+    gradient = _gradient(context, recorded(eager), eager.counter)
+    return Update(context, gradient, _apply(context, gradient, before_update))
 
 
-def _gradient(context: PhaseContext, eager: Eager) -> Gradient:
-    gradient: Gradient = Accumulate(context, eager, eager.counter)
+def _gradient(context: PhaseContext, backprop: Backprop, counter: Counter) -> Gradient:
+    gradient: Gradient = Accumulate(context, backprop, counter)
     if context.phase.joint_loss is not None:
         from treadle.update.gradient_cache import CacheEmbeddings
 
@@ -58,7 +57,7 @@ def _apply(
         return WithClosure(on_host, gradient)
     # A hook may change the gradient, and must not see a bad one.
     can_judge = strategy.queues and backends.has_float64(strategy.device) and not before_update
-    if can_judge and can_skip_on_device(context.optimizer.raw):
+    if can_judge and not strategy.kept and can_skip_on_device(context.optimizer.raw):
         from treadle.update.on_device import OnDevice
 
         return OnDevice(context)

@@ -1,11 +1,9 @@
 """A function that is compiled as one graph, or else says why it cannot be."""
 
 import re
-from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from treadle.system import torch_private
 
@@ -19,15 +17,11 @@ class CannotCompileError(Exception):
 
 
 class Graph:
-    """Each shape has its own graph, so which one runs does not depend on what ran before.
+    """Each shape has its own graph, so which one runs does not depend on what ran before."""
 
-    With `captures`, it runs as a CUDA graph where torch finds that possible.
-    """
-
-    def __init__(self, method: Any, device: torch.device, captures: bool) -> None:
+    def __init__(self, method: Any) -> None:
         self._method = method
         self._compiled: Any = None
-        self._captures = captures and device.type == "cuda"
         self._calls = 0
         #: The calls that have needed a new graph.
         self._compiled_at: set[int] = set()
@@ -38,8 +32,6 @@ class Graph:
             options: Any = {"fullgraph": True, "dynamic": False, "backend": self._compile}
             self._compiled = torch.compile(self._function, **options)
         self._calls += 1
-        if self._captures:
-            torch.compiler.cudagraph_mark_step_begin()
         try:
             return self._compiled(self._method.__self__, *arguments)
         except Exception as error:
@@ -47,18 +39,13 @@ class Graph:
                 raise
             raise CannotCompileError(_cause(error)) from None
 
-    def hold_still(self, tensors: Iterable[Tensor]) -> None:
-        """A CUDA graph may write only to those inputs that are promised to stay where they are."""
-        if self._captures:
-            torch_private.mark_static(tensors)
-
     def _compile(self, graph: Any, inputs: list[Any]) -> Any:
         self._compiled_at.add(self._calls)
         if len(self._compiled_at) > MOST_GRAPHS:
             change = torch_private.why_recompiled(self._function) or "something that it reads"
             raise CannotCompileError(f"it keeps recompiling, for a change in {change}")
         # Torch's own random operations draw what an eager step would.
-        options = {"fallback_random": True, "triton.cudagraphs": self._captures}
+        options = {"fallback_random": True, "triton.cudagraphs": False}
         return torch_private.inductor(graph, inputs, options)
 
 

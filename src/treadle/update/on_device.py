@@ -32,7 +32,7 @@ class OnDevice:
     ) -> Callable[[], Outcome]:
         context, buffers = self.context, self.context.buffers
         # Only the host can leave out a gradient that no rank has, or keep hooks from running.
-        if totals.unused or torch_private.has_step_hooks(context.optimizer.raw):
+        if totals.unused or any(map(torch_private.has_step_hooks, context.optimizer.members)):
             outcome = self._read(totals)
             if outcome.skip_reason is None:
                 context.seeds.seed_alike()

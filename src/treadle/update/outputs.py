@@ -54,8 +54,8 @@ def _sum_of_terms(output: Any, terms: TermShares, log: Log) -> Any:
     for name in terms.counted:
         term = _as_scalar(output[name])
         share = 1 if type(term) is Sum else terms.shares[name]
-        parts.append(getattr(term, "value", term) * (share * factors.get(name, 1)))
-    return _as_scalar(sum(parts[1:], parts[0]) / terms.weight)
+        parts.append(getattr(term, "value", term) * (share * factors.get(name, 1) / terms.weight))
+    return _as_scalar(sum(parts[1:], parts[0]))
 
 
 def _as_scalar(loss: Any) -> Any:

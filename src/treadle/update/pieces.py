@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -15,6 +15,7 @@ from treadle.distributed.reducers import Reducer, Tally, Totals
 from treadle.optim.optimizers import OptimizerAdapter
 from treadle.optim.phase import Phase
 from treadle.reporting.metrics import MetricLogger
+from treadle.state import State
 from treadle.system.seeding import PhaseSeeds
 from treadle.update.guard import Guard
 from treadle.values import LikeLoss
@@ -22,6 +23,15 @@ from treadle.values import LikeLoss
 #: Values to log, each with its name, its weight, and whether that is in samples. If not, it is a
 #: part of the loss's weight.
 Logs = list[tuple[str, Any, Any, bool]]
+
+
+class Owner(Protocol):
+    """The trainer, as far as an update knows it."""
+
+    state: State
+    scheduled: Any
+
+    def train_step(self, batch: Any) -> Any: ...
 
 
 class Terms(NamedTuple):
@@ -55,8 +65,10 @@ class Pending(NamedTuple):
     read: Callable[[], Outcome]
 
 
-#: One forward and backward. Returns the mean loss if there is one, what that is over, and the logs.
-Backprop = Callable[[MicroBatch, Split], tuple[Tensor | None, Any, Logs]]
+#: The mean loss if there is one, what that is over, and the logs.
+Result = tuple[Tensor | None, Any, Logs]
+#: One forward and backward. Its last argument is the batch, on the device.
+Backprop = Callable[[MicroBatch, Split, Any], Result]
 #: Fills `.grad` from this rank's share of a window.
 Gradient = Callable[[Window], Terms]
 #: Judges the reduced gradient of some parameters, and then unscales, clips and steps, or does not.

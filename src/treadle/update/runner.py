@@ -1,5 +1,6 @@
 """What surrounds a phase's update: when it is due, what it may change, and what it logs."""
 
+import logging
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -8,9 +9,11 @@ from treadle.config import to_plain
 from treadle.data.source import Window
 from treadle.errors import annotate, listing
 from treadle.state import State
+from treadle.system import devices
 from treadle.system.snapshot import Snapshot
 from treadle.update.pieces import Outcome, Pending, PhaseContext
 
+log = logging.getLogger(__name__)
 #: Refuses the gradient of a parameter that is in no optimiser.
 Unclaimed = Callable[[Any], None]
 
@@ -73,7 +76,11 @@ class PhaseRunner:
     def finish(self, pending: Pending) -> Outcome:
         """On an accelerator, this is the step's one wait for it."""
         terms, read = pending
-        outcome, means, prefix = read(), self.context.metrics.means, self._prefix
+        try:
+            outcome, means, prefix = read(), self.context.metrics.means, self._prefix
+        except RuntimeError as error:  # A kernel's, such as for a label out of range.
+            self._explain(error)
+            raise
         if outcome.tally["with_terms"] and not self.context.has_old_defaults:
             from treadle.update import inspection
 
@@ -114,6 +121,8 @@ class PhaseRunner:
         if indices := [index for loaded in window.loaded for index in loaded.indices or ()]:
             place += f" (dataset indices {listing(indices)})"
         annotate(error, place, state_is_whole=False)
+        if devices.has_failed(error):  # Freeing a tensor may now abort the process.
+            log.error("The device failed %s: %s", place, str(error).splitlines()[0])
 
     def settings(self) -> dict[str, float]:
         """For the log: the latest update's learning rates, and the loss scale."""

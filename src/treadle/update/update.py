@@ -20,10 +20,10 @@ from treadle.update.pieces import (
     Apply,
     Backprop,
     Gradient,
-    Logs,
     Outcome,
     Pending,
     PhaseContext,
+    Result,
     Terms,
 )
 
@@ -86,14 +86,14 @@ class Accumulate:
             self.counter.begin(split)
         for micro_batch in split.micro_batches:
             try:
-                loss, weight, logged = self.backprop(micro_batch, split)
+                batch = context.feeder.place(micro_batch.batch) if micro_batch.weight else None
+                loss, weight, logged = self.backprop(micro_batch, split, batch)
             except (RuntimeError, MemoryError) as error:
                 advise(error, context.config.compile is True)
                 raise
             logs += logged
-            if loss is not None:  # A copy, since a CUDA graph would write the next loss over it.
-                kept = loss.detach().to(strategy.device, copy=strategy.queues)
-                losses.append((kept, weight))
+            if loss is not None:
+                losses.append((loss.detach().to(strategy.device), weight))
         if inspects:
             self.counter.conclude(split)
         scale = split.scale()
@@ -110,7 +110,7 @@ class Eager:
     train_step: Callable[[Any], Any]
     counter: Counter
 
-    def __call__(self, micro_batch: MicroBatch, split: Split) -> tuple[Tensor | None, Any, Logs]:
+    def __call__(self, micro_batch: MicroBatch, split: Split, batch: Any) -> Result:
         context, counter, loss, weight = self.context, self.counter, None, micro_batch.weight
         # The step may call backward or zero_grad for ends of its own, such as an attack.
         params = () if context.strategy.sharded else context.optimizer.params
@@ -121,7 +121,7 @@ class Eager:
             if weight:
                 output = None
                 with counter.watching() if counter.is_watching else _UNWATCHED:
-                    output = self.train_step(context.feeder.place(micro_batch.batch))
+                    output = self.train_step(batch)
                 loss = read_output(output, context.metrics.log, micro_batch.terms)
             else:
                 context.strategy.idle()

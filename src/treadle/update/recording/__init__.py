@@ -1,0 +1,1 @@
+"""`cuda_graph: true`: forward and backward are recorded once, and replayed without Python."""

@@ -1,0 +1,436 @@
+"""`cuda_graph: true` gives an eager run's bits, whether it replays or has to fall back."""
+
+import itertools
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import treadle
+from tests.device.target import DEVICE, NAME, graphs_only, make, on_cpu, simulated_only, start_ranks
+from tests.device.test_promises import OPTIMIZERS, PRECISIONS, Spoilt, normed, two_networks
+from tests.distributed.ranks import run_cases
+from tests.support import Regression, assert_identical, distance, final_state, hook, loader, mlp
+from treadle.system import backends
+from treadle.update.recording import backprop, recording
+
+pytestmark = graphs_only
+FLOAT = torch.float32
+STEPS = 24
+
+
+@pytest.fixture
+def counts(monkeypatch):
+    found = {"replay": 0, "record": 0}
+    for cls, name in ((recording.Recording, "replay"), (recording.Stage, "record")):
+
+        def counted(*arguments, name=name, method=getattr(cls, name)):  # noqa: B008
+            found[name] += 1
+            return method(*arguments)
+
+        monkeypatch.setattr(cls, name, counted)
+    return found
+
+
+def noisy():
+    return mlp(dtype=FLOAT, noisy=True)
+
+
+def outcome(trainer):
+    history = trainer.fit().history
+    timed = ("_second", "_mb", "_share", "seconds", "time", "wait", "left")
+    rows = [{k: x for k, x in row.items() if not any(t in k for t in timed)} for row in history]
+    return {"model": on_cpu(trainer.model), "history": rows}
+
+
+def both(cls=Regression, model=noisy, train=None, callbacks=lambda: (), **options):
+    """Returns the recorded trainer, once it has ended as an eager one does."""
+    options = {"max_steps": STEPS, "log_every": "5 steps", "deterministic": True} | options
+    found = []
+    for cuda_graph in (False, True):
+        data = train() if train else loader(22, dtype=FLOAT, shuffle=True)
+        trainer = make(cls, model(), data, callbacks=callbacks(), cuda_graph=cuda_graph, **options)
+        found.append(outcome(trainer))
+    assert_identical(*found)
+    return trainer
+
+
+def lines(caplog):
+    return [message for message in caplog.messages if message.startswith("cuda_graph")]
+
+
+class Logging(Regression):
+    def train_step(self, batch):
+        self.log("size", batch[0].abs().mean())
+        self.log("step", self.state.step)
+        return {"loss": (loss := super().train_step(batch)), "twice": 2 * loss, "one": 1}
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_recorded_run_has_the_bits_of_an_eager_one(precision, optimizer, counts, caplog):
+    options = {"optimizer": OPTIMIZERS[optimizer], "accumulate": 2, "micro_batch": 2, "ema": True}
+    options |= {"grad_clip": 0.3, "grad_scaler": {"init_scale": 64, "growth_interval": 5}}
+    both(Logging, precision=precision, valid=loader(dtype=FLOAT), **options)
+    assert counts["replay"] > 3 * STEPS and counts["record"] <= 3 and not lines(caplog)
+
+
+def test_control_a_replay_that_ignores_the_scale_differs(monkeypatch):
+    replay = recording.Recording.replay
+
+    def frozen(self, one):
+        one.values = self.trace.inputs
+        return replay(self, one)
+
+    monkeypatch.setattr(recording.Recording, "replay", frozen)
+    with pytest.raises(AssertionError):
+        both(precision="fp16", grad_scaler={"init_scale": 64, "growth_interval": 5})
+
+
+def test_replay_runs_no_python_and_waits_once():
+    calls, waits = [], []
+
+    class Counting(Regression):
+        def train_step(self, batch):
+            calls.append(None)
+            return super().train_step(batch)
+
+    from tests.device.simulated import machine
+
+    note = hook(on_step_end=lambda trainer: waits.append(machine.waits))
+    make(Counting, train=loader(80), callbacks=[note], max_steps=15, cuda_graph=True).fit()
+    assert len(calls) == 2
+    assert NAME != "sim" or {b - a for a, b in itertools.pairwise(waits[2:])} == {1}
+
+
+class Tokens(Regression):
+    def train_step(self, batch):
+        output, kept = self.model(batch[0]), batch[1][:, 0] > 0
+        self.log("kept", treadle.Mean(output.mean(), kept.sum()))
+        return F.cross_entropy(torch.cat([output, -output], 1), torch.where(kept, 1, -100))
+
+
+class Summed(Regression):
+    def train_step(self, batch):
+        return treadle.Sum(F.mse_loss(self.model(batch[0]), batch[1], reduction="sum"))
+
+
+class Terms(Regression):
+    def train_step(self, batch):
+        return {"fit": super().train_step(batch), "size": self.model(batch[0]).square().mean()}
+
+    def batch_weight(self, batch):
+        return {"fit": 1 + int((batch[1] > 0).sum()), "size": len(batch[0])}
+
+
+class Annealed(Regression):
+    def train_step(self, batch):
+        state, output = self.state, self.model(batch[0])
+        loss = F.mse_loss((output * self.scheduled["beta"]).float() - state.samples / 999, batch[1])
+        loss *= math.cos(state.epoch // 2)
+        if state.step % 4 == 3:
+            loss = loss + output.abs().mean()
+        return min(1, (1 + state.step) / 10) * loss
+
+
+class Penalised(Regression):
+    def train_step(self, batch):
+        x = batch[0].requires_grad_()
+        output = checkpoint(self.model, x * 2, use_reentrant=False, preserve_rng_state=False)
+        (slope,) = torch.autograd.grad(output.sum(), x, create_graph=True)
+        return F.mse_loss(output, batch[1]) + slope.square().mean()
+
+
+class Alternating(Regression):
+    """In odd steps the first layer has no gradient, so weight decay must leave it alone."""
+
+    def train_step(self, batch):
+        hidden = self.model[0](batch[0])
+        return F.mse_loss(
+            self.model[1:](hidden.detach() if self.state.step % 2 else hidden), batch[1]
+        )
+
+
+def spectral():
+    model = mlp(dtype=FLOAT).to(DEVICE)
+    torch.manual_seed(0)
+    nn.utils.spectral_norm(model[0])
+    return model
+
+
+def named():
+    return [(x, y, f"file {n}", n) for n, (x, y) in enumerate(loader(22, dtype=FLOAT))]
+
+
+class Named(Regression):
+    def train_step(self, batch):
+        return super().train_step(batch[:2]) * (1 + batch[3])
+
+    def batch_weight(self, batch):
+        return len(batch[0])
+
+
+SCHEDULED = {"schedules": {"beta": {"peak": 0.7, "warmup": "5 steps"}}}
+RECORDED = {
+    "counts": (Tokens, {"accumulate": 2}),
+    "a sum": (Summed, {"accumulate": 3}),
+    "terms": (Terms, {"accumulate": 2}),
+    "counters and schedules": (Annealed, SCHEDULED | {"max_steps": 60}),
+    "the same in bf16": (Annealed, SCHEDULED | {"max_steps": 60, "precision": "bf16"}),
+    "a penalty": (Penalised, {"model": lambda: mlp(dtype=FLOAT)}),
+    "unused layers": (Alternating, {}),
+    "bad steps": (Spoilt, {"model": lambda: normed(FLOAT), "max_steps": 40}),
+    "spectral norm": (Regression, {"model": spectral}),
+    "names in the batch": (Named, {"train": named}),
+    "a closure": (Regression, {"optimizer": {"class": "LBFGS", "max_iter": 2, "lr": 0.1}}),
+    "on_oom": (Regression, {"on_oom": "split"}),
+}
+
+
+@pytest.mark.parametrize("case", RECORDED)
+def test_step_is_recorded(case, counts, caplog):
+    cls, options = RECORDED[case]
+    both(cls, **options)
+    assert counts["replay"] > 2 * counts["record"] > 0 and not lines(caplog)
+
+
+def test_gan_records_each_phase(counts, caplog):
+    found = []
+    for cuda_graph in (False, True):
+        trainer = two_networks(DEVICE, cuda_graph=cuda_graph, deterministic=True)
+        trainer.config.max_steps = STEPS
+        found.append(outcome(trainer))
+    assert_identical(*found)
+    assert counts["replay"] > 2 * (STEPS - 4) and not lines(caplog)
+
+
+@pytest.mark.parametrize("kind", ["supervised", "operator"])
+def test_built_in_trainers_are_recorded(kind, counts, caplog):
+    from tests.device.test_promises import operator
+
+    def trainer(**options):
+        if kind == "operator":
+            return operator(DEVICE, FLOAT, **options)
+        given = {"loss": {"mse": F.mse_loss, "l1": (F.l1_loss, 0.5)}}
+        return make(treadle.SupervisedTrainer, dtype=FLOAT, given=given, **options)
+
+    assert_identical(*(outcome(trainer(cuda_graph=x, deterministic=True)) for x in (False, True)))
+    assert counts["replay"] and not lines(caplog)
+
+
+class Doing(Regression):
+    """Its loss has a factor, which the test's function gives."""
+
+    def on_fit_start(self):
+        self.calls, self.seen, self.cycle = 0, [], itertools.cycle([1, 2, 3])
+        self.rng, self.tally = np.random.default_rng(0), torch.zeros(())
+
+    def train_step(self, batch):
+        loss = super().train_step(batch)
+        return loss * self.config.extra["factor"](self, loss)
+
+
+def count_calls(trainer, loss):
+    trainer.calls += 1
+    return trainer.calls
+
+
+def count_late(trainer, loss):
+    if trainer.state.step > 8:
+        trainer.calls += 1
+    return 1 + trainer.calls
+
+
+def draw_late(trainer, loss):
+    return random.random() if trainer.state.step > 8 else 1
+
+
+EAGER = {
+    "Python's random": lambda t, loss: random.random(),
+    "NumPy's random": lambda t, loss: np.random.rand(),
+    "the CPU's random": lambda t, loss: torch.rand(()),
+    "self.rng": lambda t, loss: t.rng.random(),
+    "self.calls": count_calls,
+    "self.seen": lambda t, loss: t.seen.append(1) or len(t.seen),
+    "self.tally": lambda t, loss: t.tally.add_(1).item(),
+    "self.cycle": lambda t, loss: next(t.cycle),
+    "self.state.extra": lambda t, loss: t.state.extra.update(n=t.state.step) or 1,
+    "waits for a value": lambda t, loss: 1 + (loss.item() > 0.5),
+    "fails with": lambda t, loss: len(loss[loss > 0]),
+    "between the host and the device": lambda t, loss: torch.ones(1).to(loss.device).sum(),
+    "changes self.calls": count_late,
+    "changes Python's random": draw_late,
+    "keep recording anew": lambda t, loss: math.exp(-t.state.step),
+    "self.log_text": lambda t, loss: t.log_text("note", "text") or 1,
+}
+WITHOUT_A_LINE = ("changes", "keep")
+
+
+@pytest.mark.parametrize("cause", EAGER)
+def test_step_that_cannot_be_replayed_runs_eagerly_and_says_why(cause, caplog):
+    # The simulated device borrows the CPU's generator for its dropout, and would get the blame.
+    model = (lambda: mlp(dtype=FLOAT)) if "CPU" in cause else noisy
+    both(Doing, model, lambda: loader(24, dtype=FLOAT), extra={"factor": EAGER[cause]})
+    (line,) = lines(caplog)
+    assert cause in line and __file__ in line
+    if not cause.startswith(WITHOUT_A_LINE):
+        assert f'`"{cause}": lambda' in line or "`trainer.calls += 1`" in line
+
+
+def test_only_the_steps_that_wait_run_eagerly(counts):
+    def factor(trainer, loss):
+        return len(loss[loss > 0]) if trainer.state.step % 8 == 7 else 1
+
+    both(Doing, train=lambda: loader(24, dtype=FLOAT), extra={"factor": factor})
+    assert counts["replay"] == STEPS - 1 - 3
+
+
+def test_recurrent_dropout_is_never_tried(counts, caplog):
+    def model():
+        (layers := noisy())[0].rnn = nn.LSTM(1, 1, 2, dropout=0.5).requires_grad_(False)
+        return layers
+
+    options = {"max_steps": 4, "cuda_graph": True}
+    make(model=model(), dtype=FLOAT, **options).fit()
+    assert counts["record"] == 0 and "cuDNN" in lines(caplog)[0]
+
+
+def replace_weight(trainer):
+    trainer.model[0].weight.data = trainer.model[0].weight.data * 0.5
+
+
+CHANGES = {
+    "mode": lambda t: t.model[1].eval() and t.model[2].eval(),
+    "attribute": lambda t: setattr(t, "calls", 3),
+    "layer's attribute": lambda t: [setattr(m, "p", 0.05) for m in t.model.modules()],
+    "option": lambda t: t.config.extra.update(scale=3),
+    "hook": lambda t: t.model[0].register_forward_hook(lambda *given: given[2] * 2),
+    "gradient hook": lambda t: t.model[0].bias.register_hook(torch.neg),
+    "frozen parameter": lambda t: t.model[0].weight.requires_grad_(False),
+    "replaced memory": replace_weight,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_change_by_a_hook_is_recorded_again(change, counts, caplog):
+    def factor(trainer, loss):
+        return trainer.calls + trainer.config.extra.get("scale", 1)
+
+    def callbacks():
+        return [hook(on_step_end=lambda t: t.state.step == 9 and CHANGES[change](t))]
+
+    def train():
+        return loader(24, dtype=FLOAT)
+
+    both(Doing, train=train, callbacks=callbacks, extra={"factor": factor})
+    assert counts == {"record": 2, "replay": STEPS - 2} and not lines(caplog)
+
+
+def test_attribute_that_the_step_does_not_read_may_change(counts):
+    def callbacks():
+        return [hook(on_step_end=lambda trainer: trainer.seen.append(trainer.state.step))]
+
+    both(Doing, callbacks=callbacks, extra={"factor": lambda *_: 1})
+    assert counts["record"] == 2
+
+
+def test_attribute_that_changes_at_each_step_is_named(caplog):
+    def callbacks():
+        return [hook(on_step_end=lambda trainer: setattr(trainer, "calls", trainer.state.step))]
+
+    options = {"callbacks": callbacks, "train": lambda: loader(24, dtype=FLOAT)}
+    both(Doing, extra={"factor": lambda trainer, loss: 1 + trainer.calls}, **options)
+    assert "keep recording anew, for a change in self.calls" in lines(caplog)[0]
+
+
+@pytest.mark.parametrize("changes", [False, True])
+def test_unseen_change_stops_the_run_within_a_hundred_steps(changes, counts):
+    factors = [2]
+    change = hook(on_step_end=lambda t: changes and t.state.step == 50 and factors.append(3))
+    options = {"extra": {"factor": lambda *_: factors[-1]}, "callbacks": [change]}
+    trainer = make(Doing, train=loader(24), max_steps=150, cuda_graph=True, **options)
+    if changes:
+        with pytest.raises(treadle.TreadleError, match=r"recorded at step 1: .*mul.*'2'.*'3'"):
+            trainer.fit()
+    assert changes or trainer.fit().steps == 150
+    assert counts["record"] == 2
+
+
+def test_shapes_beyond_the_limit_run_eagerly(monkeypatch, counts, caplog):
+    monkeypatch.setattr(backprop, "MOST_SHAPES", 3)
+    both(train=lambda: [next(iter(loader(8, size, FLOAT))) for size in range(2, 7)], accumulate=2)
+    assert counts["record"] == 3 and "over 3 shapes" in lines(caplog)[0]
+
+
+def test_optimiser_may_keep_a_gradient():
+    class Lagging(torch.optim.SGD):
+        def step(self):
+            for param in self.param_groups[0]["params"]:
+                param.data -= 0.1 * self.state[param].get("last", param.grad)
+                self.state[param]["last"] = param.grad
+
+    both(optimizer={"class": Lagging})
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_recorded_run_resumes_exactly(precision):
+    def run(run_dir, steps):
+        options = {"precision": precision, "deterministic": True, "ema": True, "accumulate": 2}
+        options |= {"run_dir": run_dir, "max_steps": steps, "cuda_graph": True}
+        make(model=noisy(), dtype=FLOAT, **options).fit()
+        return final_state(run_dir)
+
+    run("run", 7)
+    assert_identical(run("run", 12), run("whole", 12))
+
+
+@pytest.mark.skipif(not backends.torch_is_at_least(2, 11), reason="too old")
+@pytest.mark.parametrize("kind", [True, "step"])
+def test_compiled_code_is_recorded(kind, counts, caplog, compiler):
+    options = {"compile": kind, "max_steps": 12, "schedules": {"lr": {}}, "accumulate": 2}
+    trainers = [make(train=loader(24), cuda_graph=x, **options) for x in (False, True)]
+    for trainer in trainers:
+        compiler.clear()
+        trainer.fit()
+    assert distance(*(on_cpu(trainer.model) for trainer in trainers)) < 1e-9
+    assert counts["record"] == 1 and counts["replay"] >= 19 and not lines(caplog)
+    assert NAME != "sim" or len(compiler) >= 4  # The recording was of the compiled code too.
+
+
+@simulated_only
+@pytest.mark.parametrize("device_is_busy", [False, True])
+def test_benchmark_suggests_it_when_the_device_waits(device_is_busy, monkeypatch, caplog):
+    from tests.device.simulated import machine
+
+    class Queuing(Regression):
+        def train_step(self, batch):
+            machine.work_on_host(1.0)
+            return super().train_step(batch)
+
+    machine.reset(product=2.0 * device_is_busy)
+    monkeypatch.setattr("time.perf_counter", lambda: machine.work_on_host(1e-3) or machine.now)
+    make(Queuing).benchmark(3, 1)
+    assert ("Try cuda_graph" in caplog.text) != device_is_busy
+    assert make(cuda_graph=True).benchmark(3, 0) and not lines(caplog)
+
+
+def on_two_ranks(cuda_graph):
+    replays = []
+    replay = recording.Recording.replay
+    recording.Recording.replay = lambda *given: replays.append(None) or replay(*given)
+    options = {"max_steps": 12, "accumulate": 2, "deterministic": True, "strategy": "allreduce"}
+    found = outcome(make(Tokens, noisy(), dtype=FLOAT, cuda_graph=cuda_graph, **options))
+    recording.Recording.replay = replay
+    return found, len(replays)
+
+
+def test_two_ranks_have_the_bits_of_eager_ones(tmp_path):
+    cases = {"start": (start_ranks,), False: (on_two_ranks, False), True: (on_two_ranks, True)}
+    found = run_cases(2, cases, tmp_path)
+    assert_identical(found[True][0][0], found[False][0][0])
+    assert all(replays > 6 for _, replays in found[True])
