@@ -50,7 +50,9 @@ gpu-packages:
 	$(PYTHON) -m pip install --quiet --upgrade --target .gpu-packages --only-binary :all: \
 		--python-version $(GPU_PYTHON) --no-deps \
 		pytest iniconfig packaging pluggy pygments pytest-timeout \
-		absl-py filelock pillow protobuf pyyaml tensorboard tqdm
+		absl-py filelock fsspec omegaconf pillow protobuf pyyaml tensorboard tqdm
+	$(PYTHON) -m pip install --quiet --upgrade --target .gpu-packages --no-deps \
+		antlr4-python3-runtime==4.9.3
 
 # Torch goes in first, so that no other package chooses its version.
 $(VENV)/.torch: constraints.txt
