@@ -34,8 +34,8 @@ class MicroBatch(NamedTuple):
     weight: float
     #: Whether it is this rank's last pass of the update.
     last: bool
-    #: Its batch's place among those of all ranks.
-    number: int = 0
+    #: Its batch's turn among the step's batches of all ranks, and which slice of that it is.
+    place: tuple[int, int] = (0, 0)
     terms: TermShares | None = None
     samples: float = 0.0
     #: Whether the weight gives way to a count that is found in the loss.
@@ -105,9 +105,7 @@ class Feeder:
         weighed, tokens = self._weigh(window)
         count, passes = len(weighed), self._reducer.passes(len(weighed))
         micro_batches = [
-            MicroBatch(
-                one.batch, weight, n == passes, one.loaded.number, None, one.samples or 0, guess
-            )
+            MicroBatch(one.batch, weight, n == passes, one.place, None, one.samples or 0, guess)
             for n, (one, weight, guess) in enumerate(weighed, 1)
         ]
         with_terms = [weight for _, weight, _ in weighed if type(weight) is dict]
@@ -133,7 +131,8 @@ class Feeder:
             self._placed, self._placed_ahead = self._placed_ahead, {}
         most, slicer = self.micro_batch, self.slicer
         if most not in self._slices:
-            pieces = [whole(one) for one in window.loaded if one.samples != 0]
+            pairs = zip(window.loaded, window.turns, strict=False)
+            pieces = [whole(one, turn) for one, turn in pairs if one.samples != 0]
             self._slices[most] = (
                 pieces if most is None else [x for one in pieces for x in slicer.slices(one, most)]
             )

@@ -128,15 +128,17 @@ class IndexedReader(Reader):
         self.order.begin_at(number)
 
     def _deal(self, number: int, position: int) -> Iterator[Request]:
-        rank, size = (self._world.rank, self._world.size) if self.shared else (0, 1)
-        stream = seeding.derive(self._seed, "batch", number, self._world.rank - rank)
-        round_size = self.batches_per_step or size
-        if rank >= round_size:
-            return
-        for turn, indices in enumerate(self.order.batches(number, position)):
-            if turn % round_size % size == rank:
-                yield Request(indices, seeding.nth(stream, position), number, turn)
-            position += len(indices)
+        stream = seeding.derive(self._seed, "batch", number, 0 if self.shared else self._world.rank)
+
+        def placed(position: int) -> Iterator[tuple[int, list[Any]]]:
+            for indices in self.order.batches(number, position):
+                yield position, indices
+                position += len(indices)
+
+        for turn, (start, indices) in (self._own_turns if self.shared else enumerate)(
+            placed(position)
+        ):
+            yield Request(indices, seeding.nth(stream, start), number, turn)
 
     def snapshot(self) -> Snapshot:
         """A sampler has no state to load back, so a copy of it is used from here on."""

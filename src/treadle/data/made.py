@@ -24,7 +24,7 @@ class CalledReader(Reader):
     def batches(self, number: int, position: int = 0, saved: Any = None) -> Iterator[Loaded]:
         function: Callable[[], Any] | None = self.loader
         stream = seeding.derive(self._seed, "calls", number)
-        for turn in self._own_turns(itertools.count()):
+        for turn, _ in self._own_turns(itertools.count()):
             if function is None:
                 yield Loaded(None, 1, 1, turn, None)
                 continue

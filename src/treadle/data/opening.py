@@ -125,7 +125,7 @@ def deal(config: TrainConfig, reader: Reader, world: World) -> int | None:
             f"which is {size or 'unknown'}. For batches of varying size, use accumulate."
         )
     reader.batches_per_step = samples // size
-    return len(range(world.rank, samples // size, world.size))
+    return len(reader.turns())
 
 
 def measure_run(config: TrainConfig, reader: Reader, world: World) -> RunLength:

@@ -14,6 +14,8 @@ class Piece(NamedTuple):
     #: None if neither the loader nor the batch tells.
     samples: int | None
     loaded: Loaded
+    #: In training, its batch's turn in the step, and which slice of that it is.
+    place: tuple[int, int]
 
 
 #: The one that a trainer's method is being asked about, since that gets only its batch.
@@ -31,9 +33,9 @@ def split(batch: Any, size: int) -> list[Any]:
     return batches.split(batch, size, samples_in(batch), is_own)
 
 
-def whole(loaded: Loaded) -> Piece:
+def whole(loaded: Loaded, turn: int = 0) -> Piece:
     samples = batches.sample_count(loaded.batch) if loaded.samples is None else loaded.samples
-    return Piece(loaded.batch, samples, loaded)
+    return Piece(loaded.batch, samples, loaded, (turn, 0))
 
 
 class Slicer(NamedTuple):
@@ -51,7 +53,10 @@ class Slicer(NamedTuple):
         found = list(_ask(piece, self.split_batch, size))
         sizes = [min(size, samples - start) for start in range(0, samples, size)] if samples else []
         counts = sizes if len(sizes) == len(found) else map(batches.sample_count, found)
-        return [Piece(one, count, piece.loaded) for one, count in zip(found, counts, strict=True)]
+        return [
+            Piece(one, count, piece.loaded, (piece.place[0], index))
+            for index, (one, count) in enumerate(zip(found, counts, strict=True))
+        ]
 
     def can_slice(self, piece: Piece) -> bool:
         try:

@@ -4,21 +4,22 @@ import copy
 import io
 import itertools
 import logging
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from inspect import isgeneratorfunction, ismethod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from treadle.data import batches, digests
 from treadle.data.order import PassStarter, epoch_listeners, length_of, nested_samplers
-from treadle.distributed.world import World, before_fork
+from treadle.distributed.world import World, before_fork, block_of
 from treadle.errors import ConfigError
 from treadle.system import seeding, signals, torch_private
 from treadle.system.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 #: Equal batches before two streams count as the same. Shares may begin alike, as with silence.
 _COMPARED = 8
 
@@ -45,6 +46,8 @@ class Reader:
     remembers = False
     #: Under `global_batch`, how many batches all ranks together take in a step.
     batches_per_step: int | None = None
+    #: Whether a rank's batches of a step are neighbours, as a sum in a fixed order needs them.
+    deals_in_blocks = False
     is_listed = is_endless = False
     #: Whether it gives every rank the same batches, which are then dealt. None until that is known.
     is_dealt: bool | None = None
@@ -182,14 +185,18 @@ class Reader:
             elif index == 0 and not self.is_dealt:
                 self.first_replayed = Loaded(batch, 1, None, 0, None)
 
-    def _own_turns(self, turns: Iterator[int]) -> Iterator[int]:
+    def turns(self, accumulate: int = 1) -> range:
+        """Which of a step's batches are this rank's."""
         rank, size = self._world.rank, self._world.size
-        round_size = self.batches_per_step or size
-        return (
-            turn
-            for turn in (turns if rank < round_size else ())
-            if turn % round_size % size == rank
-        )
+        count = self.batches_per_step or accumulate * size
+        if self.deals_in_blocks:
+            return block_of(rank, size, count)
+        return range(rank, count, size)
+
+    def _own_turns(self, items: Iterable[T]) -> Iterator[tuple[int, T]]:
+        """This rank's among those of all ranks, each with its place."""
+        own, count = self.turns(), self.batches_per_step or self._world.size
+        return (pair for pair in enumerate(items if own else ()) if pair[0] % count in own)
 
     def restart_workers(self) -> None:
         """In the middle of a pass, so that they see what a hook has changed."""

@@ -7,10 +7,11 @@ from treadle.distributed.reducers import Tally
 
 
 class Window(NamedTuple):
-    """This rank's batches for one step: `full_size` of them, or fewer at the end of a pass."""
+    """This rank's batches for one step: one for each turn, or fewer at the end of a pass."""
 
     loaded: list[Loaded]
-    full_size: int
+    #: Their places among the step's batches of all ranks.
+    turns: range
     #: Its "samples", and whatever else the source wants summed over the ranks.
     counts: Tally
     #: When its loading began and ended, by `time.perf_counter`.

@@ -95,7 +95,8 @@ class DataStream:
             "fails_next": fails_next,  # The loader has raised in the next window.
             "drops_next": drops_next,
         }
-        return Window(self.latest, size, counts, began, time.perf_counter())
+        turns = self.reader.turns(self._config.accumulate)
+        return Window(self.latest, turns, counts, began, time.perf_counter())
 
     def window_size(self) -> int:
         """This rank's batches in a full window."""

@@ -124,6 +124,11 @@ def is_counted(world: World) -> bool:
     return not isinstance(world, _Groups) or world.everyone.rank % world.group_size == 0
 
 
+def block_of(rank: int, size: int, count: int) -> range:
+    """A rank's share of so many items, if each takes neighbours."""
+    return range(-(-rank * count // size), -(-(rank + 1) * count // size))
+
+
 def lay_out(world: World, replicate: int, tensor_parallel: int) -> None:
     """Check that the mesh fits the ranks, and set `world.data` for it."""
     if world.size % (replicate * tensor_parallel):

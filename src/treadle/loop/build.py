@@ -183,7 +183,7 @@ def build_run(
     feeder = Feeder(data, strategy, reducer, slicer_of(task), usual_weight, not one_backward)
     stack.callback(feeder.free_device)
 
-    runners, ranks = [], (world.data.rank, world.data.size)
+    runners = []
     hook = functools.partial(hooks.call, "before_update") if "before_update" in hooks else None
     for index, (phase, adapter) in enumerate(zip(phases, adapters, strict=True)):
         context = PhaseContext(
@@ -196,7 +196,7 @@ def build_run(
             reducer=reducer,
             guard=Guard(phase.name, config, world.is_main, bool(modules.buffer_places)),
             buffers=BufferBackup(modules, world, config.distributed.buffers == "average"),
-            seeds=PhaseSeeds(session.seed, state, (index, len(phases)), ranks, task.device),
+            seeds=PhaseSeeds(session.seed, state, (index, len(phases)), task.device),
             metrics=link.metrics,
             flags=control.flags,
             has_old_defaults=link.has_old_defaults,

@@ -11,7 +11,7 @@ from treadle.state import State
 from treadle.system import backends
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=1024)
 def derive(*parts: int | str) -> int:
     """A 32-bit seed that depends on every part."""
     digest = hashlib.blake2b(repr(parts).encode(), digest_size=4).digest()
@@ -53,22 +53,17 @@ class PhaseSeeds:
     """Seeds one phase's work from the step's number, so that checkpoints need no random state."""
 
     def __init__(
-        self,
-        seed: int,
-        state: State,
-        phase: tuple[int, int],
-        rank: tuple[int, int],
-        device: torch.device,
+        self, seed: int, state: State, phase: tuple[int, int], device: torch.device
     ) -> None:
-        """`phase` and `rank` are each a place, and how many there are."""
-        self._state, self._phase, self._rank, self._device = state, phase, rank, device
+        """`phase` is its place, and how many there are."""
+        self._state, self._phase, self._device = state, phase, device
         self._steps, self._updates = derive(seed, "step"), derive(seed, "update")
 
-    def seed_rank(self, part: int = 0) -> None:
-        """For this rank's forward passes, or for a later part of them."""
-        (phase, phases), (rank, ranks) = self._phase, self._rank
-        stream = derive(self._steps, part) if part else self._steps
-        seed_all(nth(stream, (self._state.step * phases + phase) * ranks + rank), self._device)
+    def seed_pass(self, place: tuple[int, int]) -> None:
+        """By a micro-batch's place in the step's data, whichever rank has it."""
+        phase, phases = self._phase
+        stream = self._steps if place == (0, 0) else derive(self._steps, *place)
+        seed_all(nth(stream, self._state.step * phases + phase), self._device)
 
     def seed_alike(self) -> None:
         """For what follows the reduction, where noise would drive the replicas apart."""

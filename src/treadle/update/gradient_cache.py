@@ -36,7 +36,6 @@ class CacheEmbeddings:
 
     def __call__(self, window: Window) -> Terms:
         context = self._context
-        context.seeds.seed_rank()
         micro_batches, _, tally, self._is_whole = context.feeder.split(
             window, context.guard.loss_scale
         )
@@ -54,7 +53,7 @@ class CacheEmbeddings:
         logs = []
         for index, micro_batch in enumerate(micro_batches):
             with torch.set_grad_enabled(index >= repeated), capture() as logged:
-                embedded.append(self._embed(micro_batch, index))
+                embedded.append(self._embed(micro_batch))
             logs += [(name, value, micro_batch.weight) for name, value in logged]
         if context.config.on_oom != "raise":
             check_other_ranks(self._world)
@@ -77,12 +76,12 @@ class CacheEmbeddings:
         losses = [] if loss is None else [(loss.detach(), share)]
         return Terms(losses, weighted, context.guard.loss_scale, tally)
 
-    def _embed(self, micro_batch: MicroBatch, index: int) -> Embeddings:
+    def _embed(self, micro_batch: MicroBatch) -> Embeddings:
         """With the same random numbers in both passes."""
         if not micro_batch.weight:
             self._strategy.idle()
             return ()
-        self._context.seeds.seed_rank(index)
+        self._context.seeds.seed_pass(micro_batch.place)
         batch = self._context.feeder.place(micro_batch.batch)
         with self._strategy.autocast():
             output = self._embed_step(batch if torch.is_grad_enabled() else batches.clone(batch))
@@ -111,7 +110,7 @@ class CacheEmbeddings:
             self._context.buffers.restore()
             for index, micro_batch in enumerate(micro_batches):
                 last = index + 1 == len(micro_batches)
-                self._backward(self._embed(micro_batch, index), gradients[index], last)
+                self._backward(self._embed(micro_batch), gradients[index], last)
 
     def _differentiate(self, joined: list[Tensor]) -> Any:
         """The joint loss, whose gradient is left on the embeddings."""
@@ -133,7 +132,7 @@ class CacheEmbeddings:
     ) -> tuple[list[Tensor], list[list[slice]], float]:
         """All ranks' rows in the order of one big batch, this rank's places, and the weight."""
         own = [
-            (m.number, [len(x) for x in xs]) for m, xs in zip(micro_batches, embedded, strict=True)
+            (m.place, [len(x) for x in xs]) for m, xs in zip(micro_batches, embedded, strict=True)
         ]
         forms = {tuple((x.shape[1:], x.dtype) for x in xs) for xs in embedded if xs}
         everyones = self._world.gather((own, forms, sum(m.weight for m in micro_batches)))

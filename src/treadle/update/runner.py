@@ -115,7 +115,7 @@ class PhaseRunner:
 
     def _explain(self, error: Exception) -> None:
         state, window = self._state, self._window
-        first = state.epoch_step * window.full_size
+        first = state.epoch_step * len(window.turns)
         numbers = listing(range(first, first + len(window.loaded)))
         place = f"in step {state.step}, on batch {numbers} of epoch {state.epoch}"
         if indices := [index for loaded in window.loaded for index in loaded.indices or ()]:

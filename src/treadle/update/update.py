@@ -80,11 +80,11 @@ class Accumulate:
 
     def __call__(self, window: Window) -> Terms:
         context, strategy, losses, logs = self.context, self.context.strategy, [], []
-        context.seeds.seed_rank()
         split = context.feeder.split(window, context.guard.loss_scale)
         if inspects := self.counter.is_unchecked and not split.is_whole:
             self.counter.begin(split)
         for micro_batch in split.micro_batches:
+            context.seeds.seed_pass(micro_batch.place)
             try:
                 batch = context.feeder.place(micro_batch.batch) if micro_batch.weight else None
                 loss, weight, logged = self.backprop(micro_batch, split, batch)
