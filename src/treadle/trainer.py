@@ -11,6 +11,7 @@ from treadle.config import Interval, make_config
 from treadle.config.loading import ConfigSource
 from treadle.data import opening
 from treadle.distributed import world
+from treadle.distributed.failing import is_without_the_others
 from treadle.errors import ConfigError
 from treadle.loop import checks, final_weights, scores, trials
 from treadle.loop.build import open_loop
@@ -62,6 +63,8 @@ class Trainer(Task):
         checks.check_task(self)
         options = self.config.distributed
         self.world = world.join(self.device, Interval.parse(options.timeout).amount)
+        if is_without_the_others(self.world):
+            self.world = world.World()
         world.lay_out(self.world, options.replicate, options.tensor_parallel)
         if self.config.strategy != "fsdp":
             paths = [path for path in self.config.keep_on_cpu if path.split(".")[0] == "model"]
@@ -72,10 +75,10 @@ class Trainer(Task):
 
     def fit(self) -> Result:
         """Train until a limit is reached, continuing from the run's checkpoint if it has one."""
-        rewind = None
+        rewind, session = None, self._treadle_session
         while True:
             try:
-                with open_loop(self._treadle_session, rewind) as loop:
+                with session.on_the_ranks_that_are_here(), open_loop(session, rewind) as loop:
                     return loop.fit()
             except Restart as restart:  # A rewind is a resume from an earlier checkpoint.
                 rewind = restart.rewind

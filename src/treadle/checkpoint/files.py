@@ -21,6 +21,7 @@ HISTORY = "history.jsonl"
 #: Begins the key of each of the trainer's saved attributes.
 ATTRIBUTE = "self."
 SHARDS_SUFFIX = ".shards"
+SURVIVOR_SUFFIX = ".survivor"
 
 
 class DamagedError(CheckpointError):

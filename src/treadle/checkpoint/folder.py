@@ -23,6 +23,7 @@ from treadle.checkpoint.storage import STAGING_SUFFIX, Local, Location
 from treadle.checkpoint.store import newest_good
 from treadle.config import TrainConfig
 from treadle.config.schema import to_yaml
+from treadle.distributed.collectives import broadcast_tree
 from treadle.distributed.world import World
 from treadle.errors import CheckpointError, ConfigError
 from treadle.secrets import masked, masked_arguments
@@ -76,9 +77,12 @@ def find_start(
     read: dict[str, Any] = {}
     held = None
 
-    def on_main() -> tuple[Path, Location | None, int]:
+    def claim() -> Path:
         nonlocal held
         run_dir, held = stack.enter_context(_claim(wanted))
+        return run_dir
+
+    def on_main() -> tuple[Location | None, int]:
         if mirror:
             mirror.open()
         home = mirror.url if mirror else Local(run_dir)
@@ -95,11 +99,16 @@ def find_start(
                 f"'seed' cannot change from {kept} to {config.seed} in a run. For a run of its "
                 f"own, name a new run_dir. To go on with this one, set resume: {path}"
             )
-        return run_dir, path, next(x for x in (config.seed, kept, seed) if x is not None)
+        return path, next(x for x in (config.seed, kept, seed) if x is not None)
 
-    run_dir, path, seed = world.on_main(on_main)
+    run_dir = world.on_main(claim)
+    if world.size > 1 and not mirror and resume is not False:
+        from treadle.checkpoint.survivors import fetch_latest
+
+        fetch_latest(run_dir / CHECKPOINTS, world)
+    path, seed = world.on_main(on_main)
     if path is not None and world.max([not (isinstance(path, Local) and path.kind())])[0]:
-        read = world.broadcast(read)  # The nodes share no file system.
+        read = broadcast_tree(read, world)  # The nodes share no file system.
     elif path is not None and not world.is_main:
         read = files.read_checkpoint(path, verify=False)
     return Start(mirror.local if mirror else run_dir, mirror, held, seed, path, read)

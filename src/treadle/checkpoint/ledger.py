@@ -91,6 +91,11 @@ class Ledger:
             self._written.append(name)
         return name == self._milestone or name in self.kept()
 
+    def claim(self, name: str) -> None:
+        """One that another rank may have written. It is deleted like ours, if it is there."""
+        if name not in (*self._written, self._milestone):
+            self._written.append(name)
+
     def kept(self) -> set[str]:
         best = [entry["name"] for top in self.best.values() for entry in top]
         return {*self.newest, *self.healthy, *best, *filter(None, [self.spare])}

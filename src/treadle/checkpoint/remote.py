@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, Literal
 
-from treadle.checkpoint.storage import STAGING_SUFFIX, Local, Location, Writer
+from treadle.checkpoint.storage import Local, Location, Writer, staged_name
 from treadle.config.schema import convert
 from treadle.config.values import FilePath
 from treadle.errors import ConfigError, import_extra
@@ -90,6 +90,10 @@ class Remote(Location):
     def read_bytes(self) -> bytes:
         return bytes(self._call("cat_file", self._path))
 
+    def read_range(self, start: int, end: int) -> bytes:
+        """`open` reads far ahead."""
+        return bytes(self._call("cat_file", self._path, start=start, end=end))
+
     @contextlib.contextmanager
     def get(self) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix="treadle-") as folder:
@@ -119,7 +123,7 @@ class Remote(Location):
             yield self._path
             return
         self._call("makedirs", self.parent._path, exist_ok=True)
-        staged = self.parent / f".{self.name}{STAGING_SUFFIX}"
+        staged = self.parent / staged_name(self.name)
         yield staged._path
         staged._rename(self)
 

@@ -5,8 +5,10 @@ import contextlib
 import errno
 import fnmatch
 import os
+import platform
 import shutil
 import sys
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -113,7 +115,7 @@ class Local(Location):
 
     def put(self, write: Writer) -> None:
         # Beside the target, because a rename is atomic only within one file system.
-        staged = self.path.with_name(f".{self.name}{STAGING_SUFFIX}")
+        staged = self.path.with_name(staged_name(self.name))
         try:
             with staged.open("wb") as file:
                 write(file)
@@ -143,6 +145,11 @@ class Local(Location):
 
     def for_users(self) -> Path:
         return self.path
+
+
+def staged_name(name: str) -> str:
+    """Each node's own, since the survivors of a lost rank may write one file at once."""
+    return f".{name}.{zlib.crc32(platform.node().encode()):08x}{STAGING_SUFFIX}"
 
 
 def patiently(action: Callable[[], object]) -> None:

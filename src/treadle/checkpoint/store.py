@@ -95,12 +95,12 @@ class Store:
         """Returns once the state is copied. A name that is no step's displaces nothing.
 
         `before` sees the copy in the background, and raises to keep it from being written. With
-        `alone`, this rank writes without the others.
+        `alone`, this rank writes without the others, and deletes nothing.
         """
         world = World() if alone else self._world
         payload = world.jointly(lambda: self.staging.take(state, world.is_main))
         index, obsolete = None, []
-        if files.step_of(name) is not None:
+        if files.step_of(name) is not None and not alone:
             index, obsolete = self._ledger.index(), self._ledger.obsolete()
             # Uploads lag. Until a file is gone, checkpoints list it, so that a resume deletes it.
             deleted = self._uploader.take_deleted() if self._uploader else set(obsolete)
@@ -190,6 +190,11 @@ class Store:
         failure, self._failure = self._failure, None
         if failure is not None:
             raise failure
+
+    def close_writer(self) -> None:
+        """Let it end. If it has failed, its checkpoint is simply not there."""
+        with contextlib.suppress(TreadleError):
+            self.wait_alone()
 
     def close(self, for_upload: bool) -> bool:
         """No rank is waited for, and nothing is raised. Returns whether all was uploaded."""

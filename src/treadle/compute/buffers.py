@@ -8,7 +8,7 @@ from torch import Tensor
 
 from treadle.compute.modules import Modules
 from treadle.distributed.collectives import as_real, buckets, equalize
-from treadle.distributed.world import World
+from treadle.distributed.world import World, unless_lost
 from treadle.system import devices, torch_private
 from treadle.system.snapshot import Snapshot
 
@@ -82,8 +82,9 @@ class BufferBackup:
         """A skipped update leaves them as they were. After any other, all ranks get the same."""
         if not keep:
             self.restore()
-        elif self._world.size > 1:
-            equalize(list(self._modules.buffers().values()), self._averages)
+        elif self._world.size > 1 and self._modules.buffer_places:
+            with unless_lost():
+                equalize(list(self._modules.buffers().values()), self._averages)
 
     def watched(self) -> list[tuple[Any, str]]:
         """The places of those that must stay finite."""

@@ -114,6 +114,8 @@ class Feeder:
                 micro_batches[n] = micro_batches[n]._replace(weight=terms.weight, terms=terms)
         micro_batches += [MicroBatch(None, 0.0, n + 1 == passes) for n in range(count, passes)]
         own, tally = sum([micro_batch.weight for micro_batch in micro_batches]), blank_tally(tokens)
+        if self._reducer.is_ordered:  # Nothing may depend on the ranks.
+            return Split(micro_batches, lambda: loss_scale / self._usual_weight, tally, False)
         if world.size == 1 or not (self._has_fp16 or modules.synced_norms):
             scale = loss_scale / (own or 1.0 if world.size == 1 else self._usual_weight)
             return Split(micro_batches, lambda: scale, tally, world.size == 1 and count <= 1)

@@ -19,6 +19,8 @@ from treadle.system.torch_private import buffer_names, is_sharded, local
 
 class Modules:
     def __init__(self, roots: Mapping[str, nn.Module]) -> None:
+        #: The names of the parameters that a forward writes, which count as buffers too.
+        self.written: list[str] = []
         self.index(roots)
 
     def index(self, roots: Mapping[str, nn.Module]) -> None:
@@ -38,6 +40,14 @@ class Modules:
             for name in buffer_names(module)
         }
         self.synced_norms = [m for m in self.submodules.values() if isinstance(m, nn.SyncBatchNorm)]
+        written, self.written = self.written, []
+        self.count_as_buffers(written)
+
+    def count_as_buffers(self, names: Iterable[str]) -> None:
+        for name in [n for n in names if n in self.parameters and n not in self.written]:
+            path, _, key = name.rpartition(".")
+            self.buffer_places[name] = self.submodules[path], key
+            self.written.append(name)
 
     def buffers(self) -> dict[str, Tensor]:
         return _unique((name, getattr(*place, None)) for name, place in self.buffer_places.items())
@@ -124,7 +134,11 @@ class Modules:
             return
         sums = world.gather(torch.stack([checksum(t) for t in tensors.values()]).tolist())
         for rank, theirs in enumerate(sums):
-            if odd := [n for n, a, b in zip(tensors, sums[0], theirs, strict=True) if a != b]:
+            odd = [n for n, a, b in zip(tensors, sums[0], theirs, strict=True) if a != b]
+            if odd and not any(tensors[name].requires_grad for name in odd):
+                equalize([tensors[name] for name in odd])  # A forward has only now written them.
+                self.count_as_buffers(odd)
+            elif odd:
                 raise TreadleError(
                     f"rank {rank} has diverged from rank 0 in {listing(odd)}, so nothing was "
                     "saved. Code that changes weights must do the same on every rank."

@@ -140,11 +140,15 @@ class Strategy:
             cause = "the model is sharded" if self.sharded else f"the device is {self.device}"
             log.warning("cuda_graph is ignored, since %s.", cause)
 
-    def make_reducer(self, suits_ddp: bool) -> Reducer:
+    def make_reducer(self, suits_ddp: bool, optimizers: list[Any]) -> Reducer:
         """`suits_ddp` says that a step is one dense backward over the model."""
         config = self.config
         if self.world.size == 1 or self.sharded:
             return self.sharded or Reducer(self.world)
+        if any(isinstance(one, torch.optim.SparseAdam) for one in optimizers):
+            from treadle.distributed.sparse import SparseAllReduce
+
+            return SparseAllReduce(self.world, self._wire_dtype, optimizers)
         simple = suits_ddp and config.on_oom == "raise" and self._wire_dtype is None
         wanted = config.strategy == "ddp" or (config.strategy == "auto" and simple)
         # An older DDP fails on complex gradients, and all-reduce gives the same result.

@@ -1,9 +1,11 @@
 """A reader gives this rank's batches of one pass over a loader, from any position."""
 
 import copy
+import importlib
 import io
 import itertools
 import logging
+import multiprocessing
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from inspect import isgeneratorfunction, ismethod
 from typing import Any, NamedTuple, TypeVar
@@ -354,6 +356,9 @@ def start_workers(loader: DataLoader[Any], rank: int = 0, dataset: Any = None) -
     `dataset`, and `get_worker_info` will show it.
     """
     before_fork()
+    context = loader.multiprocessing_context or multiprocessing
+    if context.get_start_method() == "forkserver":  # Or it would keep the signals blocked for life.
+        importlib.import_module("multiprocessing.forkserver").ensure_running()
     users = loader.worker_init_fn
     loader.worker_init_fn = _WorkerStart(users, rank, dataset)
     try:

@@ -1,5 +1,7 @@
 """Collectives over many tensors, in buckets of bounded size."""
 
+import io
+import pickle
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -7,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from treadle.distributed.world import host_group
+from treadle.distributed.world import World, host_group
 from treadle.system import backends, torch_private
 
 BUCKET_BYTES = 25 * 2**20
@@ -51,10 +53,51 @@ def equalize(tensors: Sequence[Tensor], average: bool = False) -> None:
         torch_private.each("copy_", bucket, shaped)
 
 
+@torch.no_grad()
+def merge_writes(tensor: Tensor, before: Tensor) -> None:
+    """Give each entry the value of the first rank that has changed it, on every rank."""
+    rank, size, group = (
+        dist.get_rank(),
+        dist.get_world_size(),
+        host_group() if tensor.is_cpu else None,
+    )
+    writer = torch.where(tensor != before, rank, size).int().contiguous()
+    dist.all_reduce(writer, dist.ReduceOp.MIN, group)
+    values = torch.where(writer == rank, tensor, 0).contiguous()
+    dist.all_reduce(as_real(values), group=group)
+    tensor.copy_(torch.where(writer < size, values, before))
+
+
 def _is_plain(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not (
         tensor.is_meta or torch_private.is_sharded(tensor)
     )
+
+
+def broadcast_tree(tree: Any, world: World) -> Any:
+    """Rank 0's. Its tensors travel one by one, since a pickle would hold them all again."""
+    tensors: dict[int, Tensor] = {}
+
+    class Packer(pickle.Pickler):
+        def persistent_id(self, node: Any) -> Any:
+            if type(node) is Tensor and _is_plain(node) and node.is_cpu and node.nbytes > 2**12:
+                tensors[id(node)] = node
+                return id(node), node.shape, node.dtype
+            return None
+
+    class Unpacker(pickle.Unpickler):
+        def persistent_load(self, form: Any) -> Tensor:
+            if form[0] not in tensors:
+                tensors[form[0]] = torch.empty(form[1], dtype=form[2], device="cpu")
+            return tensors[form[0]]
+
+    Packer(packed := io.BytesIO()).dump(tree if world.is_main else None)
+    outline = world.broadcast(packed.getvalue())
+    tree = tree if world.is_main else Unpacker(io.BytesIO(outline)).load()
+    for tensor in tensors.values():
+        flat = tensor.detach().resolve_conj().contiguous().view(-1)
+        dist.broadcast(flat.view(torch.uint8), 0, group=host_group())
+    return tree
 
 
 def checksum(tensor: Tensor) -> Tensor:

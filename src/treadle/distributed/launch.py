@@ -20,7 +20,8 @@ from treadle.errors import ConfigError, TreadleError
 from treadle.system.signals import Signals, end_with_parent
 
 T = TypeVar("T")
-_GRACE_SECONDS = 2
+#: How long the others get to end, by what has become of a rank. They save if it has died.
+_GRACE_SECONDS = {"raised": 2, "exited": 2, "died": 30}
 
 
 def launch(fn: Callable[..., T], n: int, *args: Any) -> T:
@@ -79,8 +80,8 @@ def _collect(ranks: dict[Any, Any], signals: Signals) -> Any:
             alive = ranks[receiver].is_alive()
             if receiver.poll() or not alive:
                 outcome = outcomes[pending.pop(receiver)] = _receive(receiver, ranks[receiver])
-                if outcome[0] != "returned":
-                    deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+                if outcome[0] != "returned" and deadline == math.inf:
+                    deadline = time.monotonic() + _GRACE_SECONDS[outcome[0]]
     for wanted in ("died", "raised"):
         # The others fail in turn when they lose their peer, so the earliest is the cause.
         if failed := sorted((o[1], rank) for rank, o in outcomes.items() if o[0] == wanted):

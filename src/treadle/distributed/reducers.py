@@ -82,6 +82,8 @@ class Reducer:
     divisor = 1
     #: The trainer's `backward`, if it has its own.
     own_backward: Callable[[Tensor], None] | None = None
+    #: Whether it adds each batch's gradient by itself, in an order that no rank has a say in.
+    is_ordered = False
 
     def __init__(self, world: World) -> None:
         self.world = world
@@ -232,7 +234,7 @@ class AllReduce(Reducer):
         groups = [*buckets(params), [carrier]] if narrow else buckets([*params, carrier])
         started = []
         for bucket in groups:
-            flat = as_real(_gather_gradients(bucket))
+            flat = as_real(gather_gradients(bucket))
             wire = flat.to(narrow) if narrow and bucket[0] is not carrier else flat
             started.append((flat, wire, dist.all_reduce(wire, async_op=True)))
         for flat, wire, work in started:
@@ -245,18 +247,18 @@ class AllReduce(Reducer):
 
 
 @torch.no_grad()
-def _gather_gradients(params: Sequence[Tensor]) -> Tensor:
-    """Move the gradients into one flat tensor, and leave views of it in their place."""
-    flat = params[0].new_empty(sum(param.numel() for param in params))
-    offset = 0
+def gather_gradients(params: Sequence[Tensor], given: Tensor | None = None) -> Tensor:
+    """Make the gradients views of one flat tensor: the `given` one, or one with their values."""
+    flat = params[0].new_empty(sum(p.numel() for p in params)) if given is None else given
+    offset = flat.storage_offset()
     for param in params:
         # Fused optimisers need a gradient laid out like its parameter.
         dense = param.is_contiguous()
         strides = (param if dense else torch.empty_like(param, device="meta")).stride()
         view = flat.as_strided(param.shape, strides, offset)
-        if param.grad is None:
+        if given is None and param.grad is None:
             view.zero_()
-        else:
+        elif given is None and param.grad is not None:
             view.copy_(param.grad.to_dense() if param.grad.is_sparse else param.grad)
         param.grad = view
         offset += param.numel()

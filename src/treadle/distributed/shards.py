@@ -1,6 +1,8 @@
 """Sharded tensors of a checkpoint, in a torch.distributed.checkpoint folder beside its file."""
 
+import dataclasses
 import functools
+import io
 import pickle
 import shutil
 import warnings
@@ -109,9 +111,28 @@ class _MetadataUnpickler(pickle.Unpickler):
 class _Files(FileSystem):
     def __init__(self, folder: Any) -> None:
         self._folder = folder
+        #: Where in its file the item is that is being read.
+        self.place: Any = None
 
     def create_stream(self, path: Any, mode: str) -> Any:
-        return (self._folder / Path(path).name).open()
+        file, place = self._folder / Path(path).name, self.place
+        if place is None or not hasattr(file, "read_range"):
+            return file.open()
+        return _Part(file.read_range(place.offset, place.offset + place.length), place.offset)
+
+
+class _Part(io.BytesIO):
+    """Stands for a file, of which it has the bytes from `start` on."""
+
+    def __init__(self, data: bytes, start: int) -> None:
+        super().__init__(data)
+        self._start = start
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return super().seek(max(0, offset - self._start * (not whence)), whence) + self._start
+
+    def tell(self) -> int:
+        return super().tell() + self._start
 
 
 class _Reader(FileSystemReader):
@@ -125,6 +146,13 @@ class _Reader(FileSystemReader):
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
         return self._index
+
+    def read_data(self, plan: Any, planner: Any) -> Any:
+        done = super().read_data(dataclasses.replace(plan, items=[]), planner)
+        for item in plan.items:
+            self.fs.place = self.storage_data[item.storage_index]
+            done = super().read_data(dataclasses.replace(plan, items=[item]), planner)
+        return done
 
 
 def deferred(checkpoint: dict[str, Any], path: Any) -> Any:

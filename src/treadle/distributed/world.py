@@ -1,6 +1,7 @@
 """The ranks of a job, and the few ways in which they agree."""
 
 import atexit
+import contextlib
 import datetime
 import functools
 import os
@@ -8,7 +9,7 @@ import platform
 import sys
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -152,16 +153,49 @@ def _portable(error: Exception, rank: int) -> Exception:
 _joined: tuple[Any, World] | None = None
 _made_group = False
 _never_freed: list[Any] = []
+_apart: list[None] = []
 
 
 def current() -> World:
     """The ranks that a trainer in this process has joined."""
-    return _joined[1] if _joined and _joined[0] is dist.group.WORLD else World()
+    is_joined = _joined and _joined[0] is dist.group.WORLD and not _apart
+    return _joined[1] if _joined and is_joined else World()
+
+
+@contextlib.contextmanager
+def apart() -> Iterator[World]:
+    """Within it, this rank is a job of its own."""
+    _apart.append(None)
+    try:
+        yield World()
+    finally:
+        _apart.pop()
 
 
 def host_group() -> Any:
     """The group for tensors on the CPU, which one that the user made for NCCL cannot carry."""
     return current()._control
+
+
+def talks_over_gloo() -> bool:
+    """Only then does a lost rank raise in the others. NCCL's watchdog ends them."""
+    return dist.get_backend() == "gloo"
+
+
+def is_lost_rank(error: BaseException) -> bool:
+    """Whether a collective has failed for want of a rank. Gloo raises a plain RuntimeError."""
+    signs = ("gloo/transport/", "gloo\\transport\\", "Connection closed by peer")
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+
+
+@contextlib.contextmanager
+def unless_lost() -> Iterator[None]:
+    """For a collective that leaves the state half done if it raises. The next one fails too."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_lost_rank(error):
+            raise
 
 
 def before_fork() -> None:

@@ -16,6 +16,7 @@ from treadle.data import opening
 from treadle.data.order import length_of
 from treadle.data.readers import Reader
 from treadle.data.stream import DataStream
+from treadle.distributed.reducers import Reducer
 from treadle.distributed.watchdog import waits_are_for
 from treadle.errors import ConfigError
 from treadle.loop import announcing, checks, failures, idle
@@ -34,6 +35,7 @@ from treadle.loop.upkeep import Upkeep
 from treadle.loop.user_state import UserState
 from treadle.optim.ema import Ema
 from treadle.optim.fusing import has_sparse_gradients
+from treadle.optim.multi import members_of
 from treadle.optim.optimizers import OptimizerAdapter
 from treadle.optim.phase import Phase
 from treadle.optim.schedulers import SchedulerRules, attach_schedulers
@@ -172,12 +174,9 @@ def build_run(
     link.metrics.watch(control.monitor.training_value)
     hooks = Hooks(task, session.seed, control.sync)
     one_backward = len(phases) == 1 and not phases[0].has_closure
-    own_backward = task.backward if overrides(task, "backward") else None
-    suits_ddp = one_backward and not own_backward and not has_sparse_gradients(task.model)
     if config.cuda_graph:
         strategy.start_recording()
-    reducer = strategy.make_reducer(suits_ddp)
-    reducer.own_backward = own_backward
+    reducer = _build_reducer(task, strategy, reader, phases, one_backward)
     stack.callback(reducer.close)
     usual_weight = length.step_samples or 1
     feeder = Feeder(data, strategy, reducer, slicer_of(task), usual_weight, not one_backward)
@@ -273,6 +272,21 @@ def _build_phases(task: Task, strategy: Strategy) -> list[Phase]:
         for group in (group for phase in phases for group in phase.optimizer.param_groups):
             group["params"][:] = map(strategy.sharded.current, group["params"])
     return phases
+
+
+def _build_reducer(
+    task: Task, strategy: Strategy, reader: Reader, phases: list[Phase], one_backward: bool
+) -> Reducer:
+    own_backward, reducer = task.backward if overrides(task, "backward") else None, None
+    if reader.deals_in_blocks:
+        from treadle.update import leaves
+
+        reducer = leaves.make_reducer(strategy, reader, phases)
+    suits_ddp = one_backward and not own_backward and not has_sparse_gradients(task.model)
+    optimizers = [one for phase in phases for one in members_of(phase.optimizer)]
+    chosen = reducer or strategy.make_reducer(suits_ddp, optimizers)
+    chosen.own_backward = own_backward
+    return chosen
 
 
 def _adapt_optimizers(

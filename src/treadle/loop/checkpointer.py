@@ -252,6 +252,20 @@ class Checkpointer:
             files.remove(earlier)
         return self.store.folder / name
 
+    def save_alone(self) -> None:
+        """An ordinary checkpoint, by a rank that has lost the others."""
+        step, name = self._state.step, self.ledger.name(self._state.step)
+        self._control.save.done()
+        self.ledger.claim(files.name_for(step - 1))  # Another survivor may be a step behind.
+        self.ledger.enter(step, self._health(), False, False)
+        self._local.mkdir(parents=True, exist_ok=True)
+        if self._world.is_main:
+            self.contents.history.file.take(self._run.metrics.rows)(self._local)
+        if not self._start.mirror:
+            (self._local / f".{name}{files.SURVIVOR_SUFFIX}").touch()
+        self.store.save(name, self.contents.collect(alone=True), self._finite.check, alone=True)
+        self.store.wait_alone()
+
     def call_hooks(self) -> None:
         """`on_checkpoint`, for those that have been stored since. Only rank 0 knows of any."""
         while self.store.stored:

@@ -189,11 +189,12 @@ def check_phases(phases: Any, config: TrainConfig, world: World) -> list[Phase]:
             "gradient penalty or input gradients. Use strategy: allreduce."
         )
     optimizers = [one for phase in phases for one in members_of(phase.optimizer)]
-    if world.size > 1 and any(isinstance(one, torch.optim.SparseAdam) for one in optimizers):
-        raise ConfigError("SparseAdam cannot train on several ranks, which make gradients dense.")
     is_sharded = config.strategy == "fsdp" and world.size > 1
-    if is_sharded and any(isinstance(one, torch.optim.LBFGS) for one in optimizers):
-        raise ConfigError("LBFGS needs whole parameters, and fsdp shards them. Use strategy: auto.")
+    for kind in (torch.optim.LBFGS, torch.optim.SparseAdam) if is_sharded else ():
+        if any(isinstance(one, kind) for one in optimizers):
+            raise ConfigError(
+                f"{kind.__name__} needs whole parameters, and fsdp shards them. Use strategy: auto."
+            )
     if any(type(one).__name__ == "ZeroRedundancyOptimizer" for one in optimizers):
         raise ConfigError(
             "ZeroRedundancyOptimizer is not supported, as it can save only by gathering its state "

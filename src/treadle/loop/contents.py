@@ -20,7 +20,7 @@ from treadle.loop import changes
 from treadle.loop.identity import Identity
 from treadle.loop.run import Run
 from treadle.optim.optimizers import evaluation_weights
-from treadle.reporting.metrics import MetricLogger
+from treadle.reporting.metrics import MetricLogger, of_all_ranks
 from treadle.system.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
@@ -88,6 +88,7 @@ class Contents:
             self._frozen.leave_out(state, alone)
         if alone:  # The other ranks' loaders cannot take this one's state, and replay instead.
             state["loop.data"] |= {"loader": None, "finished": False}
+            state["loop.data"] |= {} if self._world.is_main else {"fingerprints": {}}
         world = World() if alone else self._world
         ranks = staging.rank_differences(state, parts.differing_by_rank(), world)
         return {
@@ -177,7 +178,8 @@ class Contents:
             return saved | _flat(saved["ranks"][world.data.rank * group + world.rank % group])
         # On another number of ranks each takes rank 0's state, but its sums count only once.
         if not world.is_main:
-            saved |= {"loop.means": {}, "loop.epoch_means": {}, "torchmetrics": {}}
+            means = [key for key in ("loop.means", "loop.epoch_means") if key in saved]
+            saved |= {key: of_all_ranks(saved[key]) for key in means} | {"torchmetrics": {}}
         if not run.data.reader.shared:
             saved["loop.data"]["fingerprints"] = {}
         return saved

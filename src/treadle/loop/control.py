@@ -10,7 +10,7 @@ from treadle.config import Interval, TrainConfig
 from treadle.config.length import limits
 from treadle.config.options import SetConfig
 from treadle.distributed.reducers import Tally
-from treadle.distributed.world import World, sum_by_name
+from treadle.distributed.world import World, sum_by_name, unless_lost
 from treadle.loop.monitor import Monitor
 from treadle.state import COUNTER_OF_UNIT, Requests, State
 from treadle.system.signals import WATCHED, Signals
@@ -129,7 +129,10 @@ class Control:
 
     def sync(self) -> None:
         """All-reduce the flags on their own, between steps."""
-        self.accept(sum_by_name(self._world, self.flags()))
+        if self._world.size == 1:
+            return self.accept(self.flags())
+        with unless_lost():
+            self.accept(sum_by_name(self._world, self.flags()))
 
     # Counting
 

@@ -25,6 +25,8 @@ class Loop:
                 with starting.epoch_start(run):
                     hooks.call("on_epoch_start")
             if window := run.data.next_window():
+                for action in run.before_step:
+                    action()
                 hooks.call("on_step_start", sync=False)
                 updates = []
                 for phase in run.phases:

@@ -1,7 +1,7 @@
 """The parts of one call of `fit`, `benchmark` or `find_lr`, and how a step moves them on."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from treadle.checkpoint.parts import Field, Part, Parts
 from treadle.compute.feeder import Feeder
@@ -51,6 +51,8 @@ class Run:
     upkeep: Upkeep
     #: Opens the task's `train_loader`, which a hook may have replaced.
     open_reader: Callable[[], Reader]
+    #: Called once a step has its window, before anything has changed.
+    before_step: list[Callable[[], None]] = field(default_factory=list)
 
     def parts(self, weights: bool = True) -> Parts:
         """All that changes as the run goes on, by its names in a checkpoint."""

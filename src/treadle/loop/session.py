@@ -19,8 +19,9 @@ from treadle.config.traits import traits_of
 from treadle.data import opening
 from treadle.data.readers import Reader
 from treadle.data.transfer import Transfer
+from treadle.distributed.failing import is_without_the_others
 from treadle.distributed.watchdog import waits_are_for
-from treadle.distributed.world import lay_out
+from treadle.distributed.world import apart, lay_out
 from treadle.errors import ConfigError
 from treadle.loop import checks
 from treadle.loop.evaluator import Evaluator
@@ -74,6 +75,17 @@ class Session:
         """The run's folder or URL, if it has one yet."""
         named = self.task.config.run_dir
         return named if is_url(named) else self.run_dir or named
+
+    @contextlib.contextmanager
+    def on_the_ranks_that_are_here(self) -> Iterator[None]:
+        """A fit that another's hook starts on one rank runs there alone."""
+        task = self.task
+        with ExitStack() as stack:
+            if task.world.size == 1 or (self.run is None and is_without_the_others(task.world)):
+                stack.enter_context(Snapshot().attributes([(task, "world")]))
+                alone = stack.enter_context(apart())
+                task.world = task.world if task.world.size == 1 else alone
+            yield
 
     @contextlib.contextmanager
     def call(self, trains: bool = True) -> Iterator[ExitStack]:
@@ -161,6 +173,8 @@ class Session:
         loader, reader = self.task.train_loader, self._train_reader
         if not (isinstance(loader, Iterator) and reader and reader.loader is loader):
             reader = opening.open_training(loader, self.task.world.data, self.seed)
+        config, is_new = self.task.config, not self.task._treadle.has_old_defaults
+        reader.deals_in_blocks = bool(config.deterministic and config.global_batch and is_new)
         self._train_reader = reader
         return reader
 

@@ -69,9 +69,10 @@ class UserState:
 
     def scoring_parts(self, origin: str) -> Parts:
         """The modules and stateful objects that a step may use."""
-        return self.all_weights(origin) | self._objects()
+        return self.all_weights(origin) | self.objects()
 
-    def _objects(self) -> Parts:
+    def objects(self) -> Parts:
+        """The trainer's stateful attributes, other than modules."""
         found = {k: x for k, x in self.attributes().items() if not k.startswith("self.callbacks.")}
         return Parts(
             {key: Attribute(x) for key, x in found.items() if not isinstance(x, nn.Module)}
@@ -89,7 +90,7 @@ class UserState:
         What only an own `valid_step` writes is its own, as are the outputs that it collects.
         """
         is_train_step = not overrides(self._task, "valid_step")
-        objects = self._objects().snapshot() if is_train_step else Snapshot()
+        objects = self.objects().snapshot() if is_train_step else Snapshot()
         with self.variables.noting_writes(None if is_train_step else self.variables.by_steps, undo):
             yield
         objects.restore()

@@ -41,6 +41,7 @@ class Variables:
         self._first_step: set[Place] = set()
         self._each_step: set[Place] = set()
         self._seen: dict[Place, object] = {}
+        self._holding: tuple[set[Place], dict[str, dict[Any, Any]]] = set(), {}
         self.forget_changes()
 
     def _owners(self) -> dict[str, dict[Any, Any]]:
@@ -156,6 +157,19 @@ class Variables:
                 owners[owner][name] = held[place].restored(self._task.device)
             elif place not in held and (owner == "extra" or _is_saved(place, now[place])):
                 del owners[owner][name]
+
+    def hold_written_by_steps(self, undo: Snapshot) -> Snapshot:
+        """Have `undo` put back what steps are known to write. It is quick enough for each step."""
+        if self._holding[0] != self.by_steps:
+            self._holding = set(self.by_steps), self._owners()
+        places, owners = self._holding
+        for owner, name in places:
+            if name in owners.get(owner, ()) and (owner == "extra" or _is_public((owner, name))):
+                undo.on_restore(self._put_back, owners[owner], name, _Held(owners[owner][name]))
+        return undo
+
+    def _put_back(self, owner: dict[Any, Any], name: Any, held: "_Held") -> None:
+        owner[name] = held.restored(self._task.device)
 
     def lend(self, values: Mapping[Place, Any], extra: Mapping[Any, Any], undo: Snapshot) -> None:
         """Take a checkpoint's values, apart from its callbacks', until `undo` is restored."""

@@ -23,6 +23,9 @@ from treadle.values import LikeLoss, Mean, Sum
 
 Scalar = Tensor | float
 _MOST_UNREAD = 4096
+#: Begins the name of a mean whose values are over all ranks already. Each rank keeps it, in case
+#: another is lost, and only the first one's counts.
+OF_ALL = "="
 
 
 class MetricLogger:
@@ -58,7 +61,9 @@ class MetricLogger:
             yield
 
     def watch(self, name: str | None) -> None:
-        self.means.passing_on = {name: self.epoch_means} if name else {}
+        self.means.passing_on = dict.fromkeys(
+            (name, OF_ALL + name) if name else (), self.epoch_means
+        )
 
     def end_epoch(self) -> dict[str, float]:
         found = self.epoch_means.compute(self._world)
@@ -152,6 +157,10 @@ def scalar(value: Any, name: str) -> Any:
     raise ConfigError(f"'{name}' must be a number or a scalar tensor, not {type(value).__name__}.")
 
 
+def of_all_ranks(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: sums for name, sums in state.items() if name.startswith(OF_ALL)}
+
+
 class Means:
     """Weighted means. Tensors are kept, and read many at a time, which costs no kernel for each."""
 
@@ -194,10 +203,11 @@ class Means:
         """The means over all ranks, matched by name."""
         totals: Counter[str] = Counter()
         weights: Counter[str] = Counter()
-        for theirs in world.gather(self.state_dict()):
+        for rank, theirs in enumerate(world.gather(self.state_dict())):
             for name, (total, weight) in theirs.items():
-                totals[name] += total
-                weights[name] += weight
+                if not (rank and name.startswith(OF_ALL)):
+                    totals[name.removeprefix(OF_ALL)] += total
+                    weights[name.removeprefix(OF_ALL)] += weight
         return {
             name: totals[name] / (1 if weight < 0 else weight)
             for name, weight in weights.items()

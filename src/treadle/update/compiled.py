@@ -267,6 +267,8 @@ class WholeStep:
         strategy = self.context.strategy
         if self._backprop.is_eager or strategy.world.size > 1 or strategy.records:
             return False
+        if self.context.reducer.is_ordered:
+            return False
         cause = "before_update must see the gradient" if self._has_hook else None
         if cause := cause or formulas.obstacle(self.context.optimizer.raw):
             self._backprop.warn("has only its forward and backward compiled", cause)

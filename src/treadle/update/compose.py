@@ -17,20 +17,24 @@ def compose(
     """A compiled step's graph moves the `ema` too."""
     eager = Eager(context, context.strategy.wrap(owner.train_step), Counter(context))
 
-    def recorded(inner: Backprop) -> Backprop:
-        if not context.strategy.records:
-            return inner
-        from treadle.update.recording.backprop import Recorded
+    def wrapped(backprop: Backprop) -> Backprop:
+        if context.strategy.records:
+            from treadle.update.recording.backprop import Recorded
 
-        return Recorded(context, inner, eager.counter, owner, before_update is not None)
+            backprop = Recorded(context, backprop, eager.counter, owner, before_update is not None)
+        if context.reducer.is_ordered:
+            from treadle.update.leaves import AsLeaves
+
+            backprop = AsLeaves(context, backprop)
+        return backprop
 
     if context.config.compile == "step":
         from treadle.update.compiled import Compiled, WholeStep
 
         if not (own := Compiled(eager, owner.scheduled)).is_eager:
             apply = _apply(context, _gradient(context, eager, eager.counter), before_update)
-            return WholeStep(own, recorded(own), apply, owner.state, ema, before_update is not None)
-    gradient = _gradient(context, recorded(eager), eager.counter)
+            return WholeStep(own, wrapped(own), apply, owner.state, ema, before_update is not None)
+    gradient = _gradient(context, wrapped(eager), eager.counter)
     return Update(context, gradient, _apply(context, gradient, before_update))
 
 
@@ -44,6 +48,11 @@ def _gradient(context: PhaseContext, backprop: Backprop, counter: Counter) -> Gr
         from treadle.update.out_of_memory import RetryOnOom
 
         gradient = RetryOnOom(context, gradient)
+    strategy = context.strategy
+    if strategy.world.size > 1 and not (strategy.sharded or context.phase.has_closure):
+        from treadle.update.written import MergeWrites
+
+        gradient = MergeWrites(context, gradient)
     return gradient
 
 
@@ -57,7 +66,8 @@ def _apply(
         return WithClosure(on_host, gradient)
     # A hook may change the gradient, and must not see a bad one.
     can_judge = strategy.queues and backends.has_float64(strategy.device) and not before_update
-    if can_judge and not strategy.kept and can_skip_on_device(context.optimizer.raw):
+    can_judge &= not (strategy.kept or context.reducer.is_ordered)
+    if can_judge and can_skip_on_device(context.optimizer.raw):
         from treadle.update.on_device import OnDevice
 
         return OnDevice(context)

@@ -8,6 +8,7 @@ from typing import Any
 from treadle.config import to_plain
 from treadle.data.source import Window
 from treadle.errors import annotate, listing
+from treadle.reporting.metrics import OF_ALL
 from treadle.state import State
 from treadle.system import devices
 from treadle.system.snapshot import Snapshot
@@ -94,9 +95,8 @@ class PhaseRunner:
             if name not in ("loss", "grad_norm"):
                 total = outcome.tally["samples"] if is_in_samples else outcome.weight
                 means.add(prefix + name, value, weight / total)
-        if self.context.strategy.world.is_main:  # These two are over all ranks already.
-            means.add(prefix + "loss", outcome.loss, 1.0)
-            means.add(prefix + "grad_norm", outcome.grad_norm, 1.0)
+        means.add(f"{OF_ALL}{prefix}loss", outcome.loss, 1.0)
+        means.add(f"{OF_ALL}{prefix}grad_norm", outcome.grad_norm, 1.0)
         return outcome
 
     def _isolate(self) -> ExitStack:
