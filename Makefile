@@ -27,6 +27,7 @@ bench: $(VENV)/.with-peers
 
 soak: $(VENV)/.with-dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)
+	$(BIN)/python -m benchmarks.lost_ranks
 
 # torchvision needs another torch, so these packages get an environment of their own.
 ECOSYSTEM ?= .venv-ecosystem

@@ -55,6 +55,10 @@ def _on_each_rank(options):
                 runs[f"Treadle, {strategy}"] = partial(
                     tasks.treadle, task, strategy=strategy, accumulate=accumulate
                 )
+            samples = 2 * accumulate * task.batch_size
+            runs["Treadle, fixed order"] = partial(
+                tasks.treadle, task, global_batch=samples, deterministic=True
+            )
             results = take_turns(
                 {key: partial(measure, run) for key, run in runs.items()}, options.repeats
             )

@@ -231,6 +231,22 @@ def test_second_job_takes_the_run_over_and_the_first_stops_writing(url):
     assert_like_a_local_run(url)
 
 
+@needs_fsdp
+def test_shards_are_fetched_once_to_be_checked_and_once_to_be_read(url, monkeypatch):
+    from treadle.checkpoint.remote import Remote
+
+    stored = Path(__file__).parents[1] / "fixtures/format-2-sharded"
+    fsspec.filesystem("s3").put(str(stored), url, recursive=True)
+    opened, fetched, open_, read = [], [], Remote.open, Remote.read_range
+    monkeypatch.setattr(Remote, "open", lambda self: opened.append(self.name) or open_(self))
+    monkeypatch.setattr(Remote, "read_range", lambda *x: fetched.append(x[2] - x[1]) or read(*x))
+    models = [nn.Sequential(nn.Linear(4, 2), nn.Tanh(), nn.Linear(2, 1)).double() for _ in range(2)]
+    for model, source in zip(models, (url, stored), strict=True):
+        treadle.load_weights(model, source, "last")
+    assert distance(*models) == 0 and opened.count("__0_0.distcp") == 1
+    assert 0 < sum(fetched) < sum(path.stat().st_size for path in stored.rglob("*.distcp"))
+
+
 def sharded(url):
     """No rank sees another's disk, and the second fit starts on empty ones."""
     options = strategy_options("fsdp")

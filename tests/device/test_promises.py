@@ -327,7 +327,7 @@ def test_compiled_step_equals_the_eager_one(caplog):
 def test_one_rank_reduces_over_the_devices_own_back_end(kind, monkeypatch):
     """A run on one rank would reduce nothing, so it is handed the reducer of a larger one."""
 
-    def make_reducer(strategy, suits_ddp):
+    def make_reducer(strategy, *_):
         if kind == "ddp":
             return ddp.DDP(strategy.world, strategy.modules.parameters)
         return reducers.AllReduce(strategy.world)
