@@ -13,6 +13,7 @@ from tests.support import ROOT, succeed
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 CONFIGS = [treadle.TrainConfig, treadle.SupervisedConfig, treadle.GANConfig, treadle.OperatorConfig]
+CONFIGS += [treadle.OnPolicyConfig]
 
 
 def blocks(page, language):

@@ -7,6 +7,7 @@ __version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from treadle.checkpoint.weights import load_weights
+    from treadle.compute.copies import Averaged, Frozen
     from treadle.config import TrainConfig, load_config
     from treadle.distributed.launch import launch
     from treadle.errors import CheckpointError, ConfigError, DivergedError, TreadleError
@@ -15,19 +16,24 @@ if TYPE_CHECKING:
     from treadle.trainer import Trainer
     from treadle.trainers.contrastive import ContrastiveTrainer
     from treadle.trainers.gan import GANTrainer
+    from treadle.trainers.on_policy import OnPolicyTrainer
     from treadle.trainers.operator import OperatorTrainer
-    from treadle.trainers.options import GANConfig, OperatorConfig, SupervisedConfig
+    from treadle.trainers.options import GANConfig, OnPolicyConfig, OperatorConfig, SupervisedConfig
     from treadle.trainers.supervised import SupervisedTrainer
     from treadle.values import Mean, Sum
 
 __all__ = [
+    "Averaged",
     "CheckpointError",
     "ConfigError",
     "ContrastiveTrainer",
     "DivergedError",
+    "Frozen",
     "GANConfig",
     "GANTrainer",
     "Mean",
+    "OnPolicyConfig",
+    "OnPolicyTrainer",
     "OperatorConfig",
     "OperatorTrainer",
     "Phase",
@@ -45,9 +51,10 @@ __all__ = [
 
 # Names load on first use, so that the command line starts without torch. The quick ones come first.
 _HOMES = (
-    *("errors", "config", "state", "values", "checkpoint.weights", "distributed.launch", "trainer"),
+    *("errors", "config", "state", "values", "checkpoint.weights", "distributed.launch"),
+    *("compute.copies", "trainer"),
     *("trainers.options", "trainers.supervised", "trainers.gan", "trainers.operator"),
-    "trainers.contrastive",
+    *("trainers.contrastive", "trainers.on_policy"),
 )
 _PUBLIC_MODULES = ("callbacks", "losses", "metrics", "plugins", "samplers", "testing")
 

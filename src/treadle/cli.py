@@ -137,6 +137,10 @@ def _export(options: argparse.Namespace) -> None:
         raise ConfigError(f"there is no folder {out.parent} to write to.")
     content = finding.read_source(options.run, options.which)
     weights = finding.select_weights(content, str(options.run), options.ema, options.part)
+    has_adapter = any(key.startswith("base_model.") and ".lora_" in key for key in weights)
+    advice = "For from_pretrained, call trainer.save_pretrained(folder), perhaps with merge=True."
+    if has_adapter and out.name.partition(".")[0] in ("model", "pytorch_model", "adapter_model"):
+        raise ConfigError(f"the run has a LoRA adapter, so no key would fit there. {advice}")
     omitted = sum(isinstance(value, Omitted) for value in weights.values())
     if omitted and not options.partial:
         raise ConfigError(
@@ -163,5 +167,7 @@ def _export(options: argparse.Namespace) -> None:
         else ""
     )
     print(f"Wrote {count} tensors{step}{averaged} to {out}")
+    if has_adapter:
+        print(f"Its keys are those of the PEFT model. {advice}")
     if options.part is None and (others := finding.saved_modules(content)):
         print(f"Left out: {listing(others)}. Export each with --part.")

@@ -21,6 +21,8 @@ class Plugin(Generic[T]):
 
     #: Whether validation gets the loader's batches whole, in spite of `micro_batch`.
     whole_batches = False
+    #: Whether `batch_weight` suits a loader's batches, and not only those that steps are given.
+    weighs_loader_batches = True
 
     def set_metric(self, trainer: T) -> Any:
         """An object like those of `valid_metrics`, whose `compute` gives a dict of metrics."""

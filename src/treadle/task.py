@@ -15,6 +15,8 @@ from treadle.config import TrainConfig
 from treadle.config.length import RunLength
 from treadle.config.monitored import Monitored
 from treadle.data import batches, pieces
+from treadle.data.source import Source
+from treadle.data.stream import DataStream
 from treadle.distributed.world import World
 from treadle.errors import ConfigError
 from treadle.optim import factory, passed
@@ -128,6 +130,10 @@ class Task:
         adapters = [one for optimizer in self._treadle.optimizers for one in optimizer.schedulers]
         count = next((one.steps for one in adapters if one.raw is scheduler), 0)
         step_as_usual(scheduler, count, metric)
+
+    def build_source(self, stream: DataStream) -> Source:
+        """What gives each step its window. `stream` gives those of `train_loader`."""
+        return stream
 
     def phases(self) -> list[Phase]:
         """The updates within one step, in order."""

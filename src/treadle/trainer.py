@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from treadle.checkpoint.remote import locate
 from treadle.config import Interval, make_config
 from treadle.config.loading import ConfigSource
 from treadle.data import opening
@@ -131,6 +132,19 @@ class Trainer(Task):
     def eval_weights(self, weights: Choice = None) -> contextlib.AbstractContextManager[None]:
         """A block in which the model has the weights that validation uses, whole, in eval mode."""
         return final_weights.lent(self._treadle_session, weights)
+
+    def save_pretrained(
+        self, folder: str | Path, merge: bool = False, *, weights: Choice = None
+    ) -> None:
+        """Write a Hugging Face folder, with `weights` as for `validate`. All ranks must call it.
+
+        Of a PEFT model that is the adapter; or with `merge`, the whole model with that folded in.
+        """
+        from treadle.checkpoint import hugging_face
+
+        hugging_face.check_savable(self.model, merge)
+        with self.eval_weights(weights):
+            self.world.on_main(lambda: hugging_face.save(self.model, locate(folder), merge))
 
     def dry_run(self) -> "DryRun":
         """Take two steps, validate, save and reload, with every hook. It leaves no trace."""

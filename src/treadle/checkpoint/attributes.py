@@ -68,13 +68,14 @@ def find_stateful(
     saved_elsewhere: Iterable[Any],
     optimised: Iterable[Tensor],
 ) -> dict[str, Any]:
-    """A private attribute counts only if it has one of the `optimised` parameters."""
+    """A private attribute counts only if it has an `optimised` parameter, or copies the model."""
     trained = set(map(id, optimised))
     seen = set(map(id, saved_elsewhere))
     found = {}
     for name, value in [*_members(attributes), *named_callbacks(callbacks)]:
         params = value.parameters() if isinstance(value, nn.Module) else ()
         wanted = name[0] != "_" or any(id(p) in trained for p in params)
+        wanted |= isinstance(value, nn.Module) and hasattr(value, "_treadle_saved")
         if is_stateful(value) and wanted and id(value) not in seen:
             seen.add(id(value))
             found[name] = value

@@ -16,7 +16,7 @@ from treadle.errors import CheckpointError, import_extra, listing
 # In the order of preference, each as transformers or diffusers names it.
 _IN_FOLDERS = (
     *("*.safetensors.index.json", "model.safetensors", "*.safetensors"),
-    *("*.bin.index.json", "*pytorch_model.bin"),
+    *("*.bin.index.json", "*pytorch_model.bin", "adapter_model.bin"),
 )
 _USUAL_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "net", "module")
 
@@ -111,6 +111,11 @@ def as_checkpoint(content: Any, path: Location) -> dict[str, Any]:
         found = f" It has the keys: {listing(content)}." if isinstance(content, dict) else ""
         raise CheckpointError(f"{path} is neither a Treadle checkpoint nor a state dict.{found}")
     parts = {files.ATTRIBUTE + name: state for name, state in others.items()}
+    if (
+        path.name.startswith("adapter_model")
+        and (own := path.parent / "adapter_config.json").kind()
+    ):
+        parts["adapter"] = json.loads(own.read_bytes())
     return {"format": files.FORMAT, "model": weights, **parts}
 
 

@@ -69,12 +69,24 @@ def load_into(module: nn.Module, saved: Mapping[str, Any], origin: str, strict: 
             )
         if strict:
             before.restore()
-            raise CheckpointError(
-                f"{refusal} To take what fits, name it in init_from, with init_strict: false and "
-                "a new run_dir; or call load_weights(..., strict=False)."
-            )
+            raise CheckpointError(f"{refusal} {_advice(report, weights, own)}")
         log.warning("Loaded only part of %s. Keys %s.", origin, found)
     return report
+
+
+def _advice(report: Any, weights: Mapping[str, Any], own: Mapping[str, Any]) -> str:
+    """Taking only what fits suits a new head, and not layers that the file has by other names."""
+    unused = [getattr(weights.get(key), "shape", None) for key in report.unexpected_keys]
+    renamed = [key for key in report.missing_keys if getattr(own.get(key), "shape", ()) in unused]
+    if len(renamed) > 2 or (renamed and 2 * len(report.missing_keys) > len(own)):
+        return (
+            "It seems to have those layers under other names, and without them they would stay "
+            "random. Load it with the code that saved it, or rename its keys."
+        )
+    return (
+        "To take what fits, and leave the rest as it was built, name it in init_from, with "
+        "init_strict: false and a new run_dir; or call load_weights(..., strict=False)."
+    )
 
 
 def _let_torch_load(

@@ -51,6 +51,7 @@ def load_weights(
             "in init_from instead, and the trainer fills the model."
         )
     content = read_source(source, which)
+    _check_adapter(content, model, source)
     weights = select_weights(content, str(source), ema, part)
     report = load_into(model, matching_part(weights, model), str(source), strict)
     _loaded[model] = moment()
@@ -62,6 +63,13 @@ def load_weights(
             rest |= {key: content[key] for key in ("config", "trained") if key in content}
             _companions[model] = rest | {"loaded_at": _loaded[model]}
     return report
+
+
+def _check_adapter(content: Mapping[str, Any], model: nn.Module, source: WeightsPath) -> None:
+    if "adapter" in content:
+        from treadle.checkpoint import hugging_face
+
+        hugging_face.check_adapter(content["adapter"], model, str(source))
 
 
 def mark_as_trained(model: nn.Module) -> None:
@@ -107,6 +115,7 @@ def initialize(
 ) -> None:
     """Load `init_from`'s `content`. What `load_weights` has loaded `since` that moment stays."""
     model = roots["model"]
+    _check_adapter(content, model, source)
     weights = matching_part(select_weights(content, str(source), ema, None), model)
     for path, module in model.named_modules():
         if _loaded.get(module, -1) > since:
@@ -136,6 +145,10 @@ def load_trained_modules(
 def matching_part(weights: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
     """Under the model's own keys, and without those that a Hugging Face model says to ignore."""
     own = {k: None if nn.parameter.is_lazy(v) else v for k, v in module_state(model).items()}
+    if own.keys() - weights.keys() and hasattr(model, "save_pretrained"):
+        from treadle.checkpoint import hugging_face
+
+        weights = hugging_face.converted(keys.moved(weights, lambda head: head), model)
     part = keys.matching_part(weights, own, getattr(model, "base_model_prefix", ""))
     found = keys.wrapped_like(part, own, dict(model.named_modules()))
     for pattern in getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ():

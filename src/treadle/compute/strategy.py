@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from treadle.compute import precision
+from treadle.compute import copies, precision
 from treadle.compute.modules import Modules
 from treadle.config import TrainConfig
 from treadle.data.transfer import Transfer
@@ -64,16 +64,17 @@ class Strategy:
 
         # A model to be sharded may not fit the device whole: FSDP moves it block by block.
         shards = config.strategy == "fsdp" and world.size > 1
-        staying = set(self._model.modules()) if shards else set()
+        twins = _twins(roots) if shards and config.distributed.tensor_parallel == 1 else {}
+        staying = {*self._model.modules(), *twins} if shards else set()
         for root in roots.values():
-            self._prepare(root, move=root not in staying)
+            self._prepare(root, move=copies.unwrapped(root) not in staying)
         roots = self._on_all_ranks(roots)
         self.modules = Modules(roots)
         self.modules.adopt_main_rank(world)
         #: The model's `fsdp.Sharded`, if it is sharded.
         self.sharded: Any = None
         if config.strategy == "fsdp":
-            self.sharded = self._shard(parallelize)
+            self.sharded = self._shard(parallelize, twins)
             self.modules.index(roots)
         if fill:
             fill()
@@ -116,7 +117,7 @@ class Strategy:
                 if param.ndim == 4 and not param.is_complex():
                     param.data = param.data.to(memory_format=torch.channels_last)
 
-    def _shard(self, parallelize: Any) -> Any:
+    def _shard(self, parallelize: Any, twins: dict[nn.Module, nn.Module]) -> Any:
         if not backends.torch_is_at_least(2, 13):
             if self.world.size == 1:
                 return None
@@ -128,7 +129,7 @@ class Strategy:
         if self.world.size == 1:
             return None
         return fsdp.shard(
-            self._model, options, self.world, self.device, self._wire_dtype, parallelize
+            self._model, options, self.world, self.device, self._wire_dtype, parallelize, twins
         )
 
     def start_recording(self) -> None:
@@ -196,6 +197,20 @@ class Strategy:
         stance: Any = torch.compiler.set_stance
         wanted &= self.config.compile is True
         return stance("force_eager") if wanted else contextlib.nullcontext()
+
+
+def _twins(roots: Mapping[str, nn.Module]) -> dict[nn.Module, nn.Module]:
+    """The frozen copies of the model or of a part of it, each with what it is a copy of."""
+    model, found = roots["model"], dict[nn.Module, nn.Module]()
+    inner = set(model.modules())
+    for root in roots.values():
+        copy = copies.unwrapped(root)
+        if root not in inner and not any(param.requires_grad for param in root.parameters()):
+            chosen = [model] if copy is root else model.modules()
+            alike = (x for x in chosen if type(x) is type(copy) and copies.is_built_alike(x, copy))
+            if (twin := next(alike, None)) is not None:
+                found[copy] = twin
+    return found
 
 
 def repeated_blocks(module: nn.Module) -> list[nn.Module]:

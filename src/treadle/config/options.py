@@ -185,6 +185,7 @@ class TrainConfig:
     distributed: DistributedConfig = option(DistributedConfig, defines_run=False)
 
     compile: Literal["step"] | bool = option(False, defines_run=False)
+    activation_checkpointing: bool | list[str] = option(False, defines_run=False)
     cuda_graph: bool = option(False, defines_run=False)
     keep_on_cpu: list[str] = option(list, defines_run=False)
     channels_last: bool = option(False, defines_run=False)

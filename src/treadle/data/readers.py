@@ -1,5 +1,6 @@
 """A reader gives this rank's batches of one pass over a loader, from any position."""
 
+import contextlib
 import copy
 import importlib
 import io
@@ -175,12 +176,21 @@ class Reader:
             log.warning(
                 "%s has no state_dict, so resuming replays %d batches.", self.name, position
             )
+        calls: list[int] = []
         for index in itertools.count(first):
             seeding.seed_loading(seeding.nth(stream, index))
+            is_watched = self.holds_model and first < position and index <= position
             try:
-                batch = self._unused.pop(0) if self._unused else next(self._iterator)
+                with _noting_calls(calls, index) if is_watched else contextlib.nullcontext():
+                    batch = self._unused.pop(0) if self._unused else next(self._iterator)
             except StopIteration:
                 return
+            if calls and calls[-1] < index == position:
+                raise ConfigError(
+                    f"{self.name} keeps what the model made under earlier weights, which a resume "
+                    "cannot make again. Use OnPolicyTrainer, or give it state_dict and "
+                    "load_state_dict."
+                )
             self._used = index + 1
             if index >= position:
                 yield batch
@@ -293,6 +303,14 @@ def _replayed(seen: list[Any], failures: list[BaseException], rest: Iterator[Any
     for failure in failures:
         raise failure
     yield from rest
+
+
+def _noting_calls(calls: list[int], index: int) -> Any:
+    def note(module: torch.nn.Module, arguments: Any) -> None:
+        if any(param.requires_grad for param in module.parameters(recurse=False)):
+            calls.append(index)
+
+    return torch.nn.modules.module.register_module_forward_pre_hook(note)
 
 
 def _holds_model(stream: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple, Protocol
 
+from treadle.config.length import RunLength
 from treadle.data.readers import Loaded
 from treadle.distributed.reducers import Tally
 
@@ -21,6 +22,9 @@ class Window(NamedTuple):
 
 class Source(Protocol):
     """Its state is the position after the last window that was committed."""
+
+    def measure(self, length: RunLength) -> RunLength:
+        """The run's length, given what it would be with a step for each of the loader's windows."""
 
     def next_window(self) -> Window | None:
         """None if the epoch turns out to be over without another step."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from treadle.config import TrainConfig
+from treadle.config.length import RunLength
 from treadle.data import batches
 from treadle.data.fingerprints import Fingerprints
 from treadle.data.indexed import IndexedReader
@@ -64,6 +65,9 @@ class DataStream:
         self._pass: ReadAhead | None = None
         self._has_window = False
         self._checked: Reader | None = None
+
+    def measure(self, length: RunLength) -> RunLength:
+        return length
 
     def next_window(self) -> Window | None:
         began = time.perf_counter()

@@ -7,10 +7,9 @@ With `same_blocks`, they say so only in a step in which some rank has fewer batc
 """
 
 import contextlib
-import fnmatch
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -25,8 +24,9 @@ from treadle.distributed.reducers import AllReduce, Losses, Tally, Totals, squar
 from treadle.distributed.stored import whole
 from treadle.distributed.world import World
 from treadle.errors import ConfigError, listing
+from treadle.system import blocks
 from treadle.system.snapshot import Snapshot
-from treadle.system.torch_private import forward_hooks, hiding_hooks, is_sharded
+from treadle.system.torch_private import forward_hooks, hiding_hooks, is_sharded, mark_as_sharded
 from treadle.system.trees import leaves, map_leaves
 
 
@@ -37,33 +37,7 @@ def find_blocks(model: nn.Module, patterns: list[str]) -> list[nn.Module]:
             "strategy: fsdp needs distributed.blocks: the class names or paths of what to shard, "
             "such as [Block] or ['layers.*']."
         )
-    callable_modules = {
-        path: module
-        for path, module in model.named_modules()
-        if path and not isinstance(module, nn.ModuleList | nn.ModuleDict)
-    }
-    matched = set()
-    for pattern in patterns:
-        found = {
-            path
-            for path, module in callable_modules.items()
-            if fnmatch.fnmatchcase(path, pattern) or pattern in _class_names(module)
-        }
-        if not found:
-            raise ConfigError(
-                f"'{pattern}' in distributed.blocks matches no submodule. The model has: "
-                f"{listing(callable_modules)}."
-            )
-        matched |= found
-    return [
-        module
-        for path, module in callable_modules.items()
-        if path in matched and not any(path.startswith(f"{outer}.") for outer in matched)
-    ]
-
-
-def _class_names(module: nn.Module) -> list[str]:
-    return [cls.__name__ for cls in type(module).__mro__]
+    return list(blocks.find(model, patterns, "distributed.blocks").values())
 
 
 def shard(model: nn.Module, options: DistributedConfig, *others: Any) -> "Sharded":
@@ -88,9 +62,9 @@ def _layout(options: DistributedConfig) -> dict[str, Any]:
 class _Root(nn.Module):
     """Its forward is the step, so the parameters outside the blocks are whole throughout."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, copies: list[nn.Module]) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.copies = model, nn.ModuleList(copies)
 
     def forward(self, run: Callable[[], Any]) -> Any:
         return run()
@@ -109,14 +83,21 @@ class Sharded(AllReduce):
         device: torch.device,
         wire: Any,
         parallelize: Callable[[Any], None],
+        copies: Mapping[nn.Module, nn.Module],
     ) -> None:
+        """`copies` are sharded like the model, or like that submodule of it which each maps to."""
         super().__init__(world, wire)
         self.options, self.layout = options, _layout(options)
         # FSDP takes the mean over the data-parallel ranks. What stays whole is summed over all.
         self.divisor, self.sum_divisor = world.data.size, world.size
-        self._model, self._device = model, device
-        self._blocks = blocks = find_blocks(model, options.blocks)
-        before, users_hooks = dict(model.named_parameters()), forward_hooks(model.modules())
+        self._networks, self._device = [model, *copies], device
+        self._blocks = find_blocks(model, options.blocks)
+        for copy, twin in copies.items():
+            paths = [path for path, module in twin.named_modules() if module in self._blocks]
+            self._blocks += map(copy.get_submodule, paths)
+        self._root: Any = _Root(model, list(copies))
+        root, blocks = self._root, self._blocks
+        before, users_hooks = dict(root.named_parameters()), forward_hooks(root.modules())
         timeout = Interval.parse(options.timeout).amount
         sizes = options.replicate, options.tensor_parallel
         data_mesh, tensor_mesh = mesh.make_meshes(world, device.type, *sizes, timeout)
@@ -124,12 +105,12 @@ class Sharded(AllReduce):
             mesh.apply_plan(model, parallelize, tensor_mesh)
         #: Those that a dummy must not meet; and those that need a sharded model.
         self._other_hooks = forward_hooks(blocks)
-        self._root: Any = _Root(model)
         self._fully_shard(data_mesh, wire)
-        after = dict(model.named_parameters())
+        after = dict(root.named_parameters())
         if set(after) != set(before):
+            shared = listing(name.removeprefix("model.") for name in set(after) - set(before))
             raise ConfigError(
-                f"a block shares {listing(set(after) - set(before))} with another part of the "
+                f"a block shares {shared} with another part of the "
                 "model, which FSDP cannot shard. Leave it out of distributed.blocks."
             )
         # Weakly, so that the whole parameters are freed unless an optimiser still holds them.
@@ -137,7 +118,7 @@ class Sharded(AllReduce):
             {before[name]: after[name] for name in before if before[name] is not after[name]}
         )
         self._names = {id(param): name for name, param in after.items()}
-        self._paths = {module: f"{path}." * bool(path) for path, module in model.named_modules()}
+        self._paths = {module: f"{path}." * bool(path) for path, module in root.named_modules()}
         inner = {module for block in blocks for module in block.modules()}
         self._outer = [module for module in self._paths if module not in inner]
         #: The names of the gathered parameters, by their ids.
@@ -150,12 +131,19 @@ class Sharded(AllReduce):
             announce = functools.partial(self._announce, index)
             block.register_forward_pre_hook(announce, prepend=True, with_kwargs=True)
             block.register_forward_hook(self._after_block, prepend=True)
-        self._own_hooks = forward_hooks(model.modules()) - users_hooks
+        #: Whether a step is running; and the network whose call outside one has gathered the rest.
+        self._is_in_step = self._has_run = False
+        self._called: nn.Module | None = None
+        self._generators = [one for one in self._outer if hasattr(type(one), "generate")]
+        for network in self._networks:
+            network.register_forward_pre_hook(self._before_call, prepend=True)
+            network.register_forward_hook(self._after_call, always_call=True)
+        self._own_hooks = forward_hooks(root.modules()) - users_hooks
 
     def _fully_shard(self, data_mesh: Any, wire: Any) -> None:
         narrow = torch.bfloat16 if self.options.param_dtype else None
         policy = MixedPrecisionPolicy(narrow, wire or (narrow and torch.float32))
-        ignored = {p for p in self._model.parameters() if not p.is_floating_point() or not p.ndim}
+        ignored = {p for p in self._root.parameters() if not p.is_floating_point() or not p.ndim}
         for param in ignored:
             if not param.is_meta:
                 param.data = param.data.to(self._device)
@@ -164,7 +152,25 @@ class Sharded(AllReduce):
         # The ranks must reduce the same gradients, whichever they have.
         self._root.set_reduce_scatter_unused_params(True)
         if narrow:  # FSDP does it for each block, but sees no batch go into the root.
-            self._model.register_forward_pre_hook(_inputs_to_bf16, prepend=True, with_kwargs=True)
+            for network in self._networks:
+                network.register_forward_pre_hook(_inputs_to_bf16, prepend=True, with_kwargs=True)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _before_call(self, network: nn.Module, args: Any) -> None:
+        """As from a hook. All ranks must make that call."""
+        if self._is_in_step or self._called is not None:
+            return
+        if not self._has_run:  # FSDP takes the first module that is called for its root.
+            with torch.no_grad():
+                self.idle()
+        self._root.unshard()
+        self._called = network
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _after_call(self, network: nn.Module, args: Any, output: Any) -> None:
+        if network is self._called:
+            self._called, self._outputs = None, []
+            self._root.reshard()
 
     @contextlib.contextmanager
     def whole(self) -> Iterator[None]:
@@ -224,6 +230,15 @@ class Sharded(AllReduce):
         """Take this rank's part in a forward pass for which it has no batch."""
         self._forward(lambda batch: None, None)
 
+    def _stepping(self) -> Snapshot:
+        undo = Snapshot().attributes([(self, "_is_in_step")])
+        self._is_in_step = self._has_run = True
+        # Told of FSDP, transformers' `generate` would wait for ranks that have no batch.
+        for module in self._generators:
+            undo.on_restore(mark_as_sharded, module, True)
+            mark_as_sharded(module, False)
+        return undo
+
     def _forward(self, step: Callable[[Any], Any], batch: Any) -> Any:
         if self._is_whole:
             return step(batch)
@@ -247,7 +262,8 @@ class Sharded(AllReduce):
             # Made last, so that FSDP's hook on it is the first thing in backward.
             return torch.zeros((), device=self._device, requires_grad=True) * 1
 
-        self._anchor = self._root(run)
+        with self._stepping():
+            self._anchor = self._root(run)
         if not torch.is_grad_enabled():
             self._root.reshard()
         if failures:
@@ -334,11 +350,12 @@ class Sharded(AllReduce):
             roots.append(loss)
             seeds.append(torch.ones_like(loss).mul_(coefficient * self.divisor))
         self._dummies, self._outputs = [], []
-        if self.own_backward:
-            terms = [(root * seed).sum().real for root, seed in zip(roots, seeds, strict=True)]
-            self.own_backward(sum(terms[1:], terms[0]))
-        else:
-            torch.autograd.backward(roots, seeds)
+        with self._stepping():  # Activation checkpointing may call the model again.
+            if self.own_backward:
+                terms = [(root * seed).sum().real for root, seed in zip(roots, seeds, strict=True)]
+                self.own_backward(sum(terms[1:], terms[0]))
+            else:
+                torch.autograd.backward(roots, seeds)
         self._used -= unused
 
     def used(self, params: list[Tensor]) -> list[bool]:

@@ -19,7 +19,7 @@ from treadle.data.stream import DataStream
 from treadle.distributed.reducers import Reducer
 from treadle.distributed.watchdog import waits_are_for
 from treadle.errors import ConfigError
-from treadle.loop import announcing, checks, failures, idle
+from treadle.loop import announcing, checks, failures, idle, references
 from treadle.loop.changes import Rewind
 from treadle.loop.checkpointer import Checkpointer
 from treadle.loop.control import Control
@@ -149,14 +149,15 @@ def build_run(
     data.has_old_defaults = link.has_old_defaults
     stack.callback(data.close)
     opening.check_not_empty(reader, world.data)
-    length = link.length = opening.measure_run(config, reader, world.data)
+    source = task.build_source(data)
+    length = link.length = source.measure(opening.measure_run(config, reader, world.data))
     task.total_steps = length.total("steps")
 
     usual_mode = "min" if link.has_old_defaults else None
     monitored = link.monitored = Monitored(config, list(valid_sets), _known_modes(task), usual_mode)
     phases = _build_phases(task, strategy)
     own_step = task.step_scheduler if overrides(task, "step_scheduler") else None
-    batches = length_of(task.train_loader)
+    batches = length_of(task.train_loader) if source is data else None
     rules = SchedulerRules(own_step, length, batches, monitored, link.has_old_defaults)
     adapters = _adapt_optimizers(phases, rules, strategy, stack)
     optimizers = link.optimizers = list(dict.fromkeys(adapters))
@@ -179,7 +180,7 @@ def build_run(
     reducer = _build_reducer(task, strategy, reader, phases, one_backward)
     stack.callback(reducer.close)
     usual_weight = length.step_samples or 1
-    feeder = Feeder(data, strategy, reducer, slicer_of(task), usual_weight, not one_backward)
+    feeder = Feeder(source, strategy, reducer, slicer_of(task), usual_weight, not one_backward)
     stack.callback(feeder.free_device)
 
     runners = []
@@ -203,6 +204,10 @@ def build_run(
         runners.append(PhaseRunner(context, compose(context, task, hook, ema), state))
 
     upkeep = Upkeep(task, strategy, hooks, runners, schedules, length)
+    upkeep.on_weights_loaded()
+    if names := session.weights.take_earlier_copies():
+        trained = {id(param) for one in optimizers for param in one.params if param.requires_grad}
+        runners[0].once.append(references.refusing_those_left_behind(task, names, trained))
     twice = any(phase.double_backward for phase in phases)
     user = UserState(task, modules, optimizers)
     session.evaluator = Evaluator(
@@ -215,6 +220,7 @@ def build_run(
         length=length,
         control=control,
         data=data,
+        source=source,
         feeder=feeder,
         strategy=strategy,
         reducer=reducer,
@@ -281,7 +287,7 @@ def _build_reducer(
     if reader.deals_in_blocks:
         from treadle.update import leaves
 
-        reducer = leaves.make_reducer(strategy, reader, phases)
+        reducer = leaves.make_reducer(strategy, reader, phases, overrides(task, "build_source"))
     suits_ddp = one_backward and not own_backward and not has_sparse_gradients(task.model)
     optimizers = [one for phase in phases for one in members_of(phase.optimizer)]
     chosen = reducer or strategy.make_reducer(suits_ddp, optimizers)

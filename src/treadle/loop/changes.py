@@ -67,6 +67,7 @@ def _rescale_schedules(saved: Saved, config: Mapping[str, Any], run: Run) -> boo
 def _take_other_data(saved: Saved, names: list[str], run: Run) -> None:
     """A position in other training data means nothing, nor does a score on another set."""
     if TRAIN in names:
+        saved.pop("loop.source", None)
         saved["loop.data"] |= {"position": 0, "finished": False, "loader": None, "fingerprints": {}}
         if not run.length.config.steps_per_epoch:
             saved["loop.counters"]["epoch_step"] = 0
@@ -84,6 +85,7 @@ def _take_other_data(saved: Saved, names: list[str], run: Run) -> None:
 def _pass_over_data(saved: Saved, rewind: Rewind, length: RunLength) -> bool:
     """Returns whether that has moved the schedules."""
     counters = saved["loop.counters"]
+    saved.pop("loop.source", None)
     saved["loop.data"] = rewind.data | {"fingerprints": {}}
     saved["rewinds"], counters["seconds"] = [*rewind.earlier, counters["step"]], rewind.seconds
     return _schedule_from(saved, length, rewind.scheduled_step % (length.pass_steps or 1))

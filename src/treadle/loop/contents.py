@@ -12,7 +12,7 @@ from treadle.checkpoint.folder import Start
 from treadle.checkpoint.history import HistoryFile, earlier_rows, logged_rows
 from treadle.checkpoint.parts import Field, Parts
 from treadle.checkpoint.state_dicts import module_state
-from treadle.compute import widening
+from treadle.compute import copies, widening
 from treadle.compute.modules import checksums
 from treadle.distributed.world import World
 from treadle.errors import CheckpointError, ConfigError, listing
@@ -196,6 +196,7 @@ class TrainedModules:
     def _checksums(self) -> dict[str, list[float]]:
         found = self._run.user.saved_modules().items()
         named = {key.removeprefix(files.ATTRIBUTE): x for key, x in found if key != "model"}
+        named = {name: x for name, x in named.items() if not isinstance(x, copies.Copy)}
         return {
             name: checksums([*module.parameters(), *module.buffers()])
             for name, module in named.items()

@@ -67,6 +67,8 @@ class Evaluator:
         # Apart from training's, or validating more often could change the weights.
         self._micro_batch = self._config.micro_batch
         self._slicer = slicer_of(self.task)
+        if not all(plugin.weighs_loader_batches for plugin in plugins_of(self.task)):
+            self._slicer = pieces.Slicer(None, pieces.split, False)
         #: Whether a step has been run while another rank was idle, and called no collective.
         self._runs_alone = self._world.size == 1 or bool(self.strategy.sharded)
         self._read_before: set[str] = set()

@@ -10,13 +10,18 @@ from torch import nn
 from treadle.checkpoint import weights
 from treadle.checkpoint.finding import read_source
 from treadle.checkpoint.state_dicts import load_into
-from treadle.compute import meta
+from treadle.compute import copies, meta
 from treadle.compute.modules import checksums
+from treadle.loop import references
 from treadle.loop.hooks import plugins_of
 from treadle.system import seeding
 from treadle.task import Task
 
 Roots = Mapping[str, nn.Module]
+
+
+def _copies(roots: Roots) -> list[copies.Copy]:
+    return copies.among(module for root in roots.values() for module in root.modules())
 
 
 class InitialWeights:
@@ -31,6 +36,7 @@ class InitialWeights:
         #: Of the parameters: as the trainer got them, and as its latest fit left them.
         self._as_built = self._checksums() if task.world.is_main else []
         self._as_left: list[float] | None = None
+        self._earlier_copies: list[str] = []
 
     def _checksums(self) -> list[float]:
         return checksums(self._task.model.parameters())
@@ -45,6 +51,11 @@ class InitialWeights:
         """Since the latest fit. A forward changes buffers, and is no edit."""
         return self._as_left is not None and self._as_left != self._checksums()
 
+    def take_earlier_copies(self) -> list[str]:
+        """The names of the modules that equalled the model before it got `init_from`."""
+        names, self._earlier_copies = self._earlier_copies, []
+        return names
+
     def are_settled(self) -> bool:
         """Whether the next call would load nothing."""
         return self.loaded and not weights.has_companions(self._task.model)
@@ -58,6 +69,11 @@ class InitialWeights:
         `later` gives a checkpoint that the call goes on to load. If filling fails, the modules go
         back to the meta device, so that no later call trains on bare memory.
         """
+        task, config = self._task, self._task.config
+        if config.init_from and not (self.loaded or later):
+            self._earlier_copies = task.world.broadcast(references.equal_to_model(task))
+        for copy in _copies(roots):
+            copy.before_placing(config.strategy == "fsdp" and task.world.size > 1)
         empty = meta.find(roots, self._task.world, self._task.device)
         if empty is None:
             self._init_from(roots)
@@ -83,6 +99,8 @@ class InitialWeights:
         if companions := weights.take_companions(task.model):
             self._tell_plugins(companions)
             weights.load_trained_modules(roots, companions, since=companions["loaded_at"])
+        for copy in _copies(roots):
+            copy.on_weights_loaded(begins_run=False)
 
     def _tell_plugins(self, content: dict[str, Any]) -> None:
         for plugin in plugins_of(self._task):
@@ -96,6 +114,8 @@ class InitialWeights:
         has_file = (saved and not saved.get("frozen")) or (config.init_from and config.init_strict)
         empty.allocate()
         for name in empty.lacking(in_files=["model"] if has_file else []):
+            if isinstance(roots[name], copies.Copy):
+                continue
             seeding.seed_all(seeding.derive(seed, "weights", name), task.device)
             own = functools.partial(meta.initialize, roots[name])
             empty.run(task.init_weights if name == "model" else own)

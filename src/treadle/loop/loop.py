@@ -24,7 +24,7 @@ class Loop:
             if control.between_epochs():
                 with starting.epoch_start(run):
                     hooks.call("on_epoch_start")
-            if window := run.data.next_window():
+            if window := run.source.next_window():
                 for action in run.before_step:
                     action()
                 hooks.call("on_step_start", sync=False)

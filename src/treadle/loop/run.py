@@ -8,7 +8,7 @@ from treadle.compute.feeder import Feeder
 from treadle.compute.strategy import Strategy
 from treadle.config.length import RunLength
 from treadle.data.readers import Reader
-from treadle.data.source import Window
+from treadle.data.source import Source, Window
 from treadle.data.stream import DataStream
 from treadle.distributed.reducers import Reducer
 from treadle.distributed.world import sum_by_name
@@ -36,6 +36,8 @@ class Run:
     length: RunLength
     control: Control
     data: DataStream
+    #: What the steps get their windows from. It is `data`, unless the trainer has built another.
+    source: Source
     feeder: Feeder
     strategy: Strategy
     reducer: Reducer
@@ -76,6 +78,8 @@ class Run:
         }
         if self.ema:
             own |= {"ema": self.ema, "loop.ema_updates": Field(self.ema, "updates")}
+        if self.source is not self.data:
+            own["loop.source"] = self.source
         return Parts(own)
 
     def refresh(self) -> None:
@@ -96,7 +100,7 @@ class Run:
             tally = sum_by_name(self.task.world, own)
         samples, tokens = int(tally["samples"]), tally["tokens"]
         control.accept(tally)
-        pass_is_over = self.data.commit(window, tally)
+        pass_is_over = self.source.commit(window, tally)
         for context, outcome in outcomes:
             context.guard.record(outcome.skip_reason, outcome.loss, state.step)
 
@@ -113,8 +117,10 @@ class Run:
             self.end_epoch()
         if self.task.config.schedules:
             self.schedules.apply(state)
+        stepped = [one.optimizer for one, outcome in outcomes if outcome.skip_reason is None]
+        for copy in self.upkeep.copies:
+            copy.after_update(param for optimizer in stepped for param in optimizer.params)
         if self.ema:
-            stepped = [one.optimizer for one, outcome in outcomes if outcome.skip_reason is None]
             if any(self.ema.follows(optimizer.params) for optimizer in stepped):
                 self.ema.after_update(state.step, samples, state.samples)
             if control.copy_back.due():

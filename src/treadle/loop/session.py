@@ -150,6 +150,10 @@ class Session:
             self.strategy = Strategy(
                 task.config, task.device, task.world, roots, task.parallelize, fill
             )
+        if choice := task.config.activation_checkpointing:
+            from treadle.compute import recomputing
+
+            stack.enter_context(recomputing.switch_on(task.model, choice))
         stack.enter_context(self.strategy.compile())
         stack.enter_context(precision.fp32_transforms(task.device, task.config.precision))
         return self.strategy

@@ -14,6 +14,7 @@ from typing import Any
 from treadle.checkpoint import files
 from treadle.data import opening
 from treadle.errors import listing
+from treadle.loop import references
 from treadle.loop.checkpointer import Checkpointer
 from treadle.loop.run import Run
 from treadle.optim.optimizers import BEFORE_EPOCHS
@@ -40,8 +41,12 @@ def fit_start(run: Run, checkpointer: Checkpointer) -> Iterator[None]:
 
 @contextlib.contextmanager
 def first_start(run: Run) -> Iterator[None]:
+    follow = references.saving_what_a_hook_copies(run.task) if "on_fit_start" in run.hooks else None
     yield
     _follow_fit_start(run)
+    if follow:
+        follow()
+        run.upkeep.on_weights_loaded()
     run.user.variables.forget_changes()
     run.user.extra.set_up_keys = list(run.state.extra)
     if run.ema:
@@ -73,7 +78,8 @@ def _follow_length(run: Run) -> None:
         s.spans_run for o in run.optimizers for s in o.schedulers
     )
     if is_scheduled and run.upkeep.usual_steps and not task._treadle.has_old_defaults:
-        now = opening.measure_run(task.config, run.data.reader, task.world.data).epoch_steps
+        length = opening.measure_run(task.config, run.data.reader, task.world.data)
+        now = run.source.measure(length).epoch_steps
         run.schedules.pace = run.upkeep.usual_steps / (now or run.upkeep.usual_steps)
 
 
@@ -126,6 +132,7 @@ def _repeated_start(run: Run, saved: dict[str, Any]) -> Iterator[None]:
 
 def _load_attributes(run: Run, saved: dict[str, Any]) -> None:
     """A repeated hook may have made some, which only now can be given their state."""
+    run.user.save_too(saved)
     run.user.parts().load_state_dict({key: x for key, x in saved.items() if x is not None})
 
 

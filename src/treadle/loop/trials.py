@@ -65,7 +65,7 @@ def trial(session: Session) -> Iterator[Run]:
 
 def _step(run: Run) -> None:
     """As in the loop, without the hooks and whatever falls due."""
-    window, updates = run.data.next_window(), []
+    window, updates = run.source.next_window(), []
     assert window is not None
     for phase in filter(PhaseRunner.is_due, run.phases):
         with phase.running(window):

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from treadle.compute import widening
+from treadle.compute import copies, widening
 from treadle.compute.modes import Modes
 from treadle.compute.strategy import Strategy
 from treadle.config.length import RunLength
@@ -122,9 +122,17 @@ class Upkeep:
                     "precision to bf16 or fp16, so that they can become fp32 under autocast."
                 )
             widening.widen(modules.submodules.values(), thawed)
+        self.copies = copies.among(modules.submodules.values())
+        for copy in self.copies:
+            copy.stop_sharing()
         unclaimed = self._idle.suspects() if self._is_on else {}
         for phase in self._phases:
             phase.refresh(unclaimed)
+
+    def on_weights_loaded(self) -> None:
+        """The model has those that a run begins with. A checkpoint may follow."""
+        for copy in self.copies:
+            copy.on_weights_loaded(begins_run=True)
 
     def check_not_replaced(self) -> None:
         """The loop would go on with what it began with, and say nothing."""

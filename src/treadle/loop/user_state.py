@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,6 +63,12 @@ class UserState:
             if n[0] == "_" and root not in inner
         }
         return self._weights(self.saved_modules() | private, origin)
+
+    def save_too(self, keys: Collection[str]) -> None:
+        """Those private modules that a checkpoint of the run has held."""
+        for name, module in attributes.find_modules(vars(self._task), ()).items():
+            if name[0] == "_" and files.ATTRIBUTE + name in keys:
+                vars(module)["_treadle_saved"] = True
 
     def weights(self) -> Parts:
         return self._weights(self.saved_modules(), "")

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from treadle.compute.copies import move_towards
 from treadle.compute.modules import checksums
 from treadle.config.options import EmaConfig
-from treadle.distributed.collectives import as_real
 from treadle.distributed.stored import Omitted, realised
 from treadle.optim.spectral import fit_spectral_norms
 from treadle.system import torch_private
@@ -110,16 +110,8 @@ class Ema:
         """Follow an update on `batch` samples, which `step` and `samples` already include."""
         pull, has_moved, self.has_moved = self.pull(step, batch, samples), self.has_moved, False
         self.updates += step > self._config.start
-        if has_moved or not pull:
-            return
-        moving: tuple[list[Tensor], list[Tensor]] = [], []
-        copied: tuple[list[Tensor], list[Tensor]] = [], []
-        for average, live, averaged in self._pairs():
-            targets, sources = moving if averaged and pull != 1 else copied
-            targets.append(as_real(average))
-            sources.append(as_real(live if live.dtype == average.dtype else live.to(average.dtype)))
-        torch_private.each_by_dtype("lerp_", *moving, pull)
-        torch_private.each_by_dtype("copy_", *copied)
+        if pull and not has_moved:
+            move_towards(self._pairs(), pull)
 
     def pull(self, step: int, batch: int, samples: int) -> float:
         """How far the next `after_update` moves the average towards the weights."""

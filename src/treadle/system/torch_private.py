@@ -395,6 +395,10 @@ def _join_briefly(process: Any, timeout: float | None = None) -> None:
     type(process).join(process, timeout and 0.1)
 
 
+def mark_as_sharded(module: nn.Module, is_on: bool) -> None:
+    vars(module)["_is_fsdp_managed_module"] = is_on
+
+
 def default_store() -> Any:
     """The key-value store through which the ranks found each other, or None."""
     c10d = importlib.import_module("torch.distributed.distributed_c10d")

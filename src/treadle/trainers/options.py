@@ -67,3 +67,9 @@ class OperatorConfig(TrainConfig):
     unroll: Count | None = option(live=True)
     unroll_gradients: bool = option(True, live=True)
     time_axis: Literal[1, 2] = option(1, live=True)
+
+
+@dataclass(kw_only=True)
+class OnPolicyConfig(TrainConfig):
+    passes: Count = 1
+    minibatch: Count | None = None

@@ -39,9 +39,12 @@ class AsLeaves:
         return result
 
 
-def make_reducer(strategy: Strategy, reader: Reader, phases: list[Phase]) -> FixedOrder | None:
+def make_reducer(
+    strategy: Strategy, reader: Reader, phases: list[Phase], has_own_source: bool
+) -> FixedOrder | None:
     """None if the run cannot have one. It says whatever keeps the bits from being the same."""
     blocking = list(_blocking(strategy, phases))
+    blocking += ["the trainer deals out its own batches"] * has_own_source
     if (causes := [*blocking, *_spoiling(strategy, reader)]) and strategy.world.is_main:
         log.warning("Another number of ranks gives other bits, because %s.", "; ".join(causes))
     batches = reader.batches_per_step or 1

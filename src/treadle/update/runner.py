@@ -32,6 +32,8 @@ class PhaseRunner:
         self._rates: list[Any] = []
         #: Called at the start of each update.
         self.on_start: list[Callable[[], None]] = []
+        #: Called before the first.
+        self.once: list[Callable[[], None]] = []
         self.refresh({})
 
     def refresh(self, unclaimed: Mapping[int, Unclaimed]) -> None:
@@ -51,6 +53,8 @@ class PhaseRunner:
 
     def __enter__(self) -> None:
         context, modules = self.context, self._modules
+        while self.once:
+            self.once.pop()()
         self._state.phase = self.phase.name
         for action in self.on_start:
             action()

@@ -1,0 +1,70 @@
+"""Training on what the model itself has just produced, as in PPO and GRPO."""
+
+from typing import Any
+
+import torch
+
+from treadle.compute.calling import inherits
+from treadle.data.experience import Experience
+from treadle.data.source import Source, Window
+from treadle.data.stream import DataStream
+from treadle.errors import ConfigError, annotate
+from treadle.plugins import Plugin
+from treadle.system import seeding
+from treadle.trainer import Trainer
+from treadle.trainers.options import OnPolicyConfig
+
+
+class OnPolicyTrainer(Trainer):
+    """Subclass it and write `collect` and `train_step`. It takes the arguments of `Trainer`.
+
+    What is collected from a window of the loader is used `passes` times, in shuffled minibatches
+    of `minibatch` samples over all ranks. Each minibatch is a step.
+    """
+
+    config_class = OnPolicyConfig
+    config: OnPolicyConfig
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.__plugin: Plugin[Trainer] = Plugin()
+        self.__plugin.weighs_loader_batches = False
+
+    def collect(self, batch: Any) -> Any:
+        """Return experience: tensors with a row for each sample, in a dict or a tuple; or None.
+
+        It runs in eval mode, without gradients, under autocast, and with each batch's own noise.
+        """
+        raise ConfigError(f"{type(self).__name__} must define collect(self, batch).")
+
+    def valid_step(self, batch: Any) -> Any:
+        """By default, `train_step` on what is collected from the batch."""
+        experience = self.collect(batch)
+        return None if experience is None else self.train_step(experience)
+
+    def build_source(self, stream: DataStream) -> Source:
+        if inherits(self.collect, OnPolicyTrainer):
+            self.collect(None)
+        seed = seeding.derive(self._treadle_session.seed, "minibatches")
+        return Experience(stream, self.__collect, self.config, self.state, self.world.data, seed)
+
+    def __collect(self, window: Window, attempt: int) -> list[Any]:
+        session, found = self._treadle_session, []
+        strategy = session.strategy
+        assert strategy is not None
+        step, turns = self.state.step, self.world.max([len(window.loaded)])[0]
+        with strategy.modules.eval(), torch.no_grad(), strategy.autocast():
+            try:
+                for loaded, turn in zip(window.loaded, window.turns, strict=False):
+                    stream = seeding.derive(session.seed, "collect", turn, attempt)
+                    seeding.seed_all(seeding.nth(stream, step), self.device)
+                    collect = self.collect if loaded.samples != 0 else lambda batch: None
+                    found.append(strategy.wrap(collect)(strategy.place(loaded.batch)))
+            except Exception as error:
+                annotate(error, f"in collect, before step {step}", state_is_whole=True)
+                found.append(None)
+                raise
+            finally:  # A sharded model needs every rank in each pass.
+                for _ in range(len(found), int(turns)):
+                    strategy.idle()
+        return found
