@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from treadle import __version__
-from treadle.checkpoint import files
+from treadle.checkpoint import files, summary
 from treadle.checkpoint.history import earlier_rows, logged_rows
 from treadle.checkpoint.remote import locate
 from treadle.checkpoint.storage import Local, Location
 from treadle.errors import CheckpointError, ConfigError, TreadleError, listing
-from treadle.reporting import jsonl, plots
+from treadle.reporting import jsonl
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -35,6 +35,10 @@ def make_parser() -> argparse.ArgumentParser:
     )
     plot.set_defaults(action=_plot)
 
+    diff = commands.add_parser("diff", help="where two runs differ; exits with 1 if they do")
+    diff.add_argument("runs", type=str, nargs=2, metavar="RUN")
+    diff.set_defaults(action=_diff)
+
     export = commands.add_parser("export", help="write weights as a plain state dict")
     export.add_argument("run", type=str, metavar="RUN", help="a run folder or a checkpoint")
     export.add_argument("out", type=str, metavar="OUT", help="a .pt or a .safetensors file")
@@ -55,13 +59,12 @@ def make_parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     options = make_parser().parse_args(arguments)
     try:
-        options.action(options)
+        return options.action(options) or 0
     except BrokenPipeError:  # The reader has seen enough, as `head` does.
         return 0
     except (TreadleError, OSError) as error:
         print(f"treadle: {error}", file=sys.stderr)
-        return 1
-    return 0
+        return 2 if options.action is _diff else 1
 
 
 def _is_run(path: Location) -> bool:
@@ -77,9 +80,8 @@ def _check_run(run: Location) -> Location:
 
 
 def _newest(run: Location) -> tuple[Location, dict[str, Any]] | None:
-    from treadle.checkpoint.store import newest_good
-
-    return newest_good(run / files.CHECKPOINTS)
+    found = ((path, summary.read(path)) for path in files.newest_first(run / files.CHECKPOINTS))
+    return next(((path, saved) for path, saved in found if saved), None)
 
 
 def _rows(run: Location) -> list[dict[str, Any]]:
@@ -108,7 +110,8 @@ def _show(options: argparse.Namespace) -> None:
             for entry in top:
                 print(f"best     {folder / entry['name']}  {metric} {entry['score']:.6g}")
     else:
-        print("state    no checkpoint yet")
+        lost = "its checkpoints are missing or damaged"
+        print(f"state    {lost if (folder / files.INDEX).kind() else 'no checkpoint yet'}")
     for path in folder.matching(files.RESCUES):
         print(f"rescue   {path}")
     latest = {name: (row["step"], value) for row in rows for name, value in row.items()}
@@ -120,8 +123,44 @@ def _show(options: argparse.Namespace) -> None:
 
 
 def _plot(options: argparse.Namespace) -> None:
-    plots.plot_runs({run: _rows(locate(run)) for run in options.runs}, options.out, options.metric)
+    from treadle.reporting.plots import plot_runs
+
+    runs = {run: _rows(locate(run)) for run in options.runs}
+    index = files.read_index(locate(options.runs[0]) / files.CHECKPOINTS) or {}
+    left_out = plot_runs(runs, options.out, options.metric, index.get("monitor"))
     print(f"Wrote {options.out}")
+    if left_out:
+        print(f"Left out: {listing(left_out)}. Name any with --metric.")
+
+
+def _described(run: Location, kind: str) -> dict[str, Any]:
+    import yaml
+
+    for path in (run / f"{kind}.treadle.yaml", run / f"{kind}.yaml"):
+        if path.kind():
+            try:
+                return dict(yaml.safe_load(path.read_bytes()))
+            except (yaml.YAMLError, TypeError, ValueError) as error:
+                raise CheckpointError(f"{path} is damaged: {error}") from None
+    return {}
+
+
+def _diff(options: argparse.Namespace) -> int:
+    from treadle.reporting import comparing
+
+    runs = [_check_run(locate(run)) for run in options.runs]
+    found = {
+        title: list(comparing.settings(_described(runs[0], kind), _described(runs[1], kind)))
+        for title, kind in (("Options", "config"), ("Environment", "environment"))
+    }
+    if logged := comparing.logs(*map(_rows, runs)):
+        found[f"Logged values first differ at step {logged[0]}"] = logged[1]
+    for title, lines in found.items():
+        if lines:
+            print(f"{title}:", *lines, sep="\n  ")
+    if not any(found.values()):
+        print("The runs are the same.")
+    return int(any(found.values()))
 
 
 def _export(options: argparse.Namespace) -> None:

@@ -58,6 +58,13 @@ def annotate(error: BaseException, place: str, state_is_whole: bool) -> None:
     vars(error)["_treadle_whole"] = state_is_whole
 
 
+def ending_of(error: BaseException | None) -> str:
+    """Whether a fit has finished, failed or been killed. A pruned trial has finished."""
+    if error is None or any(c.__name__ in ("TrialPruned", "Restart") for c in type(error).__mro__):
+        return "finished"
+    return "failed" if isinstance(error, Exception) else "killed"
+
+
 def left_state_whole(error: BaseException) -> bool | None:
     """None if it has not been annotated."""
     return vars(error).get("_treadle_whole")

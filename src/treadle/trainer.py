@@ -29,6 +29,7 @@ from treadle.task import Link, Loader, Task, ValidLoaders
 
 if TYPE_CHECKING:
     from treadle.loop.dry_run import DryRun
+    from treadle.loop.replay import Replay
 
 
 class Trainer(Task):
@@ -151,6 +152,16 @@ class Trainer(Task):
         from treadle.loop.dry_run import dry_run
 
         return dry_run(self._treadle_session)
+
+    def replay(self, step: int, *, debug: bool = False) -> "Replay":
+        """Repeat one step of the run in `run_dir`, counted from 0, with its data and its noise.
+
+        It starts from the nearest earlier checkpoint, and changes no file and not the trainer. With
+        `debug`, the debugger stops just before that step.
+        """
+        from treadle.loop.replay import replay
+
+        return replay(self._treadle_session, step, debug)
 
     def benchmark(self, steps: int = 20, warmup: int = 5) -> dict[str, float]:
         """Time a few steps, and leave the trainer as it was."""

@@ -402,7 +402,7 @@ def share_with_gloo():
         aliases = tree_map(lambda x: _alias(x, CPU) if _on_sim(x) else x, arguments)
         return function(*aliases, **options)
 
-    for name in ("all_reduce", "all_gather", "broadcast"):
+    for name in ("all_reduce", "all_gather", "all_to_all_single", "broadcast"):
         setattr(
             torch.distributed, name, functools.partial(on_host, getattr(torch.distributed, name))
         )

@@ -109,11 +109,11 @@ def test_several_fused_optimisers_skip_on_the_device():
 @full_simulation_only
 def test_pinned_copy_takes_little_more_than_the_state():
     tensors = {str(n): torch.empty(3 * 2**10 + 1, n + 1) for n in range(30)}
-    found = pinned.like(tensors)
+    earlier, found = set(machine.pinned), pinned.like(tensors)
     assert all(
         found[name].is_pinned() and found[name].shape == x.shape for name, x in tensors.items()
     )
     size = sum(x.nbytes for x in tensors.values())
-    assert sum(block.nbytes() for block in machine.pinned) < 1.1 * size
+    assert sum(block.nbytes() for block in set(machine.pinned) - earlier) < 1.1 * size
     trainer = make(train=loader(dtype=DTYPE))
     assert distance(newest(trainer.fit().run_dir)["model"], on_cpu(trainer.model)) == 0

@@ -202,7 +202,7 @@ def noise_and_messages():
     logging.getLogger("treadle").addHandler(handler)
     drawn = []
     (model := mlp()).register_forward_hook(lambda *_: drawn.append(torch.rand(()).item()))
-    result = make(model=model, train=list(loader()), max_steps=2, progress="lines").fit()
+    result = make(model=model, train=list(loader(24)), max_steps=2, progress="lines").fit()
     logging.getLogger("treadle").removeHandler(handler)
     return drawn, result, " ".join(record.getMessage() for record in handler.buffer)
 
@@ -305,4 +305,4 @@ def test_ranks_draw_their_own_noise_share_one_result_and_only_the_first_speaks(o
     drawn, results, messages = zip(*found["noise"], strict=True)
     assert len({value for theirs in drawn for value in theirs}) == 2 * size
     assert all(result == results[0] for result in results)
-    assert "gives every rank the same data" in messages[0] and not any(messages[1:])
+    assert "Training 49 of 49" in messages[0] and not any(messages[1:])

@@ -177,7 +177,7 @@ def test_every_mesh_keeps_every_promise(outcomes, folder, subtests):
             for live, average, logged, tested in outcomes[key]:
                 assert distance(live, alone[0]) < 1e-9 and distance(average, alone[1]) < 1e-9
                 assert logged == [pytest.approx(row, abs=1e-9) for row in alone[2]]
-                assert tested == pytest.approx(alone[3], abs=1e-9) and tested["test/rows"] == 5
+                assert tested == pytest.approx(alone[3], abs=1e-9) and tested["test/rows"] == 7
 
     for mesh in MAIN:
         with subtests.test(f"a resume and a NaN, {mesh}"):

@@ -35,7 +35,7 @@ class Breaking(Augmented):
         self.at = at
 
     def __getitem__(self, index):
-        identifying = 10 * (os.environ.get("RANK", "0") == "0")
+        identifying = 10 * (os.environ.get("RANK", "0") == "0") + 10 * ("RANK" in os.environ)
         if len(self.loaded) - identifying == self.at:
             raise Mine("no such file")
         return super().__getitem__(index)

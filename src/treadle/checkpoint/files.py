@@ -17,6 +17,7 @@ FORMAT = 3
 CHECKPOINTS = "checkpoints"
 INDEX = "index.json"
 RESCUES = f"rescue-{'[0-9]' * 8}.pt"
+BEFORE_SKIPS = f"before-skip-{'[0-9]' * 8}.pt"
 HISTORY = "history.jsonl"
 #: Begins the key of each of the trainer's saved attributes.
 ATTRIBUTE = "self."

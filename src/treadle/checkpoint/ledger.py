@@ -91,6 +91,9 @@ class Ledger:
             self._written.append(name)
         return name == self._milestone or name in self.kept()
 
+    def keep_for_good(self, name: str) -> None:
+        self._written = [other for other in self._written if other != name]
+
     def claim(self, name: str) -> None:
         """One that another rank may have written. It is deleted like ours, if it is there."""
         if name not in (*self._written, self._milestone):

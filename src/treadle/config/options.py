@@ -192,6 +192,7 @@ class TrainConfig:
     matmul_precision: Literal["highest", "high", "medium"] | None = None
     deterministic: Literal["warn"] | bool = option(False, defines_run=False)
 
+    watch: list[str] = option(list, defines_run=False)
     loggers: list[LoggerChoice] = option(
         lambda: ["tensorboard", "jsonl"], local=True, defines_run=False
     )

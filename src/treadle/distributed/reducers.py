@@ -175,13 +175,13 @@ def squared_shards(params: list[Tensor], world: World) -> Tensor:
     by_copies: dict[int, list[Tensor]] = {1: []}
     for param in params:
         if is_sharded(param) and param.grad is not None:
-            by_copies.setdefault(world.size // _shard_count(param), []).append(local(param.grad))
+            by_copies.setdefault(world.size // shard_count(param), []).append(local(param.grad))
     device = params[0].device
     squares = [_joint(_norms(grads), device).square() / n for n, grads in by_copies.items()]
     return sum(squares[1:], squares[0])
 
 
-def _shard_count(tensor: Any) -> int:
+def shard_count(tensor: Any) -> int:
     sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
     return math.prod([size for size, placement in sizes if not placement.is_replicate()])
 

@@ -200,7 +200,9 @@ def build_run(
             metrics=link.metrics,
             flags=control.flags,
             has_old_defaults=link.has_old_defaults,
+            may_log=functools.partial(control.may_log, length),
         )
+        context.guard.minds_share = not link.has_old_defaults
         runners.append(PhaseRunner(context, compose(context, task, hook, ema), state))
 
     upkeep = Upkeep(task, strategy, hooks, runners, schedules, length)

@@ -58,6 +58,7 @@ class Checkpointer:
         self._world.on_main(self._prepare_folder)
         self.store.adopt()
         self._best_when_saved = self.ledger.index()["best"]
+        run.keep_for_replay.append(self._keep_for_replay)
 
     def _restore(self, rewind: Rewind | None) -> dict[str, Any]:
         saved, path = self.contents.restore(rewind), self._start.checkpoint
@@ -252,6 +253,15 @@ class Checkpointer:
             files.remove(earlier)
         return self.store.folder / name
 
+    def _keep_for_replay(self) -> None:
+        """If there is none yet, the state is nearly that before the step, but is never resumed."""
+        if self.ledger.newest:
+            self.ledger.keep_for_good(self.ledger.newest[0])
+        elif self._config.keep_last:
+            self.store.wait(for_upload=False)
+            name = f"before-skip-{self._state.step:08d}.pt"
+            self.store.save(name, self.contents.collect(), lambda _: None)
+
     def save_alone(self) -> None:
         """An ordinary checkpoint, by a rank that has lost the others."""
         step, name = self._state.step, self.ledger.name(self._state.step)
@@ -271,7 +281,7 @@ class Checkpointer:
         while self.store.stored:
             path = self.store.folder / self.store.stored.popleft()
             try:
-                for method in self._hooks:
+                for method in () if path.name.startswith("before-skip") else self._hooks:
                     method(path.for_users())
             except Exception as error:
                 annotate(error, f"in on_checkpoint, for {path}", state_is_whole=False)
@@ -302,8 +312,11 @@ class Checkpointer:
         state, metrics, stop_reason = self._state, self._run.metrics, self._control.stop_reason()
         assert stop_reason is not None
         metrics.progress.close()
+        for phase in self._run.phases if stop_reason != "requested" else ():
+            phase.context.guard.check_whole_run(state.step)
         if self._world.is_main:
-            log.info("Finished at step %d: %s.", state.step, stop_reason)
+            skipped = f" {state.skipped_steps} were skipped." * bool(state.skipped_steps)
+            log.info("Finished at step %d: %s.%s", state.step, stop_reason, skipped)
         if 0 < state.step == self._control.steps_without_loss and stop_reason != "requested":
             raise ConfigError(
                 f"none of the run's {state.step} steps had a loss, so nothing was trained. "

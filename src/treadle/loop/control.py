@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from treadle.config import Interval, TrainConfig
-from treadle.config.length import limits
+from treadle.config.length import RunLength, limits
 from treadle.config.options import SetConfig
 from treadle.distributed.reducers import Tally
 from treadle.distributed.world import World, sum_by_name, unless_lost
@@ -47,6 +47,15 @@ class Trigger:
         if self._at_start and self._state.step == 0 and self.last_step < 0:
             return True
         return bool(getattr(self._state, self._counter) >= self._next)
+
+    def may_follow_step(self, epoch_steps: int | None) -> bool:
+        """Whether it could be due once the step that is running has been counted."""
+        state = self._state
+        if self._counter == "epoch":
+            return state.epoch + 1 >= self._next and state.epoch_step + 1 >= (epoch_steps or 0)
+        count = getattr(state, self._counter)
+        usual = count / state.step if state.step else math.inf
+        return bool(count + (1 if self._counter == "step" else 2 * usual) >= self._next)
 
     def done(self) -> None:
         self.last_step = self._state.step
@@ -187,6 +196,10 @@ class Control:
         if urgent or self.steps_taken <= 2 or self.stop_reason():
             return True
         return any([trigger.due() for trigger in self.between_steps])
+
+    def may_log(self, length: RunLength) -> bool:
+        is_last = self._state.step + 1 == length.total("steps")
+        return is_last or self.log.may_follow_step(length.epoch_steps)
 
     def only_logs_are_due(self) -> bool:
         others = [trigger.due() for trigger in self.between_steps if trigger is not self.log]

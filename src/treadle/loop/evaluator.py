@@ -170,9 +170,15 @@ class Evaluator:
         scores = SetScores(self._slicer, self.strategy.is_compiled())
         drawn = self._config.pictures.batches if self._draws else []
         to_draw: dict[int, Any] = {}
+        progress, count = self.metrics.progress, reader.dealt_count()
+        total = f"/{min(count, limit or count)}" if count else ""
 
         def visit(piece: Piece) -> None:
             loaded = piece.loaded
+            if progress.bar is not None:
+                progress.describe(
+                    self._state.epoch, f", validating {name} {loaded.number + 1}{total}"
+                )
             draws = loaded.number in drawn and loaded.number not in to_draw
             as_loaded = batches.clone(loaded.batch) if draws else None
             values = self._valid_step(piece, scores)
@@ -183,6 +189,7 @@ class Evaluator:
         whole = any(plugin.whole_batches for plugin in plugins_of(self.task))
         with joining.recording(objects, self._world) as updates:
             self._visit_all(reader, visit, limit, signals, whole)
+        progress.describe(self._state.epoch)
         found = scores.compute(self._world)
         for metric in unnamed:
             found |= joining.flatten("", metric.compute())

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from treadle.distributed.failing import FailedRanks
 from treadle.distributed.world import is_lost_rank
-from treadle.errors import CheckpointError, DivergedError, left_state_whole
+from treadle.errors import CheckpointError, DivergedError, ending_of, left_state_whole
 from treadle.loop.checkpointer import Checkpointer
 from treadle.loop.rewinding import rewind_if_asked
 from treadle.loop.run import Run
@@ -43,6 +43,8 @@ def handled(run: Run, checkpointer: Checkpointer) -> Iterator[None]:
             raise
     except (Exception, KeyboardInterrupt, SystemExit) as error:
         from_user = left_state_whole(error) is not None
+        if ending_of(error) == "finished":
+            raise
         if survivor and is_lost_rank(error) and _survive(run, survivor, error):
             raise
         if isinstance(error, DivergedError) and not from_user:

@@ -1,4 +1,4 @@
-"""The training loop. `Loop.fit` is the outline that the manual gives."""
+"""The training loop. `Loop.train` is the outline that the manual gives."""
 
 from treadle.distributed.watchdog import waits_are_for
 from treadle.loop import starting
@@ -15,6 +15,14 @@ class Loop:
         self._run, self._checkpointer = run, checkpointer
 
     def fit(self) -> Result:
+        self.train()
+        result = self._checkpointer.finish()
+        with self._checkpointer.scored.protected_from("on_fit_end"):
+            self._run.hooks.call("on_fit_end")
+        self._checkpointer.save_if_asked()
+        return result
+
+    def train(self) -> None:
         run, control, hooks = self._run, self._run.control, self._run.hooks
         with starting.fit_start(run, self._checkpointer):
             hooks.call("on_fit_start")
@@ -38,12 +46,6 @@ class Loop:
             else:  # The last step could not know that it was the last.
                 run.end_epoch()
             self._do_what_is_due()  # Validate, on_epoch_end, log, save and on_checkpoint.
-
-        result = self._checkpointer.finish()
-        with self._checkpointer.scored.protected_from("on_fit_end"):
-            hooks.call("on_fit_end")
-        self._checkpointer.save_if_asked()
-        return result
 
     def _do_what_is_due(self) -> None:
         run, control, checkpointer = self._run, self._run.control, self._checkpointer

@@ -23,7 +23,7 @@ from treadle.optim.schedules import Schedules
 from treadle.reporting.metrics import MetricLogger
 from treadle.state import State
 from treadle.task import Task
-from treadle.update.guard import NO_LOSS
+from treadle.update.guard import HARMLESS, NO_LOSS
 from treadle.update.pieces import Pending
 from treadle.update.runner import PhaseRunner
 
@@ -55,6 +55,8 @@ class Run:
     open_reader: Callable[[], Reader]
     #: Called once a step has its window, before anything has changed.
     before_step: list[Callable[[], None]] = field(default_factory=list)
+    #: Called before the run's first bad step is committed.
+    keep_for_replay: list[Callable[[], None]] = field(default_factory=list)
 
     def parts(self, weights: bool = True) -> Parts:
         """All that changes as the run goes on, by its names in a checkpoint."""
@@ -90,7 +92,12 @@ class Run:
     def commit(self, window: Window, updates: Sequence[tuple[PhaseRunner, Pending]]) -> None:
         """Only here do the position, the counters, the schedules and the EMA move on."""
         state, control = self.state, self.control
-        outcomes = [(phase.context, phase.finish(pending)) for phase, pending in updates]
+        outcomes, details = [], []
+        for phase, pending in updates:
+            outcomes.append((phase.context, outcome := phase.finish(pending)))
+            is_bad = outcome.skip_reason not in HARMLESS
+            details.append(self._explain_skip(phase, window, pending) if is_bad else "")
+            phase.gradients = ()
         if outcomes:  # The last has the latest flags. The tokens are the first phase's.
             first = outcomes[0][1]
             tokens = first.weight if first.tally["counted"] else first.tally["tokens"]
@@ -101,8 +108,8 @@ class Run:
         samples, tokens = int(tally["samples"]), tally["tokens"]
         control.accept(tally)
         pass_is_over = self.source.commit(window, tally)
-        for context, outcome in outcomes:
-            context.guard.record(outcome.skip_reason, outcome.loss, state.step)
+        for (context, outcome), detail in zip(outcomes, details, strict=True):
+            context.guard.record(outcome.skip_reason, outcome.loss, state.step, detail)
 
         # The step counts as skipped if any phase's update was refused, or if none had a loss.
         reasons = {outcome.skip_reason for _, outcome in outcomes}
@@ -127,6 +134,16 @@ class Run:
                 self.ema.copy_back()
                 control.copy_back.done()
         self.metrics.count_step(samples, tokens, window.began, window.ready)
+
+    def _explain_skip(self, phase: PhaseRunner, window: Window, pending: Pending) -> str:
+        from treadle.loop import skips
+
+        text = skips.describe(phase, window, pending.terms)
+        if self.keep_for_replay and not any(one.context.guard.bad for one in self.phases):
+            self.keep_for_replay.pop()()
+        if self.task.config.keep_last:
+            text += f" To look into it: trainer.replay({self.state.step})"
+        return text
 
     def end_epoch(self) -> None:
         self.state.epoch += 1

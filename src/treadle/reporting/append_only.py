@@ -1,4 +1,4 @@
-"""A log file that survives a full disk, and being deleted."""
+"""A log file that survives a full disk, and being deleted or replaced."""
 
 import os
 from pathlib import Path
@@ -13,20 +13,25 @@ class AppendOnly:
     """
 
     def __init__(self, path: Path, length: int = 0, header: bytes = b"") -> None:
-        self._path, self._header = path, header
-        self._file = path.open("ab", buffering=0)
+        self._path = path
+        self._open()
         self._file.truncate(length)
         self._length, self._unwritten = length, b"" if length else header
 
+    def _open(self) -> None:
+        self._file, self._folder = self._path.open("a+b", buffering=0), self._path.parent.stat()
+
     def append(self, record: bytes, replacing: int = 0) -> None:
         """`replacing` is a number of bytes to take off the end first."""
+        if self._is_replaced(own := os.fstat(self._file.fileno())):
+            self._open_again()
+        else:
+            self._length = own.st_size  # It may have been edited in place.
         pending = min(replacing, len(self._unwritten))
         self._length = max(0, self._length - (replacing - pending))
         self._unwritten = self._unwritten[: len(self._unwritten) - pending]
         if len(self._unwritten) < _MOST_UNWRITTEN:
             self._unwritten += record
-        if not os.fstat(self._file.fileno()).st_nlink:
-            self._open_again()
         try:
             self._file.truncate(self._length)
             written = 0
@@ -38,13 +43,34 @@ class AppendOnly:
         self._length += written
         self._unwritten = b""
 
+    def _is_replaced(self, own: os.stat_result) -> bool:
+        """Not if the folder has been moved. Its old name may be another job's by now."""
+        try:
+            if os.path.samestat(own, self._path.stat()):
+                return False
+            return not own.st_nlink or os.path.samestat(self._folder, self._path.parent.stat())
+        except OSError:
+            return not own.st_nlink
+
     def _open_again(self) -> None:
+        """The new file gets what the old one has after their last line in common."""
+        with self._file:
+            self._file.seek(0)
+            old = self._file.read()
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        self._file, deleted = self._path.open("ab", buffering=0), self._file
-        deleted.close()
-        self._length, self._unwritten = 0, self._header + self._unwritten
+        self._open()
+        new = self._path.read_bytes()
+        last = b"".join(new.splitlines()[-1:])
+        rest = (
+            old[len(new) :]
+            if old.startswith(new)
+            else old.rpartition(last + b"\n")[2] * (last in old)
+        )
+        gap = b"\n" * (not (old.startswith(new) or new.endswith(b"\n")))
+        self._length, self._unwritten = len(new), gap + rest + self._unwritten
 
     def close(self) -> None:
-        with self._file:
-            if self._unwritten:
-                self.append(b"")
+        try:
+            self.append(b"")
+        finally:
+            self._file.close()

@@ -32,9 +32,9 @@ def make_loggers(config: TrainConfig, only_adds: bool = False) -> list[Any]:
 
             choice = WandbLogger(config.wandb)
         elif choice == "mlflow":
-            from treadle.reporting.mlflow import MlflowLogger
+            from treadle.reporting import mlflow
 
-            choice = MlflowLogger(config.mlflow or MlflowConfig())
+            choice = mlflow.make_logger(config.mlflow or MlflowConfig())
         made.append(JsonlLogger() if choice == "jsonl" else choice)
     return made
 

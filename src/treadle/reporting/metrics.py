@@ -57,6 +57,7 @@ class MetricLogger:
         self._counts_tokens = bool(config.max_tokens)
         if self._world.is_main:
             self.progress = Progress(config.progress, self._state.step, total_steps)
+            self.progress.describe(self._state.epoch)
         with contextlib.closing(self.progress):
             yield
 
@@ -100,7 +101,7 @@ class MetricLogger:
         self._busy += time.perf_counter() - began
         self._waiting += data_ready - began
         if self.progress.bar is not None:
-            self.progress.bar.update()
+            self.progress.count_step(self._state.epoch)
 
     def add(self, metrics: Mapping[str, float]) -> None:
         """To this step's row."""

@@ -5,6 +5,8 @@ import datetime
 import logging
 import re
 import sys
+import threading
+import time
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -84,20 +86,41 @@ class Progress:
             mode = "bar" if terminal or _in_notebook() else "lines"
         self._mode, self._total = mode, total
         self.bar: Any = None
+        self._refreshed = 0.0
         if mode == "bar" and step != total:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # Without ipywidgets it warns, and draws text.
                 from tqdm.auto import tqdm
-            options = {"unit": "step", "dynamic_ncols": True, "smoothing": 0.05}
+            options = {"unit": "step", "dynamic_ncols": True, "smoothing": 0.05, "miniters": 1}
             self.bar = _console.bar = _Bar(tqdm, initial=step, total=total, **options)
+            self._closed = threading.Event()
+            self._ticker = threading.Thread(target=self._tick, args=(self.bar,), daemon=True)
+            self._ticker.start()
+
+    def _tick(self, bar: _Bar) -> None:
+        """So that its clock runs through a long step."""
+        while not self._closed.wait(1.0):
+            bar.refresh(nolock=True)  # A write that fails leaves tqdm's lock taken.
+
+    def count_step(self, epoch: int) -> None:
+        self.describe(epoch)
+        self.bar.update()
+
+    def describe(self, epoch: int, activity: str = "") -> None:
+        if self.bar is not None:
+            self.bar.set_description_str(f"epoch {epoch}{activity}", refresh=False)
+            if activity and time.monotonic() - self._refreshed > 0.1:
+                self._refreshed = time.monotonic()
+                self.bar.refresh()
 
     def show(self, step: int, epoch: int, row: Mapping[str, float]) -> None:
         trained = {k: v for k, v in row.items() if k.startswith("train/") and k.endswith("/loss")}
         validated = {
-            k: v for k, v in row.items() if not k.startswith("train/") and not is_detail(k)
+            k: v
+            for k, v in row.items()
+            if not k.startswith(("train/", "watch/")) and not is_detail(k)
         }
         if self.bar is not None and trained:
-            self.bar.set_description_str(f"epoch {epoch}", refresh=False)
             self.bar.set_postfix_str(_in_words(trained).replace("train/", ""), refresh=False)
         if self._mode == "lines" or (self._mode == "bar" and validated):
             position = f"step {step}" + (f"/{self._total}" if self._total else "")
@@ -110,6 +133,8 @@ class Progress:
 
     def close(self) -> None:
         if self.bar is not None:
+            self._closed.set()
+            self._ticker.join()
             self.bar.close()
             self.bar = _console.bar = None
 

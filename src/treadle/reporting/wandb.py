@@ -1,6 +1,7 @@
 """Weights & Biases, as a logger."""
 
 import html
+import sys
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,28 +9,37 @@ from typing import Any
 
 import numpy as np
 
-from treadle.errors import import_extra
+from treadle.errors import ending_of, import_extra
 from treadle.reporting.images import Pixels
 
 
 class WandbLogger:
-    """`options` go to `wandb.init`. The run's id is kept in the run folder."""
+    """It uses the user's active run, if there is one, and leaves that open.
+
+    Otherwise `options` go to `wandb.init`, and the run's id is kept in the run folder.
+    """
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._wandb = import_extra("wandb", "wandb")
-        self._options = options
+        self._options, self._run = options, self._wandb.run
+        self._is_users, self._defined = self._run is not None, {"step"}
 
     def start(self, run_dir: Path, config: Mapping[str, Any], step: int) -> None:
+        if self._is_users:  # Apart from the user's own keys, which a sweep has locked.
+            self._run.config.update({"treadle": dict(config)}, allow_val_change=True)
+            return
         id_file = run_dir / "wandb-id.txt"
         if not id_file.exists() or not id_file.read_text().strip():
             id_file.write_text(uuid.uuid4().hex[:16])
         defaults = {"id": id_file.read_text().strip(), "name": run_dir.name, "dir": str(run_dir)}
         self._run = self._wandb.init(**{**defaults, "resume": "allow", **self._options})
         self._run.config.update(dict(config), allow_val_change=True)
-        # Its own step may never go back, but ours does after a kill.
-        self._run.define_metric("*", step_metric="step")
 
     def log_scalars(self, step: int, values: Mapping[str, Any]) -> None:
+        for name in values.keys() - self._defined:
+            # Its own step may never go back, but ours does after a kill.
+            self._run.define_metric(name, step_metric="step")
+        self._defined |= values.keys()
         self._run.log({"step": step, **values})
 
     def log_image(self, step: int, name: str, pixels: Pixels) -> None:
@@ -42,4 +52,7 @@ class WandbLogger:
         self.log_scalars(step, {name: self._wandb.Html(f"<pre>{html.escape(text)}</pre>")})
 
     def close(self) -> None:
-        self._run.finish()
+        if not self._is_users:
+            self._run.finish(
+                {"finished": 0, "failed": 1, "killed": 255}[ending_of(sys.exc_info()[1])]
+            )

@@ -270,6 +270,7 @@ class WholeStep:
         if self.context.reducer.is_ordered:
             return False
         cause = "before_update must see the gradient" if self._has_hook else None
+        cause = "watch must see the gradient" if self.context.config.watch else cause
         if cause := cause or formulas.obstacle(self.context.optimizer.raw):
             self._backprop.warn("has only its forward and backward compiled", cause)
         return cause is None

@@ -59,6 +59,18 @@ def _gradient(context: PhaseContext, backprop: Backprop, counter: Counter) -> Gr
 def _apply(
     context: PhaseContext, gradient: Gradient, before_update: Callable[[], None] | None
 ) -> Apply:
+    apply = _unwatched(context, gradient, before_update)
+    if context.config.watch:
+        from treadle.update.layer_watch import Watching
+
+        apply = Watching(context, apply, context.may_log)
+        context.figures.append(apply.figures)
+    return apply
+
+
+def _unwatched(
+    context: PhaseContext, gradient: Gradient, before_update: Callable[[], None] | None
+) -> Apply:
     strategy, on_host = context.strategy, OnHost(context, before_update)
     if context.phase.has_closure:
         from treadle.update.closure import WithClosure

@@ -20,6 +20,8 @@ SMALLEST_SCALE = 2.0**-10
 #: The normal search for a loss scale, which is no sign of trouble.
 OVERFLOW = "the scaled gradient overflowed"
 NO_LOSS = "every batch was left out"
+#: Of the reasons to skip an update, these are no sign of trouble.
+HARMLESS = (None, OVERFLOW, NO_LOSS)
 log = logging.getLogger(__name__)
 
 
@@ -108,7 +110,9 @@ class Guard:
         self._name, self._config, self._spikes = name, config, config.spike_guard
         self.scale = LossScale(config.grad_scaler) if config.precision == "fp16" else None
         self._norms: deque[float] = deque(maxlen=self._spikes.window if self._spikes else 0)
-        self.bad_in_a_row = 0
+        self.bad_in_a_row = self.bad = 0
+        #: Among the latest updates. A run that 0.2.0 began does not mind it.
+        self._bad_share, self.minds_share = 0.0, True
         self.level = LossLevel()
         self._or_buffers = ", or a buffer is not" if has_buffers else ""
 
@@ -138,13 +142,20 @@ class Guard:
         settled = self._spikes and len(self._norms) >= min(10, self._spikes.window)
         return statistics.median(self._norms) if settled else 0
 
-    def record(self, skip_reason: str | None, loss: float, step: int) -> None:
+    def record(self, skip_reason: str | None, loss: float, step: int, detail: str = "") -> None:
         """Count an update, made or skipped. Raises DivergedError after too many bad ones."""
         if skip_reason == NO_LOSS:
             return
         if skip_reason and self._is_main:
             level = logging.INFO if skip_reason == OVERFLOW else logging.WARNING
-            log.log(level, "Skipped the %s update of step %d: %s.", self._name, step, skip_reason)
+            log.log(
+                level,
+                "Skipped the %s update of step %d: %s.%s",
+                self._name,
+                step,
+                skip_reason,
+                detail,
+            )
         if self.scale and skip_reason in (None, OVERFLOW):
             self.scale.update(overflowed=skip_reason is not None)
             if self.scale.value < SMALLEST_SCALE:
@@ -152,11 +163,26 @@ class Guard:
         if skip_reason is None:
             self.bad_in_a_row = 0
             self.level.add(loss)
+            self._bad_share *= 1 - self._pace
         elif skip_reason != OVERFLOW:
-            self.bad_in_a_row += 1
+            self.bad_in_a_row, self.bad = self.bad_in_a_row + 1, self.bad + 1
+            self._bad_share += self._pace * (1 - self._bad_share)
             if self.bad_in_a_row >= self._config.max_bad_steps:
                 count = f"{self.bad_in_a_row} updates in a row were skipped (max_bad_steps)"
                 self._give_up(step, f"{count}, the last because {skip_reason}")
+            if self._bad_share > 0.5 and self.minds_share:
+                self._give_up(step, f"most updates are skipped, the last because {skip_reason}")
+
+    @property
+    def _pace(self) -> float:
+        return 0.25 / self._config.max_bad_steps
+
+    def check_whole_run(self, step: int) -> None:
+        """A run may end before the share of its latest updates shows."""
+        if self.minds_share and self.bad > max(self.level.updates, self._config.max_bad_steps // 4):
+            self._give_up(
+                step, f"{self.bad} of its {self.bad + self.level.updates} updates were skipped"
+            )
 
     def _give_up(self, step: int, reason: str) -> None:
         raise DivergedError(
@@ -169,6 +195,7 @@ class Guard:
             "scaler": self.scale.state_dict() if self.scale else None,
             "norms": list(self._norms),
             "bad_in_a_row": self.bad_in_a_row,
+            "bad": (self.bad, self._bad_share),
             "loss_level": vars(self.level) | {"recent": list(self.level.recent)},
         }
 
@@ -178,5 +205,6 @@ class Guard:
         self._norms.clear()
         self._norms.extend(state["norms"])
         self.bad_in_a_row = state["bad_in_a_row"]
+        self.bad, self._bad_share = state.get("bad", (0, 0.0))
         vars(self.level).update(state["loss_level"])
         self.level.recent = deque(self.level.recent, maxlen=_RECENT)

@@ -1,7 +1,7 @@
 """The kinds of piece that an `Update` is composed of, and what they hand to each other."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
@@ -97,6 +97,9 @@ class PhaseContext:
 
     #: Whether the run was begun by 0.2.0 or earlier, and so goes on without later refusals.
     has_old_defaults: bool
+    #: Whether the step that is running may be followed by a row of the log; and what adds to that.
+    may_log: Callable[[], bool]
+    figures: list[Callable[[], dict[str, float]]] = field(default_factory=list)
 
     def tally(self, window: Window, own: Tally) -> Tally:
         return {**window.counts, **own, **self.flags()}

@@ -1,9 +1,11 @@
 """What surrounds a phase's update: when it is due, what it may change, and what it logs."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
+
+from torch import Tensor
 
 from treadle.config import to_plain
 from treadle.data.source import Window
@@ -34,6 +36,8 @@ class PhaseRunner:
         self.on_start: list[Callable[[], None]] = []
         #: Called before the first.
         self.once: list[Callable[[], None]] = []
+        #: The optimiser's, until the step is committed.
+        self.gradients: Sequence[Tensor | None] = ()
         self.refresh({})
 
     def refresh(self, unclaimed: Mapping[int, Unclaimed]) -> None:
@@ -48,7 +52,7 @@ class PhaseRunner:
 
     def running(self, window: Window) -> "PhaseRunner":
         """As in `with runner.running(window): runner.update(window)`."""
-        self._window = window
+        self.window = window
         return self
 
     def __enter__(self) -> None:
@@ -73,6 +77,7 @@ class PhaseRunner:
         if isinstance(error, Exception):
             self._explain(error)
         elif error is None:
+            self.gradients = [param.grad for param in context.optimizer.params]
             for param in context.optimizer.params:
                 param.grad = None
             self._rates = context.optimizer.rates.read()
@@ -118,7 +123,7 @@ class PhaseRunner:
         return stack
 
     def _explain(self, error: Exception) -> None:
-        state, window = self._state, self._window
+        state, window = self._state, self.window
         first = state.epoch_step * len(window.turns)
         numbers = listing(range(first, first + len(window.loaded)))
         place = f"in step {state.step}, on batch {numbers} of epoch {state.epoch}"
@@ -136,6 +141,8 @@ class PhaseRunner:
             suffix = f"/{group.get('name', index)}" if len(groups) > 1 else ""
             if rate is not None:
                 found[f"{self._prefix}lr{suffix}"] = float(rate)
+        for figures in self.context.figures:
+            found |= figures()
         if guard.scale:
             found[f"{self._prefix}loss_scale"] = guard.loss_scale
         return found

@@ -169,7 +169,7 @@ class OnHost:
             totals = totals.read()
         if not totals.weight:
             return Outcome(totals.tally, 0.0, totals.loss, totals.grad_norm, NO_LOSS)
-        if self._seeds:
+        if self._seeds or any(map(torch_private.has_step_hooks, context.optimizer.members)):
             context.seeds.seed_alike()
         norm, factor = totals.grad_norm, totals.unscale
         if self.before_update and math.isfinite(totals.loss + norm):
