@@ -4,6 +4,7 @@ Each function takes a size, and gives the contenders. `paths` prints one table o
 `scaling` how Treadle's time and memory grow when the work is ten times as large.
 """
 
+import compileall
 import importlib.util
 import statistics
 import subprocess
@@ -62,6 +63,7 @@ def from_peers(name, *arguments):
 
 
 def show(size):
+    compileall.compile_dir(Path(treadle.__file__).parent, quiet=2)  # As pip does.
     kept = tempfile.TemporaryDirectory()
     fit(Classifier, mlp(), batches(100 * size), kept.name, log_every="10 steps")
 

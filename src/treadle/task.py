@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from treadle.compute import meta
-from treadle.compute.calling import Signature
+from treadle.compute.calling import Signatures
 from treadle.compute.inputs import TrainingCall
 from treadle.config import TrainConfig
 from treadle.config.length import RunLength
@@ -48,6 +48,7 @@ class Link:
     #: The model's when the trainer was made, by id. Any other has replaced one since.
     known_parameters: Mapping[int, Any] = field(default_factory=dict)
     training_call: TrainingCall = field(default_factory=TrainingCall)
+    signatures: Signatures = field(default_factory=Signatures)
 
 
 class Task:
@@ -83,11 +84,14 @@ class Task:
 
     def predict_step(self, batch: Any) -> Any:
         """Return one batch's output. By default, the model's for the inputs that it needs."""
+        signature, call = (
+            self._treadle.signatures.of("model", self.model),
+            self._treadle.training_call,
+        )
         if isinstance(batch, Mapping):
-            return Signature(self.model).call_with_its_keys(self.model, batch)
+            return signature.call_with_its_keys(self.model, batch)
         if not isinstance(batch, list | tuple):
             return self.model(batch)
-        signature, call = Signature(self.model), self._treadle.training_call
         needed = len(signature.required) or 1
         if len(batch) > needed and signature.may_be_none(needed):
             return self.model(*call.inputs(batch, self.model, self.train_loader, self.train_step))

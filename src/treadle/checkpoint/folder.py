@@ -1,11 +1,13 @@
 """The run folder: claiming it, describing the run in it, and choosing where to continue."""
 
 import contextlib
+import functools
 import itertools
 import logging
 import platform
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -246,7 +248,7 @@ def describe(run_dir: Path, config: Mapping[str, Any], facts: Mapping[str, Any])
         "threads": torch.get_num_threads(),
         **facts,
         "command": masked_arguments(sys.orig_argv),
-        "git": _git_state(),
+        "git": _git_state(Path.cwd(), time.monotonic() // 10),
     }
     for name, content in (("config", config), ("environment", environment)):
         path = run_dir / f"{name}.yaml"
@@ -258,12 +260,13 @@ def describe(run_dir: Path, config: Mapping[str, Any], facts: Mapping[str, Any])
             raise CheckpointError(f"cannot write {path}: {error.strerror}.") from None
 
 
-def _git_state() -> dict[str, Any] | None:
-    """Of the repository that holds the script, or else the working directory."""
+@functools.lru_cache(maxsize=1)
+def _git_state(folder: Path, moment: float) -> dict[str, Any] | None:
+    """Of the repository that holds the script, or else `folder`. It holds for a `moment`."""
     command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "-uno"]
     script = Path(sys.argv[0] if sys.argv else "").resolve()
     installed = script.is_relative_to(Path(sys.prefix).resolve()) or not script.is_file()
-    for place in [Path.cwd()] if installed else [script.parent, Path.cwd()]:
+    for place in [folder] if installed else [script.parent, folder]:
         with contextlib.suppress(OSError, subprocess.SubprocessError):
             done = subprocess.run(command, cwd=place, capture_output=True, timeout=10, check=True)
             lines = done.stdout.decode(errors="replace").splitlines()

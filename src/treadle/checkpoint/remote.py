@@ -10,8 +10,6 @@ from pathlib import Path
 from typing import IO, Any, Literal
 
 from treadle.checkpoint.storage import Local, Location, Writer, staged_name
-from treadle.config.schema import convert
-from treadle.config.values import FilePath
 from treadle.errors import ConfigError, import_extra
 from treadle.secrets import masked
 
@@ -25,6 +23,11 @@ def is_url(value: object) -> bool:
 
 
 def locate(value: str | os.PathLike[str]) -> Location:
+    if isinstance(value, str) and value and not is_url(value) and Path(value).exists():
+        return Local(Path(value))  # The command line then starts without the config's modules.
+    from treadle.config.schema import convert
+    from treadle.config.values import FilePath
+
     text = convert(FilePath, value, "the path")
     return Remote(text) if is_url(text) else Local(Path(text))
 
@@ -115,7 +118,11 @@ class Remote(Location):
 
     def upload(self, source: Path) -> None:
         with self._whole_or_absent() as path:
-            self._call("put_file", str(source), path)
+            # By default s3fs holds ten parts of 50 MB. An upload may have 10,000.
+            part = max(2**23, source.stat().st_size // 9000)
+            is_s3 = _EXTRAS.get(self._url.partition("://")[0]) == "s3fs"
+            options = {"chunksize": part, "max_concurrency": 4} if is_s3 else {}
+            self._call("put_file", str(source), path, **options)
 
     @contextlib.contextmanager
     def _whole_or_absent(self) -> Iterator[str]:

@@ -175,8 +175,10 @@ class Strategy:
     def compile(self) -> Snapshot:
         """Compile in place, so the model and its keys stay the user's. The snapshot undoes it."""
         undo = Snapshot()
-        if self.config.compile == "step":  # The updaters compile it, when they first run.
+        if self.config.compile:
             undo.on_restore((stack := contextlib.ExitStack()).close)
+            stack.enter_context(torch_private.tracing_faithfully())
+        if self.config.compile == "step":  # The updaters compile it, when they first run.
             stack.enter_context(torch_private.tracing_steps())
         elif self.config.compile:
             is_container = isinstance(self._model, nn.ModuleDict | nn.ModuleList)

@@ -13,6 +13,7 @@ from treadle.system.trees import children_of, leaves, map_leaves
 
 #: What a batch's loss is a mean over; or that for each of its terms.
 Weight = float | dict[str, float]
+_PLAIN = str, bytes, int, float
 
 
 def moves_itself(node: Any) -> bool:
@@ -32,8 +33,9 @@ def clone(batch: Any) -> Any:
 
 def is_column(node: Any) -> bool:
     """A list with one plain value for each sample, as collating makes of strings."""
-    plain = str | bytes | int | float
-    return type(node) in (list, tuple) and bool(node) and all(isinstance(x, plain) for x in node)
+    if type(node) not in (list, tuple) or not (node and isinstance(node[0], _PLAIN)):
+        return False
+    return all([issubclass(kind, _PLAIN) for kind in set(map(type, node))])
 
 
 class Guess(int):
@@ -70,13 +72,28 @@ def sample_count(batch: Any) -> int | None:
         first, second = batch
         if type(first) is type(second) is Tensor and (head := first.shape[:1]) == second.shape[:1]:
             return head[0] if head else None
+    if (rows := _rows_of_all(batch)) > 1:
+        return rows
     if found := possible_counts(batch, is_batch=not is_column(batch)):
         return found[0]
     found_leaves = list(leaves(batch, is_column))
-    rows = {len(x) for x in found_leaves if _has_rows(x)}
-    rows = rows or {len(x) for x in found_leaves if is_column(x)}
-    rows = rows - {1} or rows
-    return rows.pop() if len(rows) == 1 else None
+    sizes = {len(x) for x in found_leaves if _has_rows(x)}
+    sizes = sizes or {len(x) for x in found_leaves if is_column(x)}
+    sizes = sizes - {1} or sizes
+    return sizes.pop() if len(sizes) == 1 else None
+
+
+def _rows_of_all(node: Any) -> int:
+    """For the usual batch, which has only tensors of one length. Otherwise 0."""
+    pending, shapes = [node], set()
+    for one in pending:
+        if (kind := type(one)) is Tensor and not one.is_nested:
+            shapes.add(one.shape[0] if one.ndim else 0)
+        elif kind is dict or kind is list or kind is tuple:
+            pending += one.values() if kind is dict else one
+        else:
+            return 0
+    return shapes.pop() if len(shapes) == 1 else 0
 
 
 def survivors(batch: Any, drawn: int) -> int:

@@ -1,5 +1,6 @@
 """The `Source` of on-policy training: it collects from a window, and deals out minibatches."""
 
+import functools
 import itertools
 import time
 from collections import Counter
@@ -71,12 +72,13 @@ class Experience:
                 return None
         total = sum(self._sizes)
         number, start = divmod(self._used, total)
-        shuffler = np.random.default_rng([self._seed, self._step, number])
-        rows = shuffler.permutation(total)[start : start + (self._options.minibatch or total)]
+        rows = _order(self._seed, self._step, number, total)[
+            start : start + (self._options.minibatch or total)
+        ]
         block = block_of(world.rank, world.size, len(rows))
         own, loaded, first = rows[block.start : block.stop], [], 0
         for chunk, size in zip(self._chunks, self._sizes, strict=True):
-            if chosen := [int(row) - first for row in own if first <= row < first + size]:
+            if len(chosen := own[(first <= own) & (own < first + size)] - first):
                 loaded.append(Loaded(_take(chunk, chosen), 1, len(chosen), 0, None))
             first += size
         turns = range(world.rank * len(self._sizes), (world.rank + 1) * len(self._sizes))
@@ -116,6 +118,11 @@ class Experience:
         self._step, self._used, self._ends_pass = state["position"]
 
 
+@functools.lru_cache(maxsize=1)
+def _order(seed: int, step: int, number: int, total: int) -> Any:
+    return np.random.default_rng([seed, step, number]).permutation(total)
+
+
 def _on_host(node: Any) -> Any:
     """A copy that a checkpoint can hold."""
     if isinstance(node, Tensor | np.ndarray | np.generic):
@@ -142,11 +149,12 @@ def _size(chunk: Any) -> int:
     return sizes.pop()
 
 
-def _take(chunk: Any, rows: list[int]) -> Any:
+def _take(chunk: Any, rows: Any) -> Any:
     def take(leaf: Any) -> Any:
         if batches.is_column(leaf):
             return type(leaf)(leaf[row] for row in rows)
-        return leaf[rows] if isinstance(leaf, Tensor) and leaf.ndim else leaf
+        has_rows = isinstance(leaf, Tensor) and leaf.ndim
+        return leaf.index_select(0, torch.from_numpy(rows)) if has_rows else leaf
 
     return trees.map_leaves(take, chunk, batches.is_column)
 

@@ -172,10 +172,15 @@ class Reader:
             self._unused = []
         elif self._one_shot and number == 0:  # An earlier fit may have drawn from it.
             first = min(position, self._used)
-        if first < position and self._world.is_main:
+        if first < position and self._world.is_main and type(self.loader) not in (list, tuple):
             log.warning(
                 "%s has no state_dict, so resuming replays %d batches.", self.name, position
             )
+        if type(self.loader) in (list, tuple):  # Nothing is drawn, so nothing needs a seed.
+            if position and self.loader and not self.is_dealt:
+                self.first_replayed = Loaded(self.loader[0], 1, None, 0, None)
+            yield from itertools.islice(self._iterator, position, None)
+            return
         calls: list[int] = []
         for index in itertools.count(first):
             seeding.seed_loading(seeding.nth(stream, index))
@@ -209,6 +214,10 @@ class Reader:
         """This rank's among those of all ranks, each with its place."""
         own, count = self.turns(), self.batches_per_step or self._world.size
         return (pair for pair in enumerate(items if own else ()) if pair[0] % count in own)
+
+    def may_have_changed(self) -> bool:
+        """Whether workers may hold another dataset than this process, since the last call."""
+        return True
 
     def restart_workers(self) -> None:
         """In the middle of a pass, so that they see what a hook has changed."""

@@ -87,10 +87,10 @@ class DataStream:
         elif reads_ahead and not self._overlaps:
             self._pass.fill(1)  # To know whether this step is the last.
         samples = length = 0
-        for loaded in self.latest:
-            samples += (
-                self._count_samples(loaded.batch) if loaded.samples is None else loaded.samples
-            )
+        for place, loaded in enumerate(self.latest):
+            if (count := loaded.samples) is None and (count := batches.sample_count(loaded.batch)):
+                self.latest[place] = Loaded(loaded.batch, loaded.length, count, *loaded[3:])
+            samples += self._weigh(loaded.batch) if count is None else count
             length += loaded.length
         counts: Tally = {
             "samples": samples * self._is_counted,
@@ -133,6 +133,8 @@ class DataStream:
 
     def restart_workers(self) -> None:
         """Persistent ones hold a copy of the dataset from before a hook changed it."""
+        if not self.reader.may_have_changed():
+            return
         if self._pass is None:
             self.reader.close()
         else:
@@ -156,11 +158,8 @@ class DataStream:
         self._loader_state = self.reader.loader_state()
         self._end_pass()
 
-    def _count_samples(self, batch: Any) -> int:
-        count = batches.sample_count(batch)
-        if count is None:
-            return round(batches.first_weight(batches.checked_weight(self._batch_weight(batch))))
-        return count
+    def _weigh(self, batch: Any) -> int:
+        return round(batches.first_weight(batches.checked_weight(self._batch_weight(batch))))
 
     def _end_pass(self) -> None:
         self._pass_number += 1

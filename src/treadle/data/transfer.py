@@ -26,6 +26,7 @@ class Transfer:
     ) -> None:
         self._device, self._channels_last = device, channels_last
         self._kept = [path for path in kept if path.startswith("batch.")]
+        self._leaves_cpu_tensors = device.type == "cpu" and not channels_last
         self._staged: list[Tensor] = []
         self._pins = backends.has_pinning(device)
         self._stream: Any = backends.call(device, "Stream", device) if self._pins else None
@@ -72,6 +73,8 @@ class Transfer:
     def _place(self, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return self._place_object(leaf) if moves_itself(leaf) else leaf
+        if self._leaves_cpu_tensors and leaf.is_cpu:
+            return leaf
         leaf = self._upload(leaf) if self._pins and _is_pinnable(leaf) else self._move(leaf)
         if self._channels_last and leaf.ndim == 4 and leaf.is_floating_point():
             return leaf.to(memory_format=torch.channels_last)

@@ -32,6 +32,7 @@ class Trigger:
         self._interval, self._state, self._at_start = Interval.parse(every), state, at_start
         self.never = self._interval.unit == "never"
         self._counter = COUNTER_OF_UNIT.get(self._interval.unit, "step")
+        self.is_timed = self._counter == "seconds"
         #: The last step at which it was done, on schedule or not.
         self.last_step = -1
         self._count_from(State().state_dict())
@@ -39,9 +40,11 @@ class Trigger:
     def _count_from(self, counters: dict[str, float]) -> None:
         every = self._interval.amount
         self._counters = counters
-        self._next = (
-            math.inf if self.never else (counters.get(self._counter, 0) // every + 1) * every
-        )
+        count = counters.get(self._counter, 0)
+        if self.never or self.is_timed:  # Work that outlasts it must not be due again.
+            self._next = math.inf if self.never else count + every
+        else:
+            self._next = (count // every + 1) * every
 
     def due(self) -> bool:
         if self._at_start and self._state.step == 0 and self.last_step < 0:
@@ -174,6 +177,8 @@ class Control:
         One that only closes the run does not count, so a stopped run continues as if unbroken.
         """
         on_schedule = [name for name in sets if self.validation[name].due()]
+        if any(self.validation[name].is_timed for name in sets):
+            self.sync()  # So that the next interval begins now.
         for name in sets:
             self.validation[name].done()
         self.monitor.rank(metrics, self._state.step)

@@ -58,6 +58,7 @@ class Evaluator:
     noting_writes: Callable[[Snapshot], AbstractContextManager[Any]] = contextlib.nullcontext
     #: Of each set, in a dry run.
     most_batches: int | None = None
+    begins_call: bool = False
 
     def __post_init__(self) -> None:
         self._config, self._world = self.strategy.config, self.strategy.world.data
@@ -74,6 +75,7 @@ class Evaluator:
         self._read_before: set[str] = set()
         #: Whether a signal may end what is running, and a failure that is yet to be shared.
         self._abandonable = False
+        self._was_used = not self.begins_call
         self._failure: BaseException | None = None
         #: How often hooks have called `predict` at each place.
         self.predictions: Counter[tuple[int, ...]] = Counter()
@@ -126,7 +128,9 @@ class Evaluator:
     @contextlib.contextmanager
     def _evaluating(self, seeds: int, abandonable: bool = False) -> Iterator[Snapshot]:
         """Gives a snapshot, for whatever else is to be put back at the end."""
-        before = Snapshot().generators(self.strategy.device)
+        before, was_used, self._was_used = Snapshot(), self._was_used, True
+        if was_used:  # Otherwise the call that this is for puts them back.
+            before.generators(self.strategy.device)
         with (
             before.attributes(
                 [(self._state, "valid_set"), (self, "_seeds"), (self, "_abandonable")]
@@ -200,8 +204,10 @@ class Evaluator:
         for plugin in plugins_of(self.task):
             share = joining.Share(lambda: self._load(reader, limit, signals), self.strategy.place)
             self._reseed(_WHOLE_SET)
-            with self._catching(f"in the metrics of {reader.name}"):
+            try:
                 values = self._run(functools.partial(plugin.score_set, self.task), share)
+            except (Exception, Interrupted) as error:
+                self._keep(error, f"in the metrics of {reader.name}")
             self._meet(signals)
             found |= share.average(joining.flatten("", values), self._world)
         if drawn:  # All ranks draw each batch, whichever of them had it.
@@ -253,9 +259,13 @@ class Evaluator:
         began, meeting, everyone = time.monotonic(), 0, True
         for turn in itertools.count():
             piece = None
-            with self._catching(f"loading from {reader.name}, after {turn} batches"):
+            try:
                 piece = None if self._failure else next(slices, None)
-            if turn == meeting:
+            except (Exception, Interrupted) as error:
+                self._keep(error, f"loading from {reader.name}, after {turn} batches")
+            if self._world.size == 1 and turn and piece and not self.strategy.sharded:
+                meeting += 1  # Nothing is amiss, and there is nobody to meet.
+            elif turn == meeting:
                 own = piece is not None, piece is None, time.monotonic() - began
                 anyone, is_idle, seconds = self._meet(signals, *own)
                 if turn == 0:
@@ -271,8 +281,10 @@ class Evaluator:
             if piece is None:
                 self.strategy.idle()
                 continue
-            with self._catching(f"on batch {piece.loaded.number} of {reader.name}"):
+            try:
                 self._visit(visit, piece) if everyone else self._visit_alone(visit, piece, reader)
+            except (Exception, Interrupted) as error:
+                self._keep(error, f"on batch {piece.loaded.number} of {reader.name}")
 
     def _visit_alone(self, visit: Visit, piece: Piece, reader: Reader) -> None:
         try:
@@ -286,14 +298,10 @@ class Evaluator:
                 "ranks' values, and treadle.Mean takes a count."
             ) from None
 
-    @contextlib.contextmanager
-    def _catching(self, place: str) -> Iterator[None]:
-        """Keep an exception for the next meeting."""
-        try:
-            yield
-        except (Exception, Interrupted) as error:
-            annotate(error, f"{place}, at step {self._state.step}", state_is_whole=True)
-            self._failure = error
+    def _keep(self, error: BaseException, place: str) -> None:
+        """For the next meeting."""
+        annotate(error, f"{place}, at step {self._state.step}", state_is_whole=True)
+        self._failure = error
 
     def _meet(self, signals: Signals | None, *numbers: float) -> list[float]:
         """The largest of each number. All ranks raise if one has been signalled or has failed."""

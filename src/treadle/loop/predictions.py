@@ -4,8 +4,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,8 +18,7 @@ from treadle.errors import ConfigError, listing
 from treadle.system import trees
 
 
-@dataclass(frozen=True)
-class _Place:
+class _Place(NamedTuple):
     """The rank and the position in the output whose arrays share a block of memory."""
 
     rank: int
@@ -42,7 +40,7 @@ class Predictions:
         """If the loader's order `is_listed` by the user, it is kept."""
         self._world, self._is_listed = world, is_listed
         #: By the batch's number: its dataset indices, and each slice's output and samples.
-        self._batches: dict[int, tuple[list[Any], list[tuple[Any, int | None]]]] = {}
+        self._batches: dict[int, tuple[Sequence[Any], list[tuple[Any, int | None]]]] = {}
         self._blocks: dict[_Place, bytearray] = defaultdict(bytearray)
         self._on_device: list[tuple[Loaded, Any, int | None]] = []
         self._first: list[Any] = []
@@ -53,10 +51,15 @@ class Predictions:
         """`for_one` predicts once more, for one sample, if a list may be of heads or of samples."""
         loaded, samples = piece.loaded, piece.samples
         lists = [] if self._first or self._on_device else _lists(output)
-        if any(1 < len(one) == samples and samples in _rows(one) for one in lists):
+        if lists and any(1 < len(one) == samples and samples in _rows(one) for one in lists):
             self._for_one = list(map(len, _lists(for_one())))
         self._on_device.append((loaded, output, samples))
-        if all(leaf.is_cpu for leaf in trees.leaves(output) if isinstance(leaf, Tensor)):
+        if type(output) is Tensor:
+            is_on_cpu = output.is_cpu
+        else:
+            found = trees.leaves(output, batches.is_column)
+            is_on_cpu = all([leaf.is_cpu for leaf in found if isinstance(leaf, Tensor)])
+        if is_on_cpu:
             self.fetch()
 
     def fetch(self) -> None:
@@ -66,7 +69,7 @@ class Predictions:
             kept = self._keep(output)
             self._first = self._first or [kept]
             _check_alike(self._first[0], kept, loaded.number)
-            _, outputs = self._batches.setdefault(loaded.number, (loaded.indices or [], []))
+            _, outputs = self._batches.setdefault(loaded.number, (_compact(loaded.indices), []))
             outputs.append((kept, samples))
 
     def _keep(self, output: Any) -> Any:
@@ -74,15 +77,17 @@ class Predictions:
 
         def keep(leaf: Any) -> Any:
             if isinstance(leaf, Tensor):
-                leaf = leaf.detach().cpu()
+                leaf = leaf if leaf.is_cpu and not leaf.requires_grad else leaf.detach().cpu()
                 leaf = leaf.float() if leaf.dtype is torch.bfloat16 else leaf  # NumPy has no such.
+            elif batches.is_column(leaf):
+                return leaf[:]
             if (data := _bytes_of(leaf)) is None:
                 return batches.clone(leaf)
             block = self._blocks[place := _Place(self._world.rank, next(leaves), leaf.dtype)]
-            block += memoryview(data)
-            return _Kept(place, len(block) - len(data), len(block), tuple(leaf.shape))
+            block += data.data
+            return _Kept(place, len(block) - data.nbytes, len(block), tuple(leaf.shape))
 
-        return trees.map_leaves(keep, output)
+        return trees.map_leaves(keep, output, batches.is_column)
 
     def join(self) -> Any:
         self._world.jointly(self.fetch)
@@ -95,14 +100,13 @@ class Predictions:
             self._blocks |= blocks
         keys, outputs, self._sizes = [], [], []
         for number in sorted(everyones):
-            keys += everyones[number][0]
+            keys.append(everyones[number][0])
             for output, samples in everyones[number][1]:
                 outputs.append(output)
                 self._sizes.append(samples)
-                _check_alike(outputs[0], output, number)
-        numbered = not self._is_listed and all(hasattr(key, "__index__") for key in keys)
-        order = sorted(range(len(keys)), key=keys.__getitem__) if numbered else []
-        self._order = order if order != sorted(order) else []
+                if self._world.size > 1:
+                    _check_alike(outputs[0], output, number)
+        self._order = [] if self._is_listed else _order_of(keys)
         self._lists_met = 0
         return self._join(outputs)
 
@@ -161,7 +165,7 @@ class Predictions:
             library: Any = torch if isinstance(dtype, torch.dtype) else np
             return library.frombuffer(data, dtype=dtype).reshape(leaf.shape)
 
-        return trees.map_leaves(view, output)
+        return trees.map_leaves(view, output, batches.is_column)
 
     def _in_order(self, rows: Any) -> Any:
         if self._order and len(rows) == len(self._order):
@@ -174,6 +178,27 @@ class Predictions:
         return rows
 
 
+def _compact(indices: list[Any] | None) -> Sequence[Any]:
+    """Those of a loader that does not shuffle take no memory."""
+    if not indices or type(indices[0]) is not int:
+        return indices or range(0)
+    run = range(indices[0], indices[0] + len(indices))
+    return run if indices == list(run) else indices
+
+
+def _order_of(parts: list[Sequence[Any]]) -> list[int]:
+    """What sorts the samples by their indices. Empty if they are sorted, or are not numbered."""
+    runs = [part for part in parts if type(part) is range and part]
+    if all([type(part) is range for part in parts]) and all(
+        [a[-1] <= b[0] for a, b in itertools.pairwise(runs)]
+    ):
+        return []
+    keys = list(itertools.chain.from_iterable(parts))
+    is_numbered = all(hasattr(key, "__index__") for key in keys)
+    order = sorted(range(len(keys)), key=keys.__getitem__) if is_numbered else []
+    return order if order != sorted(order) else []
+
+
 def _bytes_of(leaf: Any) -> Any:
     """None for what is not plain memory."""
     if type(leaf) is np.ndarray and leaf.nbytes and not leaf.dtype.hasobject:
@@ -181,6 +206,8 @@ def _bytes_of(leaf: Any) -> Any:
     is_plain = type(leaf) is Tensor and leaf.layout == torch.strided
     if not is_plain or leaf.is_quantized or leaf.is_nested or not leaf.numel():
         return None
+    if leaf.dtype is torch.float32 and leaf.is_contiguous() and not leaf.is_neg():
+        return leaf.numpy()
     flat = leaf.resolve_conj().resolve_neg().contiguous().reshape(-1)
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
 
@@ -210,6 +237,8 @@ def _rows(output: Any) -> set[int]:
 
 
 def _check_alike(first: Any, later: Any, number: int, path: str = "output") -> None:
+    if type(first) is type(later) is _Kept and first.place.dtype is later.place.dtype:
+        return
     kind = _kind(first)
     if kind == "a value" or (kind == "a list" and isinstance(later, list | tuple)):
         return

@@ -48,6 +48,7 @@ class Session:
         #: How often `predict` has been called under each seed, so that each call gets a new one.
         self._predictions: Counter[tuple[int, ...]] = Counter()
         self._train_reader: Reader | None = None
+        self._checked: tuple[Any, ...] | None = None
 
         # What the latest fit has left.
         #: Its folder, by the options that named it, which a `chdir` would make name another.
@@ -89,24 +90,29 @@ class Session:
 
     @contextlib.contextmanager
     def call(self, trains: bool = True) -> Iterator[ExitStack]:
-        with threads.alone(trains), self._call() as stack:
+        with threads.alone(trains), self._call(trains) as stack:
             yield stack
 
     @contextlib.contextmanager
-    def _call(self) -> Iterator[ExitStack]:
+    def _call(self, trains: bool) -> Iterator[ExitStack]:
         """Check the trainer again, as it may have been edited, and set up the process."""
         task, config, link = self.task, self.task.config, self.task._treadle
         if self.evaluator is not None:
             raise ConfigError("this trainer is already running. Call this outside its hooks.")
         checks.check_attributes(vars(task))
         task.model = torch_private.without_compiled_wrapper(task.model)
-        vars(config).update(vars(make_config(config, type(config))))
-        shared = [name for name, traits in traits_of(config).items() if not traits.local]
-        vars(config).update(task.world.broadcast({name: getattr(config, name) for name in shared}))
+        is_checked = not trains and self._checked == self._outline()
+        if not is_checked:
+            vars(config).update(vars(make_config(config, type(config))))
+        if task.world.size > 1:
+            shared = [name for name, traits in traits_of(config).items() if not traits.local]
+            vars(config).update(task.world.broadcast({n: getattr(config, n) for n in shared}))
         for option, value in {"device": self._device_option, **self.weights.loaded_with}.items():
             if getattr(config, option) != value:
                 raise ConfigError(f"'{option}' cannot change any more. Make another trainer.")
-        checks.check_task(task)
+        if not is_checked:
+            checks.check_task(task)
+            self._checked = None if trains else self._outline()
         self.seed = self.seed if config.seed is None else config.seed
         devices.keep_freed_host_memory()
         of_this_call = [
@@ -127,6 +133,11 @@ class Session:
             lay_out(task.world, config.distributed.replicate, config.distributed.tensor_parallel)
             link.metrics = MetricLogger(task.state, task.world.data)
             yield stack
+
+    def _outline(self) -> tuple[Any, ...]:
+        """What the checks look at. While it stays the same, they need not be made again."""
+        task = self.task
+        return repr(task.config), *map(id, [*vars(task).values(), *task.callbacks])
 
     def set_dtypes(self) -> None:
         """Before training, and before any weights are loaded."""
@@ -168,7 +179,7 @@ class Session:
         if self.ema and task.world.max([self.weights.were_edited()])[0]:
             self.ema = None  # Other weights were loaded since, and those are the ones meant.
         hooks = Hooks(task, self.seed, sync=None)
-        self.evaluator = Evaluator(task, strategy, hooks, self.ema, self.seed)
+        self.evaluator = Evaluator(task, strategy, hooks, self.ema, self.seed, begins_call=True)
         task.scheduled.update(schedules.final_values(task.config.schedules) | task.scheduled)
         return self.evaluator
 

@@ -23,6 +23,7 @@ from treadle.values import LikeLoss, Mean, Sum
 
 Scalar = Tensor | float
 _MOST_UNREAD = 4096
+_is_compiling = torch.compiler.is_compiling
 #: Begins the name of a mean whose values are over all ranks already. Each rank keeps it, in case
 #: another is lost, and only the first one's counts.
 OF_ALL = "="
@@ -142,7 +143,10 @@ class MetricLogger:
 
 def scalar(value: Any, name: str) -> Any:
     """A copy of a value to log. A tensor stays on its device."""
-    if type(value) in (Mean, Sum, LikeLoss):
+    if type(value) is Tensor and value.is_cpu and not (value.ndim or _is_compiling()):
+        if type(number := value.item()) is float:  # Quicker than any copy.
+            return number
+    elif type(value) in (Mean, Sum, LikeLoss):
         return type(value)(*[scalar(part, name) for part in value])
     if isinstance(value, Tensor):
         if value.numel() != 1 or value.is_complex():
@@ -180,7 +184,10 @@ class Means:
         """A `Mean` brings its own weight. One over nothing is left out, as it may be NaN."""
         if name in self.passing_on:
             self.passing_on[name].add(name, value, weight)
-        if type(value) is Sum:
+        if type(value) is float and type(weight) is float and not self._unread:
+            total, weights = self._sums.get(name, (0.0, 0.0))
+            self._sums[name] = total + (value * weight if weight else 0.0), weights + weight
+        elif type(value) is Sum:
             self._unread.append((name, value.value, weight, True))
         else:
             value, weight = value if type(value) is Mean else (value, weight)

@@ -75,6 +75,9 @@ def kept_modules(roots: Mapping[str, nn.Module], paths: Sequence[str]) -> set[nn
 
 def move(module: nn.Module, device: torch.device, kept: Collection[nn.Module] = ()) -> None:
     """In place. On some plug-ins `to` makes new parameters, which no optimiser would know."""
+    tensors = [*module.parameters(), *module.buffers()]
+    if type(module).to is nn.Module.to and {x.device for x in tensors} == {device} and not kept:
+        return
     if module in kept or (device.type != "meta" and has_meta(module)):
         return  # It has no values yet, and gets its memory when it is filled.
     swaps = torch.__future__.get_swap_module_params_on_conversion()

@@ -6,7 +6,9 @@ Each is looked up when it is used. If a later torch has dropped it, the public c
 import contextlib
 import functools
 import importlib
+import inspect
 import itertools
+import random
 import re
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -19,6 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _OPTIMIZER_MODULE: Any = importlib.import_module("torch.optim.optimizer")
 DispatchMode = TorchDispatchMode
+_DISABLED = "_torchdynamo_disable"
 _COMPILED = itertools.count()
 _BOOKS = re.compile("_.*(state_dict_.*hooks|hooks_with_kwargs|hooks_always_called|buffers_set)")
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
@@ -324,6 +327,20 @@ def with_own_code(function: Any) -> Any:
     """Dynamo keeps its graphs, its limit on them and its guesses at shapes by the code's name."""
     code = function.__code__.replace(co_name=f"{function.__name__}_{next(_COMPILED)}")
     return types.FunctionType(code, function.__globals__, closure=function.__closure__)
+
+
+@contextlib.contextmanager
+def tracing_faithfully() -> Iterator[None]:
+    """Torch would miss a hook that is added later, and keep the first draw of `random.shuffle`."""
+    config = importlib.import_module("torch._dynamo").config
+    understood = ("random", "randint", "randrange", "uniform", "seed", "getstate", "setstate")
+    methods = [x for name, x in vars(random.Random).items() if name not in understood]
+    marks = [vars(x) for x in methods if inspect.isfunction(x) and _DISABLED not in vars(x)]
+    with config.patch(skip_nnmodule_hook_guards=False), contextlib.ExitStack() as undo:
+        for mark in marks:
+            mark[_DISABLED] = True
+            undo.callback(mark.pop, _DISABLED)
+        yield
 
 
 @contextlib.contextmanager

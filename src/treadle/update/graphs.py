@@ -1,6 +1,7 @@
 """A function that is compiled as one graph, or else says why it cannot be."""
 
 import re
+import weakref
 from typing import Any
 
 import torch
@@ -29,7 +30,12 @@ class Graph:
     def __call__(self, *arguments: Any) -> Any:
         if self._compiled is None:
             self._function = torch_private.with_own_code(self._method.__func__)
-            options: Any = {"fullgraph": True, "dynamic": False, "backend": self._compile}
+            own = weakref.WeakMethod(self._compile)  # Torch keeps a backend for good.
+
+            def backend(graph: Any, inputs: list[Any]) -> Any:
+                return own()(graph, inputs)  # type: ignore[misc]
+
+            options: Any = {"fullgraph": True, "dynamic": False, "backend": backend}
             self._compiled = torch.compile(self._function, **options)
         self._calls += 1
         try:

@@ -31,10 +31,10 @@ def read_output(output: Any, log: Log, terms: TermShares | None = None) -> Any:
     elif "loss" in output:
         entries = entries_of(output)
         loss = _as_scalar(entries["loss"])
+        itself = entries["loss"] if type(entries["loss"]) is Tensor else entries
         for name, value in entries.items():
             if name != "loss":
-                is_loss = value is entries["loss"] and type(value) is Tensor
-                log(name, LikeLoss(value) if is_loss else value)
+                log(name, LikeLoss(value) if value is itself else value)
     else:
         raise ConfigError(f"train_step returned a dict without 'loss'. It has: {listing(output)}.")
     if not (loss if isinstance(loss, Tensor) else loss.value).requires_grad:
