@@ -38,7 +38,8 @@ def test_compiled_run_sees_new_draws_and_new_hooks_and_is_freed(kind, shuffles):
         make(model=model, train=loader(8), callbacks=callbacks, seed=0, **options).fit()
         return model
 
-    assert distance(compiled := run(compile=kind), run()) < 1e-9
+    compiled = run(compile=kind)
+    assert distance(compiled, run()) < 1e-9
     weight, compiled = weakref.ref(next(compiled.parameters())), None
     run()
     gc.collect()

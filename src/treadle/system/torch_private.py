@@ -339,7 +339,7 @@ def tracing_faithfully() -> Iterator[None]:
     with config.patch(skip_nnmodule_hook_guards=False), contextlib.ExitStack() as undo:
         for mark in marks:
             mark[_DISABLED] = True
-            undo.callback(mark.pop, _DISABLED)
+            undo.callback(mark.pop, _DISABLED, None)
         yield
 
 
