@@ -99,8 +99,9 @@ class Task:
 
     def batch_weight(self, batch: Any) -> Any:
         """What a step's means are over, or a dict for its terms. The batch is not yet moved."""
-        count = pieces.samples_in(batch)
-        return batches.Guess(pieces.refuse_to_count(batch) if count is None else count)
+        if (count := pieces.samples_in(batch)) is None:
+            count = pieces.refuse_to_count(batches.describe(batch))
+        return batches.Guess(count)
 
     def split_batch(self, batch: Any, size: int) -> Iterable[Any]:
         """Slices of at most `size` samples each, in order, for `micro_batch` and `on_oom`."""

@@ -9,7 +9,7 @@ import torch
 
 from treadle.compute.strategy import Strategy
 from treadle.data import batches
-from treadle.data.pieces import Piece, Slicer, whole
+from treadle.data.pieces import Piece, Slicer, refuse_to_count, whole
 from treadle.data.source import Source, Window
 from treadle.distributed.reducers import Reducer
 from treadle.distributed.world import is_counted, start_sum
@@ -139,7 +139,10 @@ class Feeder:
                 pieces if most is None else [x for one in pieces for x in slicer.slices(one, most)]
             )
         weighed, tokens = [], 0.0
+        is_whole = len(self._slices[most]) == self._world.size == 1
         for piece in self._slices[most]:
+            if not is_whole and slicer.is_uncounted(piece):
+                refuse_to_count(batches.describe(piece.batch))
             weight, is_guess = slicer.weigh(piece)
             if weight:  # A mean over nothing is NaN, so a slice without weight is never run.
                 weighed.append((piece, weight, is_guess))

@@ -13,7 +13,7 @@ _WORDS = (
         "max",
         "acc accuracy top1 top5 precision recall f1 fbeta auc auroc auprc ap map ar mrr ndcg iou "
         "miou jaccard dice r2 psnr ssim bleu rouge rouge1 rouge2 rougel meteor chrf mcc kappa "
-        "pearson spearman correlation reward return success sensitivity specificity",
+        "hr hit hits pearson spearman correlation reward return success sensitivity specificity",
     ),
     (
         "min",

@@ -119,9 +119,11 @@ def _scheduler(value: Any) -> Any:
     if isinstance(value, list | tuple):
         sections = [convert(SchedulerSection, x, str(n)) or {} for n, x in enumerate(value)]
         return sections or None
-    if not (section := _component(value)):
+    own = ("frequency", "monitor")
+    section = {k: v for k, v in _component(value).items() if v is not None or k not in own}
+    if not section:
         return None
-    if "class" not in section and set(section) - {"frequency", "monitor"}:
+    if "class" not in section and set(section) - set(own):
         raise ValueError("it needs a 'class', such as CosineAnnealingLR")
     if "frequency" in section:
         section["frequency"] = frequency = str(section["frequency"]).lower()

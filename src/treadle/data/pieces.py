@@ -64,12 +64,14 @@ class Slicer(NamedTuple):
         except ConfigError:
             return False
 
+    def is_uncounted(self, piece: Piece) -> bool:
+        """It then weighs 1, which does until it has to be weighed against another."""
+        return piece.samples is None and self.batch_weight is None
+
     def weigh(self, piece: Piece) -> tuple[batches.Weight, bool]:
         """Its weight, and whether that is only a guess."""
         if self.batch_weight is None:
-            return float(
-                refuse_to_count(piece.batch) if piece.samples is None else piece.samples
-            ), True
+            return 1.0 if piece.samples is None else float(piece.samples), True
         given = _ask(piece, self.batch_weight)
         return batches.checked_weight(given), type(given) is batches.Guess
 
@@ -82,8 +84,8 @@ def _ask(piece: Piece, method: Callable[..., Any], *arguments: Any) -> Any:
         _asked.reset(token)
 
 
-def refuse_to_count(batch: Any) -> int:
+def refuse_to_count(described: str) -> int:
     raise ConfigError(
-        f"cannot tell how many samples are in {batches.describe(batch)}. Define "
+        f"cannot tell how many samples are in {described}. Define "
         "batch_weight(self, batch) to return what the loss is a mean over."
     )

@@ -34,7 +34,7 @@ class DataStream:
         config: TrainConfig,
         state: State,
         world: World,
-        batch_weight: Callable[[Any], Any],
+        batch_weight: Callable[[Any], Any] | None,
         overlaps: bool,
     ) -> None:
         self.reader = reader
@@ -159,7 +159,8 @@ class DataStream:
         self._end_pass()
 
     def _weigh(self, batch: Any) -> int:
-        return round(batches.first_weight(batches.checked_weight(self._batch_weight(batch))))
+        weight = self._batch_weight(batch) if self._batch_weight else 1
+        return round(batches.first_weight(batches.checked_weight(weight)))
 
     def _end_pass(self) -> None:
         self._pass_number += 1

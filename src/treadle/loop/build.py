@@ -145,7 +145,8 @@ def build_run(
     reader = session.open_train_reader()
     if link.has_old_defaults and not reader.shared:
         reader.is_dealt = False
-    data = DataStream(reader, config, state, world.data, task.batch_weight, strategy.queues)
+    slicer = slicer_of(task)
+    data = DataStream(reader, config, state, world.data, slicer.batch_weight, strategy.queues)
     data.has_old_defaults = link.has_old_defaults
     stack.callback(data.close)
     opening.check_not_empty(reader, world.data)
@@ -180,7 +181,7 @@ def build_run(
     reducer = _build_reducer(task, strategy, reader, phases, one_backward)
     stack.callback(reducer.close)
     usual_weight = length.step_samples or 1
-    feeder = Feeder(source, strategy, reducer, slicer_of(task), usual_weight, not one_backward)
+    feeder = Feeder(source, strategy, reducer, slicer, usual_weight, not one_backward)
     stack.callback(feeder.free_device)
 
     runners = []

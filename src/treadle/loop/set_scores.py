@@ -7,13 +7,15 @@ from typing import Any
 from treadle.compute import counts
 from treadle.compute.watching import Watch, plain
 from treadle.data import batches
-from treadle.data.pieces import Piece, Slicer
+from treadle.data.pieces import Piece, Slicer, refuse_to_count
 from treadle.distributed.world import World
 from treadle.reporting.metrics import Means, scalar
 from treadle.values import Mean, Sum, Weighted, entries_of, is_sum_of_terms
 
 #: Parts a name from the term of that value. Each term has a mean of its own, and they are added.
 _TERM = "\0"
+#: Begins a name that carries a kind of batch to the other ranks, along with the means.
+_KIND = "\1"
 
 
 class SetScores:
@@ -22,6 +24,8 @@ class SetScores:
         self._is_compiled = is_compiled
         #: Until a batch has shown that the step calls no cross-entropy.
         self._watches = True
+        #: The shapes of batches whose values have no count; "" stands for those that have one.
+        self._kinds: set[str] = set()
 
     @contextlib.contextmanager
     def watching(self, piece: Piece) -> Iterator[Callable[..., Any]]:
@@ -44,18 +48,25 @@ class SetScores:
         terms = self._weight if isinstance(self._weight, dict) else {}
         weight = batches.first_weight(self._weight)
         usual = weight if self._slicer.is_users else self._piece.samples or weight
+        without_count = []
         for name, value in logged:
             if name not in values:
                 self._means.add(name, value, usual)
+                without_count.append(value)
         sums_terms = "loss" not in values or is_sum_of_terms(values, [n for n in terms if terms[n]])
         for name, value in entries_of(values).items():
             is_loss = name == "loss" or value is values.get("loss")
             own = terms.get(name, weight if is_loss else usual)
             if not self._add_by_terms(str(name), value):
                 self._means.add(str(name), scalar(value, name), own)
+                without_count.append(value)
             if name in terms and sums_terms:
                 factor = values.factors.get(name, 1) if isinstance(values, Weighted) else 1
                 self._means.add(f"loss{_TERM}{name}", _times(scalar(value, name), factor), own)
+        if not self._slicer.is_uncounted(self._piece):
+            self._kinds.add("")
+        elif any(type(value) not in (Mean, Sum) for value in without_count):
+            self._kinds.add(batches.describe(self._piece.batch))
         return values
 
     def _add_by_terms(self, name: str, value: Any) -> bool:
@@ -67,6 +78,8 @@ class SetScores:
         terms = list(map(plain, terms))
         samples = self._piece.samples or batches.first_weight(self._weight)
         found = counts.counts_of(terms, samples)
+        if self._slicer.is_uncounted(self._piece) and any(count is None for count in found):
+            return False
         is_one = not any(count is not None for count in found)
         for place, (term, count) in enumerate(zip(terms, found, strict=True)):
             part = Mean(
@@ -77,7 +90,13 @@ class SetScores:
         return not is_one
 
     def compute(self, world: World) -> dict[str, float]:
+        for kind in self._kinds:
+            self._means.add(_KIND + kind, 0.0, 1.0)
         found, totals = self._means.compute(world), dict[str, float]()
+        kinds = sorted(key for key in found if key.startswith(_KIND))
+        if len(kinds) > 1:  # Batches of one shape weigh alike, whatever their samples are.
+            refuse_to_count(kinds[-1][1:])
+        found = {key: value for key, value in found.items() if key not in kinds}
         for key in [key for key in found if _TERM in key]:
             name = key.partition(_TERM)[0]
             totals[name] = totals.get(name, 0) + found.pop(key)
