@@ -8,7 +8,7 @@ import random
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import treadle
 from tests.distributed.ranks import STRATEGIES
@@ -44,7 +44,9 @@ OPTIONAL = [
     [{"grad_clip": 0.3}],
     [{"spike_guard": {"window": 3, "factor": 3}}],
     [{"on_oom": "split"}, {"on_oom": "skip"}],
-    [{"on_diverge": "rewind"}],
+    [{"on_diverge": "rewind"}, {"on_diverge": "rewind", "max_bad_steps": 1, "max_rewinds": 9}],
+    [{"activation_checkpointing": ["Linear"]}],
+    [{"watch": ["Linear"]}],
     [{"read_ahead": False}],
     [{"drop_last_step": True}],
     [{"steps_per_epoch": 4}],
@@ -68,7 +70,9 @@ TRAITS = [
     "edits_gradient",
     "thaws",
     "two_sets",
+    "replayed",
 ]
+LOADERS = ["plain", "plain", "list", "stream", "dict"]
 
 
 class Tokens(treadle.Trainer):
@@ -85,6 +89,41 @@ class Terms(Tokens):
 
     def batch_weight(self, batch):
         return {"fit": batch[2].sum(), "size": len(batch[0])}
+
+
+class Counted(treadle.Trainer):
+    def train_step(self, batch):
+        return treadle.Mean(token_loss(self.model, *batch).nan_to_num(), batch[2].sum())
+
+
+class Summed(treadle.Trainer):
+    def train_step(self, batch):
+        return treadle.Sum((self.model(batch[0]) - batch[1]).square().sum() / 8)
+
+
+class Labels(treadle.Trainer):
+    def train_step(self, batch):
+        labels = torch.stack([batch[2].long() % 3, batch[2].long() % 4 - 1], 1)
+        logits = self.model(batch[0])[:, :, None].expand(-1, -1, 2)
+        return F.cross_entropy(logits, labels, ignore_index=-1)
+
+
+class Student(treadle.Trainer):
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.start, self.teacher = treadle.Frozen(self.model), treadle.Averaged(self.model, 0.7)
+
+    def train_step(self, batch):
+        x, y = batch
+        return F.mse_loss(self.model(x), y + self.start(x) - 0.5 * self.teacher(x))
+
+
+class Policy(treadle.OnPolicyTrainer):
+    def collect(self, batch):
+        return {"x": batch[0], "aim": batch[1] + 0.5 * self.model(batch[0])}
+
+    def train_step(self, batch):
+        return F.mse_loss(self.model(batch["x"]), batch["aim"])
 
 
 class Matcher(treadle.ContrastiveTrainer):
@@ -104,6 +143,22 @@ class Translator(treadle.GANTrainer):
 
 
 KINDS = [Tokens, Terms, treadle.SupervisedTrainer, treadle.OperatorTrainer, Matcher, Translator]
+KINDS += [Counted, Summed, Labels, Student, Policy]
+
+
+class Stream(IterableDataset):
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __iter__(self):
+        return (self.dataset[index] for index in range(len(self.dataset)))
+
+
+def from_a_dict(kind):
+    def train_step(self, batch):
+        return kind.train_step(self, batch["main"] if isinstance(batch, dict) else batch)
+
+    return type(kind.__name__, (kind,), {"train_step": train_step})
 
 
 @dataclasses.dataclass
@@ -112,6 +167,7 @@ class Job:
     kind: type
     options: dict
     traits: list
+    loader: str
     batch_size: int
     #: The options that split its steps, which must not change the result.
     layout: dict
@@ -129,6 +185,16 @@ class Job:
         }
         return [word for word, applies in found.items() if applies]
 
+    def may_lack(self):
+        """A word for each thing that its data cannot tell, and some options need."""
+        found = {
+            "batch_size, which is unknown": self.loader == "list",
+            "micro_batch cannot slice": self.loader == "dict",
+            "lengths that this run cannot": self.loader == "stream" or "minibatch" in self.options,
+            "validate_every": self.loader == "stream",
+        }
+        return [word for word, applies in found.items() if applies]
+
     def trainer(self, run_dir, split=True, precision=None, callbacks=()):
         """With a `precision`, it is in float32 and has dropout."""
         dtype = torch.float32 if precision else torch.float64
@@ -137,24 +203,34 @@ class Job:
         config |= {"log_every": "2 steps", "save_every": "2 steps"}
         config["grad_scaler"] = {"init_scale": 64, "growth_interval": 3}
         size, shuffle = self.batch_size if split else STEP_SAMPLES, "shuffled" in self.traits
-        train = DataLoader(self._data(22, dtype, "nan" in self.traits), size, shuffle=shuffle)
+        data = self._data(22, dtype, "nan" in self.traits)
+        kind, train = self.kind, DataLoader(data, size, shuffle=shuffle)
+        if self.loader == "list":
+            train = list(DataLoader(data, size))
+        elif self.loader == "stream":
+            train = DataLoader(Stream(data), size)
+        elif self.loader == "dict":
+            kind, train = from_a_dict(kind), {"other": DataLoader(torch.ones(4), 2), "main": train}
+        if "replayed" in self.traits:
+            config["log_every"] = "1 step"
         valid = {"valid": DataLoader(self._data(9, dtype), 4)}
         if "two_sets" in self.traits:
             valid["other"] = DataLoader(self._data(3, dtype), 4)
-        model = self._network(4, 3 if self.kind is Matcher else 1, dtype, bool(precision))
+        model = self._network(4, 3 if self.kind in (Matcher, Labels) else 1, dtype, bool(precision))
         models, given = [model], {"callbacks": [*self._callbacks(model), *callbacks]}
         if self.kind is Translator:
             models.append(self._network(1, 1, dtype, False))
         if self.kind is treadle.SupervisedTrainer:
             given["loss"] = {"mse": F.mse_loss, "huber": (F.huber_loss, 0.5)}
-        return self.kind(*models, train, valid, config, **given)
+        return kind(*models, train, valid, config, **given)
 
     def _data(self, count, dtype, with_nan=False):
         x, y = points(count, dtype=dtype).tensors
         x[0] *= math.nan if with_nan else 1
         if self.kind is treadle.OperatorTrainer:
             return TensorDataset(x[:, None], 2 + y[:, None])
-        tokens = [token_points(22).tensors[2][:count]] if issubclass(self.kind, Tokens) else []
+        has_tokens = self.kind in (Tokens, Terms, Counted, Labels)
+        tokens = [token_points(22).tensors[2][:count]] if has_tokens else []
         return TensorDataset(x, y, *tokens)
 
     def _network(self, inputs, outputs, dtype, noisy):
@@ -185,10 +261,22 @@ def draw(seed, ranks, compiles):
     if kind is Translator:
         options |= rng.choice([{}, {"d_steps": 2}, {"r1_gamma": 1, "r1_every": 2}])
         options["monitor"] = "valid/generator_loss"
+    if kind is Policy:  # Its aim runs away from it, and LBFGS makes much of rounding then.
+        options["optimizer"] = ADAM
+        options |= rng.choice([{}, {"passes": 2}, {"passes": 2, "minibatch": 5}])
+    loader = rng.choice(LOADERS[: 4 + (kind in (Counted, Summed, Labels, Student))])
+    if loader == "list":  # It has no batch size to tell a short batch by.
+        options.pop("drop_last_step", None)
     traits = [trait for trait in TRAITS if rng.random() < 0.3]
+    if "max_bad_steps" in options:
+        traits = [trait for trait in traits if trait != "replayed"]
+        # A rewind might go to either side of an epoch's end, or never get to a new checkpoint.
+        for name in ("read_ahead", "drop_last_step", "spike_guard"):
+            options.pop(name, None)
     if kind is treadle.OperatorTrainer and "nan" not in traits:
         options["normalize"] = rng.choice([[], ["x", "y"]])
     batch_size, layout = rng.choice(SPLITS)(ranks)
+    layout |= {name: True for name in ("deterministic", "cuda_graph") if rng.random() < 0.3}
     if ranks > 1:
         layout["strategy"] = rng.choice(["auto", *STRATEGIES])
         layout["distributed"] = {"timeout": "60 s"}
@@ -198,5 +286,7 @@ def draw(seed, ranks, compiles):
     if rng.random() < compiles:
         layout["compile"] = "step"
     way = rng.choice(["stop", "signal", "crash"])
-    interruption = way, rng.randint(1, 6), rng.choice(["fp32", "fp32", "bf16", "fp16"])
-    return Job(seed, kind, options, traits, batch_size, layout, interruption)
+    # A rewind goes to the latest checkpoint, so an interruption must not add one.
+    step = rng.choice([2, 4, 6]) if "max_bad_steps" in options else rng.randint(1, 6)
+    interruption = way, step, rng.choice(["fp32", "fp32", "bf16", "fp16"])
+    return Job(seed, kind, options, traits, loader, batch_size, layout, interruption)

@@ -12,7 +12,7 @@ import pytest
 from tests.combinations import draw
 from tests.distributed.ranks import run_cases
 from tests.support import assert_identical, distance, hook, signal_at, stop_at
-from treadle import ConfigError, TreadleError
+from treadle import ConfigError, GANTrainer, TreadleError
 from treadle.checkpoint.finding import read_source
 from treadle.distributed.stored import Omitted, realised
 
@@ -52,12 +52,20 @@ def ending(trainer):
     return weights, losses, (result.steps, result.skipped_steps, result.stop_reason)
 
 
+def check_replay(trainer, logged, step):
+    name = "train/discriminator/loss" if isinstance(trainer, GANTrainer) else "train/loss"
+    if (step + 1, name) in logged:  # Unless it was skipped, or lies past the end.
+        assert trainer.replay(step).loss == pytest.approx(logged[step + 1, name], rel=1e-5)
+
+
 def outcomes(job):
     """Of the job as it is split; with dropout; and with dropout and an interruption."""
     way, step, precision = job.interruption
     interrupt = {"stop": stop_at, "signal": signal_at, "crash": crash_at}[way]
     split = ending(job.trainer(f"{job.seed}/split"))
     unbroken = ending(job.trainer(f"{job.seed}/unbroken", precision=precision))
+    if "replayed" in job.traits:
+        check_replay(job.trainer(f"{job.seed}/unbroken", precision=precision), unbroken[1], step)
     with contextlib.suppress(SystemExit, CrashError):
         job.trainer(f"{job.seed}/resumed", precision=precision, callbacks=[interrupt(step)]).fit()
     resumed = job.trainer(f"{job.seed}/resumed", precision=precision, callbacks=[interrupt(0)])
@@ -72,6 +80,8 @@ def outcomes_or_refusal(job):
 
 
 def check(job, ranks, found):
+    if isinstance(found, str) and any(word in found for word in job.may_lack()):
+        return
     if conflicts := job.conflicts(ranks):
         assert isinstance(found, str) and any(word in found for word in conflicts), str(job)
         return

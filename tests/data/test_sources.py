@@ -409,3 +409,23 @@ def test_stream_that_holds_the_model_is_not_read_ahead_by_a_dataloader():
     note = hook(on_step_start=lambda t: weights.append([t.model.bias.item()]))
     (trainer := make(Noting, model, DataLoader(Experience(model)), None, [note], max_steps=4)).fit()
     assert trainer.state.extra["seen"] == weights
+
+
+def test_drop_last_step_drops_a_streams_short_batch_and_no_batch_that_collate_has_thinned():
+    class Numbers(IterableDataset):
+        def __iter__(self):
+            return iter(torch.arange(10.0).double().view(-1, 1, 1).expand(-1, 2, 4))
+
+    def without_three(rows):
+        return torch.stack([row for row in rows if row[0, 0] != 3])
+
+    class Plain(Trainer):
+        def train_step(self, batch):
+            return self.model(batch).mean()
+
+    for train, samples in [
+        (DataLoader(Numbers(), 4), 8),
+        (DataLoader(list(Numbers()), 4, collate_fn=without_three), 7),
+    ]:
+        result = make(Plain, train=train, drop_last_step=True, max_epochs=1).fit()
+        assert (result.steps, result.metrics["train/samples"]) == (2, samples)

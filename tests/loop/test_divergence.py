@@ -184,13 +184,17 @@ def unfreeze(trainer):
         trainer.optimizer.add_param_group({"params": trainer.model[0].parameters()})
 
 
+def thaw(trainer):
+    trainer.model[2].bias.requires_grad_(trainer.state.epoch > 0)
+
+
 def wander(trainer):
     Path("elsewhere").mkdir(exist_ok=True)
     os.chdir("elsewhere")
 
 
 @pytest.mark.parametrize("save_frozen", [True, False])
-@pytest.mark.parametrize("change", [unfreeze, wander])
+@pytest.mark.parametrize("change", [unfreeze, thaw, wander])
 def test_rewind_to_before_what_a_hook_has_changed(change, save_frozen, tmp_path):
     class Head(Regression):
         def build_optimizer(self):

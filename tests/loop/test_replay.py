@@ -178,3 +178,17 @@ def test_diff(capsys):
         r"(?s)grad_clip: None -> 99.*at step 5:\n  train/loss", capsys.readouterr().out
     )
     assert main(["diff", "a", "nowhere"]) == 2
+
+
+def test_a_step_after_a_rewind_needs_a_checkpoint_after_that():
+    def trainer():
+        batches = list(loader(40))
+        batches[2][0][0] = float("nan")
+        options = {"on_diverge": "rewind", "max_bad_steps": 1, "max_epochs": 1, "seed": 0}
+        return make(train=batches, run_dir="run", **options)
+
+    trainer().fit()
+    for path in Path("run/checkpoints").glob("step-00000000.pt"):
+        path.unlink()
+    with pytest.raises(treadle.CheckpointError, match=r"diverges at step 2.*keep_every"):
+        trainer().replay(5)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import treadle
+from tests.combinations import Student
 from tests.distributed.ranks import needs_fsdp, run_cases, strategy_options, whole
 from tests.support import Regression, distance, hook, loader, make, mlp, stop_at, weights
 
@@ -261,3 +262,17 @@ def test_recomputed_blocks_give_the_same_update_in_less_memory():
 def test_model_without_a_switch_is_told_to_name_its_blocks():
     with pytest.raises(treadle.ConfigError, match="List its blocks"):
         make(activation_checkpointing=True).fit()
+
+
+@pytest.mark.parametrize("save_frozen", [True, False])
+@pytest.mark.parametrize("device", ["meta", "cpu"])
+def test_second_models_resume_whatever_the_new_model_holds(device, save_frozen):
+    def fit(run_dir, steps, seed=0):
+        with torch.device(device):
+            model = mlp(seed)
+        options = {"max_steps": steps, "seed": 0, "save_frozen": save_frozen}
+        (trainer := make(Student, model, run_dir=run_dir, **options)).fit()
+        return trainer
+
+    fit("resumed", 3)
+    assert distance(fit("resumed", 6, seed=1).model, fit("unbroken", 6).model) == 0

@@ -211,3 +211,15 @@ def test_metric_function_is_of_the_whole_set_or_refused(monkeypatch):
     assert validated(F.l1_loss) == pytest.approx(F.l1_loss(mlp()(x), y).item())
     with pytest.raises(ConfigError, match="'score' is no mean"):
         validated(f1)
+
+
+def test_a_nan_in_the_first_step_is_no_sign_of_mixing():
+    class Classifier(Regression):
+        def train_step(self, batch):
+            return F.cross_entropy(self.model(batch[0]), batch[1])
+
+    x = torch.randn(8, 4)
+    x[1] = float("nan")
+    batches = [(part, torch.tensor([0, 1])) for part in x.split(2)]
+    result = make(Classifier, nn.Linear(4, 2), batches, accumulate=2, max_epochs=1).fit()
+    assert (result.steps, result.skipped_steps) == (2, 1)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.checkpoint.keys import unwrapped
+from treadle.compute import copies
 from treadle.distributed.collectives import checksum
 from treadle.distributed.stored import Omitted, whole
 from treadle.distributed.world import World
@@ -34,16 +35,24 @@ class Frozen:
             for root, module in roots.items()
             for name, param in module.named_parameters(remove_duplicate=False)
         }
+        #: A second model's parameter can be left out only while the model still has its value.
+        self._originals = {
+            id(own): id(live)
+            for copy in copies.among(roots.values())
+            for _, own, live in copy.named_pairs()
+        }
         self._whole: dict[int, list[int]] = {}
         #: Those that a rewind may need as they began, and the ones of them that have been thawed.
-        self._cold = [param for param, _ in self._began.values() if not param.requires_grad]
+        self._uncopied = {param for param, _ in self._began.values()}
+        self._cold = {param for param in self._uncopied if not param.requires_grad}
         self._thawed = Snapshot(on_host=True)
 
     def copy_thawed(self) -> None:
         """Before they first train, since the checkpoints so far lack them."""
         if thawed := [param for param in self._cold if param.requires_grad]:
             self._thawed.values(thawed)
-            self._cold = [param for param in self._cold if not param.requires_grad]
+            self._uncopied.difference_update(thawed)
+        self._cold = {param for param in self._uncopied if not param.requires_grad}
 
     def put_back_thawed(self) -> None:
         self._thawed.restore()
@@ -60,12 +69,14 @@ class Frozen:
             for param, began in self._began.values()
         ]
         anywhere = changed if alone else self._world.max(changed)
+        params = [param for param, _ in self._began.values()]
+        same = {id(param) for param, moved in zip(params, anywhere, strict=True) if not moved}
         frozen: dict[str, dict[str, list[int]]] = {}
         keys = {
             (r, unwrapped(k)): k for r in {r for r, _ in self._began} for k in checkpoint.get(r, ())
         }
-        for (name, (param, _)), has_changed in zip(self._began.items(), anywhere, strict=True):
-            if name in keys and not has_changed:
+        for name, (param, _) in self._began.items():
+            if name in keys and {id(param), self._originals.get(id(param), id(param))} <= same:
                 if id(param) not in self._whole:
                     self._whole[id(param)] = checksums_of(param)
                 frozen.setdefault(name[0], {})[keys[name]] = self._whole[id(param)]

@@ -66,7 +66,7 @@ class Copy(nn.Module):
     def train(self, mode: bool = True) -> "Copy":
         return super().train(False)
 
-    def _named_pairs(self) -> Iterator[tuple[str, Tensor, Tensor]]:
+    def named_pairs(self) -> Iterator[tuple[str, Tensor, Tensor]]:
         (source,) = self._treadle_source
         live = dict(_tensors(source))
         for name, own in _tensors(self.module):
@@ -74,7 +74,7 @@ class Copy(nn.Module):
                 yield name, own, live[name]
 
     def _pairs(self) -> Iterator[tuple[Tensor, Tensor, bool]]:
-        for _, own, live in self._named_pairs():
+        for _, own, live in self.named_pairs():
             if own.shape != live.shape:  # A buffer that has been filled since.
                 own.data = live.detach().clone()
             is_inexact = own.is_floating_point() or own.is_complex()
@@ -86,7 +86,7 @@ class Copy(nn.Module):
 
     def before_placing(self, will_be_sharded: bool) -> None:
         self.stop_sharing(everything=will_be_sharded)
-        for _, own, live in self._named_pairs():
+        for _, own, live in self.named_pairs():
             if own.dtype != self._dtype_for(live):
                 own.data = own.data.to(self._dtype_for(live))
 

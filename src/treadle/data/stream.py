@@ -113,7 +113,13 @@ class DataStream:
         waiting = self._pass.waiting[:size] if self._drops_last else None
         if waiting is None or len(waiting) < size:
             return waiting is not None
-        return any(full and (loaded.samples or full) < full for loaded in waiting)
+        if not full or all(
+            (loaded.samples or batches.sample_count(loaded.batch) or full) >= full
+            for loaded in waiting
+        ):
+            return False
+        self._pass.fill(size + 1)  # Its collate_fn may only have dropped some samples.
+        return len(self._pass.waiting) == size
 
     def prefetch(self) -> Loaded | None:
         if not (self._pass and self._reads_ahead()):

@@ -123,4 +123,6 @@ class InitialWeights:
         self._init_from(roots)
         if saved:  # Already, as an optimiser or an average may copy them.
             load_into(task.model, saved["model"], "the checkpoint")
+            for copy in _copies(roots):  # Their own weights follow, with the rest of the run.
+                copy.on_weights_loaded(begins_run=True)
         empty.check_filled()

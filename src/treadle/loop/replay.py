@@ -20,7 +20,7 @@ from treadle.checkpoint.storage import Local, Location
 from treadle.checkpoint.weights import is_trained
 from treadle.data import batches
 from treadle.data.source import Window
-from treadle.errors import CheckpointError, ConfigError, listing
+from treadle.errors import CheckpointError, ConfigError, DivergedError, listing
 from treadle.loop import trials
 from treadle.loop.checkpointer import Checkpointer
 from treadle.loop.identity import Identity
@@ -118,6 +118,11 @@ def replay(session: Session, step: int, debug: bool) -> Replay:
                 _check_beginning(run, home)
             report: Replay = done.args[0]
             return report
+        except DivergedError as error:
+            raise CheckpointError(
+                f"the run diverges at step {run.state.step}, and {home} has no checkpoint between "
+                f"that and step {step}. To replay what follows a rewind, set keep_every."
+            ) from error
         raise ConfigError(f"the run ends after {run.state.step} steps, so it has no step {step}.")
 
 

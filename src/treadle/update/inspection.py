@@ -243,5 +243,6 @@ def _mixes(node: Any, outputs: list[Tensor], samples: int) -> bool:
         return False  # What happens within a network, such as BatchNorm, is exempt.
     start = torch.autograd.graph.GradientEdge(*edge)
     grads = torch.autograd.grad([start], outputs, [probe], retain_graph=True, allow_unused=True)
-    rows = [grad.reshape(len(grad), -1).ne(0).any(1) for grad in grads if grad is not None]
+    # A sample that is NaN has such a gradient, whatever is sent back to it.
+    rows = [(grad.reshape(len(grad), -1).abs() > 0).any(1) for grad in grads if grad is not None]
     return any(int(hit.sum()) > len(hit) // samples for hit in rows)
