@@ -25,7 +25,7 @@ def test_no_trainer_takes_a_private_name_that_a_subclass_might_use():
     files = [SOURCE / "trainer.py", *(SOURCE / "trainers").glob("*.py")]
     found = [node for path in files for node in ast.parse(path.read_text()).body]
     trainers = [n for n in found if isinstance(n, ast.ClassDef) and n.name.endswith("Trainer")]
-    assert len(trainers) == 5
+    assert len(trainers) == 6
     names = {name for cls in trainers for name in private_names(cls)}
     assert {name for name in names if re.match("_(?!_|treadle)", name)} == set()
 

@@ -349,7 +349,7 @@ def test_bad_input_is_refused_at_construction(build, message):
         (lambda: make(train=points()), "is a dataset"),
         (lambda: make(train=iter(loader()), max_steps=9), "one-shot"),
         (lambda: make(train=Reusing(), accumulate=2), "overwrites a batch"),
-        (lambda: make(train=[object()]), "batch_weight"),
+        (lambda: make(train=[object()] * 2, accumulate=2), "batch_weight"),
         (lambda: make(Trainer), "must define train_step"),
         (lambda: make(returning(lambda out: out)), r"scalar.*\(4, 1\)"),
         (lambda: make(returning(lambda out: out.mean().detach())), "no graph"),

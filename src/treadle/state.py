@@ -59,6 +59,7 @@ class Result:
     history: list[dict[str, float]] = field(repr=False)
     steps: int
     skipped_steps: int
+    #: The limit that was reached, such as `max_epochs`; or `patience`, or `requested`.
     stop_reason: str
     best_metric: float | None
     #: Each is a `Path`; or for a run in an object store, its URL as a string.

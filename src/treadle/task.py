@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from treadle.compute import meta
 from treadle.compute.calling import Signatures
 from treadle.compute.inputs import TrainingCall
+from treadle.compute.strategy import Strategy
 from treadle.config import TrainConfig
 from treadle.config.length import RunLength
 from treadle.config.monitored import Monitored
@@ -136,7 +137,7 @@ class Task:
         count = next((one.steps for one in adapters if one.raw is scheduler), 0)
         step_as_usual(scheduler, count, metric)
 
-    def build_source(self, stream: DataStream) -> Source:
+    def build_source(self, stream: DataStream, strategy: Strategy, seed: int) -> Source:
         """What gives each step its window. `stream` gives those of `train_loader`."""
         return stream
 

@@ -81,7 +81,8 @@ class Trainer(Task):
         while True:
             try:
                 with session.on_the_ranks_that_are_here(), open_loop(session, rewind) as loop:
-                    return loop.fit()
+                    loop.train()
+                    return loop.finish()
             except Restart as restart:  # A rewind is a resume from an earlier checkpoint.
                 rewind = restart.rewind
 

@@ -24,7 +24,7 @@ from tests.support import (
 )
 from treadle import CheckpointError
 from treadle.checkpoint import files
-from treadle.checkpoint.storage import Local
+from treadle.checkpoint.storage import Local, staged_name
 
 OPTIONS = {"run_dir": "run", "save_every": "2 steps", "keep_last": 2, "seed": 0}
 
@@ -115,7 +115,7 @@ def test_fault_at_any_stage_of_a_write_is_loud_and_loses_nothing(stage, monkeypa
 def test_really_full_device():
     def fill(trainer):
         if trainer.state.step == 6:
-            path_of(6).with_name(f".{path_of(6).name}.staged").symlink_to("/dev/full")
+            path_of(6).with_name(staged_name(path_of(6).name)).symlink_to("/dev/full")
 
     with pytest.raises(CheckpointError, match="No space left"):
         make(callbacks=[hook(on_step_end=fill)], **OPTIONS).fit()

@@ -47,9 +47,11 @@ class Fetches(TorchFunctionMode):
 
 
 class Logging(Regression):
+    """A value with an axis is kept as a device's is. The CPU's plain scalars are read at once."""
+
     def train_step(self, batch):
-        self.log("size", batch[0].abs().mean())
-        return {"loss": (loss := super().train_step(batch)), "twice": 2 * loss}
+        self.log("size", batch[0].abs().mean()[None])
+        return {"loss": (loss := super().train_step(batch)), "twice": 2 * loss[None]}
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,8 @@ def sizes():
 def test_blow_up_leaves_a_healthy_checkpoint_and_an_older_spare(rate, every):
     with pytest.raises(DivergedError, match=r"last healthy checkpoint is .*step-0000005"):
         blowing_up(rate, save_every=f"{every} steps").fit()
-    assert len(found := sizes()) == 3 and max(found[:2]) < 30 and found[2] > 1e6
+    found = sizes()  # The one before the first skipped step is kept too, and may be the newest.
+    assert len(found) == 3 + (rate == 1.2) and max(found[:2]) < 30 and min(found[2:]) > 1e6
 
 
 def test_so_it_does_when_a_signal_or_the_limit_saves_the_blown_up_run():

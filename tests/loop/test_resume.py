@@ -1,3 +1,4 @@
+import collections
 import random
 import shutil
 from pathlib import Path
@@ -227,7 +228,7 @@ def test_every_kind_of_loader_resumes_exactly(kind, step):
 
 def test_replay_is_announced(caplog):
     for steps in (2, 3):
-        make(train=list(loader()), run_dir="run", max_steps=steps).fit()
+        make(train=collections.deque(loader()), run_dir="run", max_steps=steps).fit()
     assert "replays 2 batches" in caplog.text
 
 

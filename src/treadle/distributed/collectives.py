@@ -76,6 +76,8 @@ def _is_plain(tensor: Tensor) -> bool:
 
 def broadcast_tree(tree: Any, world: World) -> Any:
     """Rank 0's. Its tensors travel one by one, since a pickle would hold them all again."""
+    if world.size == 1:
+        return tree
     tensors: dict[int, Tensor] = {}
 
     class Packer(pickle.Pickler):

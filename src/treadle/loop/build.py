@@ -150,7 +150,7 @@ def build_run(
     data.has_old_defaults = link.has_old_defaults
     stack.callback(data.close)
     opening.check_not_empty(reader, world.data)
-    source = task.build_source(data)
+    source = task.build_source(data, strategy, session.seed)
     length = link.length = source.measure(opening.measure_run(config, reader, world.data))
     task.total_steps = length.total("steps")
 

@@ -109,7 +109,8 @@ def dry_run(session: Session) -> DryRun:
         if task.world.is_main:
             announcing.announce(run, "a temporary folder")
         with checkpointing() as checkpointer, _noting_layers(run) as layers:
-            metrics = Loop(run, checkpointer).fit().metrics
+            (loop := Loop(run, checkpointer)).train()
+            metrics = loop.finish().metrics
         with Snapshot().attributes([(task.config, "resume")]):
             task.config.resume = scratch  # Whatever differs, since hooks may have changed the data.
             with checkpointing():

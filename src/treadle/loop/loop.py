@@ -14,14 +14,6 @@ class Loop:
     def __init__(self, run: Run, checkpointer: Checkpointer) -> None:
         self._run, self._checkpointer = run, checkpointer
 
-    def fit(self) -> Result:
-        self.train()
-        result = self._checkpointer.finish()
-        with self._checkpointer.scored.protected_from("on_fit_end"):
-            self._run.hooks.call("on_fit_end")
-        self._checkpointer.save_if_asked()
-        return result
-
     def train(self) -> None:
         run, control, hooks = self._run, self._run.control, self._run.hooks
         with starting.fit_start(run, self._checkpointer):
@@ -46,6 +38,13 @@ class Loop:
             else:  # The last step could not know that it was the last.
                 run.end_epoch()
             self._do_what_is_due()  # Validate, on_epoch_end, log, save and on_checkpoint.
+
+    def finish(self) -> Result:
+        result = self._checkpointer.finish()
+        with self._checkpointer.scored.protected_from("on_fit_end"):
+            self._run.hooks.call("on_fit_end")
+        self._checkpointer.save_if_asked()
+        return result
 
     def _do_what_is_due(self) -> None:
         run, control, checkpointer = self._run, self._run.control, self._checkpointer

@@ -1,10 +1,12 @@
 """Training on what the model itself has just produced, as in PPO and GRPO."""
 
+import functools
 from typing import Any
 
 import torch
 
 from treadle.compute.calling import inherits
+from treadle.compute.strategy import Strategy
 from treadle.data.experience import Experience
 from treadle.data.source import Source, Window
 from treadle.data.stream import DataStream
@@ -42,21 +44,20 @@ class OnPolicyTrainer(Trainer):
         experience = self.collect(batch)
         return None if experience is None else self.train_step(experience)
 
-    def build_source(self, stream: DataStream) -> Source:
+    def build_source(self, stream: DataStream, strategy: Strategy, seed: int) -> Source:
         if inherits(self.collect, OnPolicyTrainer):
             self.collect(None)
-        seed = seeding.derive(self._treadle_session.seed, "minibatches")
-        return Experience(stream, self.__collect, self.config, self.state, self.world.data, seed)
+        collect = functools.partial(self.__collect, strategy, seed)
+        order = seeding.derive(seed, "minibatches")
+        return Experience(stream, collect, self.config, self.state, self.world.data, order)
 
-    def __collect(self, window: Window, attempt: int) -> list[Any]:
-        session, found = self._treadle_session, []
-        strategy = session.strategy
-        assert strategy is not None
+    def __collect(self, strategy: Strategy, seed: int, window: Window, attempt: int) -> list[Any]:
+        found = []
         step, turns = self.state.step, self.world.max([len(window.loaded)])[0]
         with strategy.modules.eval(), torch.no_grad(), strategy.autocast():
             try:
                 for loaded, turn in zip(window.loaded, window.turns, strict=False):
-                    stream = seeding.derive(session.seed, "collect", turn, attempt)
+                    stream = seeding.derive(seed, "collect", turn, attempt)
                     seeding.seed_all(seeding.nth(stream, step), self.device)
                     collect = self.collect if loaded.samples != 0 else lambda batch: None
                     found.append(strategy.wrap(collect)(strategy.place(loaded.batch)))
