@@ -93,7 +93,9 @@ class Terms(Tokens):
 
 class Counted(treadle.Trainer):
     def train_step(self, batch):
-        return treadle.Mean(token_loss(self.model, *batch).nan_to_num(), batch[2].sum())
+        x, y, tokens = batch
+        total = ((self.model(x) - y).square().sum(1) * tokens).sum()
+        return treadle.Mean(total / tokens.sum().clamp(min=1), tokens.sum())
 
 
 class Summed(treadle.Trainer):

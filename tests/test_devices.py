@@ -13,10 +13,18 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.skipif(not hasattr(torch._C, "_acc"), reason="needs back ends written in Python")
-@pytest.mark.parametrize("device", ["sim", "bare"])
-def test_on_a_simulated_device(device):
+@pytest.mark.parametrize(
+    ("device", "part"),
+    [
+        ("sim", "test_recording.py"),
+        ("sim", "test_combinations.py"),
+        ("sim", "not test_recording.py and not test_combinations.py"),
+        ("bare", ""),
+    ],
+)
+def test_on_a_simulated_device(device, part):
     environment = child_environment() | {"TREADLE_TEST_DEVICE": device}
-    done = python("-m", "pytest", "-q", "--tb=short", ROOT / "tests/device", env=environment)
+    done = python("-m", "pytest", "-q", "-k", part, ROOT / "tests/device", env=environment)
     assert done.returncode == 0, done.stdout[-8000:]
 
 

@@ -276,3 +276,14 @@ def test_second_models_resume_whatever_the_new_model_holds(device, save_frozen):
 
     fit("resumed", 3)
     assert distance(fit("resumed", 6, seed=1).model, fit("unbroken", 6).model) == 0
+
+
+def test_an_epoch_in_steps_outlasts_a_pass_whose_last_batch_gives_nothing():
+    class Choosy(treadle.OnPolicyTrainer):
+        def collect(self, batch):
+            return batch if len(batch[0]) == 4 else None
+
+        def train_step(self, batch):
+            return (self.model(batch[0]) - batch[1]).square().mean()
+
+    assert make(Choosy, train=loader(10), steps_per_epoch=5, max_epochs=2).fit().steps == 10

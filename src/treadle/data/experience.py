@@ -26,6 +26,7 @@ from treadle.system import trees
 class Options(Protocol):
     passes: int
     minibatch: int | None
+    steps_per_epoch: int | None
 
 
 class Experience:
@@ -63,12 +64,14 @@ class Experience:
         return RunLength(length.config, steps, None, options.minibatch)
 
     def next_window(self) -> Window | None:
-        began, world = time.perf_counter(), self._world
+        began, world, ends = time.perf_counter(), self._world, 0
         for attempt in itertools.takewhile(lambda _: not self._sizes, itertools.count()):
             if (window := self._stream.next_window()) is None:
                 return None
             self._fill(window, attempt)
-            if not self._sizes and self._ends_pass:
+            ends += self._ends_pass
+            # An epoch in steps goes on into the next pass, unless all of that gives nothing.
+            if not self._sizes and ends > bool(self._options.steps_per_epoch):
                 return None
         total = sum(self._sizes)
         number, start = divmod(self._used, total)
@@ -96,6 +99,7 @@ class Experience:
         for _, counts in everyones:
             tally.update(counts)
         chunks = _joined([chunk for _, chunk in found if _size(chunk)])
+        self._stream.prefetch()  # As an update does, so that it knows where its pass ends.
         self._ends_pass = self._stream.commit(window, dict(tally))
         self._chunks, self._sizes = chunks, list(map(_size, chunks))
         self._step, self._used = self._state.step, 0
