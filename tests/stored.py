@@ -107,6 +107,21 @@ def operator(**config):
     return treadle.OperatorTrainer(filled(nn.Conv1d(1, 1, 3, padding=1)), data, data, config)
 
 
+class Policy(treadle.OnPolicyTrainer):
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.start, self.teacher = treadle.Frozen(self.model), treadle.Averaged(self.model, 0.5)
+
+    def collect(self, batch):
+        return batch[0], batch[1] + self.start(batch[0]) - self.teacher(batch[0])
+
+    train_step = Regression.train_step
+
+
+def on_policy(**config):
+    return make(Policy, normed(), shuffled(), passes=2, minibatch=2, **config)
+
+
 def two_ranks(**config):
     config |= {"optimizer": None} | strategy_options("ddp")
     return make(Hooked, normed(), shuffled(2), shuffled(), **config)
@@ -120,7 +135,7 @@ def sharded(**config):
 
 #: Each program, with the step at which it is interrupted. An epoch has five.
 ALONE = {"plain": (plain, 5), "ema": (with_ema, 7), "mid-epoch": (hooked, 7)}
-ALONE |= {"gan": (gan, 7), "operator": (operator, 7)}
+ALONE |= {"gan": (gan, 7), "operator": (operator, 7), "on-policy": (on_policy, 7)}
 ON_RANKS = {"two-ranks": (two_ranks, 7)} | ({"sharded": (sharded, 7)} if FSDP else {})
 
 

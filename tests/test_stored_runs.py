@@ -22,7 +22,7 @@ from tests.support import QUIET, assert_identical, distance, hook, make, newest,
 from treadle.cli import main
 
 FIXTURES = Path(__file__).parent / "fixtures"
-SETS = ["release-0.2.0"]
+SETS = ["release-0.2.0", "format-3"]
 
 
 def plain(**config):
@@ -149,8 +149,10 @@ def assert_ends_as_it_did(made_by, name, found):
     assert found == pytest.approx(endings[name], rel=0, abs=1e-9)
 
 
-@pytest.mark.parametrize("name", stored.ALONE)
-@pytest.mark.parametrize("made_by", SETS)
+@pytest.mark.parametrize(
+    ("made_by", "name"),
+    [(one, name) for one in SETS for name in stored.ALONE if (FIXTURES / one / name).exists()],
+)
 def test_interrupted_run_continues_as_it_did_in_its_own_version(made_by, name, caplog):
     shutil.copytree(FIXTURES / made_by / name, name)
     assert main(["show", name]) == main(["export", name, "out.pt", "--which", "last"]) == 0
