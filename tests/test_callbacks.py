@@ -25,6 +25,7 @@ def test_pruned_run_is_reported_and_closed():
     assert checkpoints("run")[-1] == 10
 
 
+@pytest.mark.slow
 def test_all_ranks_are_pruned(tmp_path):
     assert [epoch for epoch, _ in run_cases(2, {0: (pruned_run,)}, tmp_path)[0]] == [2, 2]
 

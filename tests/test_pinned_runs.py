@@ -210,6 +210,7 @@ def test_another_seed_gives_another_run():
         assert_as_pinned("shuffling, dropout and augmentation", outcome(noisy(seed=4)))
 
 
+@pytest.mark.slow
 def test_seeded_runs_on_two_ranks_are_as_pinned(tmp_path):
     for name, (first, _) in run_cases(2, ON_RANKS, tmp_path).items():
         assert_as_pinned(name, first)

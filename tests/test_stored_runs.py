@@ -161,6 +161,7 @@ def test_interrupted_run_continues_as_it_did_in_its_own_version(made_by, name, c
 
 
 @pytest.mark.parametrize("made_by", SETS)
+@pytest.mark.slow
 def test_interrupted_runs_of_two_ranks_continue_as_they_did(made_by, tmp_path):
     shutil.copytree(FIXTURES / made_by, tmp_path, dirs_exist_ok=True)
     cases = {name: (stored.ending, name) for name in stored.ON_RANKS}

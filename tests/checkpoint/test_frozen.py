@@ -51,6 +51,7 @@ def on_ranks(strategy):
     return whole(trainer.model)
 
 
+@pytest.mark.slow
 def test_a_checksum_from_ranks_holds_on_one_process(tmp_path):
     for strategy, (got, _) in run_cases(
         2, {s: (on_ranks, s) for s in STRATEGIES}, tmp_path

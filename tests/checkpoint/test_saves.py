@@ -42,6 +42,7 @@ def test_step_asks_for_a_checkpoint_and_the_hook_hears_of_each():
         make().save()
 
 
+@pytest.mark.slow
 def test_any_rank_may_ask_and_only_rank_0_hears(tmp_path):
     assert run_cases(2, {0: (asking,)}, tmp_path)[0] == [([2, 5, 8], [2, 8]), ([], [2, 8])]
 

@@ -89,6 +89,7 @@ def on_ranks(strategy):
     return distance(fitted(narrow), fitted(wide))
 
 
+@pytest.mark.slow
 def test_so_it_does_on_ranks(tmp_path):
     found = run_cases(2, {s: (on_ranks, s) for s in STRATEGIES}, tmp_path)
     assert found == dict.fromkeys(STRATEGIES, [0, 0])  # noqa: RUF024

@@ -97,6 +97,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_a_hydra_script_sweeps_and_resumes():
     Path("job.yaml").write_text(HYDRA_CONFIG)
     Path("job.py").write_text(HYDRA_SCRIPT)

@@ -251,6 +251,7 @@ def refusal(kind):
     return str(caught.value)
 
 
+@pytest.mark.slow
 def test_each_sample_comes_once_on_ranks(tmp_path):
     cases = {kind: (once, kind) for kind in ON_RANKS} | {"dict": (joint,), "function": (called,)}
     cases |= {kind: (refusal, kind) for kind in ("tensor", "files", "sized")}
@@ -327,6 +328,7 @@ def generations():
     return texts.compute(), [int(row[0]) for row in tokens.compute()]
 
 
+@pytest.mark.slow
 def test_metrics_and_collectives_of_the_users_own_on_ranks(tmp_path):
     cases = {
         "object": (own_metric, False),

@@ -172,6 +172,7 @@ def on_ranks(strategy):
     return [(trainer.fit().steps, whole(trainer.model)) for trainer in trainers]
 
 
+@pytest.mark.slow
 def test_ranks_rewind_together(tmp_path):
     cases = {strategy: (on_ranks, strategy) for strategy in STRATEGIES}
     for outcomes in run_cases(2, cases, tmp_path).values():

@@ -89,6 +89,7 @@ def on_ranks(strategy):
     return report.no_gradient, distance(*(whole(trainer.model) for trainer in trainers))
 
 
+@pytest.mark.slow
 def test_on_ranks(tmp_path):
     for outcomes in run_cases(2, {s: (on_ranks, s) for s in STRATEGIES}, tmp_path).values():
         assert outcomes == [(["model.spare"], 0)] * 2

@@ -166,6 +166,7 @@ def failing_alone():
     job(fail=("train", 4, [1]), **strategy_options("ddp")).fit()
 
 
+@pytest.mark.slow
 def test_one_rank_whose_step_raises_rescues_alone_and_hangs_no_other():
     with pytest.raises(treadle.TreadleError, match=r"(?s)rank 1 failed.*a typo"):
         treadle.launch(failing_alone, 2)

@@ -168,6 +168,7 @@ def fold(number, steps):
         return str(error)
 
 
+@pytest.mark.slow
 def test_ranks_refuse_together_and_take_over_the_run_of_one_process(tmp_path):
     fold(0, 4)
     found = run_cases(2, {"other": (fold, 1, 6), "same": (fold, 0, 6)}, tmp_path)

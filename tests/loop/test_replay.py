@@ -36,7 +36,7 @@ def test_warning_leads_to_the_sample(save_every, caplog):
     (trainer := poisoned(save_every=save_every, top_k=0, progress="lines")).fit()
     warning, before, trained = skips(caplog)[0], contents(), weights(trainer.model)
     assert re.search(r"rank 0, dataset indices[\d, ]* 13\b.* is model\.0\.0\.weight", warning)
-    assert caplog.messages[-1].endswith("3 were skipped.")
+    assert caplog.messages[-1].endswith("Skipped steps: 3.")
     for replaying in (trainer, poisoned()):
         report = replaying.replay(int(re.search(r"replay\((\d+)\)", warning)[1]))
         assert report.nonfinite_samples == [13] and report.first_nonfinite == "0.0"

@@ -153,6 +153,7 @@ def on_ranks(strategy):
     return [result.best_metric, last], [score(build()), score(trainer, weights="last")]
 
 
+@pytest.mark.slow
 def test_ranks_get_the_scored_weights(tmp_path):
     for outcomes in run_cases(2, {s: (on_ranks, s) for s in STRATEGIES}, tmp_path).values():
         assert all(scored == found for scored, found in outcomes)

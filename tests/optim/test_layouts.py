@@ -69,6 +69,7 @@ def test_parameter_that_is_a_slice_trains_in_place():
     torch.testing.assert_close(run(with_gaps), run(torch.clone), rtol=0, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_ranks_follow_a_change_of_layout(tmp_path):
     cases = {name: (on_ranks, name) for name in ("ddp", "allreduce")}
     assert all(max(errors) < 1e-12 for errors in run_cases(2, cases, tmp_path).values())

@@ -24,6 +24,7 @@ print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="concerns glibc's allocator")
+@pytest.mark.slow
 def test_freed_memory_is_not_faulted_in_again():
     ours, control = (int(succeed("-c", PROGRAM, kind).stdout) for kind in ("ours", "control"))
     assert ours < control / 10

@@ -172,6 +172,7 @@ class Stuck(Augmented):
 
 @pytest.mark.timeout(60)
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.slow
 def test_signal_ends_the_wait_for_a_stuck_loader(workers):
     def run(run_dir, stuck_at=None):
         train = DataLoader(Stuck(stuck_at), 4, num_workers=workers)

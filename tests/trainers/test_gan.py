@@ -157,6 +157,7 @@ def on_ranks(strategy, gamma):
     return trained(2, accumulate=2, r1_gamma=gamma, **strategy_options(strategy))
 
 
+@pytest.mark.slow
 def test_two_ranks(tmp_path):
     recipes = [("auto", 3), ("ddp", 3), *[(name, 0) for name in FSDP]]
     cases = {recipe: (on_ranks, *recipe) for recipe in [*recipes, ("fsdp", 3)]}

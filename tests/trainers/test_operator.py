@@ -157,6 +157,7 @@ def on_ranks(strategy, batch_size=4):
     return trainer.fit().metrics["valid/l2"], whole(trainer.model), weights(trainer.normalizer)
 
 
+@pytest.mark.slow
 def test_complex_model_and_statistics_on_two_ranks(tmp_path):
     found = run_cases(2, {name: (on_ranks, name) for name in STRATEGIES}, tmp_path)
     error, model, statistics = on_ranks(None)
@@ -394,6 +395,7 @@ def drawn(run_dir, cls=OperatorTrainer):
     return Path(run_dir, "images/valid-batch1-fields-00000001.png").read_bytes(), calls.count(False)
 
 
+@pytest.mark.slow
 def test_pictures_take_no_pass_of_their_own_and_survive_overrides_and_ranks(tmp_path):
     picture, passes = drawn("plain")
     assert passes == len(fields())

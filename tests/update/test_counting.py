@@ -44,6 +44,7 @@ def on_a_rank(name, seed, strategy):
 
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_so_do_any_ranks(ranks, tmp_path):
     cases = {(n, s): (on_a_rank, n, seed, s) for n in EXACT for seed, s in enumerate(STRATEGIES)}
     cases.pop(("with a penalty", "fsdp"), None)  # It would read a block's shards.
@@ -118,6 +119,7 @@ def refused_on_a_rank(name):
     return True
 
 
+@pytest.mark.slow
 def test_ranks_are_refused_together(tmp_path):
     found = run_cases(2, {name: (refused_on_a_rank, name) for name in REFUSED}, tmp_path)
     assert all(map(all, found.values()))

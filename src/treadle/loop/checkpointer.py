@@ -315,7 +315,7 @@ class Checkpointer:
         for phase in self._run.phases if stop_reason != "requested" else ():
             phase.context.guard.check_whole_run(state.step)
         if self._world.is_main:
-            skipped = f" {state.skipped_steps} were skipped." * bool(state.skipped_steps)
+            skipped = f" Skipped steps: {state.skipped_steps}." * bool(state.skipped_steps)
             log.info("Finished at step %d: %s.%s", state.step, stop_reason, skipped)
         if 0 < state.step == self._control.steps_without_loss and stop_reason != "requested":
             raise ConfigError(
