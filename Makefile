@@ -15,7 +15,7 @@ test-slow: $(VENV)/.with-dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow
 
 docs: $(VENV)/.with-docs
-	$(BIN)/mkdocs build
+	$(BIN)/zensical build --strict
 
 lint: $(VENV)/.with-dev
 	$(BIN)/ruff check src tests examples benchmarks
