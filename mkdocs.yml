@@ -1,6 +1,5 @@
 site_name: Treadle
 site_description: A PyTorch training loop that is exact, hard to kill and small enough to read
-strict: true
 use_directory_urls: false
 extra_css: [wide.css]
 validation:
@@ -9,7 +8,6 @@ validation:
   unrecognized_links: warn
   anchors: warn
 theme:
-  name: material
   font: false
   features: [navigation.sections, navigation.footer, content.code.copy]
 markdown_extensions:
@@ -36,17 +34,18 @@ nav:
   - Guides:
       - guides/fine-tuning.md
       - guides/language-models.md
+      - guides/second-models.md
       - guides/contrastive.md
       - guides/gans.md
       - guides/operators.md
       - guides/validation.md
       - guides/experiments.md
+      - troubleshooting.md
       - guides/clusters.md
       - guides/large-models.md
       - guides/speed.md
       - guides/migrating.md
   - Reference:
-      - reference/glossary.md
       - reference/api.md
       - reference/config.md
       - reference/trainer.md
@@ -58,5 +57,4 @@ nav:
       - reference/ranks.md
       - reference/accelerators.md
       - reference/performance.md
-  - troubleshooting.md
   - architecture.md
