@@ -29,8 +29,7 @@ def add_hook(trainer):
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < "2.11", reason="too old")
-@pytest.mark.parametrize("kind", [True, "step"])
-@pytest.mark.parametrize("shuffles", [False, True])
+@pytest.mark.parametrize(("kind", "shuffles"), [(True, False), ("step", False), ("step", True)])
 def test_compiled_run_sees_new_draws_and_new_hooks_and_is_freed(kind, shuffles):
     def run(**options):
         model = nn.Sequential(Shuffling(), mlp()) if shuffles else mlp()

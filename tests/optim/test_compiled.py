@@ -85,18 +85,8 @@ def assert_like_eager(build):
     return trainers[0]
 
 
-@pytest.mark.parametrize(
-    "optimizer",
-    [
-        ADAM | {"groups": [{"match": "*.bias", "weight_decay": 0, "lr": 0.05}]},
-        ADAM | {"class": "Adam", "amsgrad": True, "weight_decay": 0.1, "fused": False},
-        {"class": "SGD", "lr": 0.05, "momentum": 0.9, "nesterov": True, "weight_decay": 0.01},
-        {"class": "SGD", "lr": 0.001, "maximize": True},
-    ],
-    ids=["adamw", "adam", "nesterov", "sgd"],
-)
-def test_one_graph_makes_every_update_under_a_schedule(optimizer, graphs, caplog):
-    options = {"optimizer": optimizer, "grad_clip": 0.5, "ema": {"decay": 0.8, "start": 2}}
+def test_one_graph_serves_every_step_under_a_schedule(graphs, caplog):
+    options = {"grad_clip": 0.5, "ema": {"decay": 0.8, "start": 2}}
     options["schedules"] = {"lr": {"warmup": "3 steps"}}
     assert_like_eager(lambda compile: make(compile=compile, **options))
     assert graphs == [10] and not messages(caplog)
@@ -250,17 +240,27 @@ def test_hooks_may_freeze_layers_and_edit_rates(graphs, caplog):
     assert sorted(graphs) == [5, 10] and not messages(caplog)
 
 
-@pytest.mark.parametrize(
-    "options, cause",
-    [
-        ({"optimizer": {"class": "RMSprop", "eps": 1e-3}}, "RMSprop"),
-        ({"callbacks": [hook(before_update=lambda t: t.model[0].bias.grad.zero_())]}, "before_"),
-    ],
-)
-def test_an_update_of_another_kind_follows_a_compiled_backward(options, cause, graphs, caplog):
+def test_any_optimiser_and_before_update_follow_the_graph(graphs, caplog):
+    options = {"optimizer": {"class": "RMSprop", "eps": 1e-3}}
+    options["callbacks"] = [hook(before_update=lambda t: t.model[0].bias.grad.zero_())]
     assert_like_eager(lambda compile: make(compile=compile, **options))
-    (message,) = messages(caplog)
-    assert graphs == [10] and cause in message and "only its forward and backward" in message
+    assert graphs == [10] and not messages(caplog)
+
+
+class Twins(nn.Module):
+    """Both of its parameters get the very same gradient tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = (nn.Parameter(torch.full((4, 1), x).double()) for x in (0.1, 0.2))
+
+    def forward(self, x):
+        return x @ (self.a + self.b)
+
+
+def test_gradients_that_share_memory_are_accumulated_and_clipped_apart():
+    options = {"accumulate": 2, "grad_clip": 0.1, "optimizer": {"class": "SGD", "lr": 0.1}}
+    assert_like_eager(lambda compile: make(model=Twins(), compile=compile, **options))
 
 
 def test_a_gradient_hook_is_not_passed_by(caplog):

@@ -86,14 +86,10 @@ class BufferBackup:
             with unless_lost():
                 equalize(list(self._modules.buffers().values()), self._averages)
 
-    def watched(self) -> list[tuple[Any, str]]:
-        """The places of those that must stay finite."""
-        self._forget_written()
-        return [self._places[index] for index in self.finite if index not in self._constant]
-
     def nan_if_spoilt(self) -> Tensor | None:
         """Zero, or NaN if the forward has left one that was finite no longer so."""
-        now = [getattr(*place) for place in self.watched()]
+        self._forget_written()
+        now = [getattr(*self._places[n]) for n in self.finite if n not in self._constant]
         real = [as_real(tensor.detach()) for tensor in now if tensor is not None and tensor.numel()]
         norms = devices.together(torch_private.norms(real, math.inf))
         return torch.stack(norms).max() * 0 if real else None

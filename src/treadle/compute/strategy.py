@@ -177,7 +177,7 @@ class Strategy:
         undo = Snapshot()
         if self.config.compile:
             undo.on_restore((stack := contextlib.ExitStack()).close)
-            stack.enter_context(torch_private.tracing_faithfully())
+            stack.enter_context(torch_private.guarding_hooks())
         if self.config.compile == "step":  # The updaters compile it, when they first run.
             stack.enter_context(torch_private.tracing_steps())
         elif self.config.compile:

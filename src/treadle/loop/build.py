@@ -204,7 +204,7 @@ def build_run(
             may_log=functools.partial(control.may_log, length),
         )
         context.guard.minds_share = not link.has_old_defaults
-        runners.append(PhaseRunner(context, compose(context, task, hook, ema), state))
+        runners.append(PhaseRunner(context, compose(context, task, hook), state))
 
     upkeep = Upkeep(task, strategy, hooks, runners, schedules, length)
     upkeep.on_weights_loaded()

@@ -38,8 +38,6 @@ class Ema:
         self._prefix = next(name for name, module in model.named_modules() if module is part)
         self._param_ids = set(map(id, part.parameters()))
         self.updates = 0
-        #: Whether a compiled step has made the move that `after_update` is about to count.
-        self.has_moved = False
         self._restart()
 
     def on_weights_loaded(self) -> None:
@@ -92,10 +90,6 @@ class Ema:
             pairs.append((local(average), local(live), averaged))
         return pairs
 
-    def entries(self) -> list[_Entry]:
-        self._pairs()
-        return list(self._entries.values())
-
     def weights(self) -> dict[str, Tensor]:
         """By their keys in the model's state dict. Tied weights share one."""
         self._pairs()
@@ -108,18 +102,13 @@ class Ema:
     @torch.no_grad()
     def after_update(self, step: int, batch: int, samples: int) -> None:
         """Follow an update on `batch` samples, which `step` and `samples` already include."""
-        pull, has_moved, self.has_moved = self.pull(step, batch, samples), self.has_moved, False
-        self.updates += step > self._config.start
-        if pull and not has_moved:
+        config, pull = self._config, 1.0
+        if step > config.start:
+            is_due = (self.updates + 1) % config.every == 0
+            pull = 1 - self._decay(batch, samples) ** config.every if is_due else 0.0
+            self.updates += 1
+        if pull:
             move_towards(self._pairs(), pull)
-
-    def pull(self, step: int, batch: int, samples: int) -> float:
-        """How far the next `after_update` moves the average towards the weights."""
-        config = self._config
-        if step <= config.start:
-            return 1.0
-        is_due = (self.updates + 1) % config.every == 0
-        return 1 - self._decay(batch, samples) ** config.every if is_due else 0.0
 
     def _decay(self, batch: int, samples: int) -> float:
         config = self._config

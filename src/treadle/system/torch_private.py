@@ -6,9 +6,7 @@ Each is looked up when it is used. If a later torch has dropped it, the public c
 import contextlib
 import functools
 import importlib
-import inspect
 import itertools
-import random
 import re
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -21,7 +19,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _OPTIMIZER_MODULE: Any = importlib.import_module("torch.optim.optimizer")
 DispatchMode = TorchDispatchMode
-_DISABLED = "_torchdynamo_disable"
 _COMPILED = itertools.count()
 _BOOKS = re.compile("_.*(state_dict_.*hooks|hooks_with_kwargs|hooks_always_called|buffers_set)")
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
@@ -116,11 +113,6 @@ def has_step_hooks(optimizer: Any) -> bool:
         )
     except AttributeError:
         return True
-
-
-def has_usual_step(optimizer: Any) -> bool:
-    """Whether nothing but one of torch's schedulers has put another `step` on the object."""
-    return "step" not in vars(optimizer) or hasattr(optimizer.step, "_wrapped_by_lr_sched")
 
 
 def has_gradient_hooks(params: Sequence[Any]) -> bool:
@@ -329,18 +321,9 @@ def with_own_code(function: Any) -> Any:
     return types.FunctionType(code, function.__globals__, closure=function.__closure__)
 
 
-@contextlib.contextmanager
-def tracing_faithfully() -> Iterator[None]:
-    """Torch would miss a hook that is added later, and keep the first draw of `random.shuffle`."""
-    config = importlib.import_module("torch._dynamo").config
-    understood = ("random", "randint", "randrange", "uniform", "seed", "getstate", "setstate")
-    methods = [x for name, x in vars(random.Random).items() if name not in understood]
-    marks = [vars(x) for x in methods if inspect.isfunction(x) and _DISABLED not in vars(x)]
-    with config.patch(skip_nnmodule_hook_guards=False), contextlib.ExitStack() as undo:
-        for mark in marks:
-            mark[_DISABLED] = True
-            undo.callback(mark.pop, _DISABLED, None)
-        yield
+def guarding_hooks() -> Any:
+    """A context in which compiled code notices a hook that is added to a module later."""
+    return importlib.import_module("torch._dynamo").config.patch(skip_nnmodule_hook_guards=False)
 
 
 @contextlib.contextmanager

@@ -2,39 +2,31 @@
 
 from collections.abc import Callable
 
-from treadle.data.source import Window
-from treadle.optim.ema import Ema
 from treadle.optim.fusing import can_skip_on_device
 from treadle.system import backends
 from treadle.update.counting import Counter
-from treadle.update.pieces import Apply, Backprop, Gradient, Owner, Pending, PhaseContext
+from treadle.update.pieces import Apply, Backprop, Gradient, Owner, PhaseContext
 from treadle.update.update import Accumulate, Eager, OnHost, Update
 
 
 def compose(
-    context: PhaseContext, owner: Owner, before_update: Callable[[], None] | None, ema: Ema | None
-) -> Callable[[Window], Pending]:
-    """A compiled step's graph moves the `ema` too."""
+    context: PhaseContext, owner: Owner, before_update: Callable[[], None] | None
+) -> Update:
     eager = Eager(context, context.strategy.wrap(owner.train_step), Counter(context))
-
-    def wrapped(backprop: Backprop) -> Backprop:
-        if context.strategy.records:
-            from treadle.update.recording.backprop import Recorded
-
-            backprop = Recorded(context, backprop, eager.counter, owner, before_update is not None)
-        if context.reducer.is_ordered:
-            from treadle.update.leaves import AsLeaves
-
-            backprop = AsLeaves(context, backprop)
-        return backprop
-
+    backprop: Backprop = eager
     if context.config.compile == "step":
-        from treadle.update.compiled import Compiled, WholeStep
+        from treadle.update.compiled import Compiled
 
-        if not (own := Compiled(eager, owner.scheduled)).is_eager:
-            apply = _apply(context, _gradient(context, eager, eager.counter), before_update)
-            return WholeStep(own, wrapped(own), apply, owner.state, ema, before_update is not None)
-    gradient = _gradient(context, wrapped(eager), eager.counter)
+        backprop = Compiled(eager, owner.scheduled)
+    if context.strategy.records:
+        from treadle.update.recording.backprop import Recorded
+
+        backprop = Recorded(context, backprop, eager.counter, owner, before_update is not None)
+    if context.reducer.is_ordered:
+        from treadle.update.leaves import AsLeaves
+
+        backprop = AsLeaves(context, backprop)
+    gradient = _gradient(context, backprop, eager.counter)
     return Update(context, gradient, _apply(context, gradient, before_update))
 
 
