@@ -139,7 +139,10 @@ RUNS = {
         validate_every="2 steps",
     ),
     "hooks": lambda: noisy(Hooked, max_epochs=3),
-    "a bad step": lambda: noisy(callbacks=[hook(before_update=spoil_step_3)], scheduler="LinearLR"),
+    "a bad step": lambda: noisy(
+        callbacks=[hook(before_update=spoil_step_3)],
+        scheduler={"class": "LinearLR", "frequency": "step"},
+    ),
     "a line search": lambda: make(
         train=loader(shuffle=True), optimizer={"class": "LBFGS", "max_iter": 2}, **EVERY_RUN
     ),

@@ -46,7 +46,8 @@ def test_helper_named_step_is_the_users_own():
 
 def sgd_with_schedule(model):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    return {"optimizer": optimizer, "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 3)}
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 3)
+    return {"optimizer": optimizer, "scheduler": (scheduler, "step")}
 
 
 def test_assigned_optimizer_and_scheduler_count_as_passed():
@@ -101,7 +102,7 @@ def test_scheduler_assigned_in_build_optimizer_is_stepped():
     class Both(Regression):
         def build_optimizer(self):
             self.optimizer = super().build_optimizer()
-            self.scheduler = torch.optim.lr_scheduler.StepLR(self.optimizer, 3)
+            self.scheduler = torch.optim.lr_scheduler.StepLR(self.optimizer, 3), "step"
             return self.optimizer
 
     trainer = make(Both, max_steps=4, optimizer={"lr": 0.1})

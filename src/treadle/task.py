@@ -13,6 +13,7 @@ from treadle.compute.calling import Signatures
 from treadle.compute.inputs import TrainingCall
 from treadle.compute.strategy import Strategy
 from treadle.config import TrainConfig
+from treadle.config.earlier import EarlierJobs
 from treadle.config.length import RunLength
 from treadle.config.monitored import Monitored
 from treadle.data import batches, pieces
@@ -46,6 +47,9 @@ class Link:
     #: Whether the run was begun by 0.2.0 or earlier. It goes on as it began, whatever has since
     #: become the default or is now refused.
     has_old_defaults: bool = False
+    earlier: EarlierJobs = field(default_factory=EarlierJobs)
+    #: Whether `check_trainer` has replaced the run's limits, so that no length can match them.
+    is_shortened: bool = False
     #: The model's when the trainer was made, by id. Any other has replaced one since.
     known_parameters: Mapping[int, Any] = field(default_factory=dict)
     training_call: TrainingCall = field(default_factory=TrainingCall)

@@ -90,7 +90,7 @@ def check_trainer(make_trainer: Callable[[], Trainer], steps: int = 6) -> Report
 
 
 def _shorten(trainer: Trainer, run_dir: Path, steps: int, **options: Any) -> None:
-    config = trainer.config
+    config, trainer._treadle.is_shortened = trainer.config, True
     vars(config).update(loggers=[], progress="off", profile=None, resume=True, keep_last=1)
     vars(config).update(dict.fromkeys([*LIMITS, "patience"]))
     vars(config).update(options, run_dir=str(run_dir))

@@ -278,7 +278,7 @@ def test_rate_on_the_device_is_no_change_at_a_resume(caplog):
     for steps in (2, 4):
         model = mlp(dtype=DTYPE).to(DEVICE)
         optimizer = torch.optim.SGD(model.parameters(), torch.tensor(0.1, device=DEVICE))
-        given = {"scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)}
+        given = {"scheduler": (torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), "step")}
         make(model=model, given=given, run_dir="run", max_steps=steps).fit()
     assert "max_steps" in caplog.text and "optimiser" not in caplog.text
 

@@ -10,7 +10,7 @@ from treadle.state import State
 
 def control(**options):
     config = TrainConfig(max_steps=9, **options)
-    monitor = Monitor(config, Monitored(config, ["valid"], {}, None), [])
+    monitor = Monitor(config, Monitored(config, ["valid"], {}, {}), [])
     return Control(config, State(), World(), monitor)
 
 

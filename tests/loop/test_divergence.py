@@ -99,7 +99,7 @@ def spoilt(bad, leave_out=(), batches=30):
 def rewinding(data, **options):
     usual = {"on_diverge": "rewind", "max_bad_steps": 2, "save_every": "4 steps", "max_epochs": 1}
     usual |= {"log_every": "1 step", "ema": True, "seed": 0, "run_dir": "run"}
-    usual["scheduler"] = {"class": "ExponentialLR", "gamma": 0.9}
+    usual["scheduler"] = {"class": "ExponentialLR", "gamma": 0.9, "frequency": "step"}
     return make(train=data, **usual | options)
 
 

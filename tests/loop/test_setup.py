@@ -47,6 +47,13 @@ def test_well_known_name_implies_its_mode(key, best):
     assert rising(key, mode="min" if best == 10 else "max").fit().best_metric == 15 - best
 
 
+@pytest.mark.parametrize("key", ["reward_mse", "depth_map_rmse", "hr_mae", "error_f1"])
+def test_name_that_fits_both_directions_needs_a_mode_which_a_resume_keeps(key):
+    refused(rising(key), "Set mode to max or min")
+    rising(key, mode="min", run_dir="run").fit()
+    assert rising(key, max_epochs=3, run_dir="run").fit().best_metric == 5
+
+
 def test_other_name_needs_a_mode_unless_its_object_or_its_role_tells():
     refused(rising("quality"), "Set mode to max or min")
     given = {"loss": {"dice": nn.MSELoss(), "l1": nn.L1Loss()}}
@@ -102,8 +109,7 @@ def test_step_that_never_gives_a_loss_is_refused():
     def forgetful(self, batch):
         Regression.train_step(self, batch)
 
-    refused(make(subclass(train_step=forgetful)), "no return statement")
-    refused(make(subclass(train_step=lambda self, batch: forgetful(self, batch))), "none of the")
+    refused(make(subclass(train_step=forgetful)), "none of the")
     late = subclass(train_step=lambda t, b: Regression.train_step(t, b) if t.state.epoch else None)
     assert make(late).fit().skipped_steps == 5
 
@@ -261,3 +267,23 @@ def test_packed_batch_is_not_sliced_by_the_check():
     packed = DataLoader(sets, 4, collate_fn=lambda sets: [*map(torch.cat, zip(*sets, strict=True))])
     by_sets = subclass(batch_weight=lambda self, batch: len(batch[0]) / 3)
     assert check_trainer(lambda: make(by_sets, train=packed)).split_exact is None
+
+
+def test_compiled_submodule_and_teacher_train_resume_and_load_into_a_plain_model():
+    def run(wrap, folder):
+        for steps in (3, 6):
+            model = mlp()
+            model[0] = wrap(model[0])
+            options = {"max_steps": steps, "run_dir": folder, "ema": True, "accumulate": 2}
+            trainer = make(Distilling, model, valid=loader(), **options)
+            trainer.teacher = wrap(nn.Linear(4, 1).double().requires_grad_(False))
+            trainer.fit()
+        load_weights(plain := mlp(1), folder, "last")
+        return plain
+
+    class Distilling(Regression):
+        def train_step(self, batch):
+            return 2 * super().train_step((batch[0], self.teacher(batch[0])))
+
+    compiled = run(lambda module: torch.compile(module, backend="eager"), "compiled")
+    assert distance(compiled, run(lambda module: module, "plain")) == 0 < distance(compiled, mlp())

@@ -24,7 +24,7 @@ def build(run_dir):
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     given = {
         "optimizer": optimizer,
-        "scheduler": torch.optim.lr_scheduler.LinearLR(optimizer, 0.1),
+        "scheduler": (torch.optim.lr_scheduler.LinearLR(optimizer, 0.1), "step"),
     }
     train = DataLoader(Augmented(), 4, sampler=Remembering())
     options = {
@@ -138,7 +138,7 @@ def test_trial_puts_back_extra_state_counts_added_groups_and_a_pruned_layers_wei
     weight, before = model.weight, model.weight.detach().clone()
     optimizer = torch.optim.Adam([weight], 0.1)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step)
-    trainer = make(Growing, model, given={"optimizer": optimizer, "scheduler": scheduler})
+    trainer = make(Growing, model, given={"optimizer": optimizer, "scheduler": (scheduler, "step")})
     trainer.mean = torchmetrics.MeanMetric()
     trainer.benchmark(steps=2)
     assert torch.equal(weight, before) and not (model.calls or trainer.mean.update_count)

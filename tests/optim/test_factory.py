@@ -40,7 +40,7 @@ def test_instances_and_hooks():
             return torch.optim.SGD(self.model.parameters(), 0.1)
 
         def build_scheduler(self, optimizer):
-            return lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / self.total_steps)
+            return lr_scheduler.LambdaLR(optimizer, lambda n: 1 - n / self.total_steps), "step"
 
     assert rates(make(Own).fit()) == pytest.approx([0.01])
 
@@ -112,7 +112,7 @@ def test_fused_sgd_takes_a_parameter_that_is_thawed_later():
     assert distance(run(), run(fused=False)) < 1e-12
 
 
-def test_adding_parameters_during_a_run_is_refused():
+def test_group_of_parameters_that_no_resume_could_find_is_refused():
     add = hook(on_epoch_end=lambda t: t.optimizer.add_param_group({"params": nn.Linear(1, 1).bias}))
-    with pytest.raises(ConfigError, match="from the start"):
+    with pytest.raises(ConfigError, match="Make their module beforehand"):
         make(callbacks=[add]).fit()

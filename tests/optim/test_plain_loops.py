@@ -57,7 +57,7 @@ class TwoBuilt(TwoGiven):
         return self.both(self.model)
 
     def build_scheduler(self, optimizer):
-        return lr_scheduler.LambdaLR(optimizer, cosine)
+        return lr_scheduler.LambdaLR(optimizer, cosine), "step"
 
 
 class TwoInConfig(TwoGiven):
@@ -73,7 +73,7 @@ class Factories(Recipe):
     def given(model):
         return {
             "optimizer": partial(optim.RMSprop, lr=0.01),
-            "scheduler": partial(lr_scheduler.StepLR, step_size=5),
+            "scheduler": (partial(lr_scheduler.StepLR, step_size=5), "step"),
         }
 
     @staticmethod

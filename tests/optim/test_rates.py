@@ -2,6 +2,7 @@
 
 import functools
 import math
+import signal
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.optim import lr_scheduler as torchs
 
 from tests.support import Regression, hook, loader, make, mlp, stop_at
 from treadle import ConfigError
+from treadle.testing import check_trainer
 
 SGD = {"class": "SGD", "lr": 0.1}
 
@@ -46,43 +48,117 @@ def plain(build, every):
     "build",
     [
         lambda o: torchs.StepLR(o, 2),
-        lambda o: torchs.MultiStepLR(o, [1, 3]),
-        lambda o: torchs.CosineAnnealingLR(o, 4),
-        lambda o: torchs.CosineAnnealingWarmRestarts(o, 2),
-        lambda o: torchs.ExponentialLR(o, 0.9),
-        lambda o: torchs.LambdaLR(o, lambda epoch: 0.5**epoch),
-        lambda o: torchs.LambdaLR(o, lambda x: 1 - x / 4),
+        lambda o: torchs.MultiStepLR(o, [100, 150]),
+        lambda o: torchs.CosineAnnealingLR(o, 20),
+        lambda o: torchs.ExponentialLR(o, 0.9999),
+        lambda o: torchs.LambdaLR(o, lambda step: min(1, step / 3)),
         lambda o: torchs.SequentialLR(
             o, [torchs.LinearLR(o, 0.1, 1, 1), torchs.CosineAnnealingLR(o, 3)], [1]
         ),
     ],
 )
-def test_numbers_that_could_be_epochs_need_a_frequency(build):
-    with pytest.raises(ConfigError, match="counts steps or epochs"):
+def test_run_in_epochs_needs_the_frequency_whatever_the_numbers(build):
+    with pytest.raises(ConfigError, match=r"scheduler\.frequency"):
         rates(build)
     assert rates(build, section={"frequency": "epoch"}) == plain(build, 5)
+    assert rates((build, "step")) == plain(build, 1)
     assert rates(build, max_epochs=None, max_steps=20) == plain(build, 1)
 
 
-@pytest.mark.parametrize(
-    "build",
-    [
-        lambda o: torchs.StepLR(o, 7),
-        lambda o: torchs.MultiStepLR(o, [12, 17]),
-        lambda o: torchs.CosineAnnealingLR(o, 20),
+def test_class_or_a_length_that_treadle_fills_in_settles_the_frequency():
+    for build in (
         lambda o: torchs.OneCycleLR(o, 0.1, epochs=4, steps_per_epoch=5),
         lambda o: torchs.CyclicLR(o, 0.01, 0.1, 2),
-        lambda o: torchs.LambdaLR(o, lambda step: min(1, step / 3)),
-        lambda o: torchs.LambdaLR(o, lambda x: 1 - x / 20),
-    ],
-)
-def test_numbers_that_are_plainly_steps_need_none(build):
-    assert rates(build) == plain(build, 1)
+    ):
+        assert rates(build) == plain(build, 1)
+    cosine = {"class": "CosineAnnealingLR"}
+    assert rates(section=cosine) == plain(lambda o: torchs.CosineAnnealingLR(o, 20), 1)
+    with pytest.raises(ConfigError, match=r"scheduler\.frequency"):
+        rates(section=cosine | {"T_max": 20})
 
 
-def test_length_that_counts_the_loaders_batches_is_refused_under_accumulation():
+def test_resumed_run_is_not_asked_for_the_frequency_that_it_has():
+    rates((warm_up, "step"), stop_at(7), run_dir="run")
+    assert rates(warm_up, run_dir="run") == plain(warm_up, 1)
+
+
+@pytest.mark.parametrize(("total", "accumulate"), [(20, 2), (4, 1), (1000, 1)])
+def test_cycle_of_another_length_than_the_runs_is_refused(total, accumulate):
     with pytest.raises(ConfigError, match=r"self\.total_steps"):
-        rates(lambda o: torchs.OneCycleLR(o, 0.1, epochs=4, steps_per_epoch=5), accumulate=2)
+        rates(lambda o: torchs.OneCycleLR(o, 0.1, total), accumulate=accumulate)
+
+
+def test_cycle_may_count_epochs_and_is_no_obstacle_to_check_trainer():
+    def build(optimizer):
+        return torchs.OneCycleLR(optimizer, 0.1, 4)
+
+    assert rates((build, "epoch")) == plain(build, 5)
+    assert check_trainer(lambda: make(given={"scheduler": (build, "epoch")}, max_epochs=4))
+
+
+def rounds(*callbacks, trial=False):
+    """The rate after each of three runs that share an optimiser and a scheduler."""
+    optimizer, after = optim.Adam((model := mlp()).parameters(), 0.08), []
+    given = {"optimizer": optimizer, "scheduler": (torchs.ExponentialLR(optimizer, 0.5), "epoch")}
+    for number in range(3):
+        trainer = make(model=model, given=given, run_dir=f"{trial}{number}", callbacks=callbacks)
+        if trial:
+            trainer.benchmark(2, 0)
+        trainer.fit()
+        after.append(optimizer.param_groups[0]["lr"])
+    return after
+
+
+@pytest.mark.parametrize("trial", [False, True])
+def test_shared_scheduler_goes_on_in_a_new_run(trial):
+    assert rounds(trial=trial) == [0.02, 0.005, 0.00125]
+
+
+def test_shared_scheduler_goes_on_after_a_kill_in_a_later_round():
+    def kill(trainer):
+        if trainer.config.run_dir == "False1" and trainer.state.step == 7:
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(SystemExit):
+        rounds(hook(on_step_end=kill))
+    assert rounds() == [0.02, 0.005, 0.00125]
+
+
+@pytest.mark.parametrize("valid", [None, loader()])
+def test_plateau_scheduler_may_follow_the_training_loss_beside_another_monitor(valid):
+    class Stuck(Noting):
+        def train_step(self, batch):
+            return super().train_step(batch) * 0 + 1
+
+        def valid_step(self, batch):
+            return 1 / self.state.step
+
+    def fitted(metric):
+        plateau = {"class": "ReduceLROnPlateau", "monitor": metric, "patience": 0}
+        return make(Stuck, valid=valid, scheduler=plateau, optimizer=SGD, max_epochs=4).fit()
+
+    result = fitted("train/loss")
+    assert result.metrics["train/lr"] == pytest.approx(0.001)
+    assert result.best_metric == (valid and 1 / 20)
+    with pytest.raises(ConfigError, match="'train/val_loss' was neither logged"):
+        fitted("train/val_loss")
+
+
+@pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_steps": 3}])
+def test_schedule_that_nothing_reads_is_reported_once(limit, caplog):
+    class Reading(Regression):
+        def train_step(self, batch):
+            return super().train_step(batch) * self.scheduled["kl"]
+
+        def on_epoch_start(self):
+            self.scheduled.get("noise")
+
+    names = ("lr", "learning_rate", "kl", "noise")
+    make(
+        Reading, schedules={name: {"peak": 0.1} for name in names}, log_every="1 step", **limit
+    ).fit()
+    (message,) = caplog.messages
+    assert "Nothing has read the schedule 'learning_rate'" in message
 
 
 @pytest.mark.parametrize("stop", [None, 7])
@@ -112,8 +188,8 @@ def halving(optimizer):
 @pytest.mark.parametrize(
     "given",
     [
-        [warm_up, (milestones, "epoch")],
-        [{"scheduler": milestones, "frequency": "epoch"}, warm_up],
+        [(warm_up, "step"), (milestones, "epoch")],
+        [{"scheduler": milestones, "frequency": "epoch"}, (warm_up, "step")],
         [(halving, "epoch"), (warm_up, "step")],
     ],
 )
@@ -139,7 +215,7 @@ def test_plateau_scheduler_has_the_mode_of_its_metric_which_may_be_its_own():
     with pytest.raises(ConfigError, match="Give it mode max"):
         last(scheduler=torchs.ReduceLROnPlateau)
     both = [
-        warm_up,
+        (warm_up, "step"),
         {
             "scheduler": functools.partial(torchs.ReduceLROnPlateau, patience=0),
             "monitor": "valid/loss",
@@ -158,9 +234,9 @@ def multiply(factor):
 
 WAYS = {
     "schedule": (None, {"schedules": {"lr": {}}}),
-    "function": (lambda o: torchs.LambdaLR(o, lambda step: 1 - step / 20), {}),
+    "function": ((lambda o: torchs.LambdaLR(o, lambda step: 1 - step / 20), "step"), {}),
     "one cycle": (lambda o: torchs.OneCycleLR(o, 0.1, 20), {}),
-    "cosine": (lambda o: torchs.CosineAnnealingLR(o, 20), {}),
+    "cosine": ((lambda o: torchs.CosineAnnealingLR(o, 20), "step"), {}),
 }
 
 

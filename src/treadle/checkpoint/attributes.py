@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-_NOT_SEARCHED = ("train_loader", "valid_loader", "callbacks", "state")
+_NOT_SEARCHED = ("train_loader", "valid_loader", "callbacks", "state", "scheduled")
 #: A longer container is taken for data, and the containers inside it are not searched.
 _MOST_NESTED = 1000
 

@@ -21,7 +21,7 @@ class Modes:
         optimised: Callable[[], Iterable[Tensor]],
     ) -> None:
         self._modules, self._optimised = modules, optimised
-        self._networks = [one for one in networks if any(one.children()) or not _is_norm(one)]
+        self._networks = [one for one in networks if list(one.children()) or not _is_norm(one)]
         self._pretrained = [part for one in networks for part in _pretrained_in_eval(one)]
         for module in self._trained([*self._networks, *self._pretrained]):
             if not is_training(module):

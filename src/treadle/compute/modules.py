@@ -24,6 +24,7 @@ class Modules:
         self.index(roots)
 
     def index(self, roots: Mapping[str, nn.Module]) -> None:
+        self.roots = roots
         self.submodules: dict[str, nn.Module] = {}
         seen: set[nn.Module] = set()
         for name, root in roots.items():

@@ -6,38 +6,42 @@ from collections.abc import Mapping, Sequence
 from treadle.config.options import SetConfig, TrainConfig
 from treadle.errors import ConfigError
 
-# The words of a name, in the order in which they decide: a `dice_loss` and a `top1_error` fall.
-_WORDS = (
-    ("min", "loss losses error errors err"),
-    (
-        "max",
-        "acc accuracy top1 top5 precision recall f1 fbeta auc auroc auprc ap map ar mrr ndcg iou "
-        "miou jaccard dice r2 psnr ssim bleu rouge rouge1 rouge2 rougel meteor chrf mcc kappa "
-        "hr hit hits pearson spearman correlation reward return success sensitivity specificity",
-    ),
-    (
-        "min",
-        "mse rmse nmse nrmse mae mape smape l1 l2 lp h1 nll kl kld ce bce crossentropy residual "
-        "perplexity ppl bpc bpb bpd wer cer eer fid kid fvd frechet lpips ece brier crps",
-    ),
+_FALLING = (
+    "loss losses error errors err mse rmse nmse nrmse mae mape smape l1 l2 lp h1 nll kl kld ce bce "
+    "crossentropy residual perplexity ppl bpc bpb bpd wer cer eer fid kid fvd frechet lpips ece "
+    "brier crps"
+)
+_RISING = (
+    "acc accuracy top1 top5 precision recall f1 fbeta auc auroc auprc ap map ar mrr ndcg iou "
+    "miou jaccard dice r2 psnr ssim bleu rouge rouge1 rouge2 rougel meteor chrf mcc kappa "
+    "hr hit hits pearson spearman correlation reward return success sensitivity specificity"
 )
 
 
 def implied_mode(key: str) -> str | None:
-    words = set(re.split(r"[^a-z0-9]+", re.sub(r"cross.entropy", "ce", key.lower())))
-    return next((mode for mode, known in _WORDS if words & set(known.split())), None)
+    """The direction that a metric's name implies. None if it fits neither direction, or both."""
+    words = re.split(r"[^a-z0-9]+", re.sub(r"cross.entropy", "ce", key.lower()))
+    # A loss or an error falls, even if it is named after a score, as dice_loss and top1_error are.
+    if "loss" in words or words[-1] in ("losses", "error", "errors", "err"):
+        return "min"
+    falls, rises = (not set(words).isdisjoint(known.split()) for known in (_FALLING, _RISING))
+    return None if falls == rises else "min" if falls else "max"
 
 
 class Monitored:
     """`known` has the modes that a trainer's losses and metric objects tell of, by key.
 
-    `usual` is the mode of every metric that has been given none, in place of what its name implies.
+    `earlier` has those under which a resumed run began, by metric.
     """
 
     def __init__(
-        self, config: TrainConfig, sets: Sequence[str], known: Mapping[str, str], usual: str | None
+        self,
+        config: TrainConfig,
+        sets: Sequence[str],
+        known: Mapping[str, str],
+        earlier: Mapping[str, str],
     ) -> None:
-        self._config, self.sets, self._known, self._usual = config, sets, known, usual
+        self._config, self.sets, self._known, self._earlier = config, sets, known, earlier
         #: The metric behind patience and the run's best checkpoint.
         self.main = config.monitor
         if sets and not self.main:
@@ -59,8 +63,8 @@ class Monitored:
                 self._config.mode,
                 (metric != self.main and self.find_mode(self.main)) or None,
             ]
-        found = filter(None, [*given, self._usual, self._known.get(key), implied_mode(key)])
-        return next(found, None)
+        given += [self._earlier.get(metric or ""), self._known.get(key), implied_mode(key)]
+        return next(filter(None, given), None)
 
     def mode(self, metric: str | None) -> str:
         if (mode := self.find_mode(metric)) is None:

@@ -1,6 +1,6 @@
 """Torch's DistributedDataParallel, used only to reduce gradients while backward is running."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -61,11 +61,16 @@ class _Wrapper:
         _touch(carried)
 
 
+def _forms(params: Iterable[Tensor]) -> list[tuple[int, int]]:
+    """The buckets are laid out anew if a parameter is swapped, or is grown through `.data`."""
+    return [(id(param), param.numel()) for param in params]
+
+
 class _Watched:
     """One phase's parameters by name. `reached` has those that a backward has reached, in order."""
 
     def __init__(self, named: dict[str, Tensor]) -> None:
-        self.named, self.ids = named, list(map(id, named.values()))
+        self.named, self.forms = named, _forms(named.values())
         reached: dict[str, None] = {}
         self.reached = reached
         self.wrapper: _Wrapper | None = None
@@ -99,7 +104,7 @@ class DDP(AllReduce):
         self._used: set[str] = set()
 
     def begin(self, phase: str, params: list[Tensor]) -> None:
-        if phase not in self._phases or self._phases[phase].ids != list(map(id, params)):
+        if phase not in self._phases or self._phases[phase].forms != _forms(params):
             self._watch(phase, params)
         self._phase = phase
         watched, order = self._phases[phase], self._orders.get(phase, [])
@@ -110,7 +115,7 @@ class DDP(AllReduce):
     def _watch(self, phase: str, params: list[Tensor]) -> None:
         if phase in self._phases:
             self._phases.pop(phase).close()
-        if {key for other in self._phases.values() for key in other.ids} & set(map(id, params)):
+        if {form for other in self._phases.values() for form in other.forms} & set(_forms(params)):
             raise ConfigError("phases that share parameters need strategy: allreduce.")
         named = {self._names.get(id(p), f"#{n}"): p for n, p in enumerate(params)}
         self._phases[phase] = _Watched(named)
@@ -127,7 +132,16 @@ class DDP(AllReduce):
         watched.reached.clear()
         if watched.wrapper:
             watched.wrapper.arm()
-        super().backward(loss, coefficient, last)
+        try:
+            super().backward(loss, coefficient, last)
+        except RuntimeError as error:
+            if "mark a variable ready only once" in str(error):
+                raise ConfigError(
+                    "one backward has reached a parameter twice, as reentrant checkpointing does "
+                    "for a block that runs twice, and ddp cannot reduce that. Set strategy: "
+                    "allreduce, or checkpoint with use_reentrant=False."
+                ) from error
+            raise
         self._used.update(watched.reached)
         if watched.wrapper and len(watched.reached) < len(watched.named):
             # DDP waits to hear of every one.

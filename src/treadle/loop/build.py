@@ -11,9 +11,9 @@ from treadle.checkpoint.weights import mark_as_trained
 from treadle.compute.buffers import BufferBackup
 from treadle.compute.feeder import Feeder
 from treadle.compute.strategy import Strategy
+from treadle.config.earlier import EarlierJobs
 from treadle.config.monitored import Monitored
 from treadle.data import opening
-from treadle.data.order import length_of
 from treadle.data.readers import Reader
 from treadle.data.stream import DataStream
 from treadle.distributed.reducers import Reducer
@@ -33,6 +33,7 @@ from treadle.loop.run import Run
 from treadle.loop.session import Session
 from treadle.loop.upkeep import Upkeep
 from treadle.loop.user_state import UserState
+from treadle.optim import factory
 from treadle.optim.ema import Ema
 from treadle.optim.fusing import has_sparse_gradients
 from treadle.optim.multi import members_of
@@ -110,6 +111,7 @@ def _place_for_fit(session: Session, start: Start, rewinds: bool, stack: ExitSta
     # What a checkpoint has left out may have come from `init_from`.
     own.loaded |= path is not None and not start.saved.get("frozen")
     task._treadle.has_old_defaults = start.saved.get("identity", {}).get("has_old_defaults", False)
+    task._treadle.earlier = EarlierJobs.of(start.saved)
     session.set_dtypes()
     strategy = session.place_modules(
         stack, None if path is None else lambda: complete(start.saved, path)
@@ -154,12 +156,13 @@ def build_run(
     length = link.length = source.measure(opening.measure_run(config, reader, world.data))
     task.total_steps = length.total("steps")
 
-    usual_mode = "min" if link.has_old_defaults else None
-    monitored = link.monitored = Monitored(config, list(valid_sets), _known_modes(task), usual_mode)
+    sets, earlier = list(valid_sets), link.earlier
+    monitored = link.monitored = Monitored(config, sets, _known_modes(task), earlier.modes)
     phases = _build_phases(task, strategy)
     own_step = task.step_scheduler if overrides(task, "step_scheduler") else None
-    batches = length_of(task.train_loader) if source is data else None
-    rules = SchedulerRules(own_step, length, batches, monitored, link.has_old_defaults)
+    rules = SchedulerRules(
+        own_step, length, monitored, earlier, link.is_shortened, link.has_old_defaults
+    )
     adapters = _adapt_optimizers(phases, rules, strategy, stack)
     optimizers = link.optimizers = list(dict.fromkeys(adapters))
     schedules = Schedules(config.schedules, length, optimizers, task.scheduled)
@@ -173,7 +176,7 @@ def build_run(
         checks.check_validation(config, length, monitored, for_plateaus, link.has_old_defaults)
     control = Control(config, state, world, Monitor(config, monitored, for_plateaus))
     link.requests = control.requests
-    link.metrics.watch(control.monitor.training_value)
+    link.metrics.watch(control.monitor.training_values)
     hooks = Hooks(task, session.seed, control.sync)
     one_backward = len(phases) == 1 and not phases[0].has_closure
     if config.cuda_graph:
@@ -206,7 +209,7 @@ def build_run(
         context.guard.minds_share = not link.has_old_defaults
         runners.append(PhaseRunner(context, compose(context, task, hook), state))
 
-    upkeep = Upkeep(task, strategy, hooks, runners, schedules, length)
+    upkeep = Upkeep(task, strategy, hooks, runners, schedules, length, ema)
     upkeep.on_weights_loaded()
     if names := session.weights.take_earlier_copies():
         trained = {id(param) for one in optimizers for param in one.params if param.requires_grad}
@@ -261,11 +264,12 @@ def _build_phases(task: Task, strategy: Strategy) -> list[Phase]:
         list[Phase](),
     )
     passed.reset_attributes()
+    sections = factory.with_frequencies(task.config.scheduler)
     with idle.checking_options(task, phases) if is_strict else contextlib.nullcontext():
         phases += checks.check_phases(task.phases(), task.config, task.world)
         if len(phases) == 1:
             passed.keep_edits(phases[0].optimizer)
-        attach_schedulers(phases, task.build_scheduler, task.config.scheduler)
+        attach_schedulers(phases, task.build_scheduler, sections, task._treadle.earlier)
     passed.check_used(phases, is_strict)
     if is_strict:
         idle.check_methods(task)
@@ -305,7 +309,7 @@ def _adapt_optimizers(
     adapters: dict[int, OptimizerAdapter] = {}
     for phase in phases:
         if id(phase.optimizer) not in adapters:
-            adapter = OptimizerAdapter(phase, strategy.modules.parameters, rules)
+            adapter = OptimizerAdapter(phase, strategy.modules, rules)
             adapters[id(phase.optimizer)] = stack.enter_context(contextlib.closing(adapter))
     return [adapters[id(phase.optimizer)] for phase in phases]
 

@@ -153,18 +153,18 @@ def check_validation(
         if name not in sets:
             advice = suggest(name, sets) if sets else "There is no valid_loader."
             raise ConfigError(f"'validation.{name}' names no validation set. {advice}")
-    needs = {"monitor": config.monitor, "patience": config.patience, "a plateau scheduler": plateau}
-    for name, is_set in needs.items():
-        if is_set and not sets and not (config.monitor or "").startswith("train/"):
+    followed = [("monitor", config.monitor)] * bool(config.monitor)
+    followed += [("patience", monitored.main)] * bool(config.patience)
+    followed += [("a plateau scheduler", metric) for metric in for_plateaus]
+    for name, metric in followed:
+        if not sets and not (metric or "").startswith("train/"):
             raise ConfigError(
                 f"{name} needs validation metrics. Pass a valid_loader, or monitor a training "
                 "value such as train/loss."
             )
-    for metric in {*for_plateaus} - {monitored.main}:
-        if (metric or "").startswith("train/") or not sets:
-            raise ConfigError(f"a scheduler can follow {metric} only if that is the run's monitor.")
     own = config.validation.get(monitored.owner(monitored.main or "") or "", SetConfig())
     by_epochs = Interval.parse(own.every or config.validate_every).unit == "epochs" or not sets
+    by_epochs |= any((metric or "").startswith("train/") for metric in for_plateaus)
     may_be_endless = not (length.epoch_steps or config.max_epochs or has_old_defaults)
     if (config.patience or plateau) and by_epochs and may_be_endless:
         raise ConfigError(

@@ -96,8 +96,7 @@ def plugins_of(task: Task) -> list[Plugin[Task]]:
 
 def slicer_of(task: Task) -> Slicer:
     own = task.batch_weight if overrides(task, "batch_weight") else None
-    is_users = not getattr(task.batch_weight, "__module__", "").startswith("treadle.")
-    return Slicer(own, task.split_batch, is_users)
+    return Slicer(own, task.split_batch, is_users(task, "batch_weight"))
 
 
 def modules_of(task: Task) -> dict[str, nn.Module]:
@@ -108,3 +107,9 @@ def modules_of(task: Task) -> dict[str, nn.Module]:
 def overrides(owner: Any, name: str) -> bool:
     """Whether it has a method of that name other than the one that `Task` defines."""
     return hasattr(owner, name) and not inherits(getattr(owner, name), Task)
+
+
+def is_users(owner: Any, name: str) -> bool:
+    """Whether it has a method of that name that is not Treadle's own."""
+    method = getattr(owner, name, None)
+    return method is not None and not getattr(method, "__module__", "").startswith("treadle.")

@@ -24,7 +24,7 @@ from treadle.data.identity import are_other_data, dataset_of, sample_digests, st
 from treadle.errors import ConfigError, TreadleError, listing
 from treadle.loop.hooks import NAMES
 from treadle.loop.run import Run
-from treadle.optim.resuming import as_text
+from treadle.optim.settings import as_text
 from treadle.secrets import masked
 from treadle.state import COUNTER_OF_UNIT
 from treadle.system.trees import map_leaves

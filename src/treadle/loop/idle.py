@@ -1,11 +1,9 @@
 """Refuses what would sit idle: a method, an option, an optimiser, a scheduler or a parameter."""
 
 import contextlib
-import dis
 import functools
 import itertools
-import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,6 +11,7 @@ from torch.optim import Optimizer, lr_scheduler
 
 from treadle.compute.modules import Modules, is_training
 from treadle.config.options import DEFAULT_OPTIMIZER
+from treadle.config.reads import ReadDict
 from treadle.errors import ConfigError
 from treadle.loop import hooks
 from treadle.optim.multi import members_of
@@ -27,7 +26,8 @@ from treadle.update.runner import Unclaimed
 #: The names that other libraries give to each of Treadle's methods.
 _OTHER_NAMES = {
     "train_step": "training_step",
-    "valid_step": "validation_step val_step eval_step test_step",
+    "valid_step": "validation_step val_step eval_step",
+    "valid_step, which test calls too": "test_step",
     "build_optimizer": "configure_optimizers optimizer_step",
     "step_scheduler": "lr_scheduler_step",
     "on_fit_start": "on_train_start on_train_begin",
@@ -45,116 +45,36 @@ _OTHER_NAMES = {
 }
 
 
-def _functions(owner: Any) -> dict[str, types.FunctionType]:
-    """The user's own methods."""
-    kinds = [cls for cls in type(owner).__mro__ if not cls.__module__.startswith("treadle.")]
-    spaces = [*map(vars, reversed(kinds)), getattr(owner, "__dict__", {})]
-    found = {
-        f"{depth}.{name}": getattr(value, "__func__", value)
-        for depth, space in enumerate(spaces)
-        for name, value in space.items()
-    }
-    found = {name: getattr(value, "__wrapped__", value) for name, value in found.items()}
-    return {name: value for name, value in found.items() if type(value) is types.FunctionType}
-
-
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType | str):
-            yield from [constant] if isinstance(constant, str) else _names_in(constant)
-
-
-def _mentioned(task: Task, but: str = "") -> set[str]:
-    """The names that the trainer's and its callbacks' methods use, once those are set up."""
-    functions = (x for owner in (task, *task.callbacks) for x in _functions(owner).items())
-    codes = (one.__code__ for name, one in functions if name.split(".")[1] not in ("__init__", but))
-    return {name for code in codes for name in _names_in(code)}
-
-
 def check_methods(task: Task) -> None:
+    """A method with another library's name needs Treadle's beside it, which may then call it."""
     for owner, (ours, others) in itertools.product((task, *task.callbacks), _OTHER_NAMES.items()):
         for other in filter(functools.partial(hasattr, owner), others.split()):
-            # A callback may serve several libraries.
-            is_served = owner is not task and hasattr(owner, ours)
-            is_alias = getattr(owner, other) == getattr(owner, ours, None)
-            if not (is_served or is_alias or other in _mentioned(task, but=other)):
-                remedy = f"Move its work into {ours}."
+            if not hooks.is_users(owner, ours):
+                remedy = f"Move its work into {ours}, or rename it if your own code calls it."
                 if ours == "state_dict":
                     remedy = "Attributes are saved without it, and a callback may have state_dict."
                 raise ConfigError(f"{type(owner).__name__}.{other} would never be called. {remedy}")
-    if _never_returns(task.train_step):
-        raise ConfigError("train_step has no return statement that gives a value. Return the loss.")
-
-
-def _never_returns(step: Any) -> bool:
-    code = getattr(getattr(step, "__func__", step), "__code__", None)
-    instructions = list(dis.get_instructions(code)) if code else []
-    results = [
-        now if now.opname == "RETURN_CONST" else None if now.is_jump_target else before
-        for before, now in itertools.pairwise(instructions)
-        if now.opname.startswith("RETURN_")
-    ]
-    return bool(results) and all(x and "_CONST" in x.opname and x.argval is None for x in results)
-
-
-class _Watched(dict[str, Any]):
-    """A section of the config, which notes the keys that are read."""
-
-    def __init__(self, section: Mapping[str, Any]) -> None:
-        super().__init__(section)
-        self.unread = set(section)
-
-    def __getitem__(self, key: str) -> Any:
-        self.unread.discard(key)
-        return super().__getitem__(key)
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
-
-    def __iter__(self) -> Iterator[str]:
-        self.unread.clear()
-        return super().__iter__()
-
-    def items(self) -> Any:
-        self.unread.clear()
-        return super().items()
-
-    def copy(self) -> dict[str, Any]:
-        return dict(self.items())
 
 
 @contextlib.contextmanager
 def checking_options(task: Task, phases: list[Phase]) -> Iterator[None]:
     """Surrounds the filling of `phases`, which must read each written option or agree with it."""
     config = task.config
-    optimizer = _Watched(config.optimizer)
-    schedulers = list(map(_Watched, sections_of(config.scheduler)))
+    optimizer = ReadDict(config.optimizer)
+    schedulers = list(map(ReadDict, sections_of(config.scheduler)))
     with Snapshot().attributes([(config, "optimizer"), (config, "scheduler")]):
         config.optimizer = optimizer
         config.scheduler = schedulers[0] if type(config.scheduler) is dict else schedulers or None
         yield
-    optimizers = [one for phase in phases for one in members_of(phase.optimizer)]
-    built = [x for phase in phases for one in phase.schedulers for x in nested_schedulers(one[0])]
-    groups = [group for one in optimizers for group in one.param_groups]
-    for path, section, objects, settings in (
-        (
-            "optimizer",
-            optimizer,
-            optimizers,
-            [*groups, *(getattr(o, "defaults", {}) for o in optimizers)],
-        ),
-        *(
-            ("scheduler", one, built, [getattr(s, "__dict__", {}) for s in built])
-            for one in schedulers
-        ),
-    ):
-        for key in sorted(section.unread - {"frequency", "monitor"}):
-            value = section[key]
-            found = [own.get(name) for own in settings for name in (key, f"initial_{key}")]
-            found += [x for one in objects for x in (type(one), type(one).__name__)]
-            is_default = path == "optimizer" and DEFAULT_OPTIMIZER.get(key) == value
-            if not is_default and _text(value) not in map(_text, found):
+    built = _optimizers_and_schedulers(phases)
+    settings = [getattr(one, "__dict__", {}) for one in built]
+    settings += [group for one in built for group in getattr(one, "param_groups", ())]
+    for path, section in [("optimizer", optimizer), *(("scheduler", one) for one in schedulers)]:
+        for key in sorted(section.keys() - section.read.keys() - {"frequency", "monitor"}):
+            values = [own.get(name) for own in settings for name in (key, f"initial_{key}")]
+            values += [name for one in built for name in (type(one), type(one).__name__)]
+            values += [DEFAULT_OPTIMIZER.get(key)]
+            if _text(section[key]) not in map(_text, values):
                 raise ConfigError(
                     f"'{path}.{key}' is set, but the trainer builds its own {path} without it. "
                     f"Read self.config.{path} there, or remove the option."
@@ -166,23 +86,34 @@ def _text(value: Any) -> str:
     return str(float(value) if type(value) is int else value).lower()
 
 
+def _optimizers_and_schedulers(phases: Sequence[Phase]) -> list[Any]:
+    optimizers = [one for phase in phases for one in members_of(phase.optimizer)]
+    schedulers = [one.scheduler for phase in phases for one in phase.schedulers]
+    return optimizers + [inner for one in schedulers for inner in nested_schedulers(one)]
+
+
 def check_attributes(task: Task, phases: Sequence[Phase]) -> None:
-    """An optimiser or a scheduler among them must be a phase's, or within reach of some code."""
-    used = [one for phase in phases for one in (phase.optimizer, *members_of(phase.optimizer))]
-    used += [x for phase in phases for one in phase.schedulers for x in nested_schedulers(one[0])]
+    """Refuse a second optimiser or scheduler for the run's parameters, if no hook can step it."""
+    used = _optimizers_and_schedulers(phases)
     used += [x for one in used for x in getattr(one, "__dict__", {}).values()]  # Within wrappers.
     trained = {id(param) for phase in phases for param in parameters_of(phase.optimizer)}
+    has_hooks = any(hooks.methods_of(task, name) for name in hooks.NAMES)
+    # Beside the default optimiser, which nobody has asked for, not even a hook explains another.
+    is_default = task._treadle.passed.optimizer is None and not (
+        task.config.optimizer != DEFAULT_OPTIMIZER
+        or hooks.is_users(task, "build_optimizer")
+        or hooks.overrides(task, "phases")
+    )
     for name, value in vars(task).items():
-        is_optimizer = isinstance(value, Optimizer)
-        if not (is_optimizer or isinstance(value, lr_scheduler.LRScheduler)):
+        is_scheduler = isinstance(value, lr_scheduler.LRScheduler)
+        optimizer = value.optimizer if is_scheduler else value
+        if not isinstance(optimizer, Optimizer) or name[0] == "_" or id(value) in map(id, used):
             continue
-        if any(value is one for one in used) or name in _mentioned(task):
-            continue
-        is_rival = is_optimizer and not trained.isdisjoint(map(id, parameters_of(value)))
-        if is_rival or not any(hooks.methods_of(task, hook) for hook in hooks.NAMES):
-            kind = "optimizer" if is_optimizer else "scheduler"
+        if (is_default or not has_hooks) and trained & set(map(id, parameters_of(optimizer))):
+            kind = "scheduler" if is_scheduler else "optimizer"
             raise ConfigError(
-                f"nothing steps self.{name}. Name it self.{kind}, or give it a Phase."
+                f"nothing steps self.{name}. Name it self.{kind}, or give it a Phase. If your own "
+                "code steps it, begin its name with an underscore."
             )
 
 

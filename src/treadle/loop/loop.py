@@ -59,7 +59,7 @@ class Loop:
 
         # After a signal only the checkpoint is made. The rest stays due, for the resumed run.
         self._validate([name for name, trigger in control.validation.items() if trigger.due()])
-        if control.epoch_end.due() and not control.signal:
+        if has_epoch_ended := control.epoch_end.due() and not control.signal:
             self._end_epoch()
         owed = [name for name, trigger in control.validation.items() if control.is_due(trigger)]
         if owed and not control.signal:
@@ -68,6 +68,9 @@ class Loop:
         if not control.pictures.never and control.is_due(control.pictures):
             run.evaluator.draw_training(run.data.latest)
             control.pictures.done()
+        is_time = has_epoch_ended or control.stop_reason()
+        if is_time and control.steps_taken and run.task.world.is_main:
+            run.schedules.report_unread()
         if control.is_due(control.log) and not control.signal:
             self._log()
         run.metrics.flush()

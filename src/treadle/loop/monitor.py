@@ -50,8 +50,8 @@ class Monitor:
         self._best_batches: int | None = None
         #: Validations since the last one that patience accepted.
         self.waited = 0
-        #: The main metric's name if steps log it, unless `on_valid_end` turns out to give it.
-        self.training_value = self.main if (self.main or "").startswith("train/") else None
+        #: The followed metrics that steps log, unless `on_valid_end` turns out to give them.
+        self.training_values = {name for name in self._required if name.startswith("train/")}
         self.latest: float | None = None
         self._warned = False
 
@@ -62,9 +62,8 @@ class Monitor:
         for metric in sorted({*self._watches, *self._required}):
             owner = self.owner(metric)
             expected = owner in validated if owner else len(validated) == len(self.sets)
-            if metric == self.training_value and metric in metrics:
-                self.training_value = None
-            if metric in metrics or not expected or metric == self.training_value:
+            self.training_values -= metrics.keys()
+            if metric in metrics or not expected or metric in self.training_values:
                 continue
             found = f"monitor '{metric}' was not produced by validation, which gave: "
             found += f"{listing(metrics, 30)}."
@@ -90,7 +89,7 @@ class Monitor:
 
     def _batches(self, metric: str) -> int | None:
         """How much of its set a metric is measured on. None for all of it."""
-        sets = self._config.validation.items() if metric != self.training_value else ()
+        sets = self._config.validation.items() if metric not in self.training_values else ()
         owner = self.owner(metric)
         return min(
             (c.max_batches for n, c in sets if c.max_batches and owner in (n, None)), default=None
@@ -107,14 +106,15 @@ class Monitor:
         return own
 
     def count_epoch(self, metrics: MetricLogger, state: State) -> dict[str, float]:
-        """Rank, count and return a training value's mean over the epoch, if there is one."""
-        if self.training_value is None:
+        """Rank, count and return the epoch's means of the training values that are followed."""
+        if not self.training_values:
             return {}
         found = metrics.end_epoch()
-        is_first = self.latest is None and not state.skipped_steps
-        if not found and is_first and (not self.sets or any(map(self.owner, metrics.latest))):
+        is_first = state.epoch == 1 and not state.skipped_steps
+        missing = sorted(self.training_values - found.keys())
+        if missing and is_first and (not self.sets or any(map(self.owner, metrics.latest))):
             raise ConfigError(
-                f"monitor '{self.main}' was neither logged by a step nor produced by validation."
+                f"monitor '{missing[0]}' was neither logged by a step nor produced by validation."
             )
         metrics.add({f"{name}_epoch": value for name, value in found.items()})
         self.rank(found, state.step)
@@ -134,7 +134,7 @@ class Monitor:
             "batches": self._best_batches,
             "waited": self.waited,
             "latest": self.latest,
-            "by_validation": self.training_value is None,
+            "by_validation": self.main not in self.training_values,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -154,4 +154,4 @@ class Monitor:
         self.best, self._to_beat, self.waited = state["best"], state["to_beat"], state["waited"]
         self.latest, self._best_batches = state["latest"], state["batches"]
         if state["main"] == self.main and state["by_validation"]:
-            self.training_value = None
+            self.training_values -= {self.main}

@@ -18,6 +18,7 @@ from treadle.checkpoint.history import logged_rows
 from treadle.checkpoint.remote import locate
 from treadle.checkpoint.storage import Local, Location
 from treadle.checkpoint.weights import is_trained
+from treadle.config.earlier import EarlierJobs
 from treadle.data import batches
 from treadle.data.source import Window
 from treadle.errors import CheckpointError, ConfigError, DivergedError, listing
@@ -86,10 +87,11 @@ def replay(session: Session, step: int, debug: bool) -> Replay:
     changed = {"resume": True, "compile": False, "cuda_graph": False, "progress": "off"}
     with contextlib.ExitStack() as stack:
         undo = stack.enter_context(Snapshot().attributes((config, name) for name in changed))
-        undo.attributes([(session, "seed"), (task._treadle, "has_old_defaults")])
+        undo.attributes([(session, "seed")]).entries(vars(task._treadle))
         vars(config).update(changed)
         session.seed = saved["config"]["seed"]
         task._treadle.has_old_defaults = saved["identity"].get("has_old_defaults", False)
+        task._treadle.earlier = EarlierJobs.of(saved)
         run = stack.enter_context(trials.building(session, validates=True))
         if (before := saved["facts"]["global_batch"]) != run.length.step_samples:
             raise ConfigError(

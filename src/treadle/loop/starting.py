@@ -63,8 +63,6 @@ def epoch_start(run: Run) -> Iterator[None]:
     run.upkeep.check_not_replaced()
     run.user.edits.check()
     run.upkeep.follow_modules("on_epoch_start", "on_epoch_end")
-    if "on_epoch_start" in run.hooks:
-        _follow_groups(run, run.state.epoch)
     _follow_loader(run, keep_position=False)
     if "on_epoch_start" in run.hooks or "on_epoch_end" in run.hooks:
         run.data.restart_workers()
@@ -87,13 +85,6 @@ def _follow_fit_start(run: Run) -> None:
     if "on_fit_start" in run.hooks:
         run.upkeep.follow_modules("on_fit_start")
         _follow_loader(run, keep_position=True)
-        _follow_groups(run, BEFORE_EPOCHS)
-
-
-def _follow_groups(run: Run, epoch: int) -> None:
-    if any([optimizer.adopt_new_groups(epoch) for optimizer in run.optimizers]):
-        run.schedules.apply(run.state)
-    run.upkeep.follow_parameters()
 
 
 def _follow_loader(run: Run, keep_position: bool) -> None:

@@ -19,6 +19,7 @@ from treadle.loop.run import Run
 from treadle.loop.session import Session
 from treadle.loop.timing import watch_stages
 from treadle.loop.user_state import UserState
+from treadle.optim import passed
 from treadle.optim.settings import assign
 from treadle.reporting.plots import new_figure
 from treadle.system import backends, devices
@@ -41,7 +42,7 @@ def building(session: Session, validates: bool = False) -> Iterator[Run]:
         before = stack.enter_context(Snapshot().attributes([(session, "ema")]))
         for owner in (task, task.state, task._treadle.passed):
             before.entries(vars(owner))
-        before.entries(task.scheduled)
+        before.entries(task.scheduled).on_restore(passed.keeping_notes().restore)
         stack.enter_context(UserState(task, strategy.modules).all_weights().snapshot())
         sets = opening.open_sets(task.valid_loader if validates else None, task.world.data)
         run = build_run(session, strategy, stack.enter_context(sets), stack)

@@ -13,7 +13,8 @@ from treadle.config.length import RunLength
 from treadle.errors import ConfigError
 from treadle.loop import idle
 from treadle.loop.hooks import Hooks, modules_of
-from treadle.optim.optimizers import OptimizerAdapter
+from treadle.optim.ema import Ema
+from treadle.optim.optimizers import BEFORE_EPOCHS, OptimizerAdapter
 from treadle.optim.rates import factors_between
 from treadle.optim.schedules import Schedules
 from treadle.optim.settings import assign
@@ -34,9 +35,10 @@ class Upkeep:
         phases: Sequence[PhaseRunner],
         schedules: Schedules,
         length: RunLength,
+        ema: Ema | None,
     ) -> None:
         self._task, self._strategy, self._hooks = task, strategy, hooks
-        self._phases, self._schedules = phases, schedules
+        self._phases, self._schedules, self._ema = phases, schedules, ema
         self._optimizers = list(dict.fromkeys(one.context.optimizer for one in phases))
         self._began_with = {name: getattr(task, name) for name in _FIXED}
         self._known = self._module_ids()
@@ -52,6 +54,8 @@ class Upkeep:
             self._scheduled = [o for o in self._optimizers if has_schedule or o.schedulers[0].raw]
             hooks.before_each = self._before_hook
         self.follow_parameters()
+        for phase in phases:
+            phase.on_start.append(self.follow_groups)
 
     def _optimised(self) -> list[Any]:
         return [p for one in self._optimizers for g in one.raw.param_groups for p in g["params"]]
@@ -109,7 +113,19 @@ class Upkeep:
         known, self._known = self._known, self._module_ids()
         if "on_fit_start" in hooks or self._task.world.max([known != self._known])[0]:
             self._strategy.adopt(modules_of(self._task))
+        self.follow_groups(BEFORE_EPOCHS if "on_fit_start" in hooks else None)
         self.follow_parameters()
+
+    def follow_groups(self, epoch: int | None = None) -> None:
+        """Train what the optimisers' groups hold now. User code may have edited them."""
+        if changed := [optimizer for optimizer in self._optimizers if optimizer.has_changed()]:
+            self._strategy.modules.index(self._strategy.modules.roots)
+            for optimizer in changed:
+                optimizer.follow(self._task.state.epoch if epoch is None else epoch)
+            self._schedules.apply(self._task.state)
+            self.follow_parameters()
+            if self._ema:
+                self._ema.follow_model()
 
     def follow_parameters(self) -> None:
         """Some may have been thawed, replaced, or given to an optimiser."""

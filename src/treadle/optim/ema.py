@@ -36,12 +36,15 @@ class Ema:
         """`warms_up` holds unless the config says."""
         self._config, self._part, self._warms_up = config, part, warms_up
         self._prefix = next(name for name, module in model.named_modules() if module is part)
-        self._param_ids = set(map(id, part.parameters()))
         self.updates = 0
         self._restart()
 
     def on_weights_loaded(self) -> None:
         self._restart()
+
+    def follow_model(self) -> None:
+        """Take in the model's new parameters, and keep the averages of the others."""
+        self._restart(keeping=list(self._entries.values()))
 
     def _restart(self, only: Collection[str] | None = None, keeping: Iterable[_Entry] = ()) -> None:
         """Begin from the live weights. A buffer that is still to be filled is left to itself."""
@@ -85,7 +88,7 @@ class Ema:
                 or live.shape != average.shape
                 or (param is not None and live is not param)
             ):
-                self._restart(keeping=list(self._entries.values()))
+                self.follow_model()
                 return self._pairs()
             pairs.append((local(average), local(live), averaged))
         return pairs
@@ -97,7 +100,7 @@ class Ema:
         return self._weights
 
     def follows(self, params: Iterable[Tensor]) -> bool:
-        return not self._param_ids.isdisjoint(map(id, params))
+        return not self._entries.keys().isdisjoint(map(id, params))
 
     @torch.no_grad()
     def after_update(self, step: int, batch: int, samples: int) -> None:

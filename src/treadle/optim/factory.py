@@ -203,7 +203,7 @@ def build_scheduler(
         if metric != monitored.main and not monitored.find_mode(metric):
             raise ConfigError(f"cannot tell which way {metric} improves. Set '{path}.mode'.")
         arguments["mode"] = monitored.mode(metric)
-    if (name := _LENGTHS.get(cls)) and not {name, "epochs"} & set(arguments):
+    if name := _missing_length(cls, arguments):
         unit = {"step": "steps", "epoch": "epochs"}.get(section.get("frequency", "step"))
         arguments[name] = length.total(unit) if length and unit else None
         if arguments[name] is None:
@@ -212,6 +212,19 @@ def build_scheduler(
                 f"'{path}.{name}', max_steps or steps_per_epoch."
             )
     return _construct(cls, optimizer, arguments, path)
+
+
+def _missing_length(cls: Any, arguments: Section) -> str | None:
+    """The argument that is to be filled in with the run's length, if there is one."""
+    return None if {_LENGTHS.get(cls), "epochs"} & set(arguments) else _LENGTHS.get(cls)
+
+
+def with_frequencies(section: Any) -> Any:
+    """A scheduler whose length Treadle fills in counts steps, unless its section says otherwise."""
+    if isinstance(section, list):
+        return list(map(with_frequencies, section))
+    is_filled = section and "class" in section and _missing_length(*read_scheduler(section, ""))
+    return {"frequency": "step", **section} if is_filled else section
 
 
 def _construct(cls: Any, first: Any, arguments: dict[str, Any], path: str) -> Any:

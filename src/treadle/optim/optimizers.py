@@ -1,5 +1,6 @@
 """The adapter through which the loop steps, saves and restores an optimiser."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from treadle.compute.calling import inherits
+from treadle.compute.modules import Modules
 from treadle.errors import ConfigError
 from treadle.optim import fusing, passed
 from treadle.optim.multi import kind_of, members_of
@@ -29,14 +31,18 @@ class OptimizerAdapter:
     Support for a new kind of optimiser goes here, unless it changes how the gradient is made.
     """
 
-    def __init__(self, phase: Phase, known: Mapping[str, Tensor], rules: SchedulerRules) -> None:
+    def __init__(self, phase: Phase, modules: Modules, rules: SchedulerRules) -> None:
         self.raw: Any = phase.optimizer
         self.name = phase.name
         self.members = members_of(self.raw)
         #: Schedule-free ones, which keep other weights for evaluation than for training.
         self.with_modes = [m for m in self.members if hasattr(m, "train") and hasattr(m, "eval")]
-        self._known = {name.replace(_WRAPPER, ""): param for name, param in known.items()}
-        passed.rewind(self.raw)
+        self._modules, self._known = modules, _by_name(modules)
+        self._first_names = set(self._known)
+        #: Each parameter that `add_param_group` has taken out of a group, with its place there.
+        self._moved: list[tuple[int, int, Tensor]] = []
+        add = getattr(self.raw, "add_param_group", None)
+        vars(self.raw)["add_param_group"] = functools.partial(self._add_group, add)
         self.switch("train")
         given = phase.schedulers or [Stepped(None)]
         self.schedulers = [SchedulerAdapter(one, self.raw, rules) for one in given]
@@ -53,13 +59,15 @@ class OptimizerAdapter:
         ]
         #: The settings before any schedule has acted on them.
         self.initial = settings_of(self.raw)
-        #: For each of the last groups, if hooks have added any, the epoch at whose start that was.
+        #: For each of the last groups, if hooks have added any, the epoch in which that was.
         self.added: list[int] = []
         _move_state_to_parameters(self.raw)
         self._index()
 
     def _index(self) -> None:
         self.params = parameters_of(self.raw)
+        self._ids = list(map(id, self.params))
+        self._sizes = [len(member.param_groups) for member in self.members]
         self.complex_params = [param for param in self.params if param.is_complex()]
         #: Each group's parameters by name. One that is in no module goes by place and shape.
         self.names = _names(self.raw, self._known)
@@ -73,14 +81,36 @@ class OptimizerAdapter:
         for member in self.with_modes:
             getattr(member, mode)()
 
-    def adopt_new_groups(self, epoch: int) -> bool:
-        """Follows a starting hook. Returns whether that has called `add_param_group`."""
-        before, known = len(self.initial), set(map(id, self._known.values()))
-        if len(self.raw.param_groups) <= before:
-            return False
-        if list(map(id, parameters_of(self.raw)[: len(self.params)])) != list(map(id, self.params)):
+    def _add_group(self, add: Any, param_group: dict[str, Any]) -> None:
+        """Stands in for `add_param_group`, which refuses a parameter that has a group already.
+
+        An optimiser that Treadle builds holds the frozen parameters too, so these have to move.
+        """
+        given = param_group["params"]
+        param_group["params"] = given = [given] if isinstance(given, Tensor) else list(given)
+        wanted = {id(entry[1] if isinstance(entry, tuple) else entry) for entry in given}
+        for index, group in enumerate(self.raw.param_groups):
+            for place in reversed(range(len(group["params"]))):
+                if id(group["params"][place]) in wanted:
+                    self._moved.append((index, place, group["params"].pop(place)))
+        add(param_group)
+
+    def has_changed(self) -> bool:
+        """Whether user code has swapped, added or removed parameters since `follow`."""
+        groups = self.raw.param_groups
+        ids = [id(param) for group in groups for param in group["params"]]
+        return ids != self._ids or len(groups) != len(self.initial)
+
+    def follow(self, epoch: int) -> None:
+        """Take the groups as they are now. Any new one counts as added in this epoch."""
+        before, named = len(self.initial), _by_name(self._modules)
+        # Pruning renames a parameter, which then keeps the name that it began with.
+        present = set(map(id, named.values()))
+        self._known = named | {name: p for name, p in self._known.items() if id(p) in present}
+        if [len(member.param_groups) for member in self.members[:-1]] != self._sizes[:-1]:
             raise ConfigError("of several optimisers, only the last can be given more groups.")
-        if not known.issuperset(map(id, parameters_of(self.raw)[len(self.params) :])):
+        held = {name: param for name, param in self._known.items() if name in self._first_names}
+        if any(name[0] == "#" for names in _names(self.raw, held)[before:] for name in names):
             raise ConfigError(
                 "add_param_group needs parameters that the trainer held when fit began, or the "
                 "run could not resume. Make their module beforehand."
@@ -90,7 +120,6 @@ class OptimizerAdapter:
         self.initial += settings_of(self.raw)[before:]
         self.added += [epoch] * (len(self.raw.param_groups) - before)
         self._index()
-        return True
 
     def regroup(self, saved: Mapping[str, Any]) -> None:
         """Have just those added groups that a saved state has."""
@@ -105,13 +134,17 @@ class OptimizerAdapter:
             ):
                 params = [self._known[name] for name in names if name in self._known]
                 self.raw.add_param_group(plain(settings) | {"params": params})
-            self.adopt_new_groups(BEFORE_EPOCHS)
+            self.follow(BEFORE_EPOCHS)
         self.added = list(saved["added"])
 
     def drop_added_groups(self) -> None:
         built = len(self.initial) - len(self.added)
         if surplus := len(self.raw.param_groups) - built:
             del self.members[-1].param_groups[-surplus:]
+        while self._moved:
+            index, place, param = self._moved.pop()
+            if index < built:
+                self.raw.param_groups[index]["params"].insert(place, param)
         for scheduler in self.schedulers:
             scheduler.drop_groups(len(self.initial), built)
         self.initial, self.added = self.initial[:built], []
@@ -128,12 +161,6 @@ class OptimizerAdapter:
             del self.members[-1].param_groups[-hidden:]
 
     def trainable(self) -> list[Tensor]:
-        if sum([len(group["params"]) for group in self.raw.param_groups]) != len(self.params):
-            raise ConfigError(
-                "the optimiser's parameters changed during the run, which could then not resume. "
-                "Call add_param_group in on_epoch_start, or give it all of them from the start "
-                "and thaw some later with requires_grad_."
-            )
         params = [param for param in self.params if param.requires_grad]
         if not params:
             raise ConfigError(f"every parameter of phase '{self.name}' is frozen.")
@@ -245,6 +272,7 @@ class OptimizerAdapter:
                     live[key] = before.to(now.device)
 
     def close(self) -> None:
+        vars(self.raw).pop("add_param_group", None)
         passed.note_fit(self.raw, self.initial, [(one.raw, one.initial) for one in self.schedulers])
 
 
@@ -268,6 +296,10 @@ def _move_state_to_parameters(optimizer: Any) -> None:
                 left_behind = isinstance(value, Tensor) and value.is_cpu and not param.is_cpu
                 if left_behind and not (key == "step" and counts_on_host):
                     state[key] = value.to(param.device)
+
+
+def _by_name(modules: Modules) -> dict[str, Tensor]:
+    return {name.replace(_WRAPPER, ""): param for name, param in modules.parameters.items()}
 
 
 def _names(optimizer: Any, known: Mapping[str, Tensor]) -> list[list[str]]:

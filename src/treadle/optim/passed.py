@@ -8,11 +8,13 @@ from weakref import WeakKeyDictionary
 from torch.optim import Optimizer, lr_scheduler
 
 from treadle.config import TrainConfig
+from treadle.config.earlier import EarlierJobs
 from treadle.config.options import DEFAULT_OPTIMIZER
 from treadle.errors import ConfigError
 from treadle.optim.multi import as_one, members_of
 from treadle.optim.phase import Phase, stepped
-from treadle.optim.settings import Settings, assign, load_scheduler, same, settings_of
+from treadle.optim.settings import Settings, as_text, assign, load_scheduler, same, settings_of
+from treadle.system.snapshot import Snapshot
 
 # A run compares its initial settings with its checkpoint's, so it must find them as they were
 # built. These have an optimiser's before and after its last fit, and a scheduler's state before.
@@ -146,20 +148,41 @@ def note_fit(optimizer: Optimizer, initial: Settings, schedulers: list[tuple[Any
     _schedulers.update((scheduler, state) for scheduler, state in schedulers if state is not None)
 
 
-def rewind(optimizer: Optimizer) -> None:
-    """Undo what an earlier fit's schedules did, but keep the user's own edits since."""
+def keeping_notes() -> Snapshot:
+    """For a trial run, which is not to count as the last fit."""
+    return Snapshot().entries(_optimizers).entries(_schedulers)
+
+
+def rewind(optimizer: Optimizer) -> Settings:
+    """Undo what an earlier fit's schedules did, but keep the user's own edits since.
+
+    Returns the settings as it has found them.
+    """
     initial, left = _optimizers.pop(optimizer, ([], []))
+    as_found = settings_of(optimizer)
     for group, first, last in zip(optimizer.param_groups, initial, left, strict=False):
         edited = {key for key in first if not same(group.get(key), last.get(key))}
         for key in first.keys() - edited:
             assign(group, key, first[key])
         if "lr" in edited and "initial_lr" in group:
             assign(group, "initial_lr", group["lr"])
+    return as_found
 
 
-def rewind_scheduler(scheduler: Any, optimizer: Optimizer) -> None:
-    if scheduler in _schedulers:
-        load_scheduler(scheduler, _schedulers.pop(scheduler))
+def take_up(scheduler: Any, optimizer: Optimizer, as_left: Settings, earlier: EarlierJobs) -> None:
+    """Follows `rewind`. A scheduler of an earlier fit goes on from where that has left it.
+
+    It is rewound too only if that fit's run is being resumed, since the checkpoint then moves it.
+    """
+    if scheduler not in _schedulers:
+        return
+    initial = _schedulers.pop(scheduler)
+    if as_text(initial) in [as_text(state) for _, state in earlier.schedulers]:
+        load_scheduler(scheduler, initial)
         if hasattr(scheduler, "base_lrs"):
             groups = getattr(scheduler, "optimizer", optimizer).param_groups
             scheduler.base_lrs = [group["initial_lr"] for group in groups]
+    else:
+        for group, settings in zip(optimizer.param_groups, as_left, strict=True):
+            for key in settings.keys() & {"lr", "initial_lr", "momentum", "betas"}:
+                assign(group, key, settings[key])

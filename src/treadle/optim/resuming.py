@@ -7,15 +7,12 @@ import itertools
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from torch import Tensor
-
 from treadle.errors import CheckpointError, listing
 from treadle.optim.multi import kind_of
 from treadle.optim.optimizers import OptimizerAdapter
 from treadle.optim.phase import needs_closure
 from treadle.optim.schedulers import SchedulerAdapter
-from treadle.optim.settings import MECHANICS, plain, same
-from treadle.system.trees import map_tensors
+from treadle.optim.settings import MECHANICS, as_text, plain, same
 
 _AFRESH = "Use a new run_dir with init_from to keep only the weights."
 
@@ -114,8 +111,3 @@ def _edits(
     if optimizer.added and isinstance(saved["scheduler"], dict):  # Their lists have grown since.
         edited = {k: v for k, v in edited.items() if not isinstance(v, list)}
     return edited
-
-
-def as_text(value: Any) -> str:
-    """For comparing. A tensor's own text names its device, and a checkpoint's are on the CPU."""
-    return repr(map_tensors(Tensor.tolist, value))

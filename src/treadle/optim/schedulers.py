@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 from torch.optim import Optimizer, lr_scheduler
 
+from treadle.config.earlier import EarlierJobs
 from treadle.config.length import RunLength
 from treadle.config.monitored import Monitored
 from treadle.errors import ConfigError
-from treadle.optim import passed, units
+from treadle.optim import passed
 from treadle.optim.multi import members_of
 from treadle.optim.phase import Phase, Stepped, stepped
 from treadle.optim.settings import assign, load_scheduler, nested_schedulers, scheduler_state
@@ -16,15 +17,20 @@ from treadle.system import torch_private
 
 # The lists in which schedulers keep each group's starting rate.
 _BASES = ("base_lrs", "base_values", "_last_lr")
+#: Torch documents these as stepped after every batch.
+_BY_STEP = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
+#: The names under which torch's and transformers' schedulers keep their length.
+_LENGTHS = ("T_max", "total_iters", "total_steps", "num_training_steps")
 
 
 class SchedulerRules(NamedTuple):
     #: The trainer's own `step_scheduler`, if it has one.
     own_step: Callable[[Any, float | None], None] | None
     length: RunLength
-    #: The training loader's own length.
-    batches: int | None
     monitored: Monitored
+    earlier: EarlierJobs
+    #: Whether `check_trainer` has replaced the run's limits.
+    is_shortened: bool
     has_old_defaults: bool
 
 
@@ -37,6 +43,15 @@ def plateau_of(scheduler: Any) -> Any:
     """The ReduceLROnPlateau that it is, or that it passes a metric on to."""
     inner = getattr(scheduler, "lr_scheduler", None) if is_timms(scheduler) else scheduler
     return inner if isinstance(inner, lr_scheduler.ReduceLROnPlateau) else None
+
+
+def _spans(scheduler: Any, length: RunLength) -> bool:
+    """Whether its length, or that of its parts together, is the run's number of steps."""
+    parts = nested_schedulers(scheduler)
+    settings = [getattr(part, "__dict__", {}) for part in parts]
+    settings += [getattr(f, "keywords", {}) for x in parts for f in getattr(x, "lr_lambdas", ())]
+    lengths = [own[name] for own in settings for name in _LENGTHS if type(own.get(name)) is int]
+    return length.total("steps") in (*lengths, sum(lengths))
 
 
 def step_as_usual(scheduler: Any, count: int, metric: float | None) -> None:
@@ -74,14 +89,13 @@ class SchedulerAdapter:
             self.frequency = "validation"
         if scheduler is None:
             self.frequency = "never"
-        else:
-            passed.rewind_scheduler(scheduler, optimizer)
         self.metric = monitor or rules.monitored.main
         if monitor and not self.on_plateau:
             raise ConfigError(f"{self} takes no metric, so it has no use for a monitor.")
         #: Whether its length is the run's, which it then follows if epochs change their length.
         self.spans_run = False
         if scheduler is not None and not rules.has_old_defaults:
+            self.spans_run = self.frequency == "step" and _spans(scheduler, rules.length)
             self._check(frequency)
         self.initial, self.steps = self.state(), 0
         #: What a plateau scheduler has done to each group's rate, as a factor.
@@ -96,11 +110,23 @@ class SchedulerAdapter:
                 f"{mode}, so it would cut the rate while that improves. Give it mode {mode}, or "
                 "name another metric in scheduler.monitor."
             )
-        if self.frequency == "step":
-            self.spans_run = units.spans(self.raw, length.total("steps"))
-            units.check_length(self.raw, length, self._rules.batches)
-            if given_frequency is None and not is_timms(self.raw):
-                units.check_counts_steps(self.raw, length)
+        earlier, name = self._rules.earlier, type(self.raw).__name__
+        is_resumed = str(self) in [description for description, _ in earlier.schedulers]
+        is_settled = self.plateau or is_timms(self.raw) or isinstance(self.raw, _BY_STEP)
+        if length.config.max_epochs and not (given_frequency or is_settled or is_resumed):
+            raise ConfigError(
+                f"the run is limited in epochs, so {name} may count steps or epochs. Say which: "
+                'set scheduler.frequency to step or epoch, or give it as (scheduler, "epoch").'
+            )
+        total = length.total("epochs" if self.frequency == "epoch" else "steps")
+        is_as_before = is_resumed and earlier.pass_steps == length.pass_steps
+        is_checked = isinstance(self.raw, lr_scheduler.OneCycleLR) and not self._rules.is_shortened
+        if is_checked and not is_as_before and total not in (None, self.raw.total_steps):
+            raise ConfigError(
+                f"{name} has a total of {self.raw.total_steps}, but this run steps it {total} "
+                "times. Mind that len(loader) ignores accumulation and ranks. Build it in "
+                "build_scheduler with self.total_steps, or name it in the config without a length."
+            )
 
     def __str__(self) -> str:
         return f"{type(self.raw).__name__} per {self.frequency}"
@@ -180,7 +206,10 @@ class SchedulerAdapter:
 
 
 def attach_schedulers(
-    phases: Sequence[Phase], build: Callable[[Optimizer], Any], sections: Any
+    phases: Sequence[Phase],
+    build: Callable[[Optimizer], Any],
+    sections: Any,
+    earlier: EarlierJobs,
 ) -> None:
     """Give schedulers to each optimiser whose phases bring none."""
     for phase in phases:
@@ -188,9 +217,11 @@ def attach_schedulers(
         if phase is not first:
             continue
         owner = next((other for other in sharing if other.scheduler is not None), None)
+        as_left = passed.rewind(phase.optimizer)
         if owner is None:
-            passed.rewind(phase.optimizer)
             built = stepped(build(phase.optimizer), {"frequency": phase.frequency})
             phase.scheduler = stepped(built, sections) if built else None
         else:
             phase.scheduler, phase.frequency = owner.scheduler, owner.frequency
+        for one in phase.schedulers:
+            passed.take_up(one.scheduler, phase.optimizer, as_left, earlier)

@@ -1,5 +1,6 @@
 """Warm-up, hold and decay, for optimiser settings and for scalars of the user's own."""
 
+import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,16 +8,18 @@ from typing import Any
 from treadle.config import Interval
 from treadle.config.length import RunLength
 from treadle.config.options import ScheduleConfig
+from treadle.config.reads import ReadDict
 from treadle.errors import ConfigError, listing
 from treadle.optim.multi import kind_of
 from treadle.optim.optimizers import OptimizerAdapter
 from treadle.optim.settings import assign
 from treadle.state import State
 
+log = logging.getLogger(__name__)
 OPTIMIZER_SETTINGS = ("lr", "weight_decay", "momentum", "beta1")
 
 
-class ScheduledValues(dict[str, float]):
+class ScheduledValues(ReadDict):
     def __missing__(self, name: str) -> float:
         raise KeyError(
             f"there is no schedule '{name}'. The config's schedules has: {listing(self)}"
@@ -103,9 +106,9 @@ class Schedules:
         configs: Mapping[str, ScheduleConfig],
         length: RunLength,
         optimizers: Sequence[OptimizerAdapter],
-        values: dict[str, float],
+        values: ScheduledValues,
     ) -> None:
-        self._values, self._length = values, length
+        self._values, self._length, values.read = values, length, {}
         self._curves: dict[str, Curve] = {}
         #: After a change of the batch or the ranks: the step that an unbroken run of the present
         #: kind would have reached, less the true one.
@@ -140,7 +143,18 @@ class Schedules:
 
     def settings(self) -> dict[str, float]:
         """For the log: the values of the user's own scalars."""
-        return {f"train/scheduled/{name}": self._values[name] for name, _, _ in self._named}
+        values = dict(dict.items(self._values))  # The log does not count as a reader.
+        return {f"train/scheduled/{name}": values[name] for name, _, _ in self._named}
+
+    def report_unread(self) -> None:
+        """Warn of each of the user's own scalars that no step or hook has read so far."""
+        for name in [name for name, _, _ in self._named if name not in self._values.read]:
+            self._values.read[name] = True
+            log.warning(
+                "Nothing has read the schedule '%s', so it has had no effect. Read it as "
+                "self.scheduled[%r]. Only %s reach the optimiser by themselves.",
+                *(name, name, listing(OPTIMIZER_SETTINGS)),
+            )
 
     def state_dict(self) -> dict[str, Any]:
         curves = {name: [*curve.parts, curve.decay_from] for name, curve in self._curves.items()}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from treadle.system.trees import map_leaves
+from treadle.system.trees import map_leaves, map_tensors
 
 #: One dict for each parameter group.
 Settings = list[dict[str, Any]]
@@ -43,6 +43,11 @@ def same(a: Any, b: Any) -> bool:
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         return torch.equal(a.cpu(), b.cpu())
     return not isinstance(a, Tensor) and bool(a == b)
+
+
+def as_text(value: Any) -> str:
+    """For comparing. A tensor's own text names its device, and a checkpoint's are on the CPU."""
+    return repr(map_tensors(Tensor.tolist, value))
 
 
 def assign(group: dict[str, Any], key: str, value: Any) -> None:

@@ -6,7 +6,7 @@ import math
 import numbers
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -35,7 +35,7 @@ class MetricLogger:
     def __init__(self, state: State, world: World) -> None:
         self._state, self._world = state, world
         self.means = Means()
-        #: Of the training value that is monitored, if one is.
+        #: Of the training values that are monitored.
         self.epoch_means = Means()
         #: Where `log` puts values during an update, and within `capture`.
         self.captured: list[tuple[str, Scalar]] | None = None
@@ -62,10 +62,10 @@ class MetricLogger:
         with contextlib.closing(self.progress):
             yield
 
-    def watch(self, name: str | None) -> None:
-        self.means.passing_on = dict.fromkeys(
-            (name, OF_ALL + name) if name else (), self.epoch_means
-        )
+    def watch(self, names: Collection[str]) -> None:
+        """Keep these training values' means over the epoch too."""
+        keys = [*names, *(OF_ALL + name for name in names)]
+        self.means.passing_on = dict.fromkeys(keys, self.epoch_means)
 
     def end_epoch(self) -> dict[str, float]:
         found = self.epoch_means.compute(self._world)

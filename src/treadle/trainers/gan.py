@@ -177,13 +177,13 @@ class GANTrainer(Trainer):
         if section := getattr(config, f"{side}_scheduler"):
             passed.rewind(optimizer)
             built = self.__scheduler(section, optimizer, f"{side}_scheduler")
-            phase.scheduler = stepped(built, section)
+            phase.scheduler = stepped(built, factory.with_frequencies(section))
         return phase
 
     def __scheduler(self, section: Any, optimizer: torch.optim.Optimizer, option: str) -> Any:
         reader = opening.open_training(self.train_loader, self.world.data, 0)
         length = opening.measure_run(self.config, reader, self.world.data)
-        monitored = Monitored(self.config, list(opening.named_sets(self.valid_loader)), {}, None)
+        monitored = Monitored(self.config, list(opening.named_sets(self.valid_loader)), {}, {})
         return factory.build_scheduler(section, optimizer, length, monitored, option)
 
     def train_step(self, batch: Any) -> Any:

@@ -98,7 +98,8 @@ class Compiled:
 
     def _run_graph(self, micro_batch: MicroBatch, split: Split, batch: Any) -> Any:
         """The graph's outputs. None if it cannot be compiled, and then nothing has run."""
-        terms, scheduled, generator = micro_batch.terms, dict(self._scheduled), random.getstate()
+        terms, generator = micro_batch.terms, random.getstate()
+        scheduled = dict(dict.items(self._scheduled))  # This does not count as reading them.
         names = terms and (tuple(terms.shares), terms.counted, terms.even)
         numbers = [micro_batch.weight, split.scale(), *(terms.shares.values() if terms else ())]
         samples = micro_batch.samples if micro_batch.is_guess else None

@@ -1,0 +1,26 @@
+"""What a run's earlier jobs have settled."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+
+class EarlierJobs(NamedTuple):
+    """A resumed run keeps these answers, so that a requeued job is asked nothing new."""
+
+    #: Each scheduler's class and frequency, as in "StepLR per step", with its initial state.
+    schedulers: Sequence[tuple[str, Any]] = ()
+    #: The direction of each monitored metric.
+    modes: Mapping[str, str] = {}
+    #: The steps in one pass over the training data.
+    pass_steps: int | None = None
+
+    @staticmethod
+    def of(checkpoint: Mapping[str, Any]) -> "EarlierJobs":
+        """The checkpoint is empty for a new run."""
+        schedulers = [
+            (saved["scheduler_class"], saved["initial_scheduler"])
+            for optimizer in checkpoint.get("optimizers", {}).values()
+            for saved in (optimizer, *optimizer["more_schedulers"])
+        ]
+        modes = checkpoint.get("monitor", {}).get("modes", {})
+        return EarlierJobs(schedulers, modes, checkpoint.get("data", {}).get("steps_per_pass"))
