@@ -43,21 +43,25 @@ def test_private_module_that_changes_is_named():
     assert check_trainer(build).resume_differences == ["self._teacher.bias"]
 
 
-def test_sum_in_place_of_a_mean_and_batchnorm_are_told_apart():
+@pytest.mark.parametrize("options", [{}, {"accumulate": 2}])
+def test_sum_in_place_of_a_mean_is_named_whether_or_not_the_config_splits(options):
     class Summing(Regression):
         def train_step(self, batch):
             return super().train_step(batch) * len(batch[0])
 
-    assert "must return a mean" in check_trainer(lambda: make(Summing)).split_detail
-    report = check_trainer(lambda: make(model=mlp(noisy=True), train=loader(24, 8)))
-    assert (
-        report.resume_exact and report.split_exact is False and "BatchNorm" in report.split_detail
-    )
+    report = check_trainer(lambda: make(Summing, **options))
+    assert report.resume_exact and report.split_exact is False and not report
+    assert "treadle.Sum(loss)" in report.split_detail
 
 
-def test_step_that_draws_noise_is_not_blamed():
-    report = check_trainer(gan)
-    assert report and report.split_exact is None
+def test_batch_weight_that_is_wrong_is_found():
+    wrong = type("Wrong", (Regression,), {"batch_weight": lambda self, b: b[0].abs().sum()})
+    assert check_trainer(lambda: make(wrong)).split_exact is False
+
+
+def test_batchnorm_and_noise_are_not_blamed():
+    assert check_trainer(lambda: make(model=mlp(noisy=True), train=loader(24, 8))).split_exact
+    assert check_trainer(gan).split_exact
 
 
 def test_shared_model_is_refused():

@@ -119,6 +119,11 @@ def test_batch_may_hold_a_tiny_strided_column(count):
     assert trainer.fit().steps == 2
 
 
+class Blind(Trainer):
+    def train_step(self, batch):
+        return self.model(torch.ones(1, 4).double()).mean()
+
+
 class Reusing:
     def __iter__(self):
         x, y = torch.zeros(4, 4).double(), torch.zeros(4, 1).double()
@@ -349,7 +354,7 @@ def test_bad_input_is_refused_at_construction(build, message):
         (lambda: make(train=points()), "is a dataset"),
         (lambda: make(train=iter(loader()), max_steps=9), "one-shot"),
         (lambda: make(train=Reusing(), accumulate=2), "overwrites a batch"),
-        (lambda: make(train=[object()] * 2, accumulate=2), "batch_weight"),
+        (lambda: make(Blind, train=[object()] * 2, accumulate=2), "batch_weight"),
         (lambda: make(Trainer), "must define train_step"),
         (lambda: make(returning(lambda out: out)), r"scalar.*\(4, 1\)"),
         (lambda: make(returning(lambda out: out.mean().detach())), "no graph"),
@@ -398,7 +403,7 @@ def test_user_exception_arrives_unchanged_with_logs_flushed_and_workers_stopped(
     with pytest.raises(KeyError) as caught:
         trainer.fit()
     assert caught.value is error and error.args == ("mine",)
-    assert len(traceback.extract_tb(error.__traceback__)) <= 1 + 6  # This test's, then from fit on.
+    assert len(traceback.extract_tb(error.__traceback__)) <= 1 + 7  # This test's, then from fit on.
     assert not multiprocessing.active_children()
     assert len(rows("runs/version_0")) == 3
     trainer.broken = False

@@ -19,10 +19,12 @@ class Plugin(Generic[T]):
     before the trainer's own, and it may override the methods below.
     """
 
-    #: Whether validation gets the loader's batches whole, in spite of `micro_batch`.
+    #: Whether validation gets the loader's batches whole, in spite of a set's `micro_batch`.
     whole_batches = False
     #: Whether `batch_weight` suits a loader's batches, and not only those that steps are given.
     weighs_loader_batches = True
+    #: Whether the trainer vouches that its loss is a mean over `batch_weight`.
+    makes_means = False
 
     def set_metric(self, trainer: T) -> Any:
         """An object like those of `valid_metrics`, whose `compute` gives a dict of metrics."""

@@ -10,7 +10,6 @@ from torch.optim import Optimizer
 
 from treadle.compute import meta
 from treadle.compute.calling import Signatures
-from treadle.compute.inputs import TrainingCall
 from treadle.compute.strategy import Strategy
 from treadle.config import TrainConfig
 from treadle.config.earlier import EarlierJobs
@@ -52,7 +51,6 @@ class Link:
     is_shortened: bool = False
     #: The model's when the trainer was made, by id. Any other has replaced one since.
     known_parameters: Mapping[int, Any] = field(default_factory=dict)
-    training_call: TrainingCall = field(default_factory=TrainingCall)
     signatures: Signatures = field(default_factory=Signatures)
 
 
@@ -89,27 +87,23 @@ class Task:
 
     def predict_step(self, batch: Any) -> Any:
         """Return one batch's output. By default, the model's for the inputs that it needs."""
-        signature, call = (
-            self._treadle.signatures.of("model", self.model),
-            self._treadle.training_call,
-        )
+        signature = self._treadle.signatures.of("model", self.model)
         if isinstance(batch, Mapping):
             return signature.call_with_its_keys(self.model, batch)
         if not isinstance(batch, list | tuple):
             return self.model(batch)
         needed = len(signature.required) or 1
-        if len(batch) > needed and signature.may_be_none(needed):
-            return self.model(*call.inputs(batch, self.model, self.train_loader, self.train_step))
+        if len(batch) > needed:
+            signature.refuse_optional(needed)
         return self.model(*batch[:needed])
 
     def batch_weight(self, batch: Any) -> Any:
         """What a step's means are over, or a dict for its terms. The batch is not yet moved."""
-        if (count := pieces.samples_in(batch)) is None:
-            count = pieces.refuse_to_count(batches.describe(batch))
-        return batches.Guess(count)
+        count, _ = pieces.known_of(batch)
+        return batches.Guess(1 if count is None else count)
 
     def split_batch(self, batch: Any, size: int) -> Iterable[Any]:
-        """Slices of at most `size` samples each, in order, for `micro_batch` and `on_oom`."""
+        """Even slices of at most `size` samples each, in order, for `micro_batch` and `on_oom`."""
         return pieces.split(batch, size)
 
     def valid_metrics(self) -> Mapping[str, Any]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import random
 import signal
@@ -12,25 +13,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from treadle.checkpoint import attributes, files
 from treadle.checkpoint.storage import Local
 from treadle.config.length import LIMITS
 from treadle.config.options import SetConfig
-from treadle.data import pieces
 from treadle.data.opening import named_sets
 from treadle.errors import ConfigError, listing
+from treadle.loop import trials
 from treadle.system import backends, devices, seeding
 from treadle.system.snapshot import Snapshot
 from treadle.trainer import Trainer
-from treadle.trainers.contrastive import ContrastiveTrainer
 
 __all__ = ["Report", "check_trainer"]
 _COMPARED = ("model", "ema", "optimizers", "guards", "extra", "step", "epoch", "samples")
 _ROUNDING = 1e-3
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-_DROPOUTS = (nn.MultiheadAttention, *(getattr(nn, name) for name in dir(nn) if "Dropout" in name))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,8 +83,10 @@ def check_trainer(make_trainer: Callable[[], Trainer], steps: int = 6) -> Report
             trainer.callbacks += [callback or _Halt(None)]
             return trainer
 
-        differences = _check_resume(make, steps)
-        return Report(not differences, differences, *_check_split(make))
+        split = _check_split(make("split"))
+        # The split has had its verdict, and must not keep the resume from having its own.
+        differences = _check_resume(functools.partial(make, check_split=False), steps)
+        return Report(not differences, differences, *split)
 
 
 def _shorten(trainer: Trainer, run_dir: Path, steps: int, **options: Any) -> None:
@@ -186,76 +186,8 @@ def _gap(a: Any, b: Any) -> float:
     return math.inf
 
 
-class _FirstGradients:
-    def __init__(self) -> None:
-        self.gradients: list[Tensor] = []
-
-    def before_update(self, trainer: Trainer) -> None:
-        found = [p.grad for p in trainer.model.parameters() if p.grad is not None]
-        self.gradients += [grad.to_dense().flatten().cpu().clone() for grad in found]
-        trainer.stop()
-
-
-def _check_split(make: Callable[..., Trainer]) -> tuple[bool | None, str]:
-    sizes: list[int | None] = []
-    noisy: list[bool] = []
-
-    def gradient(name: str, micro_batch: int | None) -> tuple[Tensor, Trainer]:
-        trainer = make(name, probe := _FirstGradients(), micro_batch=micro_batch, precision="fp32")
-        method = "embed" if isinstance(trainer, ContrastiveTrainer) else "train_step"
-        step = getattr(trainer, method)
-
-        def watched(batch: Any) -> Any:
-            run = trainer._treadle_session.run
-            assert run is not None
-            piece = pieces.whole(run.data.latest[0])
-            sizes.append(piece.samples if run.feeder.slicer.can_slice(piece) else None)
-            before = _random_state(trainer.device)
-            _switch_off_dropout(trainer.model)  # For backward too, which may run the forward again.
-            output = step(batch)
-            noisy.append(_random_state(trainer.device) != before)
-            return output
-
-        setattr(trainer, method, watched)
-        trainer.fit()
-        return torch.cat([torch.zeros(1), *probe.gradients]), trainer
-
-    whole, trainer = gradient("whole", None)
-    if sizes[0] is None or sizes[0] < 2:
-        return None, "not checked, since the batch cannot be sliced."
-    if any(noisy):
-        return None, "not checked, since the step draws random numbers, which differ by slice."
-    # Unequal slices, so that a wrong weight shows.
-    try:
-        split, _ = gradient("split", min(sizes[0] // 2 + 1, sizes[0] - 1))
-    except ConfigError as refusal:
-        return False, str(refusal)
-    error = float((split - whole).norm() / whole.norm()) if split.shape == whole.shape else math.inf
-    if not error > 1e-4:
-        return True, "the update is the same."
-    mixing = [
-        name
-        for name, module in trainer.model.named_modules()
-        if isinstance(module, _BATCH_NORMS) and module.training
-    ]
-    cause = (
-        "train_step must return a mean over what batch_weight counts. For a mean over tokens or "
-        "the like, define batch_weight, with a dict for several terms. For a loss that compares "
-        "samples with each other, use ContrastiveTrainer"
-    )
-    if mixing:
-        cause = (
-            f"BatchNorm ({listing(mixing)}) mixes samples. Use GroupNorm or LayerNorm, or freeze it"
-        )
-    return False, f"the gradient changes by {error:.2%}: {cause}."
-
-
-def _random_state(device: torch.device) -> tuple[Any, ...]:
-    states = [torch.get_rng_state(), backends.generator_state(device)]
-    listed = [state.tolist() for state in states if state is not None]
-    return random.getstate(), repr(np.random.get_state()), listed
-
-
-def _switch_off_dropout(model: nn.Module) -> None:
-    for module in model.modules():
-        module.training &= not isinstance(module, _DROPOUTS)
+def _check_split(trainer: Trainer) -> tuple[bool | None, str]:
+    with trials.trial(trainer._treadle_session, measures=True) as run:
+        with contextlib.suppress(ConfigError):
+            trials.take_step(run)
+        return trials.split_verdict(run)

@@ -79,7 +79,7 @@ def test_lists_of_samples_are_counted_and_sliced(collate):
             return len(batch if isinstance(batch, list) else batch[0])
 
     data = DataLoader(IMAGES, 4, collate_fn=collate)
-    assert seen(lambda: data, cls=Ids, micro_batch=3) == [[0, 1, 2], [3], [4]]
+    assert seen(lambda: data, cls=Ids, micro_batch=3) == [[0, 1], [2, 3], [4]]
     assert make(Ids).validate(data)["valid/loss"] == (4 * 4 + 1) / 5
 
 

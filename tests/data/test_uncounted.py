@@ -61,9 +61,17 @@ def test_unlike_batches_need_a_count_for_a_plain_mean(lengths):
         make(Sized, network(), text(7), text(*lengths)).validate()
 
 
-def test_a_step_of_several_pieces_needs_a_count():
+def test_a_step_of_several_pieces_needs_a_count_unless_its_loss_has_one():
+    options = {"max_steps": 1, "optimizer": {"class": "SGD", "lr": 1}}
+    make(Language, model := network(), text(7, 3), accumulate=2, **options).fit()
+    entropy(plain := network(), text(7, 3)).backward()
+    assert torch.allclose(model.weight, plain.weight - plain.weight.grad, rtol=0, atol=1e-12)
+    squares = type(
+        "Squares", (Trainer,), {"train_step": lambda t, b: t.model(b[0]).square().mean()}
+    )
     with pytest.raises(ConfigError, match="Define batch_weight"):
-        make(Language, network(), text(7, 3), accumulate=2).fit()
+        make(squares, network(), text(7, 3), accumulate=2).fit()
+    assert make(squares, network(), text(7, 3), accumulate=2, check_split=False).fit().steps == 2
 
 
 def test_an_empty_frequency_is_the_default():

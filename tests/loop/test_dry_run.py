@@ -18,7 +18,7 @@ from tests.support import (
     mlp,
 )
 from tests.trainers.test_gan import gan
-from treadle import CheckpointError
+from treadle import CheckpointError, ConfigError
 from treadle.loop import hooks
 
 
@@ -93,3 +93,12 @@ def on_ranks(strategy):
 def test_on_ranks(tmp_path):
     for outcomes in run_cases(2, {s: (on_ranks, s) for s in STRATEGIES}, tmp_path).values():
         assert outcomes == [(["model.spare"], 0)] * 2
+
+
+def test_it_tells_of_a_loss_that_a_job_on_ranks_would_be_refused_for(capsys):
+    summing = type("Summing", (Regression,), {"train_step": lambda t, b: t.model(b[0]).sum()})
+    assert job("run").dry_run().split_exact
+    assert make(summing).dry_run().split_exact is False
+    assert "return treadle.Sum(loss)" in capsys.readouterr().out
+    with pytest.raises(ConfigError, match="accumulate=2 changes"):
+        make(summing, accumulate=2).dry_run()

@@ -61,10 +61,12 @@ def test_ragged_rows_and_entries_for_each_sample_become_lists():
     assert predict(lambda x: x.sum()).shape == (3,)
 
 
-def test_a_list_as_long_as_the_batch_is_told_to_be_of_heads_or_of_samples():
-    first, second = predict(lambda x: [x, -x], 2, ROWS[:8])
-    assert torch.equal(first, ROWS[:8]) and torch.equal(second, -ROWS[:8])
-    assert torch.equal(torch.stack(predict(list, 4, ROWS[:8])), ROWS[:8])
+@pytest.mark.parametrize("step", [lambda x: [x, -x, x, -x], list])
+def test_a_list_that_may_be_of_heads_or_of_samples_is_refused_without_another_call(step):
+    calls = []
+    with pytest.raises(ConfigError, match="Have predict_step return heads as a tuple"):
+        predict(lambda x: calls.append(x) or step(x), 4, ROWS[:8])
+    assert len(calls) == 2
 
 
 def test_output_without_a_row_for_each_sample_is_in_dataset_order_or_refused():
@@ -142,27 +144,9 @@ def test_an_unlabelled_batch_loses_no_input():
     for trainer in (trained, supervised(Needy(4, 1)), Trainer(Needy(4, 1), config=QUIET)):
         for batch in ((ROWS, mask), (ROWS, mask, target)):
             assert torch.equal(trainer.predict([batch]), trainer.model(ROWS, mask))
-    unfitted = supervised(Masked(4, 1))
-    assert torch.equal(unfitted.predict([(ROWS, mask)]), unfitted.model(ROWS, mask))
-
-
-@pytest.mark.parametrize(
-    ("step", "places"),
-    [
-        (lambda model, x, y: (model(x) - y).mean(), [0]),
-        (lambda model, x, mask: model(x, mask=mask).mean(), [0, 1]),
-        (lambda model, x, y, mask: (model(x, mask) - y).mean(), [0, 2]),
-        (lambda model, x, y, index: (model(2 * x) - y).mean(), [0]),
-    ],
-)
-def test_optional_input_is_given_as_the_training_step_gives_it(step, places):
-    batch = [ROWS + n for n in range(step.__code__.co_argcount - 1)]
-    trainer = Trainer(Masked(4, 1), [batch], config=QUIET)
-    trainer.train_step = lambda batch: step(trainer.model, *batch)
-    assert torch.equal(trainer.predict([batch]), trainer.model(*(batch[n] for n in places)))
 
 
 @pytest.mark.parametrize("cls", [Trainer, SupervisedTrainer])
 def test_entry_that_may_be_a_target_or_an_input_is_refused(cls):
     with pytest.raises(ConfigError, match="model's 'mask'"):
-        cls(Masked(4, 1), config=QUIET).predict([(ROWS, ROWS)])
+        cls(Masked(4, 1), [(ROWS, ROWS)], config=QUIET).predict([(ROWS, ROWS)])

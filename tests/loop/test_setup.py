@@ -261,12 +261,12 @@ def test_opening_lines_say_what_was_decided(caplog):
         assert words in caplog.text
 
 
-def test_packed_batch_is_not_sliced_by_the_check():
+def test_packed_batch_is_collated_again_by_the_check():
     x, y = points(24).tensors
     sets = TensorDataset(x.view(8, 3, 4), y.view(8, 3, 1))
     packed = DataLoader(sets, 4, collate_fn=lambda sets: [*map(torch.cat, zip(*sets, strict=True))])
     by_sets = subclass(batch_weight=lambda self, batch: len(batch[0]) / 3)
-    assert check_trainer(lambda: make(by_sets, train=packed)).split_exact is None
+    assert check_trainer(lambda: make(by_sets, train=packed)).split_exact
 
 
 def test_compiled_submodule_and_teacher_train_resume_and_load_into_a_plain_model():

@@ -80,7 +80,7 @@ def test_control_plain_accumulation_is_another_update():
             model = self.model
             return info_nce(model, model.left(batch[0]), model.right(batch[1]), batch[2])
 
-    with pytest.raises(ConfigError, match="Use ContrastiveTrainer"):
+    with pytest.raises(ConfigError, match="use ContrastiveTrainer"):
         trained(4, Accumulating, accumulate=3)
     Accumulating.batch_weight = lambda self, batch: len(batch[0])
     assert distance(trained(4, Accumulating, accumulate=3)[0], plain(12)) > 1e-2

@@ -24,6 +24,8 @@ def fitted(model, loss, targets=Y, metrics=None, **options):
         nn.MSELoss(),
         lambda output, target: (output - target).square().mean(),
         lambda output, target: F.mse_loss(output.squeeze(1), target),
+        lambda output, target: (2 * target.double() - 2 * output).square().mean() / 4,
+        lambda output, target: F.mse_loss(output, target[:, None]),
     ],
 )
 def test_target_never_broadcasts(loss):

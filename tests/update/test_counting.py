@@ -1,4 +1,4 @@
-"""An update and a validation equal one big batch's on any split, or the split is refused."""
+"""An update and a validation equal one big batch's on any split."""
 
 import random
 
@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from tests.distributed.ranks import STRATEGIES, run_cases, strategy_options
 from tests.support import Regression, distance, loader, make, mlp, points
-from tests.update.losses import EXACT, by_hand, entropy, gaps, size, tagged, tagger, trainer_of
+from tests.update.losses import EXACT, by_hand, entropy, gaps, tagged, tagger, trainer_of
 from treadle import ConfigError, Mean, SupervisedTrainer
 
 DATA = tagged(12, 5, seed=1)
@@ -85,52 +85,6 @@ def test_cross_entropy_within_a_model_is_counted(is_compiled):
     assert fitted(4, model) == pytest.approx(fitted(12, WithLoss(*tagger())), abs=1e-9)
 
 
-def pairs(logits):
-    rows = logits.flatten(1)
-    return F.cross_entropy(rows @ rows.T, torch.arange(len(rows)))
-
-
-REFUSED = {
-    "a token mean": (lambda m, o, t: by_hand(o, t)[0], r"treadle\.Mean\(loss, count\)"),
-    "a masked mean": (lambda m, o, t: size(o[t >= 0]), r"treadle\.Mean"),
-    "a count in Python": (lambda m, o, t: entropy(o, t) * (int((t >= 0).sum()) / len(t)), "Mean"),
-    "a sum": (lambda m, o, t: o.square().sum(), r"treadle\.Sum\(loss\)"),
-    "a summing loss": (lambda m, o, t: entropy(o, t, reduction="sum"), r"treadle\.Sum"),
-    "a root": (lambda m, o, t: size(o).sqrt(), "root mean square"),
-    "InfoNCE": (lambda m, o, t: pairs(o), "ContrastiveTrainer"),
-    "two counts": (lambda m, o, t: entropy(o, t) + size(o), "different counts"),
-}
-
-
-@pytest.mark.parametrize("name", REFUSED)
-def test_loss_that_is_no_mean_is_refused_only_in_pieces_and_without_the_users_word(name):
-    loss, words = REFUSED[name]
-    with pytest.raises(ConfigError, match=words):
-        (trainer := trainer_of(loss, DATA, 4, accumulate=3)).fit()
-    assert distance(trainer.model, tagger()) == 0
-    assert trainer_of(loss, DATA, 12).fit().steps == 1
-    trainer.batch_weight = lambda batch: len(batch[0])
-    assert trainer.fit().steps == 1
-
-
-def refused_on_a_rank(name):
-    with pytest.raises(ConfigError, match=REFUSED[name][1]):
-        trainer_of(REFUSED[name][0], DATA, 6).fit()
-    return True
-
-
-@pytest.mark.slow
-def test_ranks_are_refused_together(tmp_path):
-    found = run_cases(2, {name: (refused_on_a_rank, name) for name in REFUSED}, tmp_path)
-    assert all(map(all, found.values()))
-
-
-def test_terms_whose_counts_part_only_later_are_refused_then():
-    data = DATA[0], torch.cat([DATA[1][:8].clamp(min=0), DATA[1][8:]])
-    with pytest.raises(ConfigError, match="different counts"):
-        trainer_of(REFUSED["two counts"][0], data, 2, accumulate=2, max_steps=3).fit()
-
-
 def test_other_values_are_means_over_samples_unless_they_bring_a_count():
     def loss(model, output, tags):
         first = (tags[:, 0] >= 0).double()
@@ -190,6 +144,26 @@ def test_backward_and_zero_grad_within_a_step_leave_the_update_alone(tmp_path):
     assert found == {"ddp": [0, 0], "allreduce": [0, 0]}
 
 
+def two_heads(strategy="auto"):
+    class Freeing(Regression):
+        def train_step(self, batch):
+            F.mse_loss(self.model[0](batch[0]), batch[1]).backward()
+            return F.mse_loss(self.model[1](batch[0]), batch[1])
+
+    trainer = make(Freeing, nn.ModuleList([mlp(), mlp()]), **strategy_options(strategy))
+    with pytest.raises(
+        ConfigError, match=r"only a backward within train_step gives self\.model\.0"
+    ):
+        trainer.fit()
+    return distance(trainer.model[1], mlp())
+
+
+def test_parameter_that_only_a_backward_within_the_step_reaches_is_refused(tmp_path):
+    assert two_heads() == 0
+    found = run_cases(2, {s: (two_heads, s) for s in ("ddp", "allreduce")}, tmp_path)
+    assert found == {"ddp": [0, 0], "allreduce": [0, 0]}
+
+
 def test_optimiser_with_per_sample_gradients_needs_whole_batches():
     private = type("Private", (torch.optim.SGD,), {"noise_multiplier": 1.0})
     with pytest.raises(ConfigError, match="each sample's gradient"):
@@ -213,15 +187,3 @@ def test_metric_function_is_of_the_whole_set_or_refused(monkeypatch):
     assert validated(F.l1_loss) == pytest.approx(F.l1_loss(mlp()(x), y).item())
     with pytest.raises(ConfigError, match="'score' is no mean"):
         validated(f1)
-
-
-def test_a_nan_in_the_first_step_is_no_sign_of_mixing():
-    class Classifier(Regression):
-        def train_step(self, batch):
-            return F.cross_entropy(self.model(batch[0]), batch[1])
-
-    x = torch.randn(8, 4)
-    x[1] = float("nan")
-    batches = [(part, torch.tensor([0, 1])) for part in x.split(2)]
-    result = make(Classifier, nn.Linear(4, 2), batches, accumulate=2, max_epochs=1).fit()
-    assert (result.steps, result.skipped_steps) == (2, 1)

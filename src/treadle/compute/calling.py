@@ -21,7 +21,7 @@ _DETERMINISM_ADVICE = (
     "deterministic: warn, which lets such an operation run."
 )
 _OOM_ADVICE = (
-    "Treadle: set micro_batch to run each batch in slices, on_oom: split to find that size "
+    "set micro_batch to run each batch in slices, on_oom: split to find that size "
     "automatically, or on_oom: skip to drop such steps."
 )
 
@@ -45,9 +45,13 @@ class Signature:
         self._defaults = [p.default for p in named]
         self.open_ended = any(p.kind is p.VAR_KEYWORD for p in found)
 
-    def may_be_none(self, place: int) -> bool:
-        """Whether the argument in that place is an optional input, such as a mask."""
-        return place < len(self.positional or ()) and self._defaults[place] is None
+    def refuse_optional(self, place: int) -> None:
+        """A batch's entry is no certain target, if the model could take it, as it could a mask."""
+        if place < len(self.positional or ()) and self._defaults[place] is None:
+            raise ConfigError(
+                f"predict cannot tell whether entry {place} of a batch is a target, or the model's "
+                f"'{self.names[place]}'. Use dict batches, or define predict_step(self, batch)."
+            )
 
     def call(self, function: Callable[..., Any], inputs: Mapping[str, Any]) -> Any:
         """By name where the names fit, and otherwise in order."""
@@ -138,10 +142,10 @@ def named_functions(given: Any, what: str) -> dict[str, Any]:
     return found
 
 
-def advise(error: BaseException, compiled: bool) -> None:
+def advise(error: BaseException, compiled: bool, for_memory: str = _OOM_ADVICE) -> None:
     """Add any known remedy to a step's exception, which keeps its identity, type and traceback."""
     if devices.is_out_of_memory(error):
-        advice = _OOM_ADVICE
+        advice = f"Treadle: {for_memory}"
     elif "CUBLAS_WORKSPACE_CONFIG" in str(error):
         advice = _CUBLAS_ADVICE
     elif "does not have a deterministic implementation" in str(error):

@@ -9,7 +9,7 @@ import torch
 
 from treadle.compute.strategy import Strategy
 from treadle.data import batches
-from treadle.data.pieces import Piece, Slicer, refuse_to_count, whole
+from treadle.data.pieces import Piece, Slicer, whole
 from treadle.data.source import Source, Window
 from treadle.distributed.reducers import Reducer
 from treadle.distributed.world import is_counted, start_sum
@@ -53,11 +53,8 @@ class Split(NamedTuple):
 
 
 def blank_tally(tokens: float) -> dict[str, float]:
-    """Besides the tokens: whether a loss brought its own count, or was a sum; and its terms."""
-    return {"tokens": tokens, "counted": 0.0, "summed": 0.0, **_NO_TERMS}
-
-
-_NO_TERMS = {"with_terms": 0.0, "ratio": 0.0, "ratio_squared": 0.0}
+    """Besides the tokens: whether a loss has brought its own count, or was a sum."""
+    return {"tokens": tokens, "counted": 0.0, "summed": 0.0}
 
 
 class Feeder:
@@ -95,6 +92,12 @@ class Feeder:
         #: Batches with their copies on the device, by id: of that window, and of the next.
         self._placed: dict[int, tuple[Any, Any]] = {}
         self._placed_ahead: dict[int, tuple[Any, Any]] = {}
+
+    def for_trial(self, strategy: Strategy, reducer: Reducer) -> "Feeder":
+        """One that takes each batch whole, and leaves this one as it is."""
+        feeder = Feeder(self._source, strategy, reducer, self.slicer, self._usual_weight, True)
+        feeder.micro_batch = None
+        return feeder
 
     def split(self, window: Window, loss_scale: float) -> Split:
         """The passes to make. Their scale may be by any weight, since the reducer corrects it.
@@ -139,10 +142,7 @@ class Feeder:
                 pieces if most is None else [x for one in pieces for x in slicer.slices(one, most)]
             )
         weighed, tokens = [], 0.0
-        is_whole = len(self._slices[most]) == self._world.size == 1
         for piece in self._slices[most]:
-            if not is_whole and slicer.is_uncounted(piece):
-                refuse_to_count(batches.describe(piece.batch))
             weight, is_guess = slicer.weigh(piece)
             if weight:  # A mean over nothing is NaN, so a slice without weight is never run.
                 weighed.append((piece, weight, is_guess))
@@ -151,6 +151,9 @@ class Feeder:
 
     def tokens(self, window: Window) -> float:
         return self._weigh(window)[1]
+
+    def count_passes(self, window: Window) -> int:
+        return len(self._weigh(window)[0])
 
     def largest_slice(self, window: Window) -> int:
         """In samples. 1 if none can be sliced further."""

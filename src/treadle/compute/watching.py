@@ -1,14 +1,15 @@
 """The terms of a loss that has no graph to read, as in validation and within compiled code."""
 
-from collections.abc import Callable
-from typing import Any
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from treadle.compute.counts import Term, number
+from treadle.system import backends
 
 _OPERATIONS: dict[Any, str] = {
     function: kind
@@ -17,12 +18,34 @@ _OPERATIONS: dict[Any, str] = {
         "sub": "sub sub_ __sub__ __isub__",
         "mul": "mul mul_ __mul__ __rmul__ __imul__",
         "div": "div div_ __truediv__ __itruediv__",
+        "neg": "neg __neg__",
         "same": "float double to clone detach mean sum squeeze unsqueeze view reshape",
     }.items()
     for name in names.split()
     for function in (getattr(Tensor, name), getattr(torch, name, None))
     if callable(function)
 }
+
+
+class Term(NamedTuple):
+    """A scalar within a loss, with the numbers that multiply and divide it on its way there."""
+
+    value: Any
+    #: Its labels, if it is the mean of a cross-entropy.
+    count: Any = None
+    multipliers: tuple[Any, ...] = ()
+    divisors: tuple[Any, ...] = ()
+
+    @property
+    def factor(self) -> Any:
+        return math.prod(map(number, self.multipliers)) / math.prod(map(number, self.divisors))
+
+
+def number(value: Any) -> Any:
+    """A float, unless reading it would wait for a device."""
+    if isinstance(value, Tensor) and not value.is_cpu:  # As exact as Python's arithmetic.
+        return value.detach().reshape(()).to(backends.widest_float(value.device))
+    return float(value.item() if isinstance(value, Tensor) else value)
 
 
 class Watch(TorchFunctionMode):
@@ -33,18 +56,19 @@ class Watch(TorchFunctionMode):
         self.results: list[tuple[Tensor, list[Term]]] = []
 
     def terms_of(self, value: Any) -> list[Term]:
-        """Each one's source is its value. Empty if no cross-entropy is among them."""
+        """Empty if no cross-entropy is among them."""
         for result, terms in self.results[::-1]:
             if result is value:
                 return terms
         return []
 
-    def count_at(self, node: Any, place: int) -> Any:
-        """Of the output of a compiled graph, if that is one cross-entropy."""
-        for result, terms in self.results[::-1]:
-            if result.grad_fn is node and result.output_nr == place and len(terms) == 1:
-                return number(terms[0].count)
-        return None
+    def first_count(self, value: Any) -> Any:
+        """The labels of the first cross-entropy within a value, if it has one."""
+        return next((term.count for term in self.terms_of(value) if term.count is not None), None)
+
+    def count_at(self, node: Any) -> Any:
+        """The same, for the value that a node of the graph has made."""
+        return next((self.first_count(x) for x, _ in self.results[::-1] if x.grad_fn is node), None)
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, arguments: Any = (), options: Any = None
@@ -68,19 +92,22 @@ class Watch(TorchFunctionMode):
         left, right = self.terms_of(first), self.terms_of(second)
         if kind == "same" or not (left or right):
             return left
+        if kind == "neg":
+            return _times(left, -1.0)
         if kind in ("add", "sub"):
-            sign = (-1.0,) if kind == "sub" else ()
-            rest = [
-                one._replace(multipliers=one.multipliers + sign) for one in right or _own(second)
-            ]
-            return [one._replace(is_added=True) for one in (left or _own(first)) + rest]
+            rest = right or _own(second)
+            return (left or _own(first)) + (rest if kind == "add" else _times(rest, -1.0))
         if (left and right) or (right and kind == "div"):
             return []
         other = second if left else first
         other = other.detach().clone() if isinstance(other, Tensor) else other
         if kind == "mul":
-            return [one._replace(multipliers=(*one.multipliers, other)) for one in left or right]
+            return _times(left or right, other)
         return [one._replace(divisors=(*one.divisors, other)) for one in left]
+
+
+def _times(terms: list[Term], factor: Any) -> list[Term]:
+    return [term._replace(multipliers=(*term.multipliers, factor)) for term in terms]
 
 
 def _own(value: Any) -> list[Term]:
@@ -94,12 +121,35 @@ def _count(target: Tensor, options: dict[str, Any]) -> Any:
     is_mean = options.get("reduction", "mean") == "mean" and options.get("reduce") is not False
     if not is_mean or options.get("size_average") is False or target.is_floating_point():
         return None
+    return count_labels(target, options)
+
+
+def count_labels(target: Tensor, options: Mapping[str, Any]) -> Tensor:
+    """What a cross-entropy with these options divides by."""
     kept, weights = target != options.get("ignore_index", -100), options.get("weight")
-    return kept.sum() if weights is None else (weights[target * kept] * kept).sum()
+    if weights is not None:  # The loss itself is the one to complain of an unknown class.
+        kept = kept * weights.to(target.device)[target.long().clamp(0, len(weights) - 1)]
+    count: Tensor = kept.sum()
+    return count
 
 
-def plain(term: Term) -> Term:
-    """With floats in place of those numbers that can be read without waiting."""
-    multipliers, divisors = (tuple(map(number, x)) for x in (term.multipliers, term.divisors))
+def counts_of(terms: list[Term], samples: float) -> list[Any]:
+    """What each term of a validation's value is a mean over. None stands for the samples."""
+    divisors = [[number(x) for x in term.divisors[-1:]] for term in terms]
+    if len(terms) == samples and all(
+        [type(x) is float and x == samples for x in own] == [True] for own in divisors
+    ):
+        return [None] * len(terms)  # The cross-entropy is called once for each sample.
+    return [_unless_undone(term, samples) for term in terms]
+
+
+def _unless_undone(term: Term, samples: float) -> Any:
+    """As by `loss * labels / samples`. It takes no wait for the device."""
     count = None if term.count is None else number(term.count)
-    return Term(term.source, count, multipliers, divisors, term.is_added)
+    if count is None or not (term.divisors or samples == 1):
+        return count
+    for multiplier in map(number, term.multipliers):
+        if type(multiplier) is type(count):
+            is_undone = (multiplier == count) & (abs(term.factor * samples - count) < 1e-3)
+            return count + is_undone * (samples - count)
+    return count

@@ -13,6 +13,8 @@ class EarlierJobs(NamedTuple):
     modes: Mapping[str, str] = {}
     #: The steps in one pass over the training data.
     pass_steps: int | None = None
+    #: Whether the last job was set to split its steps.
+    has_split: bool = False
 
     @staticmethod
     def of(checkpoint: Mapping[str, Any]) -> "EarlierJobs":
@@ -23,4 +25,14 @@ class EarlierJobs(NamedTuple):
             for saved in (optimizer, *optimizer["more_schedulers"])
         ]
         modes = checkpoint.get("monitor", {}).get("modes", {})
-        return EarlierJobs(schedulers, modes, checkpoint.get("data", {}).get("steps_per_pass"))
+        pass_steps = checkpoint.get("data", {}).get("steps_per_pass")
+        config, ranks = (
+            checkpoint.get("config", {}),
+            checkpoint.get("facts", {}).get("world_size", 1),
+        )
+        has_split = (
+            config.get("micro_batch")
+            or config.get("global_batch")
+            or config.get("accumulate", 1) * ranks > 1
+        )
+        return EarlierJobs(schedulers, modes, pass_steps, bool(has_split))

@@ -85,6 +85,7 @@ class SetConfig:
     mode: Literal["min", "max"] | None = None
     top_k: Keep | None = None
     max_batches: Count | None = option(live=True)
+    micro_batch: Count | None = None
     at_start: bool = False
 
 
@@ -153,6 +154,7 @@ class TrainConfig:
     global_batch: Count | None = None
     drop_last_step: bool = False
     micro_batch: Count | None = option(local=True)
+    check_split: bool = True
     read_ahead: bool | None = option(defines_run=False)
     grad_clip: Positive | None = option(live=True)
     # These two may hold classes and functions, which cannot be sent to another rank.

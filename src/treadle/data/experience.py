@@ -98,7 +98,7 @@ class Experience:
         tally: Counter[str] = Counter()
         for _, counts in everyones:
             tally.update(counts)
-        chunks = _joined([chunk for _, chunk in found if _size(chunk)])
+        chunks = batches.joined([chunk for _, chunk in found if _size(chunk)])
         self._stream.prefetch()  # As an update does, so that it knows where its pass ends.
         self._ends_pass = self._stream.commit(window, dict(tally))
         self._chunks, self._sizes = chunks, list(map(_size, chunks))
@@ -161,21 +161,3 @@ def _take(chunk: Any, rows: Any) -> Any:
         return leaf.index_select(0, torch.from_numpy(rows)) if has_rows else leaf
 
     return trees.map_leaves(take, chunk, batches.is_column)
-
-
-def _joined(chunks: list[Any]) -> list[Any]:
-    """As one, if they are tensors that differ only in their rows. Fewer passes then do."""
-
-    def form(leaf: Any) -> Any:
-        return (leaf.shape[1:], leaf.dtype) if isinstance(leaf, Tensor) and leaf.ndim else object()
-
-    forms = [trees.map_leaves(form, chunk) for chunk in chunks]
-    if len(chunks) < 2 or any(other != forms[0] for other in forms):
-        return chunks
-    return [_concatenated(chunks)]
-
-
-def _concatenated(nodes: list[Any]) -> Any:
-    if (children := trees.children_of(nodes[0])) is None:
-        return torch.cat(nodes)
-    return trees.rebuild(nodes[0], {k: _concatenated([one[k] for one in nodes]) for k in children})

@@ -64,18 +64,18 @@ class IndexedReader(Reader):
         self.stateful = self._holder is not None
         self._fetcher = Fetcher(loader, reseeds=not self.stateful)
         self._requests = _Requests()
-        self._pool = self._make_pool(loader) if loader.num_workers else None
+        self._pool = self._make_pool(self._fetcher, self._requests) if loader.num_workers else None
 
-    def _make_pool(self, loader: DataLoader[Any]) -> DataLoader[Any]:
+    def _make_pool(self, fetcher: "Fetcher", requests: Any, **options: Any) -> DataLoader[Any]:
         kept = ("num_workers", "pin_memory", "timeout", "worker_init_fn", "prefetch_factor")
         kept += ("multiprocessing_context", "persistent_workers")  # type: ignore[assignment]
         return DataLoader(
-            self._fetcher,
+            fetcher,
             batch_size=None,
-            sampler=self._requests,
+            sampler=requests,
             collate_fn=_unchanged,
             generator=torch.Generator().manual_seed(seeding.derive(self._seed, self._world.rank)),
-            **{name: getattr(loader, name) for name in kept},
+            **{name: getattr(self.loader, name) for name in kept} | options,
         )
 
     def batches(self, number: int, position: int = 0, saved: Any = None) -> Iterator[Loaded]:
@@ -89,13 +89,29 @@ class IndexedReader(Reader):
             pairs = self._from_workers(requests)
         rank, size = self._world.rank, self._world.size
         for request, batch in pairs:
-            indices = request.indices
-            is_listed = self._may_list and isinstance(indices[0], list | np.ndarray)
-            samples = len(indices[0] if is_listed else indices) if self.order.collated else None
-            if batch is None or (samples and self._has_own_collate and not is_listed):
-                samples = batches.survivors(batch, samples or 0)
             number = request.turn if self.shared else request.turn * size + rank
-            yield Loaded(batch, len(indices), samples, number, indices, self._has_own_collate)
+            yield self.describe(batch, request.indices, number)
+
+    def describe(self, batch: Any, indices: list[Any], number: int) -> Loaded:
+        """A batch that was made of these indices, with its samples."""
+        is_listed = self._may_list and isinstance(indices[0], list | np.ndarray)
+        samples = len(indices[0] if is_listed else indices) if self.order.collated else None
+        if batch is None or (samples and self._has_own_collate and not is_listed):
+            samples = batches.survivors(batch, samples or 0)
+        is_default = self.order.collated and not self._has_own_collate
+        return Loaded(batch, len(indices), samples, number, indices, is_default)
+
+    def load_samples(self, groups: list[list[Any]]) -> list[list[Any]]:
+        """Those of each group of indices, before their collation. It moves no position."""
+        if self.stateful or not self.order.collated or isinstance(groups[0][0], list | np.ndarray):
+            raise ValueError("the loader's samples cannot be loaded out of turn")
+        fetcher = Fetcher(self.loader, reseeds=True, collate=list)
+        requests = [Request(own, self._seed, self._fetcher.pass_number or 0, 0) for own in groups]
+        if self._pool is None:
+            return [fetcher[request] for request in requests]
+        # A dataset may open files that must not be shared with the workers of later epochs.
+        pool = self._make_pool(fetcher, requests, num_workers=1, persistent_workers=False)
+        return list(start_workers(pool, dataset=self.loader.dataset))
 
     def _from_workers(self, requests: Iterator[Request]) -> Iterator[tuple[Request, Any]]:
         assert self._pool is not None
@@ -212,20 +228,20 @@ def _unchanged(batch: Any) -> Any:
 class Fetcher(Dataset[Any]):
     """A dataset whose items are whole batches. It pickles, for spawned workers."""
 
-    def __init__(self, loader: DataLoader[Any], reseeds: bool) -> None:
+    def __init__(self, loader: DataLoader[Any], reseeds: bool, collate: Any = None) -> None:
         """With `reseeds`, the generators that the dataset keeps are seeded for each batch."""
         self.dataset: Any = loader.dataset
         self._reseeds, self._pid = reseeds, 0
         self._generators: list[Any] = []
-        self._collate = loader.collate_fn
+        self._collate = collate or loader.collate_fn
         self._collated = loader.batch_sampler is not None
         self._fetches_many = _fetches_many(type(self.dataset))
-        self._pass_number: int | None = None
+        self.pass_number: int | None = None
         self._listeners: list[Any] = []
         self._gather: tuple[Columns, Rows | None] | None = None
 
     def begin_pass(self, number: int) -> None:
-        self._pass_number = number
+        self.pass_number = number
         self._listeners = epoch_listeners(self.dataset)
         for dataset in self._listeners:
             dataset.set_epoch(number)
@@ -237,7 +253,7 @@ class Fetcher(Dataset[Any]):
     def __getitem__(self, request: Request) -> Any:
         indices, seed, number, _ = request
         heard = [_announced.get(id(dataset)) == number for dataset in self._listeners]
-        if number != self._pass_number or not all(heard):
+        if number != self.pass_number or not all(heard):
             self.begin_pass(number)
         if self._gather is not None:
             tensors, lookup = self._gather

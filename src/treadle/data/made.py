@@ -70,7 +70,8 @@ class JointReader(Reader):
                     batches.sample_count(first.batch) if first.samples is None else first.samples
                 )
                 batch = {key: loaded.batch for key, loaded in parts.items()}
-                yield Loaded(batch, 1, samples, index * size + rank, first.indices)
+                is_default = all(loaded.has_default_collate for loaded in parts.values())
+                yield Loaded(batch, 1, samples, index * size + rank, first.indices, is_default)
         finally:
             self.close()
 
@@ -115,6 +116,9 @@ class JointReader(Reader):
 
     def batch_count(self) -> int | None:
         return self._first.batch_count() if len(self._leaders) == 1 else None
+
+    def dealt_count(self) -> int | None:
+        return self._first.dealt_count() if len(self._leaders) == 1 else None
 
     @property
     def can_repeat(self) -> bool:

@@ -25,7 +25,7 @@ from treadle.system.snapshot import Snapshot
 
 #: Torch's own, which give all of a dataset's indices or draw from them alike on every rank.
 _WHOLE = (SequentialSampler, RandomSampler, WeightedRandomSampler)
-_COMPARED = 256
+_COMPARED, _PEEKED = 256, 4096
 
 
 def nested_samplers(sampler: Any) -> list[Any]:
@@ -103,14 +103,24 @@ class Order:
         """From a copy, for the ranks to compare. None if it draws from the whole dataset."""
         if type(nested_samplers(self.sampler)[-1]) in _WHOLE and self.batch_size:
             return None
-        order = copy.copy(self)
-        with contextlib.suppress(Exception), Snapshot().generators(torch.device("cpu")):
-            order.sampler = copy.deepcopy(self.sampler, {id(self._dataset): self._dataset})
-            return [
-                repr(np.asarray(x).tolist()) for x in itertools.islice(order._draw(0), _COMPARED)
-            ]
+        with contextlib.suppress(Exception):
+            return [repr(np.asarray(x).tolist()) for x in self._peek(_COMPARED)]
         # It cannot be copied, or needs what a hook has yet to set up.
         return [getattr(part, "rank", None) for part in nested_samplers(self.sampler)]
+
+    def some_indices(self) -> Sequence[Any]:
+        """Indices that a pass draws, from as much of it as is quick to see."""
+        if type(self.sampler) in (SequentialSampler, RandomSampler):
+            return range(len(self.sampler.data_source))
+        drawn = self._peek(_PEEKED)
+        return drawn if self.batch_size else list(itertools.chain.from_iterable(drawn))
+
+    def _peek(self, count: int) -> list[Any]:
+        """What a copy of the sampler draws first, which leaves the sampler itself as it is."""
+        order = copy.copy(self)
+        with Snapshot().generators(torch.device("cpu")):
+            order.sampler = copy.deepcopy(self.sampler, {id(self._dataset): self._dataset})
+            return list(itertools.islice(order._draw(0), count))
 
     def batch_count(self) -> int | None:
         count = length_of(self.sampler)

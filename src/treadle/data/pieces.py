@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, NoReturn
 
-from treadle.data import batches
+from treadle.data import batches, slicing
 from treadle.data.readers import Loaded
+from treadle.data.slicing import Layout
 from treadle.errors import ConfigError
 
 
@@ -19,18 +21,19 @@ class Piece(NamedTuple):
 
 
 #: The one that a trainer's method is being asked about, since that gets only its batch.
-_asked: ContextVar[Piece | None] = ContextVar("piece", default=None)
+_asked: ContextVar[tuple[Piece, Layout] | None] = ContextVar("piece", default=None)
 
 
-def samples_in(batch: Any) -> int | None:
-    piece = _asked.get()
-    return piece.samples if piece and piece.batch is batch else batches.sample_count(batch)
+def known_of(batch: Any) -> tuple[int | None, Layout | None]:
+    """A batch's samples and the layout of its lists, as far as its loader has told them."""
+    piece, layout = _asked.get() or (None, {})
+    if piece is None or piece.batch is not batch:
+        return batches.sample_count(batch), {}
+    return piece.samples, None if piece.loaded.has_default_collate else layout
 
 
 def split(batch: Any, size: int) -> list[Any]:
-    piece = _asked.get()
-    is_own = bool(piece and piece.batch is batch and piece.loaded.has_own_collate)
-    return batches.split(batch, size, samples_in(batch), is_own)
+    return slicing.split(batch, size, *known_of(batch))
 
 
 def whole(loaded: Loaded, turn: int = 0) -> Piece:
@@ -38,21 +41,28 @@ def whole(loaded: Loaded, turn: int = 0) -> Piece:
     return Piece(loaded.batch, samples, loaded, (turn, 0))
 
 
-class Slicer(NamedTuple):
+@dataclass(frozen=True)
+class Slicer:
     #: None for the default, which gives the samples.
     batch_weight: Callable[[Any], Any] | None
     split_batch: Callable[[Any, int], Any]
     #: Whether `batch_weight` is the user's own, and so weighs whatever a step logs.
     is_users: bool
+    #: Whether `split_batch` is Treadle's own. The user's is taken to fill each slice but the last.
+    cuts_evenly: bool = True
+    layout: Layout = field(default_factory=dict)
 
     def slices(self, piece: Piece, size: int | None) -> list[Piece]:
         """None at all for a batch that the loader has given as None."""
         samples = piece.samples
         if size is None or (samples is not None and samples <= size):
             return [] if piece.loaded.samples == 0 else [piece]
-        found = list(_ask(piece, self.split_batch, size))
-        sizes = [min(size, samples - start) for start in range(0, samples, size)] if samples else []
-        counts = sizes if len(sizes) == len(found) else map(batches.sample_count, found)
+        found = list(self._ask(piece, self.split_batch, size))
+        counts = list(map(batches.sample_count, found))
+        if samples and self.cuts_evenly:
+            counts = [rows.stop - rows.start for rows in slicing.even_slices(samples, size)]
+        elif samples and sum(filter(None, counts)) != samples and len(found) == -(-samples // size):
+            counts = [min(size, samples - start) for start in range(0, samples, size)]
         return [
             Piece(one, count, piece.loaded, (piece.place[0], index))
             for index, (one, count) in enumerate(zip(found, counts, strict=True))
@@ -64,27 +74,25 @@ class Slicer(NamedTuple):
         except ConfigError:
             return False
 
-    def is_uncounted(self, piece: Piece) -> bool:
-        """It then weighs 1, which does until it has to be weighed against another."""
-        return piece.samples is None and self.batch_weight is None
-
     def weigh(self, piece: Piece) -> tuple[batches.Weight, bool]:
-        """Its weight, and whether that is only a guess."""
+        """Its weight, and whether that gives way to a count that is found in the loss.
+
+        A batch that does not tell its samples weighs 1, until it has to be weighed against another.
+        """
         if self.batch_weight is None:
             return 1.0 if piece.samples is None else float(piece.samples), True
-        given = _ask(piece, self.batch_weight)
+        given = self._ask(piece, self.batch_weight)
         return batches.checked_weight(given), type(given) is batches.Guess
 
+    def _ask(self, piece: Piece, method: Callable[..., Any], *arguments: Any) -> Any:
+        token = _asked.set((piece, self.layout))
+        try:
+            return method(piece.batch, *arguments)
+        finally:
+            _asked.reset(token)
 
-def _ask(piece: Piece, method: Callable[..., Any], *arguments: Any) -> Any:
-    token = _asked.set(piece)
-    try:
-        return method(piece.batch, *arguments)
-    finally:
-        _asked.reset(token)
 
-
-def refuse_to_count(described: str) -> int:
+def refuse_to_count(described: str) -> NoReturn:
     raise ConfigError(
         f"cannot tell how many samples are in {described}. Define "
         "batch_weight(self, batch) to return what the loss is a mean over."

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from treadle.data import batches, digests
+from treadle.data import batches, digests, slicing
 from treadle.data.order import PassStarter, epoch_listeners, length_of, nested_samplers
 from treadle.distributed.world import World, before_fork, block_of
 from treadle.errors import ConfigError
@@ -36,8 +36,8 @@ class Loaded(NamedTuple):
     #: Its place among the batches of all ranks, counted from where the pass was entered.
     number: int
     indices: list[Any] | None
-    #: Whether the user's `collate_fn` made it, so that a list in it may be of samples.
-    has_own_collate: bool = False
+    #: Whether torch's default collation made it, so that its lists hold fields and not samples.
+    has_default_collate: bool = False
 
 
 class Reader:
@@ -140,18 +140,19 @@ class Reader:
         else:
             source = self._read(number, read, saved)
         start = (stride - 1 if position else rank) if self.is_dealt else 0
-        has_own_collate = getattr(self.loader, "collate_fn", default_collate) is not default_collate
-        has_own_collate &= bool(self.batch_size)
+        collate = getattr(self.loader, "collate_fn", None) if self.batch_size else None
+        is_default = collate is default_collate
         try:
             for index, batch in enumerate(itertools.islice(source, start, None, stride)):
                 if self.cut and not index:
-                    batch = batches.split(
-                        batch, self.batch_size or 1, None, has_own_collate, self.cut
-                    )[0]
+                    count, rows = batches.sample_count(batch), slice(self.cut, None)
+                    rest = slicing.take(batch, rows, count, None if is_default else {})
+                    batch = rest if self.cut < (count or 0) else None
                 samples = 0 if batch is None else None
-                if has_own_collate and self.batch_size in (batches.possible_counts(batch) or ()):
+                is_own = collate and not is_default
+                if is_own and self.batch_size in (batches.possible_counts(batch) or ()):
                     samples = self.batch_size
-                yield Loaded(batch, 1, samples, index * size + rank, None, has_own_collate)
+                yield Loaded(batch, 1, samples, index * size + rank, None, is_default)
         finally:
             # Persistent workers too: their random state would carry over, and cannot be saved.
             self.close()
@@ -257,7 +258,7 @@ class Reader:
 
     def dealt_count(self) -> int | None:
         """Batches in a pass over all ranks, if they are dealt from one order."""
-        return None
+        return length_of(self.loader) if self.is_dealt else None
 
     @property
     def can_repeat(self) -> bool:

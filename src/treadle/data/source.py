@@ -1,5 +1,6 @@
 """What the loop asks of its training data."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from treadle.config.length import RunLength
@@ -12,7 +13,7 @@ class Window(NamedTuple):
 
     loaded: list[Loaded]
     #: Their places among the step's batches of all ranks.
-    turns: range
+    turns: Sequence[int]
     #: Its "samples", and whatever else the source wants summed over the ranks.
     counts: Tally
     #: When its loading began and ended, by `time.perf_counter`.

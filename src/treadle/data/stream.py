@@ -106,6 +106,28 @@ class DataStream:
         """This rank's batches in a full window."""
         return self._config.accumulate if self._own_share is None else self._own_share
 
+    def may_be_uneven(self, total_steps: int | None) -> bool:
+        """Whether some step may give one rank fewer micro-batches than another."""
+        config, reader, size = self._config, self.reader, self.reader.batch_size
+        turns, dealt, count = (
+            reader.turns(config.accumulate),
+            reader.dealt_count(),
+            reader.batch_count(),
+        )
+        is_cut_short = total_steps and count and total_steps * len(turns) < count - len(turns)
+        last: Any = None
+        if not (self._drops_last or reader.is_endless or is_cut_short):
+            # A pass that was begun on other ranks may end in another way than those after it.
+            used = self._position // size if size and reader.shared else 0
+            per_step = reader.batches_per_step or len(turns) * self._world.size
+            rests = [(dealt - start) % per_step for start in (0, used)] if dealt else None
+            last = tuple(sum(turn < rest for turn in turns) for rest in rests) if rests else count
+            is_ragged = config.micro_batch and not (
+                size and (reader.sample_count() or 1) % size == 0
+            )
+            last = self._world.rank if is_ragged or last is None else last
+        return len({*self._world.gather((len(turns), last))}) > 1
+
     def _is_short(self) -> bool:
         """Whether `drop_last_step` drops the window that is waiting."""
         assert self._pass is not None

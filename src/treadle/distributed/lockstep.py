@@ -15,28 +15,28 @@ _NAMES += (
 )
 
 
-class AloneError(Exception):
-    """Raised in place of a collective that some rank will not join."""
+class CollectiveError(Exception):
+    """Raised in place of a collective that some rank may not join."""
 
 
-def watching_collectives(note: Callable[[], None], is_alone: bool) -> Snapshot:
-    """Until the snapshot is restored. All of torch's functions go through a group's methods."""
-    group, thread = dist.ProcessGroup, threading.current_thread()
-    names = [name for name in _NAMES.split() if name in vars(group)]
-    undo = Snapshot()
+def _refuse() -> None:
+    raise CollectiveError("it talks to other ranks")
 
-    def watched(method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+
+def watching_collectives(before: Callable[[], None] = _refuse) -> Snapshot:
+    """Until the snapshot is restored, call `before` ahead of each collective of this thread.
+
+    All of torch's functions go through a group's methods.
+    """
+    undo, thread = Snapshot(), threading.current_thread()
+
+    def watched(group: Any, method: Any, *arguments: Any, **options: Any) -> Any:
         if threading.current_thread() is thread:
-            note()
-            if is_alone:
-                raise AloneError
-        return method(*arguments, **options)
+            before()
+        return method(group, *arguments, **options)
 
-    for name in names:
+    group = dist.ProcessGroup if dist.is_available() else object
+    for name in vars(group).keys() & _NAMES.split():
         undo.on_restore(setattr, group, name, vars(group)[name])
-        setattr(group, name, functools.partialmethod(_call, watched, getattr(group, name)))
+        setattr(group, name, functools.partialmethod(watched, getattr(group, name)))
     return undo
-
-
-def _call(group: Any, watched: Callable[..., Any], method: Any, *rest: Any, **options: Any) -> Any:
-    return watched(method, group, *rest, **options)

@@ -49,6 +49,7 @@ from treadle.update.compose import compose
 from treadle.update.guard import Guard
 from treadle.update.pieces import PhaseContext
 from treadle.update.runner import PhaseRunner
+from treadle.update.split_check import Job
 
 
 @contextlib.contextmanager
@@ -135,7 +136,11 @@ def _leave_if_signalled(run: Run, kind: type[BaseException] | None, *_: object) 
 
 
 def build_run(
-    session: Session, strategy: Strategy, valid_sets: dict[str, Reader], stack: ExitStack
+    session: Session,
+    strategy: Strategy,
+    valid_sets: dict[str, Reader],
+    stack: ExitStack,
+    always_measures: bool = False,
 ) -> Run:
     task, link = session.task, session.task._treadle
     config, state, world, modules = task.config, task.state, task.world, strategy.modules
@@ -188,6 +193,16 @@ def build_run(
     stack.callback(feeder.free_device)
 
     runners = []
+    job = Job(
+        owner=task,
+        requests=control.requests,
+        data=data if source is data else None,
+        is_at_start=lambda: (
+            control.steps_taken == control.steps_without_loss and not earlier.has_split
+        ),
+        is_declared=slicer.is_users or any(one.makes_means for one in plugins_of(task)),
+        always_measures=always_measures,
+    )
     hook = functools.partial(hooks.call, "before_update") if "before_update" in hooks else None
     for index, (phase, adapter) in enumerate(zip(phases, adapters, strict=True)):
         context = PhaseContext(
@@ -207,7 +222,7 @@ def build_run(
             may_log=functools.partial(control.may_log, length),
         )
         context.guard.minds_share = not link.has_old_defaults
-        runners.append(PhaseRunner(context, compose(context, task, hook), state))
+        runners.append(PhaseRunner(context, *compose(context, job, hook), state))
 
     upkeep = Upkeep(task, strategy, hooks, runners, schedules, length, ema)
     upkeep.on_weights_loaded()

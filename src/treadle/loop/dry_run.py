@@ -38,6 +38,9 @@ class DryRun:
     #: Of all steps at the pace of the second, without validation. None if the length is unknown.
     projected_seconds: float | None
     peak_memory_mb: float
+    #: Whether a split leaves the gradient alone, or None if that is not known; and that in words.
+    split_exact: bool | None
+    split_detail: str
 
     def __str__(self) -> str:
         rows = [("Layer", "Class", "Output", "Parameters")]
@@ -49,6 +52,7 @@ class DryRun:
         seconds = self.projected_seconds
         time = "unknown" if seconds is None else datetime.timedelta(seconds=math.ceil(seconds))
         lines.append(f"No gradient: {listing(self.no_gradient) if self.no_gradient else 'none'}")
+        lines.append(f"Splitting the batch: {self.split_detail}")
         lines.append(
             f"Projected time of the steps: {time}. Peak memory: {self.peak_memory_mb:,.0f} MB"
         )
@@ -85,7 +89,8 @@ class _Watcher:
         pace = self._times[-1] - self._times[-2] if len(self._times) > 1 else None
         memory = devices.memory_metrics(device).get("device_memory_mb")
         seconds = pace and total and pace * total
-        return DryRun(layers, idle, metrics, seconds, memory or devices.peak_process_memory_mb())
+        memory = memory or devices.peak_process_memory_mb()
+        return DryRun(layers, idle, metrics, seconds, memory, *trials.split_verdict(run))
 
 
 def dry_run(session: Session) -> DryRun:
@@ -93,7 +98,9 @@ def dry_run(session: Session) -> DryRun:
     with contextlib.ExitStack() as stack:
         stack.enter_context(Snapshot().attributes([(task, "callbacks")]))
         task.callbacks = [*task.callbacks, watcher]
-        run = watcher._run = stack.enter_context(trials.building(session, validates=True))
+        run = watcher._run = stack.enter_context(
+            trials.building(session, validates=True, measures=True)
+        )
         run.evaluator.most_batches = _BATCHES
         scratch = task.world.broadcast(stack.enter_context(tempfile.TemporaryDirectory()))
         config = dataclasses.replace(task.config, run_dir=scratch, resume=True)

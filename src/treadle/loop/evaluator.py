@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import logging
 import math
 import time
 from collections import Counter
@@ -16,9 +17,10 @@ import torch
 from treadle.compute.calling import advise
 from treadle.compute.strategy import Step, Strategy
 from treadle.data import batches, pieces
+from treadle.data.opening import named_sets
 from treadle.data.pieces import Piece
 from treadle.data.readers import Loaded, Reader
-from treadle.distributed.lockstep import AloneError, watching_collectives
+from treadle.distributed.lockstep import CollectiveError, watching_collectives
 from treadle.distributed.watchdog import waits_are_for
 from treadle.distributed.world import raise_together
 from treadle.errors import ConfigError, annotate, left_state_whole
@@ -35,6 +37,7 @@ from treadle.system.snapshot import Snapshot
 from treadle.task import Task
 from treadle.values import Illustrated
 
+log = logging.getLogger(__name__)
 Visit = Callable[[Piece], None]
 # A batch is seeded by its number. These stand for what all ranks do alike.
 _START, _WHOLE_SET, _END = -1, -2, -3
@@ -65,8 +68,8 @@ class Evaluator:
         self._state, self.metrics = self.task.state, self.task._treadle.metrics
         self._draws = self.in_run and overrides(self.task, "log_pictures")
         self._seeds = seeding.derive(self.seed, "evaluation")
-        # Apart from training's, or validating more often could change the weights.
-        self._micro_batch = self._config.micro_batch
+        #: By set: the size of slices that `on_oom` has come down to.
+        self._smaller: dict[str | None, int] = {}
         self._slicer = slicer_of(self.task)
         if not all(plugin.weighs_loader_batches for plugin in plugins_of(self.task)):
             self._slicer = pieces.Slicer(None, pieces.split, False)
@@ -109,15 +112,11 @@ class Evaluator:
 
         def visit(piece: Piece) -> None:
             predictions.fetch()  # Only now, so that the loading was done while the device worked.
-            predictions.add(piece, self._run(step, piece.batch), functools.partial(for_one, piece))
-
-        def for_one(piece: Piece) -> Any:
-            can_ask = not self.strategy.sharded and self._slicer.can_slice(piece)
-            return self._run(step, self._slicer.slices(piece, 1)[0].batch) if can_ask else None
+            predictions.add(piece, self._run(step, piece.batch))
 
         with self._evaluating(seeding.derive(seed, "prediction", name or "")):
             self._state.valid_set = name
-            self._visit_all(reader, visit, None, None, whole=False)
+            self._visit_all(reader, visit, None, None, self._micro_batch_of(name))
         return predictions.join()
 
     def draw_training(self, window: Sequence[Loaded]) -> None:
@@ -151,6 +150,11 @@ class Evaluator:
                 if left_state_whole(error) is None:
                     annotate(error, f"in evaluation, at step {self._state.step}", True)
                 raise
+
+    def _micro_batch_of(self, name: str | None) -> int | None:
+        """Training's `micro_batch` has no say, since slices would change a score such as a rank."""
+        own = self._config.validation.get(name or "")
+        return self._smaller.get(name) or (own.micro_batch if own else None)
 
     def _reseed(self, number: int) -> None:
         seeding.seed_all(seeding.nth(self._seeds, number), self.strategy.device)
@@ -192,7 +196,9 @@ class Evaluator:
 
         whole = any(plugin.whole_batches for plugin in plugins_of(self.task))
         with joining.recording(objects, self._world) as updates:
-            self._visit_all(reader, visit, limit, signals, whole)
+            self._visit_all(
+                reader, visit, limit, signals, None if whole else self._micro_batch_of(name)
+            )
         progress.describe(self._state.epoch)
         found = scores.compute(self._world)
         for metric in unnamed:
@@ -243,13 +249,17 @@ class Evaluator:
     # One pass over a loader
 
     def _visit_all(
-        self, reader: Reader, visit: Visit, limit: int | None, signals: Signals | None, whole: bool
+        self,
+        reader: Reader,
+        visit: Visit,
+        limit: int | None,
+        signals: Signals | None,
+        size: int | None,
     ) -> None:
         """The ranks meet about once a second, so that all see a signal or one rank's exception.
 
         With a sharded model they meet for each batch, since all must lend their shards to it.
         """
-        size = None if whole else self._micro_batch
         loads = map(pieces.whole, self._load(reader, limit, signals))
         slices = (part for piece in loads for part in self._slicer.slices(piece, size))
         reader.share_out()
@@ -288,9 +298,9 @@ class Evaluator:
 
     def _visit_alone(self, visit: Visit, piece: Piece, reader: Reader) -> None:
         try:
-            with watching_collectives(lambda: None, is_alone=True):
+            with watching_collectives():
                 self._visit(visit, piece)
-        except AloneError:
+        except CollectiveError:
             self._runs_alone = False
             raise ConfigError(
                 f"the step calls a collective, but {reader.name} has fewer batches for some ranks "
@@ -341,14 +351,24 @@ class Evaluator:
             return visit(piece)
         except (RuntimeError, MemoryError) as error:
             if self._config.on_oom == "raise" or not devices.is_out_of_memory(error):
-                advise(error, self._config.compile is True)
+                advise(error, self._config.compile is True, self._memory_advice())
                 raise
         finally:
             position.reset(token)
         devices.release_memory(self.strategy.device)
         if not self._slicer.can_slice(piece):
             raise devices.UnrecoverableMemoryError
-        size = piece.samples or 2
-        self._micro_batch = min((size + 1) // 2, self._micro_batch or size)
-        for part in self._slicer.slices(piece, self._micro_batch):
+        size = self._smaller[self._state.valid_set] = ((piece.samples or 2) + 1) // 2
+        log.warning(
+            "Out of memory in evaluation, which goes on in slices of %d. %s",
+            size,
+            self._memory_advice(),
+        )
+        for part in self._slicer.slices(piece, size):
             self._visit(visit, part)
+
+    def _memory_advice(self) -> str:
+        name, advice = self._state.valid_set, "Give this loader a smaller batch_size"
+        if name in named_sets(self.task.valid_loader):
+            advice += f", or set validation.{name}.micro_batch to run its batches in slices"
+        return f"{advice}."

@@ -96,7 +96,9 @@ def plugins_of(task: Task) -> list[Plugin[Task]]:
 
 def slicer_of(task: Task) -> Slicer:
     own = task.batch_weight if overrides(task, "batch_weight") else None
-    return Slicer(own, task.split_batch, is_users(task, "batch_weight"))
+    return Slicer(
+        own, task.split_batch, is_users(task, "batch_weight"), not overrides(task, "split_batch")
+    )
 
 
 def modules_of(task: Task) -> dict[str, nn.Module]:

@@ -73,7 +73,7 @@ def of_whole_set(
     own, collectives = {}, list[None]()
     with (
         contextlib.suppress(Exception),
-        watching_collectives(lambda: collectives.append(None), False),
+        watching_collectives(lambda: collectives.append(None)),
     ):
         own = flatten(name, metric.compute())  # It may fail for want of a batch.
     if world.max([bool(collectives)])[0]:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,16 +44,9 @@ class Predictions:
         self._blocks: dict[_Place, bytearray] = defaultdict(bytearray)
         self._on_device: list[tuple[Loaded, Any, int | None]] = []
         self._first: list[Any] = []
-        #: The lengths of the lists in the output for a single sample, if that had to be asked for.
-        self._for_one: list[int] | None = None
 
-    def add(self, piece: Piece, output: Any, for_one: Callable[[], Any]) -> None:
-        """`for_one` predicts once more, for one sample, if a list may be of heads or of samples."""
-        loaded, samples = piece.loaded, piece.samples
-        lists = [] if self._first or self._on_device else _lists(output)
-        if lists and any(1 < len(one) == samples and samples in _rows(one) for one in lists):
-            self._for_one = list(map(len, _lists(for_one())))
-        self._on_device.append((loaded, output, samples))
+    def add(self, piece: Piece, output: Any) -> None:
+        self._on_device.append((piece.loaded, output, piece.samples))
         if type(output) is Tensor:
             is_on_cpu = output.is_cpu
         else:
@@ -92,10 +85,7 @@ class Predictions:
     def join(self) -> Any:
         self._world.jointly(self.fetch)
         everyones: dict[int, Any] = {}
-        for theirs, blocks, for_one in self._world.gather(
-            (self._batches, self._blocks, self._for_one)
-        ):
-            self._for_one = self._for_one or for_one
+        for theirs, blocks in self._world.gather((self._batches, self._blocks)):
             everyones |= theirs
             self._blocks |= blocks
         keys, outputs, self._sizes = [], [], []
@@ -107,7 +97,6 @@ class Predictions:
                 if self._world.size > 1:
                     _check_alike(outputs[0], output, number)
         self._order = [] if self._is_listed else _order_of(keys)
-        self._lists_met = 0
         return self._join(outputs)
 
     def _join(self, parts: Sequence[Any]) -> Any:
@@ -125,18 +114,16 @@ class Predictions:
 
     def _are_heads(self, lists: Sequence[Any]) -> bool:
         """Whether they have a fixed number of outputs, and not an entry for each sample."""
-        index, self._lists_met = self._lists_met, self._lists_met + 1
         pairs = list(zip(lists, self._sizes, strict=True))
         if len(set(map(len, lists))) > 1 or not all(size in _rows(x) for x, size in pairs):
             return False
-        if set(self._sizes) != {len(lists[0])}:
-            return True
-        if len(lists[0]) > 1 and index >= len(self._for_one or ()):
+        if set(self._sizes) == {len(lists[0])} != {1}:
             raise ConfigError(
-                "predict cannot tell whether a list has an entry for each sample or for each head. "
-                "Return heads as a tuple or a dict, or use another batch size."
+                f"predict cannot tell whether a list of {len(lists[0])} has an entry for each "
+                "sample or for each head. Have predict_step return heads as a tuple or a dict, "
+                "and samples as a tensor."
             )
-        return len(lists[0]) > 1 and (self._for_one or [])[index] > 1
+        return set(self._sizes) != {len(lists[0])}
 
     def _join_arrays(self, parts: Sequence[Any]) -> Any:
         """Those whose other dimensions differ become a list with an array for each sample."""
@@ -222,11 +209,6 @@ def _kind(node: Any) -> str:
     if (children := trees.children_of(node)) is None:
         return "None" if node is None else "a value"
     return f"entries {listing(sorted(map(str, children)), 100)}"
-
-
-def _lists(output: Any) -> list[list[Any]]:
-    """The outermost ones."""
-    return [x for x in trees.leaves(output, lambda x: _kind(x) == "a list") if _kind(x) == "a list"]
 
 
 def _rows(output: Any) -> set[int]:

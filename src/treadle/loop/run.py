@@ -75,6 +75,7 @@ class Run:
             "loop.data": self.data,
             "loop.micro_batch": self.feeder,
             "loop.phases": Parts({one.phase.name: one for one in self.phases}),
+            "loop.split": Parts({one.phase.name: one.split for one in self.phases}),
             "loop.means": self.metrics.means,
             "loop.epoch_means": self.metrics.epoch_means,
         }

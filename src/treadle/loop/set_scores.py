@@ -4,8 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from treadle.compute import counts
-from treadle.compute.watching import Watch, plain
+from treadle.compute.watching import Watch, counts_of
 from treadle.data import batches
 from treadle.data.pieces import Piece, Slicer, refuse_to_count
 from treadle.distributed.world import World
@@ -31,6 +30,7 @@ class SetScores:
     def watching(self, piece: Piece) -> Iterator[Callable[..., Any]]:
         """Gives what is to call the step with its batch."""
         self._piece, (self._weight, is_guess) = piece, self._slicer.weigh(piece)
+        self._is_uncounted = is_guess and piece.samples is None
         self._watch = Watch() if is_guess and self._watches else None
 
         def call(step: Callable[[Any], Any], batch: Any) -> Any:
@@ -44,7 +44,9 @@ class SetScores:
             {} if output is None else output if isinstance(output, Mapping) else {"loss": output}
         )
         if self._watch and values and not self._is_compiled:  # That would compile it again.
-            self._watches = bool(self._watch.results)
+            self._watches = (
+                bool(self._watch.results) and type(entries_of(values).get("loss")) is not Mean
+            )
         terms = self._weight if isinstance(self._weight, dict) else {}
         weight = batches.first_weight(self._weight)
         usual = weight if self._slicer.is_users else self._piece.samples or weight
@@ -63,7 +65,7 @@ class SetScores:
             if name in terms and sums_terms:
                 factor = values.factors.get(name, 1) if isinstance(values, Weighted) else 1
                 self._means.add(f"loss{_TERM}{name}", _times(scalar(value, name), factor), own)
-        if not self._slicer.is_uncounted(self._piece):
+        if not self._is_uncounted:
             self._kinds.add("")
         elif any(type(value) not in (Mean, Sum) for value in without_count):
             self._kinds.add(batches.describe(self._piece.batch))
@@ -72,22 +74,15 @@ class SetScores:
     def _add_by_terms(self, name: str, value: Any) -> bool:
         """Returns whether it holds a cross-entropy, whose count then weighs that term alone."""
         terms = self._watch.terms_of(value) if self._watch else []
-        if len(terms) == 1 and not (terms[0].multipliers or terms[0].divisors):
-            self._means.add(f"{name}{_TERM}0", *map(counts.number, terms[0][:2]))
-            return True
-        terms = list(map(plain, terms))
         samples = self._piece.samples or batches.first_weight(self._weight)
-        found = counts.counts_of(terms, samples)
-        if self._slicer.is_uncounted(self._piece) and any(count is None for count in found):
+        counts = counts_of(terms, samples)
+        is_counted = [count is not None for count in counts]
+        if not any(is_counted) or (self._is_uncounted and not all(is_counted)):
             return False
-        is_one = not any(count is not None for count in found)
-        for place, (term, count) in enumerate(zip(terms, found, strict=True)):
-            part = Mean(
-                scalar(term.source, name) * term.factor, samples if count is None else count
-            )
-            if not is_one:
-                self._means.add(f"{name}{_TERM}{place}", part, 0)
-        return not is_one
+        for place, (term, count) in enumerate(zip(terms, counts, strict=True)):
+            part = scalar(term.value, name) * term.factor
+            self._means.add(f"{name}{_TERM}{place}", part, samples if count is None else count)
+        return True
 
     def compute(self, world: World) -> dict[str, float]:
         for kind in self._kinds:

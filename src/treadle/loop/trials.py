@@ -30,8 +30,11 @@ log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def building(session: Session, validates: bool = False) -> Iterator[Run]:
-    """A run without a folder. Afterwards the trainer is as it was."""
+def building(session: Session, validates: bool = False, measures: bool = False) -> Iterator[Run]:
+    """A run without a folder. Afterwards the trainer is as it was.
+
+    If it `measures`, each phase's first update measures a split, whatever the loss and the config.
+    """
     task = session.task
     with session.call() as stack:
         checks.check_training(task.config, task.train_loader)
@@ -45,7 +48,7 @@ def building(session: Session, validates: bool = False) -> Iterator[Run]:
         before.entries(task.scheduled).on_restore(passed.keeping_notes().restore)
         stack.enter_context(UserState(task, strategy.modules).all_weights().snapshot())
         sets = opening.open_sets(task.valid_loader if validates else None, task.world.data)
-        run = build_run(session, strategy, stack.enter_context(sets), stack)
+        run = build_run(session, strategy, stack.enter_context(sets), stack, measures)
         stack.enter_context(run.parts(weights=False).snapshot())
         session.prepare_plugins()
         with run.data.reader.snapshot() if validates else contextlib.nullcontext():
@@ -53,9 +56,9 @@ def building(session: Session, validates: bool = False) -> Iterator[Run]:
 
 
 @contextlib.contextmanager
-def trial(session: Session) -> Iterator[Run]:
+def trial(session: Session, measures: bool = False) -> Iterator[Run]:
     """Started as by `fit`."""
-    with building(session) as run:
+    with building(session, measures=measures) as run:
         with starting.first_start(run):
             run.hooks.call("on_fit_start")
         with starting.epoch_start(run):
@@ -64,7 +67,7 @@ def trial(session: Session) -> Iterator[Run]:
             yield run
 
 
-def _step(run: Run) -> None:
+def take_step(run: Run) -> None:
     """As in the loop, without the hooks and whatever falls due."""
     window, updates = run.source.next_window(), []
     assert window is not None
@@ -72,6 +75,18 @@ def _step(run: Run) -> None:
         with phase.running(window):
             updates.append((phase, phase.update(window)))
     run.commit(window, updates)
+
+
+def split_verdict(run: Run) -> tuple[bool | None, str]:
+    """Whether a trial that `measures` has found the split exact, and that in words."""
+    verdicts = [phase.split.verdict for phase in run.phases if phase.split.verdict]
+    if wrong := [one for one in verdicts if one.problem and not math.isnan(one.error)]:
+        return False, wrong[0].problem
+    if unknown := [one for one in verdicts if math.isnan(one.error)]:
+        return None, unknown[0].problem or f"not measured, since {unknown[0].detail}."
+    if not verdicts:
+        return None, "not measured, since check_split is false, or the step gave no loss."
+    return True, "the update is the same, apart from any BatchNorm and random draws."
 
 
 def benchmark(run: Run, steps: int, warmup: int) -> dict[str, float]:
@@ -87,7 +102,7 @@ def benchmark(run: Run, steps: int, warmup: int) -> dict[str, float]:
     def timed(count: int) -> float:
         began = clock()
         for _ in range(count):
-            _step(run)
+            take_step(run)
         return clock() - began
 
     spent = dict.fromkeys(("data", "forward", "backward", "update"), 0.0)
@@ -174,7 +189,7 @@ def find_lr(run: Run, start: float, end: float, steps: int) -> RangeTest:
             assign(group, "lr", rate * ratio)
         means.clear()
         try:
-            _step(run)
+            take_step(run)
         except DivergedError:
             break
         loss = means.compute(world).get("train/loss")

@@ -1,14 +1,18 @@
 """Reading an autograd graph. Its saved values and its shapes go by private names of torch."""
 
 import math
+import re
 from collections.abc import Container, Iterator
 from typing import Any
 
-import torch
-from torch import Tensor
-
 #: A node, and the place among its outputs.
 Edge = tuple[Any, int]
+#: The nodes through which a scalar passes unchanged.
+UNCHANGED = re.compile("ToCopy|Clone|View|Reshape|Squeeze|Unsqueeze|Alias|Expand|MeanBack|SumBack")
+#: Those, and the nodes that scale a scalar or add another to it.
+ARITHMETIC = re.compile(f"{UNCHANGED.pattern}|(Add|Sub|Rsub|Neg|Mul|Div)Backward")
+#: Torch's code for reduction="mean".
+MEAN = 1
 
 
 def saved(node: Any, name: str) -> Any:
@@ -24,26 +28,27 @@ def numel(edge: Edge) -> int:
     return math.prod(shape(edge))
 
 
-def zeros(edge: Edge) -> Tensor:
-    like = edge[0]._input_metadata[edge[1]]
-    return torch.zeros(like.shape, dtype=like.dtype, device=like.device)
+def inputs(node: Any) -> list[Edge]:
+    return [edge for edge in node.next_functions if edge[0] is not None]
 
 
-def first_nodes(node: Any, count: int) -> list[Any]:
-    """It, its first input, that one's, and so on."""
-    found: list[Any] = []
-    while node is not None and len(found) < count:
-        found.append(node)
-        node = next((inner for inner, _ in node.next_functions if inner), None)
-    return found
+def terms(node: Any, through: re.Pattern[str], ends: Container[Any] = ()) -> Iterator[Any]:
+    """The nodes that made the scalars of which a scalar is built `through` such nodes."""
+    edges, name = inputs(node), node.name()
+    # A mean over samples is a term, even in a batch that happens to have only one.
+    is_reduction = name.startswith(("Mean", "Sum")) and any(map(shape, edges))
+    if node in ends or is_reduction or not through.match(name) or set(map(numel, edges)) != {1}:
+        yield node
+    else:
+        for inner, _ in edges:
+            yield from terms(inner, through, ends)
 
 
-def behind(node: Any, ends: Container[Any] = ()) -> Iterator[Any]:
-    """It and all that it depends on, the nearest first, as far as the `ends`."""
-    seen, pending = {node}, [node]
-    for one in pending:
-        yield one
-        edges = () if one in ends else one.next_functions
-        new = {inner: None for inner, _ in edges if inner and inner not in seen}
-        seen |= new.keys()
-        pending += new
+def behind(nodes: list[Any], ends: Container[Any]) -> list[Any]:
+    """These nodes and all that they depend on, up to the `ends` and without them."""
+    pending, found = list(nodes), dict[Any, None]()
+    for node in pending:
+        if node not in ends and node not in found:
+            found[node] = None
+            pending += [inner for inner, _ in inputs(node)]
+    return list(found)

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import random
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,6 +34,17 @@ def seed_host(seed: int) -> None:
     # All three are Mersenne Twisters: the same seed would give torch and NumPy the same draws.
     np.random.seed(seed ^ 0x5BD1E995)
     random.seed(seed)
+
+
+def host_state(with_torch: bool = False) -> object:
+    """It changes with each draw from Python's or NumPy's global generator."""
+    state: Any = np.random.get_state()
+    return (
+        random.getstate(),
+        state[1].tobytes(),
+        state[2:],
+        with_torch and torch.get_rng_state().tolist(),
+    )
 
 
 def seed_loading(seed: int) -> None:

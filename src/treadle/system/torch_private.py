@@ -10,13 +10,12 @@ import itertools
 import re
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
 from torch.utils._python_dispatch import TorchDispatchMode
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 _OPTIMIZER_MODULE: Any = importlib.import_module("torch.optim.optimizer")
 DispatchMode = TorchDispatchMode
 _COMPILED = itertools.count()
@@ -68,6 +67,12 @@ def address(tensor: Any) -> tuple[Any, ...]:
     place = tensor.data_ptr() if tensor.layout is torch.strided else id(tensor)
     hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
     return place, tensor.requires_grad, [len(own) for own in hooks if own] if any(hooks) else None
+
+
+def arguments_of(operator: Any) -> dict[str, bool]:
+    """The names of an aten operator's arguments, each with whether it writes to that."""
+    arguments = operator._schema.arguments
+    return {one.name: bool(one.alias_info and one.alias_info.is_write) for one in arguments}
 
 
 # Sharded tensors, told by attribute because importing DTensor takes half a second
@@ -278,12 +283,6 @@ def is_compiled(module: Any) -> bool:
     return getattr(module, "_compiled_call_impl", None) is not None or "_orig_mod" in dict(
         module.named_children()
     )
-
-
-def constant_when_compiled(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, which would import the compiler to set this mark."""
-    vars(function)["_dynamo_marked_constant"] = True
-    return function
 
 
 def without_compiled_wrapper(module: Any) -> Any:

@@ -35,8 +35,9 @@ class ContrastiveTrainer(Trainer):
         raise ConfigError(f"{type(self).__name__} must define joint_loss(self, *embeddings).")
 
     def valid_step(self, batch: Any) -> Any:
-        """The joint loss within one of the loader's batches."""
-        size = self.config.micro_batch
+        """The joint loss within one of the loader's batches, which is embedded in slices."""
+        own = self.config.validation.get(self.state.valid_set or "")
+        size = (own and own.micro_batch) or self.config.micro_batch
         parts = [self.embed(part) for part in (self.split_batch(batch, size) if size else [batch])]
         rows = [part if isinstance(part, tuple | list) else (part,) for part in parts]
         return self.joint_loss(*map(torch.cat, zip(*rows, strict=True)))

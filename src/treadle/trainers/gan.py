@@ -63,6 +63,8 @@ class GANTrainer(Trainer):
             self.__latent_dim()
         self.__given = {"g": g_optimizer, "d": d_optimizer}
         self.__plugin = _GeneratorPlugin(evaluate)
+        losses = self.train_step, self.discriminator_loss, self.generator_loss
+        self.__plugin.makes_means = all(inherits(method, GANTrainer) for method in losses)
         if self.config.path_length:
             self.path_length = adversarial.PathLength(self.config.path_length_decay)
         self.__latents: Tensor | None = None

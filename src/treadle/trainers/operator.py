@@ -19,7 +19,7 @@ from treadle.compute.calling import (
     named_functions,
 )
 from treadle.config.loading import ConfigSource
-from treadle.data import batches
+from treadle.data import batches, pieces, slicing
 from treadle.data.opening import named_sets
 from treadle.errors import ConfigError, listing, suggest
 from treadle.losses import H1Loss, LpLoss
@@ -140,7 +140,7 @@ class OperatorTrainer(Trainer):
     def __sketch(self, batch: Any) -> fields.Sketch:
         surrogate = self.__surrogate()
         with contextlib.suppress(ConfigError):
-            batch = batches.split(batch, fields.MOST_SAMPLES)[0]
+            batch = slicing.take(batch, slice(fields.MOST_SAMPLES), *pieces.known_of(batch))
         if self.state.valid_set is None:
             *_, frame = surrogate.training_frames(batch)
         else:

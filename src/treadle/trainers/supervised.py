@@ -4,6 +4,7 @@ import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from treadle.compute.calling import (
@@ -14,7 +15,7 @@ from treadle.compute.calling import (
     named_functions,
     pick,
 )
-from treadle.compute.inputs import TrainingCall
+from treadle.compute.watching import count_labels
 from treadle.config.loading import ConfigSource
 from treadle.data import batches
 from treadle.errors import ConfigError, listing, suggest
@@ -22,13 +23,15 @@ from treadle.optim import factory
 from treadle.plugins import Weighted
 from treadle.task import Loader, ValidLoaders
 from treadle.trainer import Trainer
-from treadle.trainers import denominators
+from treadle.trainers import targets
 from treadle.trainers.options import SupervisedConfig
-from treadle.trainers.targets import Targets
 from treadle.trainers.whole_set import WholeSet
 from treadle.values import Mean, Sum
 
 _TARGET_KEYS = ("y", "target", "targets", "label", "labels")
+_CROSS_ENTROPIES = (F.cross_entropy, F.nll_loss, nn.CrossEntropyLoss.forward, nn.NLLLoss.forward)
+_OPTIONS = ("weight", "ignore_index", "reduction")
+_IGNORED = -100
 
 
 class SupervisedTrainer(Trainer):
@@ -65,7 +68,6 @@ class SupervisedTrainer(Trainer):
             callbacks=callbacks,
         )
         self.__signatures = Signatures()
-        self.__denominators = denominators.Denominators()
         self.__labelled_length: int | None = None
         self.losses: dict[str, Any] = {}
         self.__weights: dict[str, float] = {}
@@ -76,7 +78,6 @@ class SupervisedTrainer(Trainer):
             self.losses[name], self.__weights[name] = function, weight
         if len(self.losses) > 1:  # Otherwise the terms are known only once they are returned.
             self.__check_weights(self.losses)
-        self.__targets, self.__training_call = Targets(), TrainingCall()
         self.__metrics = named_functions(metrics, "metrics")
         self.__aggregates = {
             name: metric
@@ -84,7 +85,7 @@ class SupervisedTrainer(Trainer):
             if hasattr(metric, "update") and hasattr(metric, "compute")
         }
         functions = {n: f for n, f in self.__metrics.items() if n not in self.__aggregates}
-        scores = {name: functools.partial(self.__fitted, f) for name, f in functions.items()}
+        scores = {name: functools.partial(targets.score, f) for name, f in functions.items()}
         self.__whole_set = WholeSet(scores, self.world)
         self.__functions = functions
 
@@ -99,26 +100,27 @@ class SupervisedTrainer(Trainer):
         for metric in self.__aggregates.values():
             metric.update(self.__prediction(output), target)
         scores = {name: self.__score(f, output, target) for name, f in self.__functions.items()}
-        weight = self.__metric_weight(batch, target) if scores else None
+        weight = self.__metric_weight(target) if scores else None
         if scores and not any(isinstance(x, Mean | Sum) for x in scores.values()):
             self.__whole_set.add(self.__prediction(output), target, scores, weight)
-        weights = None if weight is None else dict.fromkeys(scores, weight)
+        weights: dict[str, Any] = {} if weight is None else dict.fromkeys(scores, weight)
+        if len(self.losses) == 1 and inherits(self.batch_weight, SupervisedTrainer):
+            count = _labels(next(iter(self.losses.values())), target)
+            weights |= {} if count is None else dict.fromkeys(values, count)
         return Weighted(values | scores, weights, self.__factors())
 
     def batch_weight(self, batch: Any) -> Any:
-        """What torch's losses, or a model that takes `labels`, divide by. Else the samples."""
-        if not self.losses:
-            has_keys = isinstance(batch, Mapping)
-            count = denominators.of_labels(self.model, batch) if has_keys else None
-            return super().batch_weight(batch) if count is None else batches.Guess(count)
-        target = self.__target(batch)
-        found = {name: self.__denominators.of(loss, target) for name, loss in self.losses.items()}
-        if len(found) == 1 and None not in found.values():
-            return next(iter(found.values()))
-        samples = super().batch_weight(batch)
-        if set(found.values()) == {None} and len(set(map(_sums, self.losses.values()))) == 1:
+        """The samples. Several losses get a count each, if one is a sum or a cross-entropy."""
+        samples, losses = super().batch_weight(batch), self.losses
+        if len(losses) < 2:
             return samples
-        return {name: samples if weight is None else weight for name, weight in found.items()}
+        counts = {name: _labels(loss, self.__target(batch)) for name, loss in losses.items()}
+        if (
+            all(count is None for count in counts.values())
+            and len(set(map(_sums, losses.values()))) == 1
+        ):
+            return samples
+        return {name: samples if count is None else count for name, count in counts.items()}
 
     def __target(self, batch: Any) -> Any:
         if isinstance(batch, Mapping):
@@ -128,14 +130,12 @@ class SupervisedTrainer(Trainer):
     def __target_key(self, batch: Mapping[str, Any]) -> str:
         return self.config.target_key or next((k for k in _TARGET_KEYS if k in batch), "y")
 
-    def __metric_weight(self, batch: Any, target: Any) -> float | None:
-        """A metric is a mean over the targets that are not ignored, whatever their classes."""
-        if not inherits(self.batch_weight, SupervisedTrainer):
+    def __metric_weight(self, target: Any) -> Any:
+        """A metric is a mean over the labels that are not ignored, whatever their classes."""
+        ignored = [_settings(loss).get("ignore_index", _IGNORED) for loss in self.losses.values()]
+        if not (_are_classes(target) and inherits(self.batch_weight, SupervisedTrainer)):
             return None
-        if not self.losses and isinstance(batch, Mapping):
-            return denominators.of_labels(self.model, batch)
-        counts = (self.__denominators.of(f, target, by_class=False) for f in self.losses.values())
-        return next((count for count in counts if count is not None), None)
+        return (target != next((x for x in ignored if x != _IGNORED), _IGNORED)).sum()
 
     def __factors(self) -> dict[str, float]:
         return self.__weights | self.config.loss_weights
@@ -180,9 +180,7 @@ class SupervisedTrainer(Trainer):
         if self.__labelled_length is not None:
             is_shorter = length < self.__labelled_length
             return parts if is_shorter and (optional or not signature.positional) else None
-        if signature.may_be_none(length - 1):
-            call = self.__training_call
-            return call.inputs(parts, self.model, self.train_loader, self.train_step)
+        signature.refuse_optional(length - 1)
         return None
 
     def __forward_mapping(self, batch: Mapping[str, Any], needs_target: bool) -> tuple[Any, Any]:
@@ -223,10 +221,7 @@ class SupervisedTrainer(Trainer):
                 raise ConfigError(f"'loss_weights.{name}' names no loss. {suggest(name, terms)}")
 
     def __score(self, function: Any, output: Any, target: Any) -> Any:
-        return self.__fitted(function, self.__prediction(output), target)
-
-    def __fitted(self, function: Any, prediction: Any, target: Any) -> Any:
-        return function(prediction, self.__targets.fitted(function, prediction, target))
+        return targets.score(function, self.__prediction(output), target)
 
     def __prediction(self, output: Any) -> Any:
         if (key := self.config.output_key) is None:
@@ -241,9 +236,27 @@ class SupervisedTrainer(Trainer):
         return found
 
 
+def _settings(loss: Any) -> Mapping[str, Any]:
+    """The options of one of torch's losses, such as `reduction`."""
+    if isinstance(loss, functools.partial):
+        return loss.keywords
+    return {name: getattr(loss, name) for name in _OPTIONS if hasattr(loss, name)}
+
+
 def _sums(loss: Any) -> bool:
-    options = loss.keywords if isinstance(loss, functools.partial) else {}
-    return bool(options.get("reduction", getattr(loss, "reduction", None)) == "sum")
+    return bool(_settings(loss).get("reduction") == "sum")
+
+
+def _are_classes(target: Any) -> bool:
+    return isinstance(target, Tensor) and not (target.is_floating_point() or target.is_complex())
+
+
+def _labels(loss: Any, target: Any) -> Tensor | None:
+    """What one of torch's cross-entropies will divide by. None for any other loss."""
+    function = getattr(type(loss), "forward", getattr(loss, "func", loss))
+    if function not in _CROSS_ENTROPIES or _sums(loss) or not _are_classes(target):
+        return None
+    return count_labels(target, _settings(loss))
 
 
 def _field(output: Any, name: str) -> Any:

@@ -1,57 +1,51 @@
 """Gives a target the output's shape, where a function would otherwise broadcast the two."""
 
-import warnings
-from collections.abc import Sequence
+import re
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from treadle.system.snapshot import Snapshot
-from treadle.system.torch_private import constant_when_compiled
-
-
-class Targets:
-    """As for outputs of (N, 1) and targets of (N,), which would pair each with every other."""
-
-    def __init__(self) -> None:
-        self._broadcasts: dict[tuple[int, int, int], bool] = {}
-
-    def fitted(self, function: Any, output: Any, target: Any) -> Any:
-        are_tensors = isinstance(output, Tensor) and isinstance(target, Tensor)
-        if not are_tensors or output.ndim == target.ndim or output.numel() != target.numel():
-            return target
-        shapes = tuple(output.shape[1:]), tuple(target.shape[1:])
-        if [n for n in shapes[0] if n != 1] != [n for n in shapes[1] if n != 1] or not target.ndim:
-            return target
-        is_spread = _is_spread(
-            self._broadcasts, function, shapes, output.dtype, target.dtype, output.device
-        )
-        return target.reshape(output.shape) if is_spread else target
+_ELEMENTWISE = re.compile(
+    r"_*[ri]?(add|sub|mul|div|truediv|and|or|eq|ne|lt|le|gt|ge)_*|.*_loss|binary_cross_entropy.*"
+)
 
 
-@constant_when_compiled
-def _is_spread(known: dict[Any, bool], function: Any, shapes: Any, *kinds: Any) -> bool:
-    """One that broadcasts gives the same for targets in any order. Another may squeeze itself."""
-    if (key := (id(function), *map(len, shapes))) not in known:
-        output_dtype, target_dtype, device = kinds
+def score(function: Any, output: Any, target: Any) -> Any:
+    """`function(output, target)`, in which outputs of (N, 1) never meet every target of (N,)."""
+    are_tensors = isinstance(output, Tensor) and isinstance(target, Tensor)
+    if not are_tensors or output.ndim == target.ndim or output.numel() != target.numel():
+        return function(output, target)
+    with _Pairing(output, target):
+        return function(output, target)
 
-        def rows(values: Sequence[float], shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-            column = torch.tensor(values, device=device).to(dtype)
-            return column.view(-1, *[1] * len(shape)).expand(-1, *shape)
 
-        def depends_on_order(shape: tuple[int, ...]) -> bool:
-            output = rows([0.125, 0.25, 0.875], shapes[0], output_dtype)
-            a, b = (function(output, rows(x, shape, target_dtype)) for x in ([0, 0, 1], [1, 0, 0]))
-            a, b = (x["loss"] if isinstance(x, dict) else x for x in (a, b))
-            return not torch.allclose(torch.as_tensor(a).float(), torch.as_tensor(b).float(), 1e-2)
+class _Pairing(TorchFunctionMode):
+    """Reshapes the target only where it meets the output, as a function may squeeze by itself."""
 
-        with torch.no_grad(), warnings.catch_warnings(), Snapshot().generators(device):
-            warnings.simplefilter("ignore")
-            try:
-                known[key] = not depends_on_order(shapes[1]) and depends_on_order(shapes[0])
-            except (
-                Exception
-            ):  # It takes other values, such as classes, or says itself what is wrong.
-                known[key] = False
-    return known[key]
+    def __init__(self, output: Tensor, target: Tensor) -> None:
+        super().__init__()
+        self._shapes = target.shape, output.shape
+        #: The target, and what has been computed from it alone, such as its cast to float.
+        self._targets = [target]
+
+    def _is_target(self, value: Any) -> bool:
+        return any([value is target for target in self._targets])
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, arguments: Any = (), options: Any = None
+    ) -> Any:
+        tensors = [value for value in arguments[:2] if isinstance(value, Tensor)]
+        targets = [tensor for tensor in tensors if self._is_target(tensor)]
+        shapes = tuple([x.shape for x in targets + [x for x in tensors if not self._is_target(x)]])
+        if (
+            len(targets) == 1
+            and shapes == self._shapes
+            and _ELEMENTWISE.fullmatch(function.__name__)
+        ):
+            arguments = [x.reshape(shapes[1]) if x is targets[0] else x for x in arguments]
+        result = function(*arguments, **(options or {}))
+        if targets and len(targets) == len(tensors):
+            self._targets.append(result)
+        return result

@@ -10,7 +10,7 @@ from treadle.data.source import Window
 from treadle.distributed.reducers import Totals
 from treadle.system.snapshot import Snapshot
 from treadle.update.pieces import Gradient, Outcome
-from treadle.update.update import OnHost, Update
+from treadle.update.update import OnHost, reduced_gradient
 
 
 class _Abandon(Exception):
@@ -18,11 +18,11 @@ class _Abandon(Exception):
 
 
 class WithClosure:
-    """The closure is a second `Update` on the same window, which stops short of the step."""
+    """The closure makes the window's gradient again, and clips it."""
 
     def __init__(self, on_host: OnHost, gradient: Gradient) -> None:
         self._context, self._on_host = on_host.context, on_host
-        self._without_step = Update(self._context, gradient, self._judge_and_clip)
+        self._gradient = gradient
 
     def __call__(
         self, window: Window, params: list[Tensor], totals: Totals
@@ -57,16 +57,11 @@ class WithClosure:
 
     def _again(self, window: Window) -> float:
         self._context.buffers.restore()
-        terms, read = self._without_step(window)
-        if skip_reason := terms.skip_reason or read().skip_reason:
-            raise _Abandon(skip_reason)
-        return read().loss
-
-    def _judge_and_clip(
-        self, window: Window, params: list[Tensor], totals: Totals
-    ) -> Callable[[], Outcome]:
+        params, terms, totals = reduced_gradient(self._context, self._gradient, window)
         outcome = self._on_host.judge_and_clip(params, totals, _unless_finite)
-        return lambda: outcome
+        if skip_reason := terms.skip_reason or outcome.skip_reason:
+            raise _Abandon(skip_reason)
+        return outcome.loss
 
 
 def _unless_finite(loss: float, norm: float) -> str | None:

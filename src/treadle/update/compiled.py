@@ -10,11 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.compute import counts
 from treadle.compute.feeder import MicroBatch, Split, TermShares
 from treadle.compute.watching import Watch
 from treadle.system import backends, torch_private, trees
-from treadle.update.counting import first_count
 from treadle.update.graphs import CannotCompileError, Graph
 from treadle.update.outputs import read_output
 from treadle.update.pieces import Result
@@ -67,16 +65,16 @@ class Compiled:
         self._params = [param for param in self._context.optimizer.params if param.requires_grad]
         if torch_private.has_gradient_hooks(self._params):
             self._fall_back("a parameter has a gradient hook")
-        is_eager = self._is_eager or self._eager.counter.inspection or not micro_batch.weight
+        is_eager = self._is_eager or self._eager.weigher.observe or not micro_batch.weight
         if is_eager or (outputs := self._run_graph(micro_batch, split, batch)) is None:
             return self._eager(micro_batch, split, batch)
-        loss, grads, counted, names, values = outputs
+        loss, grads, kind, count, names, values = outputs
         self._accumulate(grads)
         weight = micro_batch.weight
-        if isinstance(counted, str):
+        if kind == "Sum":
             split.tally["summed"], loss = 1.0, loss / weight
-        elif (count := first_count(counted, micro_batch, split)) is not None:
-            split.tally["counted"], weight = 1.0, counts.number(count)
+        elif loss is not None:
+            weight = self._eager.weigher.weight(micro_batch, split, count, kind == "Mean")
         parts = iter(values)
         logged = [
             (name, _KINDS[kind](*islice(parts, len(_KINDS[kind]._fields))) if kind else next(parts))
@@ -102,13 +100,16 @@ class Compiled:
         scheduled = dict(dict.items(self._scheduled))  # This does not count as reading them.
         names = terms and (tuple(terms.shares), terms.counted, terms.even)
         numbers = [micro_batch.weight, split.scale(), *(terms.shares.values() if terms else ())]
-        samples = micro_batch.samples if micro_batch.is_guess else None
+        weigher = self._eager.weigher
+        # Alone in its step, a loss needs no count to give the right gradient.
+        basis = None if split.is_whole else weigher.basis if micro_batch.is_guess else "samples"
+        finds_labels = weigher.finds_labels(micro_batch)
         try:
             if scheduled:
                 values = self._tensor([*scheduled.values()])
                 self._scheduled.update(zip(scheduled, values, strict=True))
             with self._context.strategy.autocast():
-                return self._graph(batch, names, self._tensor(numbers), samples, not split.is_whole)
+                return self._graph(batch, names, self._tensor(numbers), finds_labels, basis)
         except CannotCompileError as error:
             self._fall_back(str(error))
             return None
@@ -127,16 +128,15 @@ class Compiled:
     # What is compiled
 
     def _forward_and_backward(
-        self, batch: Any, terms: TermNames | None, numbers: Tensor, samples: Any, weighs: bool
+        self, batch: Any, terms: TermNames | None, numbers: Tensor, finds_labels: bool, basis: Any
     ) -> Any:
-        """With `samples`, the loss's count is looked for. If it `weighs`, the gradient has that."""
+        """The loss, the gradients, the loss's kind and count, and the logged names and values."""
         weight, scale, *shares = numbers.unbind()
         own = terms and TermShares(dict(zip(terms[0], shares, strict=True)), weight, *terms[1:])
         watch = Watch()
-        counted: list[Any] = []
         with (
             self._context.metrics.capture() as logged,
-            watch if samples else contextlib.nullcontext(),
+            watch if finds_labels else contextlib.nullcontext(),
         ):
             # Only a tensor that is made within the graph can be set to require a gradient.
             output = self._eager.train_step(trees.map_tensors(torch.clone, batch))
@@ -144,17 +144,20 @@ class Compiled:
         names = [(name, type(x).__name__ if isinstance(x, tuple) else None) for name, x in logged]
         parts = [part for _, x in logged for part in (x if isinstance(x, tuple) else [x])]
         values = [numbers.new_zeros(()) + part for part in parts]
+        kind, count = type(loss).__name__, None
         if loss is None:
-            return None, [], counted, names, values
+            return None, [], kind, count, names, values
         if type(loss) is Sum:
-            return *self._differentiate(loss.value, scale), "sum", names, values
+            return *self._differentiate(loss.value, scale), kind, count, names, values
         if type(loss) is Mean:
-            loss, counted = loss.value, [numbers.new_zeros(()) + loss.count]
-        elif samples:
-            counted = counts.counts_of(watch.terms_of(loss), samples)
-        for count in [count for count in counted if count is not None][:1]:
-            loss, weight = torch.where(count > 0, loss, 0), count if weighs else weight
-        return *self._differentiate(loss, weight * scale), counted, names, values
+            loss, count = loss.value, numbers.new_zeros(()) + loss.count
+        elif finds_labels:
+            count = watch.first_count(loss)
+        if count is not None:
+            loss, weight = torch.where(count > 0, loss, 0), count if basis else weight
+        if basis == "alike" and kind != "Mean":
+            weight = torch.ones_like(scale)
+        return *self._differentiate(loss, weight * scale), kind, count, names, values
 
     def _differentiate(self, loss: Tensor, factor: Tensor) -> tuple[Tensor, Any]:
         with torch.autocast(self._context.strategy.device.type, enabled=False):

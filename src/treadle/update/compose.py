@@ -4,15 +4,18 @@ from collections.abc import Callable
 
 from treadle.optim.fusing import can_skip_on_device
 from treadle.system import backends
-from treadle.update.counting import Counter
-from treadle.update.pieces import Apply, Backprop, Gradient, Owner, PhaseContext
+from treadle.update.checks import Checks
+from treadle.update.pieces import Apply, Backprop, Gradient, PhaseContext
+from treadle.update.split_check import Job, SplitCheck
 from treadle.update.update import Accumulate, Eager, OnHost, Update
+from treadle.update.weighing import Weigher
 
 
 def compose(
-    context: PhaseContext, owner: Owner, before_update: Callable[[], None] | None
-) -> Update:
-    eager = Eager(context, context.strategy.wrap(owner.train_step), Counter(context))
+    context: PhaseContext, job: Job, before_update: Callable[[], None] | None
+) -> tuple[Update, SplitCheck]:
+    owner = job.owner
+    eager = Eager(context, context.strategy.wrap(owner.train_step), Weigher(context))
     backprop: Backprop = eager
     if context.config.compile == "step":
         from treadle.update.compiled import Compiled
@@ -21,17 +24,17 @@ def compose(
     if context.strategy.records:
         from treadle.update.recording.backprop import Recorded
 
-        backprop = Recorded(context, backprop, eager.counter, owner, before_update is not None)
+        backprop = Recorded(context, backprop, eager.weigher, owner, before_update is not None)
     if context.reducer.is_ordered:
         from treadle.update.leaves import AsLeaves
 
         backprop = AsLeaves(context, backprop)
-    gradient = _gradient(context, backprop, eager.counter)
-    return Update(context, gradient, _apply(context, gradient, before_update))
+    gradient, checks = _gradient(context, backprop), Checks(eager, job)
+    return Update(context, gradient, _apply(context, gradient, before_update), checks), checks.split
 
 
-def _gradient(context: PhaseContext, backprop: Backprop, counter: Counter) -> Gradient:
-    gradient: Gradient = Accumulate(context, backprop, counter)
+def _gradient(context: PhaseContext, backprop: Backprop) -> Gradient:
+    gradient: Gradient = Accumulate(context, backprop)
     if context.phase.joint_loss is not None:
         from treadle.update.gradient_cache import CacheEmbeddings
 

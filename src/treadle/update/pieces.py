@@ -30,6 +30,7 @@ class Owner(Protocol):
 
     state: State
     scheduled: Any
+    total_steps: int | None
 
     def train_step(self, batch: Any) -> Any: ...
 
@@ -45,6 +46,14 @@ class Terms(NamedTuple):
     tally: Tally
     #: Why all ranks gave the window up, if they did.
     skip_reason: str | None = None
+
+
+class Reduced(NamedTuple):
+    """A gradient that all ranks have summed. It lies in the parameters' `.grad`."""
+
+    params: list[Tensor]
+    terms: Terms
+    totals: Totals
 
 
 class Outcome(NamedTuple):

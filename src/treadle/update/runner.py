@@ -15,6 +15,8 @@ from treadle.state import State
 from treadle.system import devices
 from treadle.system.snapshot import Snapshot
 from treadle.update.pieces import Outcome, Pending, PhaseContext
+from treadle.update.split_check import SplitCheck
+from treadle.update.update import Update
 
 log = logging.getLogger(__name__)
 #: Refuses the gradient of a parameter that is in no optimiser.
@@ -25,9 +27,9 @@ class PhaseRunner:
     """`update` is called within `running`. `finish` follows, once all phases have been queued."""
 
     def __init__(
-        self, context: PhaseContext, update: Callable[[Window], Pending], state: State
+        self, context: PhaseContext, update: Update, split: SplitCheck, state: State
     ) -> None:
-        self.context, self.update, self._state = context, update, state
+        self.context, self.update, self.split, self._state = context, update, split, state
         self.phase, self._modules = context.phase, context.strategy.modules
         self._prefix = "train/" if context.is_only_phase else f"train/{self.phase.name}/"
         #: The learning rates of the latest update, for the log.
@@ -91,11 +93,6 @@ class PhaseRunner:
         except RuntimeError as error:  # A kernel's, such as for a label out of range.
             self._explain(error)
             raise
-        if outcome.tally["with_terms"] and not self.context.has_old_defaults:
-            from treadle.update import inspection
-
-            if inspection.has_uneven_terms(outcome.tally):  # Only now have labels been ignored.
-                raise inspection.refusal("terms")
         if outcome.skip_reason:
             return outcome._replace(skip_reason=terms.skip_reason or outcome.skip_reason)
         for name, value in self._logged_by_hooks:

@@ -1,9 +1,8 @@
 """The update of one phase's weights, and the pieces that it usually has."""
 
-import contextlib
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -13,7 +12,7 @@ from treadle.compute.feeder import MicroBatch, Split
 from treadle.data.source import Window
 from treadle.distributed.reducers import Totals
 from treadle.system import torch_private
-from treadle.update.counting import Counter
+from treadle.system.snapshot import Snapshot
 from treadle.update.guard import NO_LOSS, clip_factor
 from treadle.update.outputs import read_output
 from treadle.update.pieces import (
@@ -23,11 +22,11 @@ from treadle.update.pieces import (
     Outcome,
     Pending,
     PhaseContext,
+    Reduced,
     Result,
     Terms,
 )
-
-_UNWATCHED = contextlib.nullcontext()
+from treadle.update.weighing import Weigher
 
 
 @dataclass(eq=False)
@@ -40,34 +39,33 @@ class Update:
     context: PhaseContext
     gradient: Gradient
     apply: Apply
+    #: Makes the reduced gradient of the first updates, while it checks them.
+    checks: Callable[[Gradient, Window], Reduced | None]
 
     def __call__(self, window: Window) -> Pending:
-        params = self.zero_grad()
-        terms = self.gradient(window)
         # Reduce before judging, so that a NaN on one rank makes every rank skip the update.
-        totals = self.reduce(window, params, terms)
+        checked = self.checks(self.gradient, window)
+        params, terms, totals = checked or reduced_gradient(self.context, self.gradient, window)
         return Pending(terms, self.apply(window, params, totals))
 
-    def zero_grad(self) -> list[Tensor]:
-        """Returns the parameters that are to be trained."""
-        context = self.context
-        params = context.optimizer.trainable()
-        context.reducer.begin(context.phase.name, params)  # Setting up DDP leaves gradients.
-        for zero_grad in context.optimizer.own_zero_grad:
-            zero_grad()
-        for param in params:
-            param.grad = None
-        return params
 
-    def reduce(self, window: Window, params: list[Tensor], terms: Terms) -> Totals:
-        context, losses = self.context, terms.losses
-        for param in context.optimizer.complex_params:
-            if param.grad is not None:  # Several kernels refuse one that is conjugated lazily.
-                param.grad = param.grad.resolve_conj()
-        if context.buffers.finite and (spoilt := context.buffers.nan_if_spoilt()) is not None:
-            losses = [*losses, (spoilt, 0.0)]  # It adds nothing to the loss, unless it is NaN.
-        tally = context.tally(window, terms.tally)
-        return context.reducer.finish(params, losses, terms.scale, tally)
+def reduced_gradient(context: PhaseContext, gradient: Gradient, window: Window) -> Reduced:
+    """Zero the gradients, fill them from the window, and sum them over the ranks."""
+    params = context.optimizer.trainable()
+    context.reducer.begin(context.phase.name, params)  # Setting up DDP leaves gradients.
+    for zero_grad in context.optimizer.own_zero_grad:
+        zero_grad()
+    for param in params:
+        param.grad = None
+    terms = gradient(window)
+    for param in context.optimizer.complex_params:
+        if param.grad is not None:  # Several kernels refuse one that is conjugated lazily.
+            param.grad = param.grad.resolve_conj()
+    losses = terms.losses
+    if context.buffers.finite and (spoilt := context.buffers.nan_if_spoilt()) is not None:
+        losses = [*losses, (spoilt, 0.0)]  # It adds nothing to the loss, unless it is NaN.
+    tally = context.tally(window, terms.tally)
+    return Reduced(params, terms, context.reducer.finish(params, losses, terms.scale, tally))
 
 
 @dataclass(eq=False)
@@ -76,13 +74,10 @@ class Accumulate:
 
     context: PhaseContext
     backprop: Backprop
-    counter: Counter
 
     def __call__(self, window: Window) -> Terms:
         context, strategy, losses, logs = self.context, self.context.strategy, [], []
         split = context.feeder.split(window, context.guard.loss_scale)
-        if inspects := self.counter.is_unchecked and not split.is_whole:
-            self.counter.begin(split)
         for micro_batch in split.micro_batches:
             context.seeds.seed_pass(micro_batch.place)
             try:
@@ -94,8 +89,6 @@ class Accumulate:
             logs += logged
             if loss is not None:
                 losses.append((loss.detach().to(strategy.device), weight))
-        if inspects:
-            self.counter.conclude(split)
         scale = split.scale()
         if split.is_whole and losses and weight is not micro_batch.weight:
             scale = context.guard.loss_scale / (weight + (weight == 0))
@@ -108,10 +101,18 @@ class Eager:
 
     context: PhaseContext
     train_step: Callable[[Any], Any]
-    counter: Counter
+    weigher: Weigher
+    #: The ids of the parameters that a backward within the step has reached.
+    reached_within: set[int] = field(default_factory=set)
+
+    def observed(self, step: Callable[[Any], Any], observe: Callable[[Tensor], None]) -> Snapshot:
+        """Until the snapshot is restored, `step` runs eagerly, and `observe` is shown its loss."""
+        undo = Snapshot().attributes([(self, "train_step"), (self.weigher, "observe")])
+        self.train_step, self.weigher.observe = step, observe
+        return undo
 
     def __call__(self, micro_batch: MicroBatch, split: Split, batch: Any) -> Result:
-        context, counter, loss, weight = self.context, self.counter, None, micro_batch.weight
+        context, weigher, loss, weight = self.context, self.weigher, None, micro_batch.weight
         # The step may call backward or zero_grad for ends of its own, such as an attack.
         params = () if context.strategy.sharded else context.optimizer.params
         earlier = [(param, param.grad) for param in params if param.grad is not None]
@@ -119,18 +120,18 @@ class Eager:
             param.grad = None
         with context.strategy.autocast():
             if weight:
-                output = None
-                with counter.watching() if counter.is_watching else _UNWATCHED:
+                with weigher.watching():
                     output = self.train_step(batch)
                 loss = read_output(output, context.metrics.log, micro_batch.terms)
             else:
                 context.strategy.idle()
-        for param in params:
+        for param in [param for param in params if param.grad is not None]:
+            self.reached_within.add(id(param))
             param.grad = None
         for param, grad in earlier:
             param.grad = grad
         if loss is not None:
-            loss, weight = counter.weigh(loss, micro_batch, split)
+            loss, weight = weigher.weigh(loss, micro_batch, split)
         # Each loss is a mean, so it counts by its weight. Alone, it needs no count to be right.
         share = (micro_batch.weight if split.is_whole else weight) * split.scale()
         context.reducer.backward(loss, share, micro_batch.last)

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from treadle.compute.feeder import MicroBatch, Split
 from treadle.errors import TreadleError
 from treadle.system import places, torch_private
-from treadle.update.counting import Counter
 from treadle.update.pieces import Backprop, Owner, PhaseContext, Result
 from treadle.update.recording import scene
 from treadle.update.recording.gradients import Gradients
 from treadle.update.recording.operators import CannotRecordError
 from treadle.update.recording.recording import Pass, Recording, Stage
 from treadle.update.recording.surroundings import Probe
+from treadle.update.weighing import Weigher
 
 log = logging.getLogger(__name__)
 MOST_SHAPES = 32
@@ -47,11 +47,11 @@ class Recorded:
         self,
         context: PhaseContext,
         inner: Backprop,
-        counter: Counter,
+        weigher: Weigher,
         owner: Owner,
         has_hook: bool,
     ) -> None:
-        self._context, self._inner, self._counter, self._owner = context, inner, counter, owner
+        self._context, self._inner, self._weigher, self._owner = context, inner, weigher, owner
         self._recorder, self._gradients = context.strategy.records, Gradients()
         self._stage = Stage(context, inner, owner, self._gradients)
         self._shapes: dict[Hashable, _Shape] = {}
@@ -74,7 +74,7 @@ class Recorded:
         return result
 
     def _run(self, micro_batch: MicroBatch, split: Split, batch: Any) -> Any:
-        if micro_batch.weight and not self._counter.inspection:
+        if micro_batch.weight and not self._weigher.observe:
             try:
                 one = Pass(micro_batch, split, batch, self._owner)
             except CannotRecordError as cause:

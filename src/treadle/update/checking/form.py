@@ -1,0 +1,127 @@
+"""Whether a loss is plain: one of torch's own losses or means, of the model's output as it is.
+
+The lists of names here only spare a loss its measurement. Whatever is not on them is measured.
+"""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from treadle.compute.strategy import Strategy
+from treadle.system import graphs, torch_private, trees
+from treadle.update.weighing import labels_of
+
+_TORCHS_LOSS = re.compile(r".*_loss|(binary_)?cross_entropy.*|kl_div")
+#: These nodes treat each sample by itself, unless they act along the first dimension.
+_BY_SAMPLE = re.compile(
+    r"(ToCopy|Clone|(Unsafe)?View|Reshape(Alias)?|Alias|Transpose|Permute|T|Squeeze|Unsqueeze|Add|"
+    r"Sub|Rsub|Neg|Pow|Abs|Sqrt|Exp|Log|Log1P|Relu|Tanh|Softplus|(Log)?Sigmoid|\w+Loss(2D)?|"
+    r"BinaryCrossEntropy\w*|(?P<along>(Log)?Softmax|Select|Slice|Split\w*|Unbind))Backward\d"
+)
+
+
+class Form(TorchFunctionMode):
+    """Looks at real calls of the step, and so calls nothing again."""
+
+    def __init__(self, strategy: Strategy) -> None:
+        super().__init__()
+        self._strategy, self._model = strategy, strategy.modules.submodules["model"]
+        #: Whether all losses so far were plain.
+        self.is_plain = True
+        #: Whether all their terms ended in one of torch's means, of rows that no mask has chosen.
+        self.ends_in_means = True
+        # Nodes of the latest graph: the layers' outputs, and those of the model itself.
+        self._outputs: set[Any] = set()
+        self._models_outputs: set[Any] = set()
+        #: The result of each call of torch's losses, with the nodes of its arguments.
+        self._losses: dict[Any, list[Any]] = {}
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Surrounds one call of the step. Compiled code is left alone, to spare a new graph."""
+        self._outputs, self._models_outputs, self._losses = set(), set(), {}
+        is_compiled = self._strategy.is_compiled() and self._strategy.config.compile != "step"
+        with contextlib.ExitStack() as stack:
+            for module in [self._model] if is_compiled else self._model.modules():
+                if not (
+                    torch_private.is_compiled(module) or isinstance(module, torch.jit.ScriptModule)
+                ):
+                    stack.enter_context(module.register_forward_hook(self._note_output))
+            with contextlib.nullcontext() if is_compiled else self:
+                yield
+
+    def _note_output(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        tensors = [leaf for leaf in trees.leaves(output) if isinstance(leaf, Tensor)]
+        self._outputs |= {tensor.grad_fn for tensor in tensors if tensor.ndim}
+        if module is self._model:
+            self._models_outputs |= {tensor.grad_fn for tensor in tensors}
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, arguments: Any = (), options: Any = None
+    ) -> Any:
+        """Torch builds some of its losses from sums, such as a cross-entropy with soft labels."""
+        options = options or {}
+        result = function(*arguments, **options)
+        takes_mean = options.get("reduction") in ("mean", "batchmean") and not any(
+            options.get(name) is not None for name in ("weight", "size_average", "reduce")
+        )
+        if takes_mean and _TORCHS_LOSS.fullmatch(function.__name__):
+            self._losses[result.grad_fn] = [
+                x.grad_fn for x in arguments if getattr(x, "grad_fn", None)
+            ]
+        return result
+
+    def add(self, loss: Tensor) -> None:
+        """Take in the latest call's loss, before its backward."""
+        root = loss.grad_fn
+        if root is None:
+            return
+        terms = graphs.terms(root, graphs.ARITHMETIC, self._losses)
+        self.ends_in_means &= all(self._leading_to(term) is not None for term in terms)
+        (only,) = graphs.terms(root, graphs.UNCHANGED, self._losses)
+        nodes = self._leading_to(only)
+        is_own = not self._models_outputs.isdisjoint((root, only))
+        self.is_plain &= nodes is not None and (is_own or all(map(_is_by_sample, nodes)))
+
+    def _leading_to(self, term: Any) -> list[Any] | None:
+        """The nodes between the model's outputs and a mean. None if it is no mean, or is masked."""
+        is_mean = term.name().startswith("Mean") or graphs.saved(term, "reduction") == graphs.MEAN
+        if not (is_mean or term in self._losses):
+            return None
+        first = self._losses.get(term) or [node for node, _ in graphs.inputs(term)]
+        nodes = graphs.behind(first, self._outputs)
+        # A cross-entropy counts its own rows, so a mask does it no harm.
+        return None if labels_of(term) is None and any(map(_is_mask, nodes)) else nodes
+
+
+def _is_mask(node: Any) -> bool:
+    indices = graphs.saved(node, "indices") if node.name() == "IndexBackward0" else ()
+    by_booleans = any(index is not None and index.dtype == torch.bool for index in indices)
+    return by_booleans or node.name() == "MaskedSelectBackward0"
+
+
+def _is_by_sample(node: Any) -> bool:
+    match = _BY_SAMPLE.fullmatch(node.name())
+    if match is None:  # What a compiled model has made counts as its output.
+        return bool(
+            node.name() == "CompiledFunctionBackward"
+            or node.name() == "torch::autograd::AccumulateGrad"
+        )
+    edges, output = graphs.inputs(node), (node, 0)
+    before = graphs.shape(edges[0])
+    # Torch saves a negative dimension as an unsigned number.
+    is_first = match["along"] and graphs.saved(node, "dim") in (
+        0,
+        2**64 - len(before),
+        -len(before),
+    )
+    keeps_rows = match["along"] == "Slice" and graphs.shape(output) == before
+    is_broadcast = any(graphs.numel(edge) < graphs.numel(output) for edge in edges)
+    # In a batch of one, a broadcast over pairs of samples shows only as two dimensions of size 1.
+    is_broadcast |= len(edges) > 1 and graphs.shape(output).count(1) > 1
+    return not is_broadcast and (keeps_rows or not is_first)

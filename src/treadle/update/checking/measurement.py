@@ -1,0 +1,163 @@
+"""Whether splitting a batch changes its gradient, by running the step both ways."""
+
+import contextlib
+import copy
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from treadle.data.readers import Loaded
+from treadle.data.source import Window
+from treadle.distributed.lockstep import watching_collectives
+from treadle.distributed.reducers import Reducer
+from treadle.distributed.world import World
+from treadle.system import seeding
+from treadle.system.rollback import Rollback
+from treadle.system.snapshot import Snapshot
+from treadle.system.torch_private import local
+from treadle.update.checking.noise import StillNoise
+from treadle.update.checking.samples import TRIALS, Trial
+from treadle.update.gradient_cache import CacheEmbeddings
+from treadle.update.pieces import Gradient, PhaseContext
+from treadle.update.update import Accumulate, Eager, reduced_gradient
+from treadle.update.weighing import Basis, Weigher
+
+#: The largest change in the gradient that counts as none, as a share of its length.
+THRESHOLD = 0.01
+#: A change below this is rounding.
+ROUNDING = 1e-4
+#: In 16 bits, rounding alone can change a deep model's gradient by several percent.
+_NARROW_THRESHOLD = 0.1
+
+
+class Verdict(NamedTuple):
+    #: The largest change in the gradient. It is NaN if nothing is proven either way.
+    error: float
+    #: What the error was measured on, or why there is no verdict.
+    detail: str
+    is_sum: bool = False
+    #: What is wrong with splitting the step, and the remedy. It is empty if nothing is.
+    problem: str = ""
+
+
+class _Result(NamedTuple):
+    gradient: list[Tensor]
+    #: The sum of the calls' own losses.
+    losses: float
+
+
+class Measurement:
+    """Runs the update's own pieces on a few samples, as far as the reduced gradient.
+
+    Each rank measures alone, unless the model is sharded. The caller takes back what it changes.
+    """
+
+    def __init__(
+        self, context: PhaseContext, step: Callable[[Any], Any], rollback: Rollback, in_fp32: bool
+    ) -> None:
+        strategy, reducer = copy.copy(context.strategy), context.reducer
+        if not strategy.sharded:
+            strategy.world, reducer = World(), Reducer(World())
+            reducer.own_backward = context.reducer.own_backward
+        if in_fp32:
+            strategy.autocast = contextlib.nullcontext
+        self._step, self._rollback, self._noise = step, rollback, StillNoise(rollback)
+        self._buffers = Snapshot(on_host=True).tensors(strategy.modules.filled_buffers())
+        self._failure = ""
+        self._context = context = dataclasses.replace(
+            context,
+            phase=copy.copy(context.phase),
+            strategy=strategy,
+            reducer=reducer,
+            feeder=context.feeder.for_trial(strategy, reducer),
+        )
+        self._weigher = Weigher(context)
+        self._gradient: Gradient = Accumulate(
+            context, Eager(context, strategy.wrap(self._call), self._weigher)
+        )
+        if context.phase.embed:
+            self._step, context.phase.embed = context.phase.embed, self._call
+            self._gradient = CacheEmbeddings(context)
+
+    def judge(self, trials: list[Trial], basis: Basis) -> Verdict:
+        """Up to the first trial that shows a change."""
+        self._weigher.basis, errors = basis, list[float]()
+        for number, trial in enumerate(trials):
+            if number == TRIALS and max(errors, default=0) < ROUNDING:
+                break
+            self._noise.bounds, self._failure = set(), ""
+            together, bounds = self._run([trial.together]), set(self._noise.bounds)
+            apart = self._run(trial.apart)
+            if math.isnan(error := self._distance(apart, together)):
+                continue
+            errors.append(error)
+            if error > THRESHOLD:
+                # The same samples with another seed show whatever else may have made the change.
+                noise = self._distance(self._run([trial.together], turn=1), together)
+                has_drawn = self._noise.has_drawn or self._noise.bounds != bounds
+                if self._context.strategy.world.max([has_drawn or not noise < error / 10])[0]:
+                    return Verdict(math.nan, "its result varies from one call to the next")
+                if self._noise.is_narrow and not _NARROW_THRESHOLD <= error < math.inf:
+                    return Verdict(math.nan, "it computes in 16 bits, whose rounding hides that")
+                parts = f"{trial.together.samples} samples in {len(trial.apart)} pieces"
+                return Verdict(
+                    error, parts, math.isclose(apart.losses, together.losses, rel_tol=1e-3)
+                )
+        cause = self._failure or "its gradient on a few samples is zero, or is not finite"
+        return Verdict(max(errors), "") if errors else Verdict(math.nan, cause)
+
+    def _run(self, batches: list[Loaded], turn: int = 0) -> _Result:
+        """All batches have one turn, and so one seed, which holds a draw for each call still."""
+        window = Window(batches, [turn] * len(batches), {"samples": 0}, 0, 0)
+        try:
+            with self._noise:
+                params, terms, totals = reduced_gradient(self._context, self._gradient, window)
+                totals = totals.read()
+        except Exception as error:
+            self._note(error)
+            return _Result([], math.nan)
+        grads = [
+            local(torch.zeros_like(p) if p.grad is None else p.grad).to_dense() for p in params
+        ]
+        wide = [grad.to("cpu", torch.promote_types(grad.dtype, torch.float32)) for grad in grads]
+        factors = [weight if terms.tally["summed"] else 1 for _, weight in terms.losses]
+        losses = sum(float(loss * x) for (loss, _), x in zip(terms.losses, factors, strict=True))
+        return _Result([grad * totals.unscale for grad in wide], losses)
+
+    def _call(self, batch: Any) -> Any:
+        """The user's step. If it fails, a sharded model's ranks must still end their passes."""
+        self._rollback.restore_tensors()
+        self._buffers.restore()
+        generators, output = seeding.host_state(), None
+        is_alone = not self._context.strategy.sharded
+        try:
+            with watching_collectives() if is_alone else contextlib.nullcontext():
+                output = self._step(batch)
+        except Exception as error:
+            self._note(error)
+        self._noise.has_drawn |= seeding.host_state() != generators
+        if output is None:
+            self._failure = self._failure or "it gives no loss for a few samples"
+        return output
+
+    def _note(self, error: Exception) -> None:
+        text = next(iter(str(error).splitlines()), "").rstrip(".")
+        self._failure = (
+            self._failure or f"on a few samples it raises {type(error).__name__}: {text:.100}"
+        )
+
+    def _distance(self, result: _Result, reference: _Result) -> float:
+        """As a share of the reference's length, over all shards. NaN if a call has failed."""
+        pairs = list(zip(result.gradient, reference.gradient, strict=False))
+        apart = sum(float(torch.linalg.vector_norm(a - b)) ** 2 for a, b in pairs)
+        length = sum(float(torch.linalg.vector_norm(b)) ** 2 for _, b in pairs)
+        apart, length, failed = self._context.strategy.world.sum(
+            [apart, length, bool(self._failure)]
+        )
+        # A mean over samples that is finite for a batch is so for each part of it.
+        apart = math.inf if math.isnan(apart) else apart
+        return math.sqrt(apart / length) if 0 < length < math.inf and not failed else math.nan

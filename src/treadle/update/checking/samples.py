@@ -1,0 +1,89 @@
+"""A few samples of the training data, as one batch and as several."""
+
+import copy
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from treadle.data import batches, generators, pieces, slicing
+from treadle.data.indexed import IndexedReader
+from treadle.data.pieces import Piece, Slicer
+from treadle.data.readers import Loaded
+from treadle.system import seeding
+
+#: The trials that every measurement makes. One more, with more samples, settles a doubtful case.
+TRIALS = 3
+_MOST_SAMPLES, _MOST_PARTS = 8, 3
+
+
+class Trial(NamedTuple):
+    together: Loaded
+    apart: list[Loaded]
+
+
+class Samples:
+    """`size` is the most samples that the run gives one call of the step.
+
+    Where the run `joins` several batches in a step, the parts are padded each by itself.
+    """
+
+    def __init__(self, slicer: Slicer, size: int, joins: bool) -> None:
+        self._slicer, self._joins = slicer, joins
+        # A step may not be written for one sample, so it gets one only if the run gives it one.
+        fewest = min(size, 2)
+        count = min(max(size, 2 * fewest), _MOST_SAMPLES)
+        self._part = -(-count // min(count // fewest, _MOST_PARTS))
+        self._counts = [count] * TRIALS + [min(4 * count, 2 * _MOST_SAMPLES)]
+
+    def collated(self, reader: IndexedReader) -> Iterator[Trial]:
+        """From all over the data, so that sorted data are judged too."""
+        keys, collate = reader.order.some_indices(), reader.loader.collate_fn
+        chosen = [_spread(keys, count, seed) for seed, count in enumerate(self._counts)]
+        for indices, samples in zip(chosen, reader.load_samples(chosen), strict=True):
+            generator = seeding.host_state(with_torch=True)
+            together, *apart = (
+                reader.describe(collate(copy.deepcopy(samples[rows])), indices[rows], 0)
+                for rows in [
+                    slice(None),
+                    *slicing.even_slices(len(indices), self._size(len(indices))),
+                ]
+            )
+            # A collation that draws, as for masked tokens, has given the parts other data.
+            draws = seeding.host_state(with_torch=True) != generator or generators.find([collate])
+            is_sliced = draws or not self._joins
+            yield self._sliced(pieces.whole(together)) if is_sliced else Trial(together, apart)
+
+    def sliced(self, listed: Sequence[Any]) -> Iterator[Trial]:
+        """From batches that are `Loaded`, or from those in the user's list."""
+        for seed, count in enumerate(self._counts):
+            chosen = _spread(listed, -(-count // self._part), seed)
+            loaded = [x if type(x) is Loaded else Loaded(x, 1, None, 0, None) for x in chosen]
+            whole = [pieces.whole(one) for one in loaded if one.batch is not None]
+            parts = [self._slice(piece, self._part, seed) for piece in whole]
+            first, *unjoined = batches.joined([part.batch for part in parts])
+            rows = sum(part.samples or 0 for part in parts)
+            if self._joins and parts[1:] and not unjoined and batches.rows_of_all(first) == rows:
+                yield Trial(loaded[0]._replace(batch=first, samples=rows), _as_loaded(parts))
+            else:
+                yield self._sliced(self._slice(whole[seed % len(whole)], count, seed))
+
+    def _size(self, samples: int) -> int:
+        """Of each part, so that there are two or more."""
+        return min(self._part, -(-samples // 2))
+
+    def _slice(self, piece: Piece, size: int, seed: int) -> Piece:
+        return random.Random(seed).choice(self._slicer.slices(piece, size))
+
+    def _sliced(self, piece: Piece) -> Trial:
+        parts = self._slicer.slices(piece, self._size(piece.samples or 2))
+        return Trial(_as_loaded([piece])[0], _as_loaded(parts))
+
+
+def _spread(items: Sequence[Any], most: int, seed: int) -> list[Any]:
+    """Some of them, in their order."""
+    places = random.Random(seed).sample(range(len(items)), min(most, len(items)))
+    return [items[place] for place in sorted(places)]
+
+
+def _as_loaded(parts: list[Piece]) -> list[Loaded]:
+    return [part.loaded._replace(batch=part.batch, samples=part.samples) for part in parts]

@@ -1,0 +1,127 @@
+"""Takes the measurement on all ranks, and puts its result into words."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from treadle.data.indexed import IndexedReader
+from treadle.data.readers import Reader
+from treadle.data.source import Window
+from treadle.reporting.loggers import Loggers
+from treadle.system.rollback import Rollback
+from treadle.system.snapshot import Snapshot
+from treadle.update.checking.measurement import ROUNDING, THRESHOLD, Measurement, Verdict
+from treadle.update.checking.samples import Samples, Trial
+from treadle.update.pieces import Owner, PhaseContext
+from treadle.update.weighing import Basis
+
+log = logging.getLogger(__name__)
+_OTHERWISE = "To average the micro-batches' losses as they are, set check_split: false."
+_FOR_A_SUM = "It is a sum, so write `return treadle.Sum(loss)`."
+_REMEDIES = (
+    "If the loss is a mean over something other than the samples, such as tokens, write "
+    "`return treadle.Mean(loss, count)`. If it is a sum, write `return treadle.Sum(loss)`. If its "
+    "terms have different counts, give those in batch_weight. If it compares samples with each "
+    "other, use ContrastiveTrainer; and compute a root or a Dice score for each sample."
+)
+
+
+def measure(
+    context: PhaseContext,
+    owner: Owner,
+    trials: Iterator[list[Trial]],
+    bases: list[Basis],
+    rollback: Rollback,
+) -> tuple[Verdict, Basis]:
+    """The worst rank's verdict on the basis that suits the loss best. All ranks must call it.
+
+    It takes the first of the `trials` that gives a verdict, and leaves no trace.
+    """
+    world, strategy = context.strategy.world, context.strategy
+    if world.is_main:
+        log.info("Calling the step on a few samples, to check that it can be split.")
+    verdict = Verdict(math.nan, "its batches can be neither collated again nor sliced")
+    # Autocast is left off if it can be, since its rounding could pass for a change.
+    precisions = [True] if context.config.precision == "fp32" else [True, False]
+    with _leaving_no_trace(context, owner, rollback):
+        for few in trials:
+            shapes = world.gather([len(trial.apart) for trial in few])
+            # The ranks of a sharded model must all make as many passes.
+            for in_fp32 in precisions if (all(shapes) if strategy.sharded else any(shapes)) else ():
+                measurement = Measurement(context, owner.train_step, rollback, in_fp32)
+                verdicts: dict[Basis, Verdict] = {}
+                for basis in bases:
+                    verdicts[basis] = max(world.gather(measurement.judge(few, basis)), key=_rank)
+                    if verdicts[basis].error < ROUNDING:
+                        break
+                best = min(verdicts, key=lambda basis: _cost(verdicts[basis]))
+                if not math.isnan((verdict := verdicts[best]).error):
+                    return verdict, best
+    return verdict, bases[0]
+
+
+def _rank(verdict: Verdict) -> float:
+    """Among ranks, any proof counts before none."""
+    return -1 if math.isnan(verdict.error) else verdict.error
+
+
+def _cost(verdict: Verdict) -> float:
+    """Among bases, one without a verdict is better only than one that is proven wrong."""
+    return THRESHOLD if math.isnan(verdict.error) else verdict.error
+
+
+@contextlib.contextmanager
+def _leaving_no_trace(context: PhaseContext, owner: Owner, rollback: Rollback) -> Iterator[None]:
+    modules, metrics = context.strategy.modules, context.metrics
+    stance: Any = torch.compiler.set_stance
+    with Snapshot(on_host=True) as undo, metrics.capture(), stance("force_eager"):
+        undo.on_restore(rollback.restore).tensors(modules.filled_buffers())
+        undo.generators(context.strategy.device).attributes([(metrics, "loggers")])
+        undo.attributes((param, "grad") for param in modules.parameters.values())
+        metrics.loggers = Loggers(owner.state)
+        for module in modules.submodules.values():
+            # BatchNorm differs with the batch in any loop, so it is left out of the verdict.
+            if hasattr(module, "track_running_stats"):
+                module.training = False
+        yield
+
+
+def draw_trials(
+    context: PhaseContext, reader: Reader | None, window: Window, joins: bool
+) -> Iterator[list[Trial]]:
+    """First through the loader's collation, and then by slicing. A way that fails gives none."""
+    size = max([loaded.samples or 2 for loaded in window.loaded], default=2)
+    samples = Samples(context.feeder.slicer, min(size, context.feeder.micro_batch or size), joins)
+    is_list = reader and type(reader.loader) in (list, tuple)
+    ways = [samples.sliced(reader.loader if reader and is_list else window.loaded)]
+    # A batch sampler may keep like samples together, which matters unless batches are joined.
+    may_load = context.config.read_ahead is not False and reader and (joins or reader.batch_size)
+    if may_load and isinstance(reader, IndexedReader):
+        ways.insert(0, samples.collated(reader))
+    for way in ways:
+        trials = []
+        with contextlib.suppress(Exception):
+            trials = [trial for trial in way if len(trial.apart) > 1]
+        yield trials
+
+
+def explained(verdict: Verdict, setting: str, asks: bool) -> Verdict:
+    """With its `problem`. If there is no verdict, that `asks` the user or else is empty."""
+    setting, problem = setting or "accumulating or using several ranks", ""
+    if math.isnan(verdict.error) and asks:
+        problem = (
+            f"{setting} splits the step, and whether that changes its gradient cannot be measured, "
+            f"since {verdict.detail}. Say what the loss is: write `return treadle.Mean(loss, "
+            f"count)`, with what it was divided by, or `return treadle.Sum(loss)`. {_OTHERWISE}"
+        )
+    elif (error := verdict.error) > THRESHOLD:
+        change = f"by {error:.0%}" if error < math.inf else "to one that is not finite"
+        problem = (
+            f"{setting} changes this loss's gradient {change}, as measured on {verdict.detail}. "
+            f"{_FOR_A_SUM if verdict.is_sum else _REMEDIES} {_OTHERWISE}"
+        )
+    return verdict._replace(problem=problem)

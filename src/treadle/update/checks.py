@@ -1,0 +1,79 @@
+"""The checks on a job's first update. All ranks come to one decision."""
+
+import functools
+from typing import Any
+
+from treadle.data.source import Window
+from treadle.distributed.lockstep import CollectiveError, watching_collectives
+from treadle.errors import ConfigError, listing
+from treadle.update.pieces import Gradient, Reduced, Terms
+from treadle.update.split_check import Job, SplitCheck
+from treadle.update.update import Eager
+
+
+class Checks:
+    """One phase's. They last until some rank has had a loss, and `split` until a step is split."""
+
+    def __init__(self, eager: Eager, job: Job) -> None:
+        self._context, self._eager, self._job = eager.context, eager, job
+        self._world = eager.context.strategy.world
+        self.split = SplitCheck(eager, job)
+        self._is_first = True
+
+    def __call__(self, gradient: Gradient, window: Window) -> Reduced | None:
+        """The window's reduced gradient. None if no check is due, and then nothing has run."""
+        if not self._is_first:
+            return self.split(gradient, window) if self.split.is_due(window) else None
+        gradient = functools.partial(self._refuse_inner_backward, gradient)
+        if self._would_hang_on_a_collective(window):
+            return self._refuse_collectives(gradient, window)
+        return self.split(gradient, window)
+
+    def _refuse_inner_backward(self, gradient: Gradient, window: Window) -> Terms:
+        """The update leaves such gradients out, as it must for an attack on the inputs."""
+        terms, params = gradient(window), self._context.strategy.modules.parameters.items()
+        inner = {name for name, param in params if id(param) in self._eager.reached_within}
+        trained = {name for name, param in params if param.grad is not None}
+        everyones = self._world.gather((bool(terms.losses), inner, trained))
+        has_loss, inners, others = zip(*everyones, strict=True)
+        self._is_first = not any(has_loss)
+        names = sorted(set().union(*inners).difference(*others))
+        if names and any(has_loss) and not self._job.owner.state.step:
+            raise ConfigError(
+                f"only a backward within train_step gives self.{listing(names)} a gradient, and "
+                "the update leaves that out. Add that term to the loss that you return, or freeze "
+                "what is not meant to train."
+            )
+        return terms
+
+    def _would_hang_on_a_collective(self, window: Window) -> bool:
+        """Whether some step can give one rank fewer micro-batches than another."""
+        context, (owner, data), strategy = self._context, self._job[:2], self._context.strategy
+        has_own = strategy.sharded or strategy.modules.synced_norms
+        # A compiled run takes only its very first step eagerly, or a resume would differ.
+        is_compiled = context.config.compile == "step" and owner.state.step
+        if self._world.size == 1 or has_own or is_compiled or context.has_old_defaults:
+            return False
+        return len({*self._world.gather(context.feeder.count_passes(window))}) > 1 or (
+            data.may_be_uneven(owner.total_steps) if data else not context.config.drop_last_step
+        )
+
+    def _refuse_collectives(self, gradient: Gradient, window: Window) -> Reduced:
+        step, calls = self._eager.train_step, []
+
+        def watched_step(batch: Any) -> Any:
+            try:
+                with watching_collectives():
+                    return step(batch)
+            except CollectiveError:
+                calls.append(True)
+
+        with self._eager.observed(watched_step, lambda loss: None):
+            reduced = self.split(gradient, window)
+        if self._world.max([bool(calls)])[0]:
+            raise ConfigError(
+                "train_step calls a collective, which hangs in a step where one rank has fewer "
+                "batches than another. Set drop_last_step: true, and give all ranks as many "
+                "batches in a step."
+            )
+        return reduced

@@ -1,0 +1,102 @@
+"""What a micro-batch's loss counts for, among all those of its step."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from treadle.compute.calling import Signature
+from treadle.compute.feeder import MicroBatch, Split
+from treadle.compute.watching import Watch, number
+from treadle.data import batches, pieces
+from treadle.distributed.world import is_counted
+from treadle.system import graphs
+from treadle.update.pieces import PhaseContext
+from treadle.values import Mean, Sum
+
+#: What weighs a loss that the user has not declared: the labels of its first cross-entropy, if it
+#: has one; its samples; or nothing, so that all micro-batches count alike.
+Basis = Literal["labels", "samples", "alike"]
+_LABELS = {"labels", "label", "targets", "target", "y"}
+
+
+class Weigher:
+    """One phase's. A late count weighs its loss, and the reducer divides by the counts' sum."""
+
+    def __init__(self, context: PhaseContext) -> None:
+        self._context, model = context, context.strategy.modules.submodules["model"]
+        self.basis: Basis = "labels"
+        # A compiled model that computes its own loss hides that from the graph, so its calls are
+        # watched. If it takes its labels by another name, the check of the split finds that out.
+        is_compiled = context.strategy.is_compiled() and context.config.compile != "step"
+        self._watches = is_compiled and not _LABELS.isdisjoint(Signature(model).names)
+        self._watch: Watch | None = None
+        #: While an update is checked, this is shown each undeclared loss, and steps run eagerly.
+        self.observe: Callable[[Tensor], None] | None = None
+
+    def watching(self) -> contextlib.AbstractContextManager[Any]:
+        """Surrounds the user's step."""
+        self._watch = Watch() if self._watches else None
+        return self._watch or _UNWATCHED
+
+    def weigh(self, loss: Any, micro_batch: MicroBatch, split: Split) -> tuple[Tensor | None, Any]:
+        """The mean loss, and what it is over. That is a tensor while it is on the device."""
+        if type(loss) is Sum:
+            split.tally["summed"] = 1.0
+            return loss.value / micro_batch.weight, micro_batch.weight
+        if type(loss) is Mean:
+            loss, weight = loss.value, self.weight(micro_batch, split, loss.count, is_declared=True)
+        else:
+            if self.observe:
+                self.observe(loss)
+            weight = self.weight(micro_batch, split, self.labels(loss, micro_batch))
+        if isinstance(weight, Tensor):
+            return torch.where(weight > 0, loss, 0), weight  # A mean over nothing is NaN.
+        return (loss, weight) if weight else (None, 0.0)
+
+    def finds_labels(self, micro_batch: MicroBatch) -> bool:
+        return micro_batch.is_guess and self.basis != "samples"
+
+    def labels(self, loss: Tensor, micro_batch: MicroBatch) -> Any:
+        """What the loss's first cross-entropy has divided by, if it has one.
+
+        Ignored labels, class weights and any shift are all in this count, which is torch's own.
+        """
+        if loss.grad_fn is None or not self.finds_labels(micro_batch):
+            return None
+        for node in graphs.terms(loss.grad_fn, graphs.ARITHMETIC):
+            if (count := labels_of(node)) is not None:
+                return count
+            if self._watch and (count := self._watch.count_at(node)) is not None:
+                return count
+        return None
+
+    def weight(
+        self, micro_batch: MicroBatch, split: Split, count: Any, is_declared: bool = False
+    ) -> Any:
+        """`count` is that of a `Mean` or of a cross-entropy, or else None."""
+        if self.basis == "alike" and micro_batch.is_guess and not (is_declared or split.is_whole):
+            tokens = micro_batch.weight if count is None else float(count)
+            world = self._context.strategy.world.data
+            split.tally["tokens"] += (tokens - micro_batch.weight) * is_counted(world)
+            return 1.0 if tokens else 0.0
+        if count is not None:
+            split.tally["counted"] = 1.0
+            return number(count)
+        is_uncounted = micro_batch.is_guess and not (micro_batch.samples or split.is_whole)
+        if is_uncounted and self._context.config.check_split:
+            pieces.refuse_to_count(batches.describe(micro_batch.batch))
+        return micro_batch.weight
+
+
+_UNWATCHED = contextlib.nullcontext()
+
+
+def labels_of(node: Any) -> Tensor | None:
+    """The count of a node of the graph, if that is the mean of a cross-entropy."""
+    if not node.name().startswith("NllLoss") or graphs.saved(node, "reduction") != graphs.MEAN:
+        return None
+    count: Tensor = graphs.saved(node, "total_weight")
+    return None if count.is_meta else count
