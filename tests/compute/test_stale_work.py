@@ -5,6 +5,7 @@ import os
 import random
 import time
 import tracemalloc
+import types
 import weakref
 
 import pytest
@@ -46,6 +47,8 @@ def test_compiled_run_sees_new_draws_and_new_hooks_and_is_freed(kind, shuffles):
 
 
 SHIFT = [0.0]
+SETTINGS = types.ModuleType("settings")
+SETTINGS.shift = 0.0
 
 
 class Noting(Dataset):
@@ -60,32 +63,33 @@ class Noting(Dataset):
         return 8
 
     def __getitem__(self, index):
-        x = self.x[index] * self.factor + self.offset + SHIFT[0]
+        x = self.x[index] * self.factor + self.offset + SHIFT[0] + SETTINGS.shift
         return x, torch.tensor([os.getpid()]).double()
 
 
 CHANGES = {
-    "nothing": lambda data: None,
     "attribute": lambda data: setattr(data, "offset", data.offset + 1),
     "tensor": lambda data: data.x.data.add_(1),
     "class": lambda data: setattr(Noting, "factor", Noting.factor + 1),
     "global": lambda data: SHIFT.append(SHIFT.pop() + 1),
+    "module": lambda data: setattr(SETTINGS, "shift", SETTINGS.shift + 1),
 }
 
 
-@pytest.mark.parametrize("change", CHANGES)
-def test_persistent_workers_restart_only_for_a_changed_dataset(change):
+@pytest.mark.parametrize("change", [None, *CHANGES])
+def test_persistent_workers_see_whatever_an_epoch_hook_changes(change):
     class Watching(Regression):
         def train_step(self, batch):
             workers.add(batch[1][0].item())
+            inputs.add(batch[0].sum().item())
             return super().train_step([batch[0], batch[1] * 0])
 
-        def on_epoch_end(self):
-            CHANGES[change](self.train_loader.dataset)
-
-    options, workers = {"persistent_workers": True, "multiprocessing_context": "fork"}, set()
-    make(Watching, train=DataLoader(Noting(), 4, num_workers=1, **options), max_epochs=3).fit()
-    assert len(workers) == (1 if change == "nothing" else 3)
+    workers, inputs = set(), set()
+    options = {"persistent_workers": True, "multiprocessing_context": "fork"}
+    train = DataLoader(Noting(), 8, num_workers=1, **options)
+    hooks = [hook(on_epoch_end=lambda _: CHANGES[change](train.dataset))] if change else []
+    make(Watching, train=train, callbacks=hooks, max_epochs=3).fit()
+    assert len(workers) == len(inputs) == (3 if change else 1)
 
 
 def test_validation_that_outlasts_its_interval_leaves_training_its_time(monkeypatch):

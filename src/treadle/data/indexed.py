@@ -53,7 +53,6 @@ class IndexedReader(Reader):
         self.starter, self.is_listed = self.order.starter, self.order.is_listed
         self._has_own_collate = self.order.collated and loader.collate_fn is not default_collate
         self._restarts = False
-        self._checksum: int | None = None
         self.batch_size = self.order.batch_size if self.order.collated else None
         #: Whether each item of a batch of one may be a list of indices, and so a batch itself.
         self._may_list = self.batch_size == 1
@@ -126,15 +125,6 @@ class IndexedReader(Reader):
             else:
                 return
             self.close()
-
-    def may_have_changed(self) -> bool:
-        if self._pool is None:
-            return False
-        from treadle.data.contents import checksum_of
-
-        before = self._checksum
-        self._checksum = checksum_of(self.loader.dataset, self.loader.collate_fn)
-        return before is None or before != self._checksum
 
     def restart_workers(self) -> None:
         self._restarts = True

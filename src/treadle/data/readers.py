@@ -216,10 +216,6 @@ class Reader:
         own, count = self.turns(), self.batches_per_step or self._world.size
         return (pair for pair in enumerate(items if own else ()) if pair[0] % count in own)
 
-    def may_have_changed(self) -> bool:
-        """Whether workers may hold another dataset than this process, since the last call."""
-        return True
-
     def restart_workers(self) -> None:
         """In the middle of a pass, so that they see what a hook has changed."""
 

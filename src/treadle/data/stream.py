@@ -160,9 +160,7 @@ class DataStream:
         return self._may_read_ahead and self._state.epoch_step + 1 != config.steps_per_epoch
 
     def restart_workers(self) -> None:
-        """Persistent ones hold a copy of the dataset from before a hook changed it."""
-        if not self.reader.may_have_changed():
-            return
+        """Persistent ones hold a copy of the dataset from before a hook, which may have changed it."""
         if self._pass is None:
             self.reader.close()
         else:
