@@ -160,7 +160,7 @@ class DataStream:
         return self._may_read_ahead and self._state.epoch_step + 1 != config.steps_per_epoch
 
     def restart_workers(self) -> None:
-        """Persistent ones hold a copy of the dataset from before a hook, which may have changed it."""
+        """Persistent ones hold a copy of the dataset, which a hook may since have changed."""
         if self._pass is None:
             self.reader.close()
         else:

@@ -1,7 +1,7 @@
 """Checks on what a trainer is given, made as early as each can be. They refuse."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -30,6 +30,16 @@ _OWN_ATTRIBUTES = {
     "scheduled": ScheduledValues,
     "callbacks": list,
 }
+#: Of the methods that users override. A hook that is not listed takes none.
+_ARGUMENTS = {
+    "train_step": ["batch"],
+    "valid_step": ["batch"],
+    "predict_step": ["batch"],
+    "backward": ["loss"],
+    "step_scheduler": ["scheduler", "metric"],
+    "on_valid_end": ["metrics"],
+    "on_checkpoint": ["path"],
+}
 
 
 def check_attributes(attributes: Mapping[str, Any]) -> None:
@@ -46,17 +56,9 @@ def check_task(task: Task) -> None:
     for name, method in vars(Task).items():
         if inspect.isfunction(method) and not callable(getattr(task, name)):
             raise ConfigError(f"self.{name} hides a method. Keep yours under another name.")
-    for step in (task.train_step, task.valid_step, task.predict_step):
-        _check_step(step)
     _check_callbacks(task.callbacks)
-    for name in hooks.NAMES:
-        _check_hook(name, hooks.methods_of(task, name))
-    if not _accepts(task.backward, "loss"):
-        raise ConfigError("backward has the wrong arguments. It is backward(self, loss).")
-    if not _accepts(task.step_scheduler, "scheduler", "metric"):
-        raise ConfigError(
-            "step_scheduler has the wrong arguments. It is step_scheduler(self, scheduler, metric)."
-        )
+    for name in _ARGUMENTS | dict.fromkeys(hooks.NAMES):
+        _check_arguments(task, name)
     for one in stepped(task.scheduler):
         passed.check_scheduler(one.scheduler, hooks.overrides(task, "step_scheduler"))
     _check_sections(task.config)
@@ -77,30 +79,18 @@ def check_model(model: Any) -> None:
             )
 
 
-def _accepts(method: Callable[..., Any], *arguments: str) -> bool:
-    try:
-        inspect.signature(method).bind(*arguments)
-    except (TypeError, ValueError):
-        return False
-    return True
-
-
-def _check_step(step: Callable[..., Any]) -> None:
-    if not _accepts(step, "batch"):
-        raise ConfigError(
-            f"{step.__name__}{inspect.signature(step)} must take the batch alone. In place of a "
-            "batch_idx, read self.state.step; in place of an optimiser's index, self.state.phase."
-        )
-
-
-def _check_hook(name: str, methods: list[Callable[..., Any]]) -> None:
-    arguments = {"on_valid_end": ["metrics"], "on_checkpoint": ["path"]}.get(name, [])
-    if not all(_accepts(method, *arguments) for method in methods):
-        rest = "".join(f", {argument}" for argument in arguments)
-        raise ConfigError(
-            f"{name} has the wrong arguments. It is {name}(self{rest}) on a trainer, and "
-            f"{name}(self, trainer{rest}) on a callback. Counters are in its state."
-        )
+def _check_arguments(task: Task, name: str) -> None:
+    arguments = _ARGUMENTS.get(name, [])
+    for method in hooks.methods_of(task, name) if name in hooks.NAMES else [getattr(task, name)]:
+        try:
+            inspect.signature(method).bind(*arguments)
+        except (TypeError, ValueError):
+            rest = "".join(f", {argument}" for argument in arguments)
+            of_callback = f", or {name}(self, trainer{rest}) on a callback" * (name in hooks.NAMES)
+            raise ConfigError(
+                f"{name} has the wrong arguments. It is {name}(self{rest}){of_callback}. In place "
+                "of a batch_idx, read state.step; in place of an optimiser's index, state.phase."
+            ) from None
 
 
 def _check_callbacks(callbacks: Sequence[Any]) -> None:

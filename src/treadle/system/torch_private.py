@@ -1,6 +1,6 @@
 """The private names of torch that Treadle uses, mostly for speed.
 
-Each is looked up when it is used. If a later torch has dropped it, the public call takes over.
+Every supported version of torch has them, unless a function here says otherwise.
 """
 
 import contextlib
@@ -27,20 +27,13 @@ _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 def norms(tensors: Sequence[Tensor], order: float = 2) -> list[Tensor]:
-    if tensors and hasattr(torch, "_foreach_norm"):
-        return list(torch._foreach_norm(list(tensors), order))
-    return [torch.linalg.vector_norm(tensor, order) for tensor in tensors]
+    return list(torch._foreach_norm(list(tensors), order)) if tensors else []
 
 
 def each(operation: str, tensors: Sequence[Tensor], *arguments: Any) -> None:
     """An in-place operation, such as `mul_`, on every tensor. A list has an argument for each."""
-    fast = getattr(torch, f"_foreach_{operation}", None)
-    if fast and tensors:
-        fast(tensors, *arguments)
-        return
-    for index, tensor in enumerate(tensors):
-        own = [value[index] if isinstance(value, list) else value for value in arguments]
-        getattr(tensor, operation)(*own)
+    if tensors:
+        getattr(torch, f"_foreach_{operation}")(tensors, *arguments)
 
 
 def each_by_dtype(operation: str, targets: list[Tensor], sources: list[Tensor], *rest: Any) -> None:
@@ -55,11 +48,8 @@ def each_by_dtype(operation: str, targets: list[Tensor], sources: list[Tensor], 
 
 
 def version(tensor: Tensor) -> tuple[int, int] | None:
-    """Changes when torch writes to the tensor, or another takes its place. None if unknown."""
-    try:
-        return id(tensor), tensor._version
-    except (AttributeError, RuntimeError):  # An inference tensor has none.
-        return None
+    """Changes with each write, and for another tensor. An inference tensor has none."""
+    return None if tensor.is_inference() else (id(tensor), tensor._version)
 
 
 def address(tensor: Any) -> tuple[Any, ...]:
@@ -84,10 +74,7 @@ def is_sharded(tensor: object) -> bool:
 
 def local(tensor: Any) -> Tensor:
     """The part of a tensor that this rank holds, sharing its memory."""
-    if is_sharded(tensor):
-        with torch.no_grad():
-            tensor = tensor._local_tensor if hasattr(tensor, "_local_tensor") else tensor.to_local()
-    return tensor  # type: ignore[no-any-return]
+    return tensor._local_tensor if is_sharded(tensor) else tensor  # type: ignore[no-any-return]
 
 
 # Optimisers
@@ -121,10 +108,7 @@ def has_step_hooks(optimizer: Any) -> bool:
 
 
 def has_gradient_hooks(params: Sequence[Any]) -> bool:
-    try:
-        return any([p._backward_hooks or p._post_accumulate_grad_hooks for p in params])
-    except AttributeError:
-        return True
+    return any([p._backward_hooks or p._post_accumulate_grad_hooks for p in params])
 
 
 def _wrapper_is_idle(optimizer: Any) -> bool:
@@ -164,16 +148,10 @@ def fused_adam(
 ) -> None:
     """Run Adam's or AdamW's fused kernel on real CPU tensors."""
     decoupled = group.get("decoupled_weight_decay", isinstance(optimizer, optim.AdamW))
-    name = "adamw" if decoupled else "adam"
     steps = [state["step"] for state in states]
-    kernel = getattr(torch, f"_fused_{name}_", None)
-    if kernel is None:
-        functional = getattr(importlib.import_module(f"torch.optim.{name}"), name)
-        kernel = functools.partial(functional, fused=True)
-    else:
-        each("add_", steps, [_ONE] * len(steps))
+    each("add_", steps, [_ONE] * len(steps))
     with torch.no_grad():
-        kernel(
+        getattr(torch, "_fused_adamw_" if decoupled else "_fused_adam_")(
             params,
             grads,
             [state["exp_avg"] for state in states],
@@ -200,12 +178,8 @@ def count_as_stepped(optimizer: Any) -> None:
 
 def buffer_names(module: Any) -> list[str]:
     """A module's own buffers that belong in its state dict, also those that are still None."""
-    try:
-        transient = module._non_persistent_buffers_set
-        return [name for name, _ in module._buffers.items() if name not in transient]
-    except AttributeError:
-        saved = module.state_dict()
-        return [name for name, _ in module.named_buffers(recurse=False) if name in saved]
+    transient = getattr(module, "_non_persistent_buffers_set", ())  # TorchScript has none.
+    return [name for name, _ in module._buffers.items() if name not in transient]
 
 
 def transient_buffers(attributes: Mapping[str, Any]) -> list[tuple[str, Any]]:
@@ -267,9 +241,6 @@ def compile_in_place(module: Any, compiler: Any = None) -> Callable[[], None]:
 
     The public `module.compile()` is for good, and skips torch's own classes, such as Sequential.
     """
-    if not (hasattr(module, "_compiled_call_impl") and hasattr(module, "_call_impl")):
-        module.compile()
-        return lambda: None
 
     def call(*arguments: Any, **options: Any) -> Any:
         return module._call_impl(*arguments, **options)
@@ -299,16 +270,14 @@ def autocast_kernels(device_type: str, kernels: Mapping[str, Callable[..., Any]]
     """For the time being, run aten's operations of these names so, unless autocast has a rule."""
     built_in = device_type in ("cuda", "xpu", "mps", "mtia", "hpu", "xla")
     key = "Autocast" + (device_type.upper() if built_in else "PrivateUse1")
-    has_rule = getattr(torch._C, "_dispatch_has_kernel_for_dispatch_key", lambda *_: False)
     library = torch.library.Library("aten", "IMPL")
     for name, kernel in kernels.items():
-        if not has_rule(f"aten::{name}", key):
+        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key):
             library.impl(name, kernel, key)
     try:
         yield
     finally:
-        if hasattr(library, "_destroy"):  # Otherwise the garbage collector does it.
-            library._destroy()
+        library._destroy()
 
 
 # The compiler
@@ -367,10 +336,9 @@ def iterates_as_usual(loader: Any) -> bool:
 
 def when_worker_starts(action: Callable[[], None]) -> None:
     """In a forked child: run `action` if it becomes a worker, after torch has set its handlers."""
-    with contextlib.suppress(AttributeError):
-        handling: Any = torch.utils.data._utils.signal_handling
-        torchs = handling._set_worker_signal_handlers
-        handling._set_worker_signal_handlers = lambda: [call() for call in (torchs, action)]
+    handling: Any = torch.utils.data._utils.signal_handling
+    torchs = handling._set_worker_signal_handlers
+    handling._set_worker_signal_handlers = lambda: [call() for call in (torchs, action)]
 
 
 def stop_workers(loader: Any, iterator: Any, at_once: bool) -> None:
@@ -399,6 +367,5 @@ def mark_as_sharded(module: nn.Module, is_on: bool) -> None:
 
 
 def default_store() -> Any:
-    """The key-value store through which the ranks found each other, or None."""
-    c10d = importlib.import_module("torch.distributed.distributed_c10d")
-    return c10d._get_default_store() if hasattr(c10d, "_get_default_store") else None
+    """The key-value store through which the ranks found each other."""
+    return importlib.import_module("torch.distributed.distributed_c10d")._get_default_store()

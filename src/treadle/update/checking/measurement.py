@@ -86,9 +86,9 @@ class Measurement:
     def judge(self, trials: list[Trial], basis: Basis) -> Verdict:
         """Up to the first trial that shows a change."""
         self._weigher.basis, errors = basis, list[float]()
-        for number, trial in enumerate(trials):
-            if number == TRIALS and max(errors, default=0) < ROUNDING:
-                break
+        for number, trial in enumerate(trials[:TRIALS], 1):
+            if number == TRIALS and max(errors, default=0) > ROUNDING:
+                trial = trials[-1]  # A small change may grow with the batch.
             self._noise.bounds, self._failure = set(), ""
             together, bounds = self._run([trial.together]), set(self._noise.bounds)
             apart = self._run(trial.apart)

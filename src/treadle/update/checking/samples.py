@@ -11,7 +11,6 @@ from treadle.data.pieces import Piece, Slicer
 from treadle.data.readers import Loaded
 from treadle.system import seeding
 
-#: The trials that every measurement makes. One more, with more samples, settles a doubtful case.
 TRIALS = 3
 _MOST_SAMPLES, _MOST_PARTS = 8, 3
 
@@ -33,6 +32,7 @@ class Samples:
         fewest = min(size, 2)
         count = min(max(size, 2 * fewest), _MOST_SAMPLES)
         self._part = -(-count // min(count // fewest, _MOST_PARTS))
+        #: The samples of each trial. The last is a larger one, for a doubtful case.
         self._counts = [count] * TRIALS + [min(4 * count, 2 * _MOST_SAMPLES)]
 
     def collated(self, reader: IndexedReader) -> Iterator[Trial]:
