@@ -3,6 +3,7 @@
 import logging
 import random
 import signal
+import threading
 
 import numpy as np
 import pytest
@@ -138,7 +139,9 @@ REFUSED = {
 def test_refusal_has_the_figure_the_setting_and_the_line_to_write(name, setting):
     loss, remedy = REFUSED[name]
     ((option, value),) = setting.items()
-    words = rf"^{option}={value} changes this loss's gradient by \d+%.*{remedy}.*check_split: false"
+    words = (
+        rf"^{option}={value} changes this loss's gradient by [\d.]+%.*{remedy}.*check_split: false"
+    )
     with pytest.raises(ConfigError, match=words):
         (trainer := trainer_of(loss, DATA, 4, **setting)).fit()
     assert distance(trainer.model, tagger()) == 0
@@ -203,8 +206,14 @@ def test_plain_or_declared_loss_is_called_once_for_each_batch(name, caplog):
 # The measurement
 
 
+class Total:
+    __slots__ = ("samples",)
+
+
 class Helper:
-    total = 0
+    def __init__(self):
+        self.total, self.history = Total(), [[0] for _ in range(2000)]
+        self.total.samples = 0
 
 
 class Busy(Regression):
@@ -218,11 +227,13 @@ class Busy(Regression):
 
     def train_step(self, batch):
         self.calls += 1
-        self.helper.total += len(batch[0])
+        self.helper.total.samples += len(batch[0])
+        self.helper.history[-1][0] += 1
         self._seen.append(self._generator.random() + random.random())
         self.bank[self.calls] += 1
         self.state.extra["sum"] = self.state.extra.get("sum", 0) + float(batch[0].sum())
         self.teacher[0].weight.data.mul_(0.9)
+        self.teacher[2].weight.data = 0.9 * self.teacher[2].weight
         self.log("calls", self.calls)
         self.log_text("note", str(self.calls))
         batch[0].add_(0.1 * torch.randn_like(batch[0]))
@@ -235,7 +246,8 @@ def test_measurement_runs_once_says_so_and_leaves_no_trace(workers, caplog):
         data = DataLoader(Augmented(24), 4, shuffle=True, num_workers=workers)
         options = {"accumulate": 2, "run_dir": cls.__name__, "progress": "lines", "seed": 0}
         (trainer := make(cls, mlp(noisy=True), data, **options)).fit()
-        own = trainer.calls, trainer._seen, trainer.helper.total, trainer.bank
+        helper = trainer.helper
+        own = trainer.calls, trainer._seen, helper.total.samples, helper.history, trainer.bank
         state = {key: x for key, x in final_state(cls.__name__).items() if key != "loop"}
         return own, state, rows(cls.__name__)
 
@@ -243,6 +255,36 @@ def test_measurement_runs_once_says_so_and_leaves_no_trace(workers, caplog):
     declared = type("Declared", (Busy,), {"batch_weight": lambda self, batch: len(batch[0])})
     assert_identical(run(Busy), run(declared))
     assert caplog.text.count("Calling the step on a few samples") == 1
+
+
+def test_step_whose_passes_are_weighed_anew_writes_its_state_once():
+    class Recounted(Busy):
+        def train_step(self, batch):
+            super().train_step(batch)
+            labels = torch.where(
+                batch[1] > 0, torch.tensor([0, 1, 1]), torch.tensor([0, -100, -100])
+            )
+            logits = self.model(batch[0])[..., None] * torch.arange(6).view(2, 3)
+            return F.cross_entropy(logits, labels) * (labels >= 0).sum() / len(labels)
+
+    (trainer := make(Recounted, accumulate=2, max_steps=1)).fit()
+    assert trainer.calls == 2 == trainer.bank.sum() == trainer.helper.history[-1][0]
+
+
+def test_iterator_and_object_with_a_lock_are_not_rewound():
+    class Inbox:
+        def __init__(self):
+            self.lock, self.items = threading.Lock(), []
+
+    def loss(trainer, output, target):
+        calls.append(next(trainer._unlabelled))
+        trainer._inbox.items.append(1)
+        return 2 * F.mse_loss(output, target)
+
+    calls, trainer = [], stepping(loss, accumulate=2)
+    trainer._unlabelled, trainer._inbox = iter(DataLoader(range(999), num_workers=1)), Inbox()
+    trainer.fit()
+    assert calls == list(range(len(trainer._inbox.items)))
 
 
 def test_resumed_run_is_not_measured_again_and_keeps_its_basis(caplog):
@@ -291,7 +333,7 @@ def test_padding_counts_only_where_batches_are_padded_apart():
 def test_collation_that_draws_is_not_blamed():
     def noisy(samples):
         x, y = map(torch.stack, zip(*samples, strict=True))
-        return x * np.random.rand(len(x), 1) + torch.randn_like(x), y
+        return x * torch.tensor(np.random.rand(len(x), 1)) + torch.randn_like(x), y
 
     trainer = stepping(lambda t, o, y: (o - y).square().sum() / len(y), accumulate=2)
     trainer.train_loader = DataLoader(points(), 4, collate_fn=noisy)
@@ -354,6 +396,59 @@ def test_without_a_verdict_means_go_on_and_any_other_loss_is_asked_about(name):
         with pytest.raises(ConfigError, match=r"cannot be measured.*Mean.*Sum.*check_split: false"):
             fit(reduce)
         assert fit(reduce, check_split=False).steps == 2
+
+
+DRAWN = {
+    "a mask": lambda e: torch.rand(e.shape) < 0.5,
+    "a mask by bernoulli": lambda e: torch.bernoulli(torch.full(e.shape, 0.5)),
+    "a weight for each time step": lambda e: torch.randint(1, 1000, (len(e), 1)),
+}
+
+
+@pytest.mark.parametrize("name", DRAWN)
+def test_mean_over_what_is_drawn_does_not_pass_for_a_mean_over_samples(name):
+    def fit(divisor):
+        def loss(trainer, output, target):
+            weights = DRAWN[name](errors := (output - target).square().repeat(1, 9))
+            return (errors * weights).sum() / divisor(weights)
+
+        return stepping(loss, train=loader(16, 8), accumulate=2).fit()
+
+    assert fit(len).steps == 2
+    with pytest.raises(ConfigError, match=r"weighs its samples by random draws.*Mean"):
+        fit(lambda weights: weights.sum().clamp(min=1))
+
+
+def test_step_that_draws_until_it_likes_the_result_does_not_hang():
+    def loss(trainer, output, target):
+        while torch.randint(10, ()) == 3:
+            pass
+        return 2 * F.mse_loss(output, target)
+
+    assert stepping(loss, accumulate=2).fit().steps == 6
+
+
+def test_draw_that_the_loss_does_not_use_hides_no_error():
+    def loss(trainer, output, target):
+        trainer.log("coin", random.random() + torch.randperm(5)[0])
+        return root(trainer, output, target)
+
+    with pytest.raises(ConfigError, match="changes this loss's gradient by"):
+        stepping(loss, accumulate=2).fit()
+
+
+def test_mean_over_packed_rows_is_not_plain():
+    graphs = [torch.randn(1 + n * n, 4).double() for n in range(16)]
+    train = DataLoader(graphs, 4, collate_fn=lambda nodes: [torch.cat(nodes)] * 2)
+    with pytest.raises(ConfigError, match="changes this loss's gradient by"):
+        stepping(lambda t, o, y: F.mse_loss(o, y[:, :1]), train=train, accumulate=2).fit()
+
+
+def test_rows_that_come_in_pairs_stay_in_pairs():
+    def loss(trainer, output, target):
+        return -F.logsigmoid(2 * (output[0::2] - output[1::2])).mean()
+
+    assert stepping(loss, train=loader(32, 8), accumulate=2).fit().steps == 4
 
 
 # When it may refuse

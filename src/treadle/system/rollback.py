@@ -1,78 +1,111 @@
 """Takes back what a trial of the user's step has written to the user's objects."""
 
 import random
+import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
 
+from treadle.system import torch_private, trees
 from treadle.system.snapshot import Snapshot
-from treadle.system.torch_private import local
 
-#: A longer container is taken for data, and its items are not searched.
-_MOST_ITEMS = 1000
-#: Attributes whose names begin like this are Treadle's or torch's.
-_NOT_SEARCHED = ("_treadle", "__", "scheduled")
+#: NumPy tells of no writes, so its arrays must be copied beforehand. They get this many bytes.
+_ARRAY_BYTES = 2**28
+#: Attributes whose names begin like this are data, or are Treadle's or torch's.
+_NOT_SEARCHED = ("_treadle", "__", "scheduled", "train_loader", "valid_loader")
+#: An object that holds one of these deals with a thread, a file or a stream, which cannot go back.
+_HANDLES = (Iterator, type(threading.Lock()), type(threading.RLock()), threading.Condition)
+_LEFT_ALONE = (*_HANDLES, ModuleType, type, DataLoader, Dataset)
 
 
-class Rollback:
+class Rollback(torch_private.DispatchMode):
     """Covers the attributes of the `owners`, and the modules, containers and helpers among them.
 
-    A tensor is copied only if `before_write` is told of it, so a large model costs no memory.
+    Run the trial within `with rollback:`. A tensor is copied only when the trial is about to write
+    to it, so a large model costs no memory.
     """
 
-    def __init__(self, owners: Iterable[Any], at_last: Callable[[], None] = lambda: None) -> None:
-        self._objects, self._tensors = Snapshot().on_restore(at_last), Snapshot(on_host=True)
-        self._memories: set[int] = set()
-        pending, seen = [(vars(owner), False) for owner in owners], set[int]()
-        for value, is_in_helper in pending:
-            if id(value) in seen:
-                continue
-            seen.add(id(value))
-            is_helper = type(getattr(value, "__dict__", None)) is dict and not is_in_helper
-            if isinstance(value, Tensor):
-                self._memories.add(_memory(local(value)))
-            elif (items := self._remember(value)) is not None:
-                pending += [(item, is_in_helper) for item in items if len(items) <= _MOST_ITEMS]
-            elif is_helper or isinstance(value, nn.Module):
-                pending.append((vars(value), not isinstance(value, nn.Module)))
+    def __init__(self, owners: Iterable[Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._objects, self._values = Snapshot(), Snapshot(on_host=True)
+        self._array_bytes, self._seen = 0, set[int]()
+        #: Each tensor with the memory that it has now, since a step may assign its `.data`.
+        self._tensors: list[tuple[Tensor, Tensor]] = []
+        pending = [vars(owner) for owner in owners]
+        for value in pending:
+            if type(value) not in (int, float, str) and id(value) not in self._seen:
+                self._seen.add(id(value))
+                pending += self._remember(value)
+        self._memories = {_memory(torch_private.local(data)) for _, data in self._tensors} - {None}
 
     def _remember(self, value: Any) -> Any:
-        """Returns the items to search, if it is a container."""
+        """Note how to put a value back, and return the values within it."""
         if isinstance(value, dict):
             self._objects.on_restore(_refill, value, dict(value))
             return [item for key, item in value.items() if not str(key).startswith(_NOT_SEARCHED)]
         if isinstance(value, list | deque | set):
             self._objects.on_restore(_refill, value, list(value))
-        elif type(value) is np.ndarray and value.flags.writeable:
-            self._objects.on_restore(np.copyto, value, value.copy())
+        elif isinstance(value, Tensor):
+            self._tensors += [] if nn.parameter.is_lazy(value) else [(value, value.data)]
+        elif type(value) is np.ndarray:
+            if value.flags.writeable and self._array_bytes + value.nbytes <= _ARRAY_BYTES:
+                self._array_bytes += value.nbytes
+                self._objects.on_restore(np.copyto, value, value.copy())
         elif type(value) in (torch.Generator, np.random.RandomState):
             self._objects.on_restore(value.set_state, value.get_state())
         elif type(value) is random.Random:
             self._objects.on_restore(value.setstate, value.getstate())
         elif type(value) is np.random.Generator:
             self._objects.attributes([(value.bit_generator, "state")])
-        return value if isinstance(value, list | deque | tuple) else None
+        elif not isinstance(value, (tuple, *_LEFT_ALONE)):
+            return self._remember_attributes(value)
+        return value if isinstance(value, list | deque | tuple) else ()
 
-    def before_write(self, values: Iterable[Any]) -> None:
-        plain = (value for value in values if type(value) in (Tensor, nn.Parameter))
-        self._tensors.values(tensor for tensor in plain if _memory(tensor) in self._memories)
+    def _remember_attributes(self, value: Any) -> list[Any]:
+        slots = [name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ())]
+        held = {
+            name: getattr(value, name)
+            for name in slots
+            if name[:2] != "__" and hasattr(value, name)
+        }
+        space = getattr(value, "__dict__", {})
+        has_handle = any(isinstance(x, _HANDLES) for x in (*held.values(), *space.values()))
+        if has_handle and not isinstance(value, nn.Module):
+            return []
+        self._objects.attributes((value, name) for name in held)
+        return [space, *held.values()]
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, arguments: Any = (), options: Any = None
+    ) -> Any:
+        writes = torch_private.arguments_of(operator)
+        given = dict(zip(writes, arguments, strict=False)) | (options or {})
+        written = trees.leaves([value for name, value in given.items() if writes[name]])
+        self._values.values(x.detach() for x in written if _memory(x) in self._memories)
+        return operator(*arguments, **(options or {}))
 
     def restore_tensors(self) -> None:
-        tensors, self._tensors = self._tensors, Snapshot(on_host=True)
-        tensors.restore()
-        self._tensors = Snapshot(on_host=True)  # It may have been told of those writes too.
+        values, self._values = self._values, Snapshot(on_host=True)
+        values.restore()
+        self._values = Snapshot(on_host=True)  # It has been told of those writes too.
+        for tensor, data in self._tensors:
+            if _memory(tensor) not in (None, _memory(data)):
+                tensor.data = data
 
     def restore(self) -> None:
         self.restore_tensors()
         self._objects.restore()
 
 
-def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided else id(tensor)
+def _memory(tensor: Any) -> int | None:
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    return tensor.untyped_storage().data_ptr() if is_plain else None
 
 
 def _refill(container: Any, saved: Any) -> None:

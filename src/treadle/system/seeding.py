@@ -36,15 +36,10 @@ def seed_host(seed: int) -> None:
     random.seed(seed)
 
 
-def host_state(with_torch: bool = False) -> object:
-    """It changes with each draw from Python's or NumPy's global generator."""
+def host_state() -> object:
+    """It changes with each draw from a global generator on the host."""
     state: Any = np.random.get_state()
-    return (
-        random.getstate(),
-        state[1].tobytes(),
-        state[2:],
-        with_torch and torch.get_rng_state().tolist(),
-    )
+    return random.getstate(), state[1].tobytes(), state[2:], torch.get_rng_state().tolist()
 
 
 def seed_loading(seed: int) -> None:

@@ -68,7 +68,7 @@ class Checks:
             except CollectiveError:
                 calls.append(True)
 
-        with self._eager.observed(watched_step, lambda loss: None):
+        with self._eager.observed(watched_step):
             reduced = self.split(gradient, window)
         if self._world.max([bool(calls)])[0]:
             raise ConfigError(

@@ -1,5 +1,6 @@
 """Decides whether a loss may be split: it is declared, or plain, or else it is measured."""
 
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,7 +12,6 @@ from treadle.data.source import Window
 from treadle.data.stream import DataStream
 from treadle.errors import ConfigError
 from treadle.state import Requests
-from treadle.system.rollback import Rollback
 from treadle.update.pieces import Gradient, Owner, Reduced
 from treadle.update.update import Eager, reduced_gradient
 from treadle.update.weighing import Basis
@@ -34,26 +34,41 @@ class Job(NamedTuple):
     always_measures: bool
 
 
+class Findings(NamedTuple):
+    """What a step's real passes have shown of its loss, on any rank."""
+
+    has_loss: float
+    #: Whether it has brought a count of its own, as a cross-entropy does.
+    has_count: float
+    #: Whether it is neither declared nor plain.
+    is_unusual: float
+    #: Whether some term ends in something other than one of torch's means of unmasked rows.
+    has_other_terms: float
+
+
 class SplitCheck:
     """Makes a window's reduced gradient, and checks the first one that the run splits."""
 
     def __init__(self, eager: Eager, job: Job) -> None:
-        self._context, self._eager, self._weigher = eager.context, eager, eager.weigher
-        self._job, self._world, self._config = (
+        self._context, self._eager, self._weigher, self._job = (
+            eager.context,
+            eager,
+            eager.weigher,
             job,
-            eager.context.strategy.world,
-            eager.context.config,
         )
-        self._is_set_to_split = self._world.size > 1 or bool(
+        self._world, self._config = eager.context.strategy.world, eager.context.config
+        #: Whether the job began with a setting that splits, as opposed to a hook's making one.
+        self._began_split = self._world.size > 1 or bool(
             self._config.accumulate > 1 or self._config.global_batch or self._config.micro_batch
         )
-        self._is_unchecked = True
+        #: Whether the loss needs no more checking: it is declared, or was seen in a split step.
+        self._is_settled = False
         #: The result of the measurement, once there has been one.
         self.verdict: Any = None
 
     def is_due(self, window: Window) -> bool:
         may_split = len(window.loaded) > 1 or self._context.feeder.micro_batch
-        return self._is_unchecked and bool(may_split)
+        return bool(may_split) and not self._is_settled
 
     def __call__(self, gradient: Gradient, window: Window) -> Reduced:
         context, job, setting = self._context, self._job, self._setting(window)
@@ -62,8 +77,8 @@ class SplitCheck:
                 "the optimiser clips each sample's gradient, which it takes from the backward of "
                 f"one whole batch. Do without {setting}."
             )
-        self._is_unchecked &= not (job.is_declared or context.phase.joint_loss)
-        if (self._is_unchecked and setting) or (job.always_measures and not self.verdict):
+        self._is_settled |= bool(job.is_declared or context.phase.joint_loss)
+        if (setting and not self._is_settled) or (job.always_measures and not self.verdict):
             return self._check(gradient, window, setting)
         return reduced_gradient(context, gradient, window)
 
@@ -82,39 +97,36 @@ class SplitCheck:
         return " with ".join(settings)
 
     def _check(self, gradient: Gradient, window: Window, setting: str) -> Reduced:
-        """The real passes come first, since they show the loss's form. They may be taken back."""
+        """The real passes come first, since they show whether the loss has to be measured."""
         from treadle.update.checking import split
 
-        context, job, owners = self._context, self._job, [self._job.owner, self._job.requests]
-        before = Rollback(owners, context.buffers.restore)
-        reduced, facts = self._look_at_form(gradient, window)
-        has_loss, has_count, is_unusual, has_other_terms = self._world.max(facts)
-        self._is_unchecked = not (job.is_declared or (setting and has_loss))
+        context, job = self._context, self._job
+        reduced, found = self._look_at_form(gradient, window)
+        self._is_settled = bool(job.is_declared or (setting and found.has_loss))
         if not self._config.check_split:
-            self._weigher.basis = "alike" if is_unusual else "labels"
-        if not (self._config.check_split and has_loss and (is_unusual or job.always_measures)):
+            self._weigher.basis = "alike" if found.is_unusual else "labels"
+            return reduced
+        if not (found.has_loss and (found.is_unusual or job.always_measures)):
             return reduced
 
-        bases: list[Basis] = ["labels", "samples"] if has_count else ["samples"]
+        bases: list[Basis] = ["labels", "samples"] if found.has_count else ["samples"]
         joins = not setting or len(window.loaded) > 1 or self._world.data.size > 1
         trials = split.draw_trials(context, job.data.reader if job.data else None, window, joins)
-        verdict, basis = split.measure(context, job.owner, trials, bases, Rollback(owners))
-        self.verdict = split.explained(verdict, setting, asks=bool(is_unusual and has_other_terms))
-        if not (setting and is_unusual):
+        verdict, basis = split.measure(context, job.owner, trials, bases, job.requests)
+        asks = bool(found.is_unusual and found.has_other_terms)
+        self.verdict = split.explained(verdict, setting, asks)
+        if not (setting and found.is_unusual):  # A tool has asked, and will report the verdict.
             return reduced
-        if self.verdict.problem and self._may_refuse():
-            before.restore()
-            raise ConfigError(self.verdict.problem)
-        if self.verdict.problem and self._world.is_main:
-            log.warning("%s The run goes on.", self.verdict.problem)
+        if self.verdict.problem:
+            self._refuse_or_warn(self.verdict.problem)
         self._weigher.basis = basis
         if basis == bases[0]:
             return reduced
-        before.restore()  # The passes were weighed wrongly, and are made again.
-        return reduced_gradient(context, gradient, window)
+        with self._eager.observed(self._eager.train_step):  # The passes were weighed wrongly.
+            passes = functools.partial(reduced_gradient, context, gradient, window)
+            return split.pass_again(context, job.owner, job.requests, passes)
 
-    def _look_at_form(self, gradient: Gradient, window: Window) -> tuple[Reduced, list[Any]]:
-        """Also whether there was a loss; one with a count; one not plain; one not made of means."""
+    def _look_at_form(self, gradient: Gradient, window: Window) -> tuple[Reduced, Findings]:
         from treadle.update.checking.form import Form
 
         form, step = Form(self._context.strategy), self._eager.train_step
@@ -123,32 +135,36 @@ class SplitCheck:
             with form.watching():
                 return step(batches.clone(batch))  # The batch may be needed again.
 
-        def observe(loss: Tensor) -> None:
-            form.add(loss)
+        def observe(loss: Tensor, samples: float) -> None:
+            form.add(loss, samples)
             if not (form.is_plain or self._config.check_split):
                 self._weigher.basis = "alike"
 
         with self._eager.observed(watched_step, observe):
-            _, terms, _ = reduced = reduced_gradient(self._context, gradient, window)
-        is_unusual = not (form.is_plain or self._job.is_declared)
-        return reduced, [
-            bool(terms.losses),
-            terms.tally["counted"],
-            is_unusual,
-            not form.ends_in_means,
-        ]
+            reduced = reduced_gradient(self._context, gradient, window)
+        own = Findings(
+            has_loss=bool(reduced.terms.losses),
+            has_count=reduced.terms.tally["counted"],
+            is_unusual=not (form.is_plain or self._job.is_declared),
+            has_other_terms=not form.ends_in_means,
+        )
+        return reduced, Findings(*self._world.max(list(own)))
 
-    def _may_refuse(self) -> bool:
-        """Only before a job's first update, and never for what a hook or `on_oom` has since set."""
+    def _refuse_or_warn(self, problem: str) -> None:
+        """A run is refused only before a job's first update, and never because of `on_oom`."""
         is_for_memory = self._context.feeder.micro_batch != self._config.micro_batch
         is_set_by_first_hook = not (is_for_memory or self._job.owner.state.step)
-        return self._job.is_at_start() and (self._is_set_to_split or is_set_by_first_hook)
+        if self._job.is_at_start() and (self._began_split or is_set_by_first_hook):
+            self._context.buffers.restore()
+            raise ConfigError(problem)
+        if self._world.is_main:
+            log.warning("The run goes on, but %s", problem)
 
     def state_dict(self) -> dict[str, Any]:
-        checked_under = not self._is_unchecked and [self._config.check_split]
-        return {"basis": self._weigher.basis, "checked_under": checked_under}
+        check_split = self._config.check_split if self._is_settled else None
+        return {"basis": self._weigher.basis, "settled_with": check_split}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Another value of `check_split` calls for another look."""
-        self._is_unchecked = state["checked_under"] != [self._config.check_split]
-        self._weigher.basis = "labels" if self._is_unchecked else state["basis"]
+        """Another value of `check_split` calls for another look at the loss."""
+        self._is_settled = state["settled_with"] == self._config.check_split
+        self._weigher.basis = state["basis"] if self._is_settled else "labels"

@@ -105,7 +105,9 @@ class Eager:
     #: The ids of the parameters that a backward within the step has reached.
     reached_within: set[int] = field(default_factory=set)
 
-    def observed(self, step: Callable[[Any], Any], observe: Callable[[Tensor], None]) -> Snapshot:
+    def observed(
+        self, step: Callable[[Any], Any], observe: Callable[..., None] = lambda *_: None
+    ) -> Snapshot:
         """Until the snapshot is restored, `step` runs eagerly, and `observe` is shown its loss."""
         undo = Snapshot().attributes([(self, "train_step"), (self.weigher, "observe")])
         self.train_step, self.weigher.observe = step, observe

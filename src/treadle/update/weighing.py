@@ -33,8 +33,9 @@ class Weigher:
         is_compiled = context.strategy.is_compiled() and context.config.compile != "step"
         self._watches = is_compiled and not _LABELS.isdisjoint(Signature(model).names)
         self._watch: Watch | None = None
-        #: While an update is checked, this is shown each undeclared loss, and steps run eagerly.
-        self.observe: Callable[[Tensor], None] | None = None
+        #: While an update is checked, steps run eagerly, and this is shown each undeclared loss
+        #: with its samples.
+        self.observe: Callable[[Tensor, float], None] | None = None
 
     def watching(self) -> contextlib.AbstractContextManager[Any]:
         """Surrounds the user's step."""
@@ -50,7 +51,7 @@ class Weigher:
             loss, weight = loss.value, self.weight(micro_batch, split, loss.count, is_declared=True)
         else:
             if self.observe:
-                self.observe(loss)
+                self.observe(loss, micro_batch.samples)
             weight = self.weight(micro_batch, split, self.labels(loss, micro_batch))
         if isinstance(weight, Tensor):
             return torch.where(weight > 0, loss, 0), weight  # A mean over nothing is NaN.

@@ -40,6 +40,8 @@ class Form(TorchFunctionMode):
         self._models_outputs: set[Any] = set()
         #: The result of each call of torch's losses, with the nodes of its arguments.
         self._losses: dict[Any, list[Any]] = {}
+        #: The shapes of the latest output that was no scalar.
+        self._shapes: list[torch.Size] = []
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -58,6 +60,7 @@ class Form(TorchFunctionMode):
     def _note_output(self, module: nn.Module, inputs: Any, output: Any) -> None:
         tensors = [leaf for leaf in trees.leaves(output) if isinstance(leaf, Tensor)]
         self._outputs |= {tensor.grad_fn for tensor in tensors if tensor.ndim}
+        self._shapes = [tensor.shape for tensor in tensors if tensor.ndim] or self._shapes
         if module is self._model:
             self._models_outputs |= {tensor.grad_fn for tensor in tensors}
 
@@ -76,7 +79,7 @@ class Form(TorchFunctionMode):
             ]
         return result
 
-    def add(self, loss: Tensor) -> None:
+    def add(self, loss: Tensor, samples: float) -> None:
         """Take in the latest call's loss, before its backward."""
         root = loss.grad_fn
         if root is None:
@@ -87,6 +90,9 @@ class Form(TorchFunctionMode):
         nodes = self._leading_to(only)
         is_own = not self._models_outputs.isdisjoint((root, only))
         self.is_plain &= nodes is not None and (is_own or all(map(_is_by_sample, nodes)))
+        # A mean over packed rows, such as the nodes of several graphs, is none over the samples.
+        leading = {size for shape in self._shapes for size in shape[: 1 + (len(shape) > 2)]}
+        self.is_plain &= samples in leading or not (samples and leading and labels_of(only) is None)
 
     def _leading_to(self, term: Any) -> list[Any] | None:
         """The nodes between the model's outputs and a mean. None if it is no mean, or is masked."""

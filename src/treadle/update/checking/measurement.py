@@ -15,7 +15,6 @@ from treadle.data.source import Window
 from treadle.distributed.lockstep import watching_collectives
 from treadle.distributed.reducers import Reducer
 from treadle.distributed.world import World
-from treadle.system import seeding
 from treadle.system.rollback import Rollback
 from treadle.system.snapshot import Snapshot
 from treadle.system.torch_private import local
@@ -32,6 +31,8 @@ THRESHOLD = 0.01
 ROUNDING = 1e-4
 #: In 16 bits, rounding alone can change a deep model's gradient by several percent.
 _NARROW_THRESHOLD = 0.1
+#: How many other seeds must give the same gradient, before a change is blamed on the split.
+_OTHER_SEEDS = 6
 
 
 class Verdict(NamedTuple):
@@ -48,6 +49,7 @@ class _Result(NamedTuple):
     gradient: list[Tensor]
     #: The sum of the calls' own losses.
     losses: float
+    draws: set[Any]
 
 
 class Measurement:
@@ -65,7 +67,7 @@ class Measurement:
             reducer.own_backward = context.reducer.own_backward
         if in_fp32:
             strategy.autocast = contextlib.nullcontext
-        self._step, self._rollback, self._noise = step, rollback, StillNoise(rollback)
+        self._step, self._rollback, self._noise = step, rollback, StillNoise()
         self._buffers = Snapshot(on_host=True).tensors(strategy.modules.filled_buffers())
         self._failure = ""
         self._context = context = dataclasses.replace(
@@ -84,62 +86,80 @@ class Measurement:
             self._gradient = CacheEmbeddings(context)
 
     def judge(self, trials: list[Trial], basis: Basis) -> Verdict:
-        """Up to the first trial that shows a change."""
+        """Run the trials, up to the first that shows a change."""
         self._weigher.basis, errors = basis, list[float]()
         for number, trial in enumerate(trials[:TRIALS], 1):
             if number == TRIALS and max(errors, default=0) > ROUNDING:
                 trial = trials[-1]  # A small change may grow with the batch.
-            self._noise.bounds, self._failure = set(), ""
-            together, bounds = self._run([trial.together]), set(self._noise.bounds)
-            apart = self._run(trial.apart)
-            if math.isnan(error := self._distance(apart, together)):
-                continue
-            errors.append(error)
-            if error > THRESHOLD:
-                # The same samples with another seed show whatever else may have made the change.
-                noise = self._distance(self._run([trial.together], turn=1), together)
-                has_drawn = self._noise.has_drawn or self._noise.bounds != bounds
-                if self._context.strategy.world.max([has_drawn or not noise < error / 10])[0]:
-                    return Verdict(math.nan, "its result varies from one call to the next")
-                if self._noise.is_narrow and not _NARROW_THRESHOLD <= error < math.inf:
-                    return Verdict(math.nan, "it computes in 16 bits, whose rounding hides that")
-                parts = f"{trial.together.samples} samples in {len(trial.apart)} pieces"
-                return Verdict(
-                    error, parts, math.isclose(apart.losses, together.losses, rel_tol=1e-3)
-                )
+            self._failure = ""
+            together, apart = self._run([trial.together]), self._run(trial.apart)
+            if (error := self._distance(apart, together)) > THRESHOLD:
+                return self._blame(trial, together, apart, error)
+            if not math.isnan(error):
+                if self._is_weighted_by_noise(trial, together):
+                    return Verdict(math.nan, "it weighs its samples by random draws")
+                errors.append(error)
         cause = self._failure or "its gradient on a few samples is zero, or is not finite"
         return Verdict(max(errors), "") if errors else Verdict(math.nan, cause)
 
-    def _run(self, batches: list[Loaded], turn: int = 0) -> _Result:
+    def _blame(self, trial: Trial, together: _Result, apart: _Result, error: float) -> Verdict:
+        """A change counts only if neither noise nor rounding could have made it."""
+        repeats = (self._run([trial.together], turn + 1) for turn in range(_OTHER_SEEDS))
+        # The bounds of a random place in the batch differ with the batch's size.
+        if self._on_any_shard(apart.draws != together.draws) or not all(
+            self._distance(repeat, together) < error / 10 for repeat in repeats
+        ):
+            return Verdict(math.nan, "its result varies from one call to the next")
+        if self._noise.is_narrow and not _NARROW_THRESHOLD <= error < math.inf:
+            return Verdict(math.nan, "it computes in 16 bits, whose rounding hides a small change")
+        parts = f"{trial.together.samples} samples in {len(trial.apart)} pieces"
+        return Verdict(error, parts, math.isclose(apart.losses, together.losses, rel_tol=1e-3))
+
+    def _is_weighted_by_noise(self, trial: Trial, constant: _Result) -> bool:
+        """Under constant noise, a mean over a random mask passes for a mean over the samples."""
+        if not self._on_any_shard(bool(constant.draws)):
+            return False
+        together, apart = (self._run(x, by_sample=True) for x in ([trial.together], trial.apart))
+        is_changed = self._distance(apart, together) > THRESHOLD
+        # Unless both drew for each sample, a draw's first dimension matched the batch by chance.
+        return self._on_any_shard(is_changed and apart.draws == together.draws)
+
+    def _on_any_shard(self, is_so: bool) -> bool:
+        return bool(self._context.strategy.world.max([is_so])[0])
+
+    def _run(self, batches: list[Loaded], turn: int = 0, by_sample: bool = False) -> _Result:
         """All batches have one turn, and so one seed, which holds a draw for each call still."""
         window = Window(batches, [turn] * len(batches), {"samples": 0}, 0, 0)
+        sizes = [loaded.samples or 0 for loaded in batches if by_sample]
+        shares = torch.linspace(0.02, 0.98, sum(sizes), device="cpu")
+        self._shares = iter([part.tolist() for part in torch.split(shares, sizes)])
+        self._noise.draws = set()
         try:
-            with self._noise:
+            with self._rollback, self._noise:
                 params, terms, totals = reduced_gradient(self._context, self._gradient, window)
                 totals = totals.read()
         except Exception as error:
             self._note(error)
-            return _Result([], math.nan)
+            return _Result([], math.nan, set())
         grads = [
             local(torch.zeros_like(p) if p.grad is None else p.grad).to_dense() for p in params
         ]
         wide = [grad.to("cpu", torch.promote_types(grad.dtype, torch.float32)) for grad in grads]
         factors = [weight if terms.tally["summed"] else 1 for _, weight in terms.losses]
         losses = sum(float(loss * x) for (loss, _), x in zip(terms.losses, factors, strict=True))
-        return _Result([grad * totals.unscale for grad in wide], losses)
+        return _Result([grad * totals.unscale for grad in wide], losses, self._noise.draws)
 
     def _call(self, batch: Any) -> Any:
         """The user's step. If it fails, a sharded model's ranks must still end their passes."""
         self._rollback.restore_tensors()
         self._buffers.restore()
-        generators, output = seeding.host_state(), None
-        is_alone = not self._context.strategy.sharded
+        self._noise.begin_call(next(self._shares, []))
+        output, is_alone = None, not self._context.strategy.sharded
         try:
             with watching_collectives() if is_alone else contextlib.nullcontext():
                 output = self._step(batch)
         except Exception as error:
             self._note(error)
-        self._noise.has_drawn |= seeding.host_state() != generators
         if output is None:
             self._failure = self._failure or "it gives no loss for a few samples"
         return output

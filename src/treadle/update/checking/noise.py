@@ -4,51 +4,65 @@ from typing import Any
 
 import torch
 
-from treadle.system import torch_private, trees
-from treadle.system.rollback import Rollback
+from treadle.system import torch_private
 
 #: Each gives independent numbers, for which one usual value can stand.
-_ELEMENTWISE = {"rand", "randn", "randint", "normal", "uniform", "random", "exponential"}
+_ELEMENTWISE = {
+    "rand",
+    "randn",
+    "randint",
+    "normal",
+    "uniform",
+    "random",
+    "exponential",
+    "bernoulli",
+}
+#: That value, as a share of a draw's range.
 _USUAL = 0.3
+#: A step may draw until it likes the result. So after this many draws, it gets real ones.
+_MOST_DRAWS = 2000
 
 
 class StillNoise(torch_private.DispatchMode):
-    """Dropout drops nothing, and other draws give a constant. `rollback` is told of each write."""
+    """Dropout drops nothing, and other draws give a constant, or one for each sample."""
 
-    def __init__(self, rollback: Rollback) -> None:
+    def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._rollback = rollback
-        #: Whether something was drawn that cannot be held still, such as a permutation.
-        self.has_drawn = False
-        #: The bounds of the constants. Those of a random place in the batch differ with its size.
-        self.bounds: set[tuple[Any, Any]] = set()
+        #: For each kind of draw: its bounds, and whether it had a value for each sample.
+        self.draws: set[tuple[Any, Any, bool]] = set()
         #: Whether anything was computed in 16 bits.
         self.is_narrow = False
+        self.begin_call([])
+
+    def begin_call(self, shares: list[float]) -> None:
+        """`shares` has each sample's share of a draw's range. Without any, all get the usual."""
+        self._shares, self._count = shares, 0
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
         name, schema = operator.overloadpacket.__name__, torch_private.arguments_of(operator)
         given = dict(zip(schema, arguments, strict=False)) | (options or {})
-        for key in given.keys() & schema.keys():
-            if schema[key]:
-                self._rollback.before_write(trees.leaves(given[key]))
-        if dropout := "p" if name == "native_dropout" else "dropout_p" * ("dropout_p" in schema):
-            given[dropout] = 0.0
-        positional = [given.pop(key) for key, _ in zip(schema, arguments, strict=False)]
-        result = operator(*positional, **given)
+        if name == "native_dropout" or "dropout_p" in schema:
+            given["dropout_p" if "dropout_p" in schema else "p"] = 0.0
+        keywords = dict(given)
+        result = operator(
+            *[keywords.pop(key) for key in list(schema)[: len(arguments)]], **keywords
+        )
         self.is_narrow |= getattr(result, "dtype", None) in (torch.float16, torch.bfloat16)
-        kind = name.removesuffix("_like").removesuffix("_")
-        if kind == "bernoulli":
+        if name.removesuffix("_like").removesuffix("_") not in _ELEMENTWISE:
+            return result
+        self._count += 1
+        if self._count > _MOST_DRAWS:
+            return result
+        if name == "bernoulli_":  # This is how dropout draws on the CPU.
             return result.fill_(1)
-        if kind in _ELEMENTWISE:
-            given |= zip(schema, positional, strict=False)
-            low, high = (
-                given.get("low", given.get("from", 0)),
-                given.get("high", given.get("to", 1)),
-            )
-            self.bounds.add((low, high))
-            return result.fill_(low + _USUAL * (high - low))
-        is_random = torch.Tag.nondeterministic_seeded in operator.tags
-        self.has_drawn |= is_random and not dropout and "rnn" not in name
-        return result
+        low, high = given.get("low", given.get("from", 0)), given.get("high", given.get("to", 1))
+        is_by_sample = bool(self._shares) and result.shape[:1] == (len(self._shares),)
+        self.draws.add((low, high, is_by_sample))
+        shares = self._shares if is_by_sample else [_USUAL]
+        values = [
+            share < 0.5 if name == "bernoulli" else low + share * (high - low) for share in shares
+        ]
+        column = torch.tensor(values).view(-1, *[1] * (result.ndim - 1))
+        return result.copy_(column) if is_by_sample else result.fill_(values[0])

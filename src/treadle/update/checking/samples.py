@@ -12,7 +12,7 @@ from treadle.data.readers import Loaded
 from treadle.system import seeding
 
 TRIALS = 3
-_MOST_SAMPLES, _MOST_PARTS = 8, 3
+_MOST_SAMPLES = 9
 
 
 class Trial(NamedTuple):
@@ -28,19 +28,19 @@ class Samples:
 
     def __init__(self, slicer: Slicer, size: int, joins: bool) -> None:
         self._slicer, self._joins = slicer, joins
-        # A step may not be written for one sample, so it gets one only if the run gives it one.
-        fewest = min(size, 2)
-        count = min(max(size, 2 * fewest), _MOST_SAMPLES)
-        self._part = -(-count // min(count // fewest, _MOST_PARTS))
+        # A step may need several samples, or rows that come in pairs. So a part has one sample,
+        # or an odd number, only if the run's own batches have.
+        self._part = min(size, 2 + size % 2)
+        parts = max(2, min(size, _MOST_SAMPLES) // self._part)
         #: The samples of each trial. The last is a larger one, for a doubtful case.
-        self._counts = [count] * TRIALS + [min(4 * count, 2 * _MOST_SAMPLES)]
+        self._counts = [parts * self._part] * TRIALS + [min(4 * parts, 8) * self._part]
 
     def collated(self, reader: IndexedReader) -> Iterator[Trial]:
         """From all over the data, so that sorted data are judged too."""
         keys, collate = reader.order.some_indices(), reader.loader.collate_fn
         chosen = [_spread(keys, count, seed) for seed, count in enumerate(self._counts)]
         for indices, samples in zip(chosen, reader.load_samples(chosen), strict=True):
-            generator = seeding.host_state(with_torch=True)
+            generator = seeding.host_state()
             together, *apart = (
                 reader.describe(collate(copy.deepcopy(samples[rows])), indices[rows], 0)
                 for rows in [
@@ -49,7 +49,7 @@ class Samples:
                 ]
             )
             # A collation that draws, as for masked tokens, has given the parts other data.
-            draws = seeding.host_state(with_torch=True) != generator or generators.find([collate])
+            draws = seeding.host_state() != generator or generators.find([collate])
             is_sliced = draws or not self._joins
             yield self._sliced(pieces.whole(together)) if is_sliced else Trial(together, apart)
 

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,11 +12,12 @@ from treadle.data.indexed import IndexedReader
 from treadle.data.readers import Reader
 from treadle.data.source import Window
 from treadle.reporting.loggers import Loggers
+from treadle.state import Requests
 from treadle.system.rollback import Rollback
 from treadle.system.snapshot import Snapshot
 from treadle.update.checking.measurement import ROUNDING, THRESHOLD, Measurement, Verdict
 from treadle.update.checking.samples import Samples, Trial
-from treadle.update.pieces import Owner, PhaseContext
+from treadle.update.pieces import Owner, PhaseContext, Reduced
 from treadle.update.weighing import Basis
 
 log = logging.getLogger(__name__)
@@ -24,9 +25,10 @@ _OTHERWISE = "To average the micro-batches' losses as they are, set check_split:
 _FOR_A_SUM = "It is a sum, so write `return treadle.Sum(loss)`."
 _REMEDIES = (
     "If the loss is a mean over something other than the samples, such as tokens, write "
-    "`return treadle.Mean(loss, count)`. If it is a sum, write `return treadle.Sum(loss)`. If its "
-    "terms have different counts, give those in batch_weight. If it compares samples with each "
-    "other, use ContrastiveTrainer; and compute a root or a Dice score for each sample."
+    "`return treadle.Mean(loss, count)`, and leave any padding out of both. If it is a sum, write "
+    "`return treadle.Sum(loss)`. If its terms have different counts, give those in batch_weight. "
+    "If it compares samples with each other, use ContrastiveTrainer; and compute a root or a Dice "
+    "score for each sample."
 )
 
 
@@ -35,19 +37,26 @@ def measure(
     owner: Owner,
     trials: Iterator[list[Trial]],
     bases: list[Basis],
-    rollback: Rollback,
+    requests: Requests,
 ) -> tuple[Verdict, Basis]:
     """The worst rank's verdict on the basis that suits the loss best. All ranks must call it.
 
     It takes the first of the `trials` that gives a verdict, and leaves no trace.
     """
-    world, strategy = context.strategy.world, context.strategy
+    world, strategy, modules = context.strategy.world, context.strategy, context.strategy.modules
     if world.is_main:
         log.info("Calling the step on a few samples, to check that it can be split.")
     verdict = Verdict(math.nan, "its batches can be neither collated again nor sliced")
     # Autocast is left off if it can be, since its rounding could pass for a change.
     precisions = [True] if context.config.precision == "fp32" else [True, False]
-    with _leaving_no_trace(context, owner, rollback):
+    with (
+        _leaving_no_trace(context, owner, requests) as rollback,
+        Snapshot().attributes((param, "grad") for param in modules.parameters.values()),
+    ):
+        for module in modules.submodules.values():
+            # BatchNorm differs with the batch in any loop, so it is left out of the verdict.
+            if hasattr(module, "track_running_stats"):
+                module.training = False
         for few in trials:
             shapes = world.gather([len(trial.apart) for trial in few])
             # The ranks of a sharded model must all make as many passes.
@@ -75,19 +84,26 @@ def _cost(verdict: Verdict) -> float:
 
 
 @contextlib.contextmanager
-def _leaving_no_trace(context: PhaseContext, owner: Owner, rollback: Rollback) -> Iterator[None]:
-    modules, metrics = context.strategy.modules, context.metrics
+def _leaving_no_trace(
+    context: PhaseContext, owner: Owner, requests: Requests
+) -> Iterator[Rollback]:
+    metrics, rollback = context.metrics, Rollback([owner, requests])
     stance: Any = torch.compiler.set_stance
     with Snapshot(on_host=True) as undo, metrics.capture(), stance("force_eager"):
-        undo.on_restore(rollback.restore).tensors(modules.filled_buffers())
+        undo.on_restore(rollback.restore).tensors(context.strategy.modules.filled_buffers())
         undo.generators(context.strategy.device).attributes([(metrics, "loggers")])
-        undo.attributes((param, "grad") for param in modules.parameters.values())
         metrics.loggers = Loggers(owner.state)
-        for module in modules.submodules.values():
-            # BatchNorm differs with the batch in any loop, so it is left out of the verdict.
-            if hasattr(module, "track_running_stats"):
-                module.training = False
-        yield
+        yield rollback
+
+
+def pass_again(
+    context: PhaseContext, owner: Owner, requests: Requests, passes: Callable[[], Reduced]
+) -> Reduced:
+    """Make a step's passes a second time. Of what they do, only the gradient stays."""
+    with _leaving_no_trace(context, owner, requests) as rollback:
+        context.buffers.restore()
+        with rollback:
+            return passes()
 
 
 def draw_trials(
@@ -114,12 +130,16 @@ def explained(verdict: Verdict, setting: str, asks: bool) -> Verdict:
     setting, problem = setting or "accumulating or using several ranks", ""
     if math.isnan(verdict.error) and asks:
         problem = (
-            f"{setting} splits the step, and whether that changes its gradient cannot be measured, "
+            f"whether {setting} changes this loss's gradient cannot be measured, "
             f"since {verdict.detail}. Say what the loss is: write `return treadle.Mean(loss, "
             f"count)`, with what it was divided by, or `return treadle.Sum(loss)`. {_OTHERWISE}"
         )
     elif (error := verdict.error) > THRESHOLD:
-        change = f"by {error:.0%}" if error < math.inf else "to one that is not finite"
+        change = (
+            f"by {error:.{1 if error < 0.1 else 0}%}"
+            if error < math.inf
+            else "to one that is not finite"
+        )
         problem = (
             f"{setting} changes this loss's gradient {change}, as measured on {verdict.detail}. "
             f"{_FOR_A_SUM if verdict.is_sum else _REMEDIES} {_OTHERWISE}"
