@@ -96,6 +96,8 @@ def test_tensors_that_disagree_are_neither_counted_nor_sliced():
         [{"id": 1}, {"id": 2}, {"id": 3}],
         [{"boxes": torch.ones(3, 4)} for _ in range(3)],
         [None, "b", None],
+        ["a", ["b", "c"], {"d": 1}],
+        [torch.ones(3, 4), torch.tensor([]), torch.ones(2, 4)],
         list(torch.arange(3)),
     ],
 )
@@ -110,7 +112,9 @@ def test_lists_of_the_default_collation_are_fields():
     assert parts == [default_collate([sample]) for sample in samples]
 
 
-@pytest.mark.parametrize("listed", [[[0, 1], [2, 3]], (["a", "b"], None), list(torch.ones(2, 2))])
+@pytest.mark.parametrize(
+    "listed", [[[0, 1], [2, 3]], (["a", "b"], None), ["a", ["b", "c"]], list(torch.ones(2, 2))]
+)
 def test_list_that_could_be_samples_or_fields_is_refused(listed):
     with pytest.raises(ConfigError, match="cannot tell whether a list of 2"):
         split({"x": torch.ones(2), "listed": listed}, 1)

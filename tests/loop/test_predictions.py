@@ -141,7 +141,12 @@ def test_an_unlabelled_batch_loses_no_input():
         return SupervisedTrainer(model, [(ROWS, mask, target)], None, config, loss=F.mse_loss)
 
     (trained := supervised(Masked(4, 1))).fit()
-    for trainer in (trained, supervised(Needy(4, 1)), Trainer(Needy(4, 1), config=QUIET)):
+    untrained = [
+        supervised(Masked(4, 1)),
+        supervised(Needy(4, 1)),
+        Trainer(Needy(4, 1), config=QUIET),
+    ]
+    for trainer in (trained, *untrained):
         for batch in ((ROWS, mask), (ROWS, mask, target)):
             assert torch.equal(trainer.predict([batch]), trainer.model(ROWS, mask))
 
@@ -149,4 +154,4 @@ def test_an_unlabelled_batch_loses_no_input():
 @pytest.mark.parametrize("cls", [Trainer, SupervisedTrainer])
 def test_entry_that_may_be_a_target_or_an_input_is_refused(cls):
     with pytest.raises(ConfigError, match="model's 'mask'"):
-        cls(Masked(4, 1), [(ROWS, ROWS)], config=QUIET).predict([(ROWS, ROWS)])
+        cls(Masked(4, 1), config=QUIET).predict([(ROWS, ROWS)])

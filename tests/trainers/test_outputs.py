@@ -1,5 +1,7 @@
 """What SupervisedTrainer and GANTrainer make of outputs and targets of other forms."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -26,6 +28,15 @@ def fitted(model, loss, targets=Y, metrics=None, **options):
         lambda output, target: F.mse_loss(output.squeeze(1), target),
         lambda output, target: (2 * target.double() - 2 * output).square().mean() / 4,
         lambda output, target: F.mse_loss(output, target[:, None]),
+        lambda output, target: F.mse_loss(input=output, target=target * torch.ones(1)),
+        lambda output, target: F.mse_loss(output, torch.where(target.isnan(), 0, target)),
+        lambda output, target: (
+            (torch.maximum(output, target) - output.minimum(target)).pow(2).mean()
+        ),
+        lambda output, target: (
+            -torch.distributions.Normal(output, 0.5**0.5).log_prob(target).mean()
+            - math.log(math.pi) / 2
+        ),
     ],
 )
 def test_target_never_broadcasts(loss):

@@ -67,14 +67,15 @@ def _lists_samples(
         return len(node) == samples and is_column(node)
     entries = [entry for entry in node if entry is not None]
     kinds = {(type(x), getattr(x, "ndim", None), getattr(x, "dtype", None)) for x in entries}
-    lengths = list(map(_lengths, entries))
-    has_row_each = [samples in own or (is_batch and own == {1}) for own in lengths]
-    if len(node) != samples or len(kinds) > 1 or not (entries and all(has_row_each)):
-        layout[place] = len(node) == samples and len(kinds) <= 1
+    has_row_each = [samples in own or (is_batch and own == {1}) for own in map(_lengths, entries)]
+    if len(node) != samples or (len(kinds) > 1 and (is_batch or all(has_row_each))):
+        layout[place] = False
+    elif not any(has_row_each) or (len(set(map(type, entries))) == 1 and not all(has_row_each)):
+        layout[place] = True
     elif place not in layout:
         if is_batch and (type(node) is tuple or (samples == 2 and has_rows(node[0]))):
             return False  # These are the inputs and the targets.
-        if not is_batch and isinstance(entries[0], dict):
+        if not is_batch and all(isinstance(entry, dict) for entry in entries):
             return True  # These are records, such as a detector's boxes.
         raise ConfigError(
             f"micro_batch cannot tell whether a list of {samples} in a batch of {samples} has an "

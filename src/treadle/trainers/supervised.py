@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from treadle.compute.calling import (
     Signatures,
@@ -21,6 +22,7 @@ from treadle.data import batches
 from treadle.errors import ConfigError, listing, suggest
 from treadle.optim import factory
 from treadle.plugins import Weighted
+from treadle.system.snapshot import Snapshot
 from treadle.task import Loader, ValidLoaders
 from treadle.trainer import Trainer
 from treadle.trainers import targets
@@ -177,6 +179,11 @@ class SupervisedTrainer(Trainer):
             return parts
         if optional and optional[0] in _TARGET_KEYS:
             return parts[:-1]
+        loader = self.train_loader
+        if self.__labelled_length is None and isinstance(loader, DataLoader | list):
+            with Snapshot().generators(self.device):  # A finished run has shown no batch.
+                first = next(iter(loader), None)
+            self.__labelled_length = len(first) if isinstance(first, list | tuple) else None
         if self.__labelled_length is not None:
             is_shorter = length < self.__labelled_length
             return parts if is_shorter and (optional or not signature.positional) else None

@@ -7,9 +7,10 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-_ELEMENTWISE = re.compile(
-    r"_*[ri]?(add|sub|mul|div|truediv|and|or|eq|ne|lt|le|gt|ge)_*|.*_loss|binary_cross_entropy.*"
-)
+from treadle.system import trees
+
+#: These broadcast their arguments, but reduce the result before it can be seen.
+_REDUCING = re.compile(r"(?!nll|multi_margin).*_loss|binary_cross_entropy.*|kl_div|dist")
 
 
 def score(function: Any, output: Any, target: Any) -> Any:
@@ -26,26 +27,35 @@ class _Pairing(TorchFunctionMode):
 
     def __init__(self, output: Tensor, target: Tensor) -> None:
         super().__init__()
-        self._shapes = target.shape, output.shape
-        #: The target, and what has been computed from it alone, such as its cast to float.
-        self._targets = [target]
-
-    def _is_target(self, value: Any) -> bool:
-        return any([value is target for target in self._targets])
+        #: Each of the two, followed by all that has been computed from it.
+        self._outputs, self._targets = [output], [target]
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
-        tensors = [value for value in arguments[:2] if isinstance(value, Tensor)]
-        targets = [tensor for tensor in tensors if self._is_target(tensor)]
-        shapes = tuple([x.shape for x in targets + [x for x in tensors if not self._is_target(x)]])
-        if (
-            len(targets) == 1
-            and shapes == self._shapes
-            and _ELEMENTWISE.fullmatch(function.__name__)
-        ):
-            arguments = [x.reshape(shapes[1]) if x is targets[0] else x for x in arguments]
-        result = function(*arguments, **(options or {}))
-        if targets and len(targets) == len(tensors):
-            self._targets.append(result)
+        given, shape = (arguments, options or {}), self._outputs[0].shape
+        tensors = [leaf for leaf in trees.leaves(given) if isinstance(leaf, Tensor)]
+        outputs = [x for x in tensors if _is_among(x, self._outputs)]
+        targets = [x for x in tensors if _is_among(x, self._targets) and not _is_among(x, outputs)]
+        unpaired = [x for x in targets if x.shape == self._targets[0].shape]
+        if unpaired and any([x.shape == shape for x in outputs]) and _broadcasts(function, given):
+            given = trees.map_tensors(
+                lambda x: x.reshape(shape) if _is_among(x, unpaired) else x, given
+            )
+        result = function(*given[0], **given[1])
+        if outputs or targets:
+            (self._outputs if outputs else self._targets).extend(trees.leaves(result))
         return result
+
+
+def _is_among(tensor: Tensor, others: list[Tensor]) -> bool:
+    return any([tensor is other for other in others])
+
+
+def _broadcasts(function: Callable[..., Any], given: Any) -> bool:
+    """Whether a call gives more numbers than any of its arguments has."""
+    if _REDUCING.fullmatch(function.__name__):
+        return True
+    result = next(iter(trees.leaves(function(*given[0], **given[1]))), None)
+    sizes = [leaf.numel() for leaf in trees.leaves(given) if isinstance(leaf, Tensor)]
+    return isinstance(result, Tensor) and result.numel() > max(sizes)
