@@ -6,8 +6,8 @@ from torch import nn, optim
 
 from tests.distributed.ranks import run_cases, strategy_options
 from tests.plain_loops import EPOCHS, Recipe, backward, check_alone, check_on_ranks
-from tests.support import distance, hook, make, mlp
-from treadle import Trainer
+from tests.support import distance, hook, loader, make, mlp, newest, stop_at
+from treadle import ConfigError, Trainer
 
 TARGETS = [torch.tensor([float(n % 3)], dtype=torch.float64) for n in range(12)]
 
@@ -72,6 +72,48 @@ def test_swapped_and_grown_parameters_train_as_in_a_plain_loop(edit, name):
     assert distance(trained, plain(edit)) < 1e-9
     with trainer.eval_weights():
         assert 0 < distance(trainer.model, trained) < 0.5
+
+
+def test_parameter_that_outgrows_its_moments_is_named_before_the_fused_kernel_runs():
+    def grow(trainer):
+        trainer.model.xyz.data = trainer.model.xyz.data.repeat(2)
+
+    with pytest.raises(ConfigError, match=r"now has shape \(8,\).*state\.pop"):
+        make(Splatting, Points(), TARGETS, None, [hook(on_step_end=grow)]).fit()
+
+
+def new_head(trainer):
+    if trainer.state.epoch == 1:
+        for param in trainer.model[2].parameters():
+            trainer.optimizer.state.pop(param, None)
+        torch.manual_seed(0)
+        trainer.model[2] = nn.Linear(8, 1).double()
+        trainer.optimizer.param_groups[0]["params"][2:] = trainer.model[2].parameters()
+
+
+def new_group(trainer):
+    if trainer.state.epoch == 1 and len(trainer.optimizer.param_groups) == 1:
+        trainer.optimizer.add_param_group({"params": trainer.model[2].parameters(), "lr": 0.1})
+
+
+@pytest.mark.parametrize("stop", [5, 7, 10])
+@pytest.mark.parametrize("name", ["on_epoch_start", "on_epoch_end"])
+@pytest.mark.parametrize("edit", [new_head, new_group])
+def test_run_whose_hook_edits_the_groups_resumes_exactly(edit, name, stop):
+    def run(*callbacks, **options):
+        options |= {"max_epochs": 3, "ema": {"decay": 0.5}}
+        trainer = make(valid=loader(), callbacks=[hook(**{name: edit}), *callbacks], **options)
+        trainer.fit()
+        return trainer.model
+
+    run(stop_at(stop), run_dir="run")
+    assert distance(run(run_dir="run"), run(run_dir="unbroken")) == 0
+    assert distance(*(newest(folder)["ema"] for folder in ("run", "unbroken"))) == 0
+
+
+def test_best_checkpoint_keeps_the_layer_that_was_scored():
+    trainer = make(valid=loader(), callbacks=[hook(on_epoch_end=new_head)], max_epochs=1)
+    assert trainer.fit().best_metric == trainer.test(loader())["test/loss"]
 
 
 def gap_on_ranks(edit, strategy):

@@ -114,6 +114,35 @@ def test_shared_scheduler_goes_on_in_a_new_run(trial):
     assert rounds(trial=trial) == [0.02, 0.005, 0.00125]
 
 
+def test_shared_scheduler_that_is_told_its_count_goes_on_too():
+    class Told:
+        def step_update(self, count, metric):
+            raise AssertionError
+
+        def step(self, count, metric):
+            counts.append(count)
+
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
+    counts, model = [], mlp()
+    given = {"optimizer": optim.SGD(model.parameters(), 0.1), "scheduler": Told()}
+    for name in "ab":
+        make(model=model, given=given, run_dir=name).fit()
+    assert counts == [1, 2, 3, 4]
+
+
+def test_spent_cycle_is_refused_in_a_new_run():
+    optimizer = optim.SGD((model := mlp()).parameters(), 0.1)
+    given = {"optimizer": optimizer, "scheduler": torchs.OneCycleLR(optimizer, 0.1, 10)}
+    make(model=model, given=given, run_dir="a").fit()
+    with pytest.raises(ConfigError, match="has 0 steps to go"):
+        make(model=model, given=given, run_dir="b").fit()
+
+
 def test_shared_scheduler_goes_on_after_a_kill_in_a_later_round():
     def kill(trainer):
         if trainer.config.run_dir == "False1" and trainer.state.step == 7:
@@ -133,15 +162,17 @@ def test_plateau_scheduler_may_follow_the_training_loss_beside_another_monitor(v
         def valid_step(self, batch):
             return 1 / self.state.step
 
-    def fitted(metric):
+    def fitted(metric, **options):
         plateau = {"class": "ReduceLROnPlateau", "monitor": metric, "patience": 0}
-        return make(Stuck, valid=valid, scheduler=plateau, optimizer=SGD, max_epochs=4).fit()
+        return make(
+            Stuck, valid=valid, scheduler=plateau, optimizer=SGD, max_epochs=4, **options
+        ).fit()
 
     result = fitted("train/loss")
     assert result.metrics["train/lr"] == pytest.approx(0.001)
     assert result.best_metric == (valid and 1 / 20)
     with pytest.raises(ConfigError, match="'train/val_loss' was neither logged"):
-        fitted("train/val_loss")
+        fitted("train/val_loss", validate_every="3 epochs")
 
 
 @pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_steps": 3}])

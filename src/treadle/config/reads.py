@@ -22,3 +22,6 @@ class ReadDict(dict[str, Any]):
 
     def items(self) -> Any:
         return dict(self).items()
+
+    def values(self) -> Any:
+        return dict(self).values()

@@ -166,6 +166,7 @@ class Checkpointer:
         """Returns once the state is copied. It is written in the background."""
         control, step = self._control, self._state.step
         self.store.wait(for_upload=False)
+        self._run.upkeep.follow_groups()
         self.call_hooks()  # Now, since this save may displace what they are to be told of.
         asked = control.keep_requested or (control.save_requested and not self._config.keep_last)
         for_good = asked or control.keep.due()

@@ -89,7 +89,8 @@ def _check_arguments(task: Task, name: str) -> None:
             of_callback = f", or {name}(self, trainer{rest}) on a callback" * (name in hooks.NAMES)
             raise ConfigError(
                 f"{name} has the wrong arguments. It is {name}(self{rest}){of_callback}. In place "
-                "of a batch_idx, read state.step; in place of an optimiser's index, state.phase."
+                "of a batch_idx, read self.state.step; in place of an optimiser's index, "
+                "self.state.phase."
             ) from None
 
 

@@ -80,7 +80,8 @@ class Loop:
 
     def _end_epoch(self) -> None:
         run = self._run
-        if counted := run.control.monitor.count_epoch(run.metrics, run.state):
+        has_hook = "on_valid_end" in run.hooks
+        if counted := run.control.monitor.count_epoch(run.metrics, run.state, has_hook):
             run.step_schedulers("validation", counted)
         if "on_epoch_end" in run.hooks:
             with self._checkpointer.scored.protected_from("on_epoch_end"):

@@ -105,14 +105,18 @@ class Monitor:
                 self._to_beat, self.waited = value, 0
         return own
 
-    def count_epoch(self, metrics: MetricLogger, state: State) -> dict[str, float]:
-        """Rank, count and return the epoch's means of the training values that are followed."""
+    def count_epoch(self, metrics: MetricLogger, state: State, has_hook: bool) -> dict[str, float]:
+        """Rank, count and return the epoch's means of the training values that are followed.
+
+        If the run `has_hook` on_valid_end, that may yet give such a value at its first validation.
+        """
         if not self.training_values:
             return {}
         found = metrics.end_epoch()
         is_first = state.epoch == 1 and not state.skipped_steps
         missing = sorted(self.training_values - found.keys())
-        if missing and is_first and (not self.sets or any(map(self.owner, metrics.latest))):
+        may_come = has_hook and self.sets and not any(map(self.owner, metrics.latest))
+        if missing and is_first and not may_come:
             raise ConfigError(
                 f"monitor '{missing[0]}' was neither logged by a step nor produced by validation."
             )

@@ -119,7 +119,6 @@ class Upkeep:
     def follow_groups(self, epoch: int | None = None) -> None:
         """Train what the optimisers' groups hold now. User code may have edited them."""
         if changed := [optimizer for optimizer in self._optimizers if optimizer.has_changed()]:
-            self._strategy.modules.index(self._strategy.modules.roots)
             for optimizer in changed:
                 optimizer.follow(self._task.state.epoch if epoch is None else epoch)
             self._schedules.apply(self._task.state)

@@ -22,6 +22,7 @@ from treadle.optim.optimizers import OptimizerAdapter
 from treadle.state import State
 from treadle.system import trees
 from treadle.system.snapshot import Snapshot
+from treadle.system.torch_private import is_sharded
 from treadle.task import Task
 
 
@@ -155,7 +156,20 @@ class Weights:
 
     def snapshot(self) -> Snapshot:
         """By tensor and not by key, since a hook may prune a layer or fill an empty buffer."""
-        return Modules({"root": self.module}).snapshot()
+        modules = Modules({"root": self.module})
+        before = modules.parameters | modules.buffers()
+        return (
+            Snapshot()
+            .on_restore(self._fill_replacements, before)
+            .on_restore(modules.snapshot().restore)
+        )
+
+    def _fill_replacements(self, before: Mapping[str, Tensor]) -> None:
+        """A hook may also have put a new tensor, or a new layer, under an old name."""
+        modules = Modules({"root": self.module})
+        for name, tensor in (modules.parameters | modules.buffers()).items():
+            if before.get(name, tensor) is not tensor and not is_sharded(tensor):
+                tensor.data = before[name].detach().clone()
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor, nn, optim
 
 from treadle.distributed.collectives import as_real
+from treadle.errors import ConfigError
 from treadle.optim.multi import members_of
 from treadle.optim.settings import parameters_of
 from treadle.system import backends
 from treadle.system.torch_private import fused_adam, is_sharded
 
 _FUSED = (optim.Adam, optim.AdamW, optim.SGD)
+_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "sum")
 
 
 def can_fuse(cls: Any, model: nn.Module, params: Sequence[Tensor]) -> bool:
@@ -104,17 +106,23 @@ def start_momentum(optimizer: optim.Optimizer) -> None:
                 optimizer.state[param]["momentum_buffer"] = torch.zeros_like(param)
 
 
-def match_layouts(optimizer: optim.Optimizer) -> list[tuple[int, ...]]:
+def match_layouts(optimizer: optim.Optimizer) -> list[tuple[Any, Any]]:
     """Fused kernels pair elements by their place in memory, and on the CPU they do not check.
 
-    Returns the strides that each parameter now shares with its gradient and moments.
+    Returns the strides and the shape that each parameter now shares with its gradient and moments.
     """
     params = parameters_of(optimizer)
     for param in params:
+        state = optimizer.state.get(param, {})
+        if any(getattr(state.get(key), "shape", param.shape) != param.shape for key in _MOMENTS):
+            raise ConfigError(
+                f"a parameter now has shape {tuple(param.shape)}, but the optimiser's state for it "
+                "has another. Resize that too, or drop it with self.optimizer.state.pop(parameter)."
+            )
         if not is_dense(param):
             param.data = param.data.contiguous()
     lay_out_like_parameters(optimizer)
-    return [param.stride() for param in params]
+    return [(param.stride(), param.shape) for param in params]
 
 
 def lay_out_like_parameters(optimizer: optim.Optimizer) -> None:

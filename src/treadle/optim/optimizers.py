@@ -71,7 +71,7 @@ class OptimizerAdapter:
         self.complex_params = [param for param in self.params if param.is_complex()]
         #: Each group's parameters by name. One that is in no module goes by place and shape.
         self.names = _names(self.raw, self._known)
-        self._strides = fusing.match_layouts(self.raw) if fusing.is_fused(self.raw) else None
+        self._layouts = fusing.match_layouts(self.raw) if fusing.is_fused(self.raw) else None
 
     def __str__(self) -> str:
         return kind_of(self.raw)
@@ -103,10 +103,8 @@ class OptimizerAdapter:
 
     def follow(self, epoch: int) -> None:
         """Take the groups as they are now. Any new one counts as added in this epoch."""
-        before, named = len(self.initial), _by_name(self._modules)
-        # Pruning renames a parameter, which then keeps the name that it began with.
-        present = set(map(id, named.values()))
-        self._known = named | {name: p for name, p in self._known.items() if id(p) in present}
+        before = len(self.initial)
+        self._find_names()
         if [len(member.param_groups) for member in self.members[:-1]] != self._sizes[:-1]:
             raise ConfigError("of several optimisers, only the last can be given more groups.")
         held = {name: param for name, param in self._known.items() if name in self._first_names}
@@ -121,8 +119,17 @@ class OptimizerAdapter:
         self.added += [epoch] * (len(self.raw.param_groups) - before)
         self._index()
 
+    def _find_names(self) -> None:
+        self._modules.index(self._modules.roots)
+        named = _by_name(self._modules)
+        # Pruning renames a parameter, which then keeps the name that it began with.
+        present = set(map(id, named.values()))
+        self._known = named | {name: p for name, p in self._known.items() if id(p) in present}
+
     def regroup(self, saved: Mapping[str, Any]) -> None:
         """Have just those added groups that a saved state has."""
+        if self.has_changed():  # A repeated starting hook may have swapped a parameter again.
+            self._find_names()
         if saved["names"] == self.names == _names(self.raw, self._known):
             self.added = list(saved["added"])
             return
@@ -167,12 +174,12 @@ class OptimizerAdapter:
         return params
 
     def step(self) -> None:
-        if self._strides is not None:
+        if self._layouts is not None:
             self._follow_layouts()
         for member in self.members:
-            if self._strides is not None and type(member) is torch.optim.SGD:
+            if self._layouts is not None and type(member) is torch.optim.SGD:
                 fusing.start_momentum(member)
-            if self._strides is not None and torch_private.has_step_pre_hooks(member):
+            if self._layouts is not None and torch_private.has_step_pre_hooks(member):
                 with member.register_step_pre_hook(self._follow_layouts):  # They may assign too.
                     member.step()
             else:
@@ -190,10 +197,10 @@ class OptimizerAdapter:
 
     def _follow_layouts(self, *_: Any) -> None:
         """User code may assign a `.data` or `.grad` of another layout, such as a factor of a QR."""
-        for param, strides in zip(self.params, self._strides or (), strict=True):
-            grad = param.grad
-            if param.stride() != strides or (grad is not None and grad.stride() != strides):
-                self._strides = fusing.match_layouts(self.raw)
+        for param, (strides, shape) in zip(self.params, self._layouts or (), strict=True):
+            grad, is_moved = param.grad, param.stride() != strides or param.shape != shape
+            if is_moved or (grad is not None and grad.stride() != strides):
+                self._layouts = fusing.match_layouts(self.raw)
                 return
 
     def wrapped(self) -> dict[str, Any]:
@@ -273,7 +280,7 @@ class OptimizerAdapter:
 
     def close(self) -> None:
         vars(self.raw).pop("add_param_group", None)
-        passed.note_fit(self.raw, self.initial, [(one.raw, one.initial) for one in self.schedulers])
+        passed.note_fit(self.raw, self.initial, self.schedulers)
 
 
 def evaluation_weights(optimizers: Sequence[OptimizerAdapter]) -> Snapshot:

@@ -20,6 +20,8 @@ from treadle.system.snapshot import Snapshot
 # built. These have an optimiser's before and after its last fit, and a scheduler's state before.
 _optimizers: WeakKeyDictionary[Any, tuple[Settings, Settings]] = WeakKeyDictionary()
 _schedulers: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+# Some schedulers keep no count of their own, and are told it at each step.
+_steps: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
 
 class _Holder(Protocol):
@@ -142,15 +144,21 @@ def check_scheduler(scheduler: Any, has_own_step: bool) -> None:
         ) from None
 
 
-def note_fit(optimizer: Optimizer, initial: Settings, schedulers: list[tuple[Any, Any]]) -> None:
-    """A fit has ended, which began with these settings, and with each scheduler in that state."""
+def note_fit(optimizer: Optimizer, initial: Settings, adapters: Sequence[Any]) -> None:
+    """A fit has ended, which began with these settings and had these schedulers' adapters."""
     _optimizers[optimizer] = initial, settings_of(optimizer)
-    _schedulers.update((scheduler, state) for scheduler, state in schedulers if state is not None)
+    for adapter in [adapter for adapter in adapters if adapter.initial is not None]:
+        _schedulers[adapter.raw], _steps[adapter.raw] = adapter.initial, adapter.steps
+
+
+def steps_taken(scheduler: Any) -> int:
+    """How often earlier runs have stepped a scheduler."""
+    return _steps[scheduler] if scheduler in _steps else 0  # noqa: SIM401
 
 
 def keeping_notes() -> Snapshot:
     """For a trial run, which is not to count as the last fit."""
-    return Snapshot().entries(_optimizers).entries(_schedulers)
+    return Snapshot().entries(_optimizers).entries(_schedulers).entries(_steps)
 
 
 def rewind(optimizer: Optimizer) -> Settings:
@@ -179,6 +187,7 @@ def take_up(scheduler: Any, optimizer: Optimizer, as_left: Settings, earlier: Ea
     initial = _schedulers.pop(scheduler)
     if as_text(initial) in [as_text(state) for _, state in earlier.schedulers]:
         load_scheduler(scheduler, initial)
+        del _steps[scheduler]
         if hasattr(scheduler, "base_lrs"):
             groups = getattr(scheduler, "optimizer", optimizer).param_groups
             scheduler.base_lrs = [group["initial_lr"] for group in groups]

@@ -97,33 +97,35 @@ class SchedulerAdapter:
         if scheduler is not None and not rules.has_old_defaults:
             self.spans_run = self.frequency == "step" and _spans(scheduler, rules.length)
             self._check(frequency)
-        self.initial, self.steps = self.state(), 0
+        self.initial, self.steps = self.state(), passed.steps_taken(scheduler)
         #: What a plateau scheduler has done to each group's rate, as a factor.
         self.cuts: list[float] = []
         self._follow_momentum()
 
     def _check(self, given_frequency: str | None) -> None:
         length, mode = self._rules.length, self._rules.monitored.find_mode(self.metric)
-        if self.plateau and mode not in (None, self.plateau.mode):
+        earlier, name = self._rules.earlier, type(self.raw).__name__
+        is_resumed = str(self) in [description for description, _ in earlier.schedulers]
+        if self.plateau and not is_resumed and mode not in (None, self.plateau.mode):
             raise ConfigError(
                 f"the plateau scheduler has mode {self.plateau.mode}, but {self.metric} has mode "
                 f"{mode}, so it would cut the rate while that improves. Give it mode {mode}, or "
                 "name another metric in scheduler.monitor."
             )
-        earlier, name = self._rules.earlier, type(self.raw).__name__
-        is_resumed = str(self) in [description for description, _ in earlier.schedulers]
         is_settled = self.plateau or is_timms(self.raw) or isinstance(self.raw, _BY_STEP)
         if length.config.max_epochs and not (given_frequency or is_settled or is_resumed):
             raise ConfigError(
                 f"the run is limited in epochs, so {name} may count steps or epochs. Say which: "
-                'set scheduler.frequency to step or epoch, or give it as (scheduler, "epoch").'
+                'set scheduler.frequency to step or epoch, or give it as (scheduler, "epoch"), '
+                "which build_scheduler may return too."
             )
         total = length.total("epochs" if self.frequency == "epoch" else "steps")
         is_as_before = is_resumed and earlier.pass_steps == length.pass_steps
         is_checked = isinstance(self.raw, lr_scheduler.OneCycleLR) and not self._rules.is_shortened
-        if is_checked and not is_as_before and total not in (None, self.raw.total_steps):
+        left = self.raw.total_steps - self.raw.last_epoch if is_checked else 0
+        if is_checked and not is_as_before and total not in (None, left):
             raise ConfigError(
-                f"{name} has a total of {self.raw.total_steps}, but this run steps it {total} "
+                f"{name} has {left} steps to go, but this run steps it {total} "
                 "times. Mind that len(loader) ignores accumulation and ranks. Build it in "
                 "build_scheduler with self.total_steps, or name it in the config without a length."
             )

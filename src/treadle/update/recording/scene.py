@@ -21,7 +21,7 @@ _NOT_FOR_STEPS = ("__", "_treadle", "train_loader", "valid_loader", "world")
 def counters(owner: Owner) -> list[Any]:
     """The trainer's numbers that stay live."""
     state = vars(owner.state)
-    return [*[state[name] for name in _COUNTERS], *owner.scheduled.values()]
+    return [*[state[name] for name in _COUNTERS], *dict.values(owner.scheduled)]
 
 
 def make_live(owner: Owner, trace: Trace) -> Snapshot:
