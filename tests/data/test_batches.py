@@ -127,3 +127,10 @@ def test_earlier_batch_settles_what_such_a_list_is():
     slicing.split(images(4), 1, 4, layout := {})
     parts = slicing.split(images(3), 1, 3, layout)
     assert [(len(pictures), pictures[0].shape) for pictures, _ in parts] == [(1, (3, 4, 4))] * 3
+
+
+def test_list_that_an_earlier_batch_has_shown_to_be_shared_is_not_sliced():
+    names, layout = ["cat", "dog", "owl"], {}
+    for count in (5, 3):
+        parts = slicing.split({"x": torch.ones(count), "classes": names}, 2, count, layout)
+        assert all(part["classes"] == names for part in parts)

@@ -28,6 +28,8 @@ def fitted(model, loss, targets=Y, metrics=None, **options):
         lambda output, target: F.mse_loss(output.squeeze(1), target),
         lambda output, target: (2 * target.double() - 2 * output).square().mean() / 4,
         lambda output, target: F.mse_loss(output, target[:, None]),
+        lambda output, target: (output - target.type_as(output)).square().mean(),
+        lambda output, target: F.mse_loss(output[target < 9], target[target < 9].to(output)),
         lambda output, target: F.mse_loss(input=output, target=target * torch.ones(1)),
         lambda output, target: F.mse_loss(output, torch.where(target.isnan(), 0, target)),
         lambda output, target: (

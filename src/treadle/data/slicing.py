@@ -8,9 +8,10 @@ from treadle.data.batches import has_rows, is_column
 from treadle.errors import ConfigError
 from treadle.system.trees import leaves, map_leaves
 
-#: For each list in a batch, by its place among them, whether it has an entry for each sample. One
-#: batch may leave that open, as when both of its two images have two boxes, but all are alike.
-Layout = dict[int, bool]
+#: What earlier batches have shown of each list in them: one batch may leave it open, as when both
+#: of its two images have two boxes. A list's place among the lists is a key if it has an entry for
+#: each sample. Its place and its length are a key if it had that length in a batch of another.
+Layout = dict[Any, bool]
 _ADVICE = "Define split_batch(self, batch, size), or use a smaller batch_size with accumulate."
 
 
@@ -63,15 +64,19 @@ def _lists_samples(
     node: Any, samples: int | None, is_batch: bool, layout: Layout | None, place: int
 ) -> bool:
     """Whether a list has an entry for each sample, and not fields with a row for each."""
-    if layout is None or is_column(node):
+    if layout is None:
         return len(node) == samples and is_column(node)
+    if len(node) != samples or (place, len(node)) in layout:
+        return layout.setdefault((place, len(node)), False)
+    if is_column(node):
+        return True
     entries = [entry for entry in node if entry is not None]
     kinds = {(type(x), getattr(x, "ndim", None), getattr(x, "dtype", None)) for x in entries}
     has_row_each = [samples in own or (is_batch and own == {1}) for own in map(_lengths, entries)]
-    if len(node) != samples or (len(kinds) > 1 and (is_batch or all(has_row_each))):
-        layout[place] = False
-    elif not any(has_row_each) or (len(set(map(type, entries))) == 1 and not all(has_row_each)):
-        layout[place] = True
+    if len(kinds) > 1 and (is_batch or all(has_row_each)):
+        return False  # Samples would be of one kind.
+    if not any(has_row_each) or (len(set(map(type, entries))) == 1 and not all(has_row_each)):
+        layout[place] = True  # Fields would have a row for each sample.
     elif place not in layout:
         if is_batch and (type(node) is tuple or (samples == 2 and has_rows(node[0]))):
             return False  # These are the inputs and the targets.

@@ -9,8 +9,11 @@ from torch.overrides import TorchFunctionMode
 
 from treadle.system import trees
 
-#: These broadcast their arguments, but reduce the result before it can be seen.
-_REDUCING = re.compile(r"(?!nll|multi_margin).*_loss|binary_cross_entropy.*|kl_div|dist")
+#: These broadcast their arguments, but reduce the result before that can be seen.
+_REDUCING = re.compile(
+    r"(?!nll|multi_margin).*_loss|binary_cross_entropy.*|kl_div|cosine_similarity|dist|allclose|"
+    r"pairwise_distance|linalg_vecdot"
+)
 
 
 def score(function: Any, output: Any, target: Any) -> Any:
@@ -33,19 +36,32 @@ class _Pairing(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
-        given, shape = (arguments, options or {}), self._outputs[0].shape
-        tensors = [leaf for leaf in trees.leaves(given) if isinstance(leaf, Tensor)]
+        given = arguments, options or {}
+        # A cast takes no values from its second argument.
+        sources = arguments[0] if function.__name__ in ("to", "type_as") else given
+        tensors = [leaf for leaf in trees.leaves(sources) if isinstance(leaf, Tensor)]
         outputs = [x for x in tensors if _is_among(x, self._outputs)]
         targets = [x for x in tensors if _is_among(x, self._targets) and not _is_among(x, outputs)]
-        unpaired = [x for x in targets if x.shape == self._targets[0].shape]
-        if unpaired and any([x.shape == shape for x in outputs]) and _broadcasts(function, given):
+        unpaired = [(x, y) for x in outputs for y in targets if self._are_unpaired(x, y)]
+        if unpaired and _broadcasts(function, given):
+            shape, reshaped = unpaired[0][0].shape, [target for _, target in unpaired]
             given = trees.map_tensors(
-                lambda x: x.reshape(shape) if _is_among(x, unpaired) else x, given
+                lambda x: x.reshape(shape) if _is_among(x, reshaped) else x, given
             )
         result = function(*given[0], **given[1])
         if outputs or targets:
-            (self._outputs if outputs else self._targets).extend(trees.leaves(result))
+            made = arguments[0] if function.__name__ == "__setitem__" else result
+            (self._outputs if outputs else self._targets).extend(trees.leaves(made))
         return result
+
+    def _are_unpaired(self, output: Tensor, target: Tensor) -> bool:
+        """Whether these still differ as the first two do, though a mask may have chosen rows."""
+        ranks = self._outputs[0].ndim, self._targets[0].ndim
+        return (
+            (output.ndim, target.ndim) == ranks
+            and output.numel() == target.numel()
+            and output.shape[:1] == target.shape[:1]
+        )
 
 
 def _is_among(tensor: Tensor, others: list[Tensor]) -> bool:
