@@ -84,11 +84,15 @@ def test_parameter_that_outgrows_its_moments_is_named_before_the_fused_kernel_ru
 
 def new_head(trainer):
     if trainer.state.epoch == 1:
-        for param in trainer.model[2].parameters():
-            trainer.optimizer.state.pop(param, None)
         torch.manual_seed(0)
         trainer.model[2] = nn.Linear(8, 1).double()
         trainer.optimizer.param_groups[0]["params"][2:] = trainer.model[2].parameters()
+
+
+def fewer_parameters(trainer):
+    if trainer.state.epoch == 1:
+        trainer.optimizer.param_groups[0]["params"] = list(trainer.model[2].parameters())
+        trainer.model[0].requires_grad_(False)
 
 
 def new_group(trainer):
@@ -98,7 +102,7 @@ def new_group(trainer):
 
 @pytest.mark.parametrize("stop", [5, 7, 10])
 @pytest.mark.parametrize("name", ["on_epoch_start", "on_epoch_end"])
-@pytest.mark.parametrize("edit", [new_head, new_group])
+@pytest.mark.parametrize("edit", [new_head, fewer_parameters, new_group])
 def test_run_whose_hook_edits_the_groups_resumes_exactly(edit, name, stop):
     def run(*callbacks, **options):
         options |= {"max_epochs": 3, "ema": {"decay": 0.5}}
@@ -114,6 +118,17 @@ def test_run_whose_hook_edits_the_groups_resumes_exactly(edit, name, stop):
 def test_best_checkpoint_keeps_the_layer_that_was_scored():
     trainer = make(valid=loader(), callbacks=[hook(on_epoch_end=new_head)], max_epochs=1)
     assert trainer.fit().best_metric == trainer.test(loader())["test/loss"]
+
+
+def test_head_that_grows_after_each_validation_keeps_its_own_attributes():
+    def grow(trainer):
+        trainer.model[2] = nn.Linear(8, trainer.model[2].out_features + 1).double()
+        trainer.optimizer.param_groups[0]["params"][2:] = trainer.model[2].parameters()
+
+    methods = {"train_step": lambda self, batch: self.model(batch[0]).square().mean()}
+    cls, growing = type("Growing", (Trainer,), methods), hook(on_epoch_end=grow)
+    (trainer := make(cls, valid=loader(), callbacks=[growing], max_epochs=3, top_k="all")).fit()
+    assert trainer.model[2].out_features == len(trainer.model[2].weight) == 4
 
 
 def gap_on_ranks(edit, strategy):

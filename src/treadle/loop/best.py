@@ -33,6 +33,7 @@ class ScoredState:
         yield
         if self._have_changed(before):
             if scored is not None:
+                run.upkeep.follow_groups()  # So that the snapshot is of any new layers.
                 with parts.snapshot():
                     scored.restore()
                     self._save()

@@ -61,6 +61,8 @@ class OptimizerAdapter:
         self.initial = settings_of(self.raw)
         #: For each of the last groups, if hooks have added any, the epoch in which that was.
         self.added: list[int] = []
+        #: Whether user code has changed what the groups hold, so that a resume must do so too.
+        self._is_edited = False
         _move_state_to_parameters(self.raw)
         self._index()
 
@@ -117,7 +119,9 @@ class OptimizerAdapter:
             scheduler.adopt_groups(before)
         self.initial += settings_of(self.raw)[before:]
         self.added += [epoch] * (len(self.raw.param_groups) - before)
+        self._is_edited = True
         self._index()
+        self._drop_orphaned_state()
 
     def _find_names(self) -> None:
         self._modules.index(self._modules.roots)
@@ -128,6 +132,8 @@ class OptimizerAdapter:
 
     def regroup(self, saved: Mapping[str, Any]) -> None:
         """Have just those added groups that a saved state has."""
+        was_edited = self._is_edited or saved.get("is_edited")
+        self._is_edited = saved.get("is_edited", False)
         if self.has_changed():  # A repeated starting hook may have swapped a parameter again.
             self._find_names()
         if saved["names"] == self.names == _names(self.raw, self._known):
@@ -141,8 +147,11 @@ class OptimizerAdapter:
             ):
                 params = [self._known[name] for name in names if name in self._known]
                 self.raw.add_param_group(plain(settings) | {"params": params})
+            for group, names in zip(self.raw.param_groups, saved["names"], strict=True):
+                if was_edited and self._known.keys() >= set(names):
+                    group["params"][:] = [self._known[name] for name in names]
             self.follow(BEFORE_EPOCHS)
-        self.added = list(saved["added"])
+        self.added, self._is_edited = list(saved["added"]), saved.get("is_edited", False)
 
     def drop_added_groups(self) -> None:
         built = len(self.initial) - len(self.added)
@@ -156,9 +165,13 @@ class OptimizerAdapter:
             scheduler.drop_groups(len(self.initial), built)
         self.initial, self.added = self.initial[:built], []
         self._index()
+        self._drop_orphaned_state()
+
+    def _drop_orphaned_state(self) -> None:
+        """Torch cannot save the state of a parameter that is in no group."""
         own = set(map(id, self.params))
         for member in self.members:
-            for param in [param for param in member.state if id(param) not in own]:
+            for param in [param for param in getattr(member, "state", ()) if id(param) not in own]:
                 if isinstance(param, Tensor):
                     del member.state[param]
 
@@ -227,6 +240,7 @@ class OptimizerAdapter:
         return {
             "wrapped": wrapped,
             "added": self.added,
+            "is_edited": self._is_edited,
             "unowned": {name: param.detach() for name, param in self._unowned().items()},
             "class": kind_of(self.raw),
             "optimizer": state | {"param_groups": plain(state["param_groups"])},
