@@ -377,10 +377,14 @@ def test_dropout_batchnorm_noise_and_autocast_neither_hide_an_error_nor_make_one
         fit(lambda t, o, y: (o - y).square().mean().sqrt())
 
 
+OWN = np.random.default_rng(0)
 NO_VERDICT = {
     "a permutation": lambda o, y: (o - y[torch.randperm(len(y))]).square(),
     "a place in the batch": lambda o, y: (o - y[torch.randint(len(y), (len(y),))]).square(),
     "NumPy's noise": lambda o, y: (o - torch.tensor(np.random.randn(len(y), 1))).square(),
+    "a generator of its own": lambda o, y: (
+        o - torch.tensor(OWN.normal(size=(len(y), 1)))
+    ).square(),
     "a fixed batch size": lambda o, y: 2 * (o - y).view(10).square(),
 }
 
@@ -389,7 +393,9 @@ NO_VERDICT = {
 def test_without_a_verdict_means_go_on_and_any_other_loss_is_asked_about(name):
     def fit(reduce, **options):
         loss = lambda t, o, y: reduce(NO_VERDICT[name](o, y))  # noqa: E731
-        return stepping(loss, train=loader(20, 10), accumulate=2, **options).fit()
+        trainer = stepping(loss, train=loader(20, 10), accumulate=2, **options)
+        trainer.generator = OWN
+        return trainer.fit()
 
     assert fit(lambda e: 0.3 * e.mean() + 0.7 * e.abs().mean()).steps == 2
     for reduce in (lambda e: e.sum() / len(e), lambda e: e[e > 0.01].mean()):
@@ -435,6 +441,25 @@ def test_draw_that_the_loss_does_not_use_hides_no_error():
 
     with pytest.raises(ConfigError, match="changes this loss's gradient by"):
         stepping(loss, accumulate=2).fit()
+
+
+def test_counter_of_calls_does_not_pass_for_a_change():
+    def loss(trainer, output, target):
+        trainer.calls += 1
+        return ((output - target).square().sum() + trainer.calls / 20 * output.sum()) / len(output)
+
+    trainer = stepping(loss, accumulate=2)
+    trainer.calls = 0
+    assert trainer.fit().steps == 6 and trainer.calls == 10
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_mean_over_the_labelled_half_of_small_batches_is_refused(seed):
+    def loss(trainer, output, target):
+        return F.mse_loss(output[target > 0], target[target > 0]) if (target > 0).any() else None
+
+    with pytest.raises(ConfigError, match="changes this loss's gradient by"):
+        stepping(loss, train=DataLoader(points(96, seed), 4), accumulate=4).fit()
 
 
 def test_mean_over_packed_rows_is_not_plain():
@@ -564,7 +589,7 @@ def test_on_ranks_a_collective_needs_even_steps_and_nothing_hangs(tmp_path):
         "short at once": ({"count": 4}, "drop_last_step"),
         "a short batch in slices": ({"count": 22, "micro_batch": 2}, "drop_last_step"),
         "uneven shares": ({"count": 24, "global_batch": 12}, "drop_last_step"),
-        "a sum": ({"count": 24, "reduce": torch.sum}, "it talks to other ranks"),
+        "a sum": ({"count": 24, "reduce": torch.sum}, "it calls a collective"),
     }
     cases = {name: (gathering_with, options) for name, (options, _) in runs.items()}
     cases["out of memory"] = hungry, 0, 1, mean_square

@@ -17,6 +17,8 @@ from treadle.system.snapshot import Snapshot
 
 #: NumPy tells of no writes, so its arrays must be copied beforehand. They get this many bytes.
 _ARRAY_BYTES = 2**28
+#: So many values, the nearest ones, are put back after each call. The rest wait for the last.
+_NEAREST = 10_000
 #: Attributes whose names begin like this are data, or are Treadle's or torch's.
 _NOT_SEARCHED = ("_treadle", "__", "scheduled", "train_loader", "valid_loader")
 #: An object that holds one of these deals with a thread, a file or a stream, which cannot go back.
@@ -33,7 +35,11 @@ class Rollback(torch_private.DispatchMode):
 
     def __init__(self, owners: Iterable[Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._objects, self._values = Snapshot(), Snapshot(on_host=True)
+        self._objects, self._at_the_end, self._values = (
+            Snapshot(),
+            Snapshot(),
+            Snapshot(on_host=True),
+        )
         self._array_bytes, self._seen = 0, set[int]()
         #: Each tensor with the memory that it has now, since a step may assign its `.data`.
         self._tensors: list[tuple[Tensor, Tensor]] = []
@@ -44,25 +50,28 @@ class Rollback(torch_private.DispatchMode):
                 pending += self._remember(value)
         self._memories = {_memory(torch_private.local(data)) for _, data in self._tensors} - {None}
 
+    def _undo(self) -> Snapshot:
+        return self._objects if len(self._seen) <= _NEAREST else self._at_the_end
+
     def _remember(self, value: Any) -> Any:
         """Note how to put a value back, and return the values within it."""
         if isinstance(value, dict):
-            self._objects.on_restore(_refill, value, dict(value))
+            self._undo().on_restore(_refill, value, dict(value))
             return [item for key, item in value.items() if not str(key).startswith(_NOT_SEARCHED)]
         if isinstance(value, list | deque | set):
-            self._objects.on_restore(_refill, value, list(value))
+            self._undo().on_restore(_refill, value, list(value))
         elif isinstance(value, Tensor):
             self._tensors += [] if nn.parameter.is_lazy(value) else [(value, value.data)]
         elif type(value) is np.ndarray:
             if value.flags.writeable and self._array_bytes + value.nbytes <= _ARRAY_BYTES:
                 self._array_bytes += value.nbytes
-                self._objects.on_restore(np.copyto, value, value.copy())
+                self._undo().on_restore(np.copyto, value, value.copy())
         elif type(value) in (torch.Generator, np.random.RandomState):
-            self._objects.on_restore(value.set_state, value.get_state())
+            self._at_the_end.on_restore(value.set_state, value.get_state())
         elif type(value) is random.Random:
-            self._objects.on_restore(value.setstate, value.getstate())
+            self._at_the_end.on_restore(value.setstate, value.getstate())
         elif type(value) is np.random.Generator:
-            self._objects.attributes([(value.bit_generator, "state")])
+            self._at_the_end.attributes([(value.bit_generator, "state")])
         elif not isinstance(value, (tuple, *_LEFT_ALONE)):
             return self._remember_attributes(value)
         return value if isinstance(value, list | deque | tuple) else ()
@@ -78,7 +87,7 @@ class Rollback(torch_private.DispatchMode):
         has_handle = any(isinstance(x, _HANDLES) for x in (*held.values(), *space.values()))
         if has_handle and not isinstance(value, nn.Module):
             return []
-        self._objects.attributes((value, name) for name in held)
+        self._undo().attributes((value, name) for name in held)
         return [space, *held.values()]
 
     def __torch_dispatch__(
@@ -98,9 +107,14 @@ class Rollback(torch_private.DispatchMode):
             if _memory(tensor) not in (None, _memory(data)):
                 tensor.data = data
 
-    def restore(self) -> None:
+    def restore_for_next_call(self) -> None:
+        """The user's own generators go on, so that their noise shows as noise."""
         self.restore_tensors()
         self._objects.restore()
+
+    def restore(self) -> None:
+        self.restore_for_next_call()
+        self._at_the_end.restore()
 
 
 def _memory(tensor: Any) -> int | None:

@@ -44,6 +44,8 @@ class Findings(NamedTuple):
     is_unusual: float
     #: Whether some term ends in something other than one of torch's means of unmasked rows.
     has_other_terms: float
+    #: Whether it may be a mean over a count that differs from batch to batch.
+    may_count: float
 
 
 class SplitCheck:
@@ -111,7 +113,8 @@ class SplitCheck:
 
         bases: list[Basis] = ["labels", "samples"] if found.has_count else ["samples"]
         joins = not setting or len(window.loaded) > 1 or self._world.data.size > 1
-        trials = split.draw_trials(context, job.data.reader if job.data else None, window, joins)
+        reader = job.data.reader if job.data else None
+        trials = split.draw_trials(context, reader, window, joins, bool(found.may_count))
         verdict, basis = split.measure(context, job.owner, trials, bases, job.requests)
         asks = bool(found.is_unusual and found.has_other_terms)
         self.verdict = split.explained(verdict, setting, asks)
@@ -147,6 +150,7 @@ class SplitCheck:
             has_count=reduced.terms.tally["counted"],
             is_unusual=not (form.is_plain or self._job.is_declared),
             has_other_terms=not form.ends_in_means,
+            may_count=form.may_count,
         )
         return reduced, Findings(*self._world.max(list(own)))
 

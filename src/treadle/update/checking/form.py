@@ -17,6 +17,7 @@ from treadle.system import graphs, torch_private, trees
 from treadle.update.weighing import labels_of
 
 _TORCHS_LOSS = re.compile(r".*_loss|(binary_)?cross_entropy.*|kl_div")
+_COUNTING = ("sum", "count_nonzero", "nonzero")
 #: These nodes treat each sample by itself, unless they act along the first dimension.
 _BY_SAMPLE = re.compile(
     r"(ToCopy|Clone|(Unsafe)?View|Reshape(Alias)?|Alias|Transpose|Permute|T|Squeeze|Unsqueeze|Add|"
@@ -35,6 +36,8 @@ class Form(TorchFunctionMode):
         self.is_plain = True
         #: Whether all their terms ended in one of torch's means, of rows that no mask has chosen.
         self.ends_in_means = True
+        #: Whether the step has counted something, or chosen rows, as by a mask.
+        self.may_count = False
         # Nodes of the latest graph: the layers' outputs, and those of the model itself.
         self._outputs: set[Any] = set()
         self._models_outputs: set[Any] = set()
@@ -70,6 +73,9 @@ class Form(TorchFunctionMode):
         """Torch builds some of its losses from sums, such as a cross-entropy with soft labels."""
         options = options or {}
         result = function(*arguments, **options)
+        self.may_count |= function.__name__ in _COUNTING and not getattr(
+            result, "requires_grad", False
+        )
         takes_mean = options.get("reduction") in ("mean", "batchmean") and not any(
             options.get(name) is not None for name in ("weight", "size_average", "reduce")
         )
@@ -101,6 +107,7 @@ class Form(TorchFunctionMode):
             return None
         first = self._losses.get(term) or [node for node, _ in graphs.inputs(term)]
         nodes = graphs.behind(first, self._outputs)
+        self.may_count |= any(node.name().startswith(("Index", "MaskedSelect")) for node in nodes)
         # A cross-entropy counts its own rows, so a mask does it no harm.
         return None if labels_of(term) is None and any(map(_is_mask, nodes)) else nodes
 

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from treadle.data.readers import Loaded
 from treadle.data.source import Window
-from treadle.distributed.lockstep import watching_collectives
+from treadle.distributed.lockstep import CollectiveError, watching_collectives
 from treadle.distributed.reducers import Reducer
 from treadle.distributed.world import World
 from treadle.system.rollback import Rollback
 from treadle.system.snapshot import Snapshot
 from treadle.system.torch_private import local
 from treadle.update.checking.noise import StillNoise
-from treadle.update.checking.samples import TRIALS, Trial
+from treadle.update.checking.samples import Trial
 from treadle.update.gradient_cache import CacheEmbeddings
 from treadle.update.pieces import Gradient, PhaseContext
 from treadle.update.update import Accumulate, Eager, reduced_gradient
@@ -41,6 +41,7 @@ class Verdict(NamedTuple):
     #: What the error was measured on, or why there is no verdict.
     detail: str
     is_sum: bool = False
+    has_noise: bool = False
     #: What is wrong with splitting the step, and the remedy. It is empty if nothing is.
     problem: str = ""
 
@@ -88,9 +89,10 @@ class Measurement:
     def judge(self, trials: list[Trial], basis: Basis) -> Verdict:
         """Run the trials, up to the first that shows a change."""
         self._weigher.basis, errors = basis, list[float]()
-        for number, trial in enumerate(trials[:TRIALS], 1):
-            if number == TRIALS and max(errors, default=0) > ROUNDING:
-                trial = trials[-1]  # A small change may grow with the batch.
+        *usual, larger = trials
+        for trial in usual:
+            if trial is usual[-1] and max(errors, default=0) > ROUNDING:
+                trial = larger  # A small change may grow with the batch.
             self._failure = ""
             together, apart = self._run([trial.together]), self._run(trial.apart)
             if (error := self._distance(apart, together)) > THRESHOLD:
@@ -113,7 +115,8 @@ class Measurement:
         if self._noise.is_narrow and not _NARROW_THRESHOLD <= error < math.inf:
             return Verdict(math.nan, "it computes in 16 bits, whose rounding hides a small change")
         parts = f"{trial.together.samples} samples in {len(trial.apart)} pieces"
-        return Verdict(error, parts, math.isclose(apart.losses, together.losses, rel_tol=1e-3))
+        is_sum = math.isclose(apart.losses, together.losses, rel_tol=1e-3)
+        return Verdict(error, parts, is_sum, has_noise=bool(together.draws))
 
     def _is_weighted_by_noise(self, trial: Trial, constant: _Result) -> bool:
         """Under constant noise, a mean over a random mask passes for a mean over the samples."""
@@ -141,6 +144,8 @@ class Measurement:
         except Exception as error:
             self._note(error)
             return _Result([], math.nan, set())
+        if not totals.weight:
+            self._failure = self._failure or "it gives no loss for a few samples"
         grads = [
             local(torch.zeros_like(p) if p.grad is None else p.grad).to_dense() for p in params
         ]
@@ -150,8 +155,14 @@ class Measurement:
         return _Result([grad * totals.unscale for grad in wide], losses, self._noise.draws)
 
     def _call(self, batch: Any) -> Any:
-        """The user's step. If it fails, a sharded model's ranks must still end their passes."""
-        self._rollback.restore_tensors()
+        """The user's step, from the state in which the measurement began.
+
+        If it fails, a sharded model's ranks must still end their passes.
+        """
+        if self._context.strategy.sharded:  # Its layers swap their parameters between passes.
+            self._rollback.restore_tensors()
+        else:
+            self._rollback.restore_for_next_call()
         self._buffers.restore()
         self._noise.begin_call(next(self._shares, []))
         output, is_alone = None, not self._context.strategy.sharded
@@ -160,15 +171,13 @@ class Measurement:
                 output = self._step(batch)
         except Exception as error:
             self._note(error)
-        if output is None:
-            self._failure = self._failure or "it gives no loss for a few samples"
         return output
 
     def _note(self, error: Exception) -> None:
         text = next(iter(str(error).splitlines()), "").rstrip(".")
-        self._failure = (
-            self._failure or f"on a few samples it raises {type(error).__name__}: {text:.100}"
-        )
+        cause = f"on a few samples it raises {type(error).__name__}: {text:.100}"
+        is_collective = isinstance(error, CollectiveError)
+        self._failure = self._failure or ("it calls a collective" if is_collective else cause)
 
     def _distance(self, result: _Result, reference: _Result) -> float:
         """As a share of the reference's length, over all shards. NaN if a call has failed."""

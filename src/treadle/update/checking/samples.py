@@ -11,7 +11,6 @@ from treadle.data.pieces import Piece, Slicer
 from treadle.data.readers import Loaded
 from treadle.system import seeding
 
-TRIALS = 3
 _MOST_SAMPLES = 9
 
 
@@ -26,14 +25,14 @@ class Samples:
     Where the run `joins` several batches in a step, the parts are padded each by itself.
     """
 
-    def __init__(self, slicer: Slicer, size: int, joins: bool) -> None:
+    def __init__(self, slicer: Slicer, size: int, joins: bool, trials: int) -> None:
         self._slicer, self._joins = slicer, joins
         # A step may need several samples, or rows that come in pairs. So a part has one sample,
         # or an odd number, only if the run's own batches have.
         self._part = min(size, 2 + size % 2)
         parts = max(2, min(size, _MOST_SAMPLES) // self._part)
         #: The samples of each trial. The last is a larger one, for a doubtful case.
-        self._counts = [parts * self._part] * TRIALS + [min(4 * parts, 8) * self._part]
+        self._counts = [parts * self._part] * trials + [min(4 * parts, 8) * self._part]
 
     def collated(self, reader: IndexedReader) -> Iterator[Trial]:
         """From all over the data, so that sorted data are judged too."""

@@ -22,7 +22,11 @@ from treadle.update.weighing import Basis
 
 log = logging.getLogger(__name__)
 _OTHERWISE = "To average the micro-batches' losses as they are, set check_split: false."
-_FOR_A_SUM = "It is a sum, so write `return treadle.Sum(loss)`."
+_FOR_A_SUM = "It is a sum, so write `return treadle.Sum(loss)`, or give it a mean as its reduction."
+_FOR_NOISE = (
+    "If it is a mean over the samples, and only their noise depends on the batch, as in mixup or "
+    "with paired time steps, write `return treadle.Mean(loss, batch_size)`. "
+)
 _REMEDIES = (
     "If the loss is a mean over something other than the samples, such as tokens, write "
     "`return treadle.Mean(loss, count)`, and leave any padding out of both. If it is a sum, write "
@@ -43,20 +47,13 @@ def measure(
 
     It takes the first of the `trials` that gives a verdict, and leaves no trace.
     """
-    world, strategy, modules = context.strategy.world, context.strategy, context.strategy.modules
+    world, strategy = context.strategy.world, context.strategy
     if world.is_main:
         log.info("Calling the step on a few samples, to check that it can be split.")
     verdict = Verdict(math.nan, "its batches can be neither collated again nor sliced")
     # Autocast is left off if it can be, since its rounding could pass for a change.
     precisions = [True] if context.config.precision == "fp32" else [True, False]
-    with (
-        _leaving_no_trace(context, owner, requests) as rollback,
-        Snapshot().attributes((param, "grad") for param in modules.parameters.values()),
-    ):
-        for module in modules.submodules.values():
-            # BatchNorm differs with the batch in any loop, so it is left out of the verdict.
-            if hasattr(module, "track_running_stats"):
-                module.training = False
+    with _leaving_no_trace(context, owner, requests, for_trials=True) as rollback:
         for few in trials:
             shapes = world.gather([len(trial.apart) for trial in few])
             # The ranks of a sharded model must all make as many passes.
@@ -85,14 +82,24 @@ def _cost(verdict: Verdict) -> float:
 
 @contextlib.contextmanager
 def _leaving_no_trace(
-    context: PhaseContext, owner: Owner, requests: Requests
+    context: PhaseContext, owner: Owner, requests: Requests, for_trials: bool = False
 ) -> Iterator[Rollback]:
-    metrics, rollback = context.metrics, Rollback([owner, requests])
+    metrics, modules = context.metrics, context.strategy.modules
     stance: Any = torch.compiler.set_stance
     with Snapshot(on_host=True) as undo, metrics.capture(), stance("force_eager"):
-        undo.on_restore(rollback.restore).tensors(context.strategy.modules.filled_buffers())
-        undo.generators(context.strategy.device).attributes([(metrics, "loggers")])
+        undo.tensors(modules.filled_buffers()).generators(context.strategy.device)
+        undo.attributes([(metrics, "loggers")])
         metrics.loggers = Loggers(owner.state)
+        if for_trials:
+            undo.attributes((param, "grad") for param in modules.parameters.values())
+            # BatchNorm differs with the batch in any loop, so it is left out of the verdict.
+            for norm in [
+                x for x in modules.submodules.values() if hasattr(x, "track_running_stats")
+            ]:
+                undo.attributes([(norm, "training")])
+                norm.training = False
+        rollback = Rollback([owner, requests])
+        undo.on_restore(rollback.restore)
         yield rollback
 
 
@@ -107,11 +114,13 @@ def pass_again(
 
 
 def draw_trials(
-    context: PhaseContext, reader: Reader | None, window: Window, joins: bool
+    context: PhaseContext, reader: Reader | None, window: Window, joins: bool, may_count: bool
 ) -> Iterator[list[Trial]]:
     """First through the loader's collation, and then by slicing. A way that fails gives none."""
     size = max([loaded.samples or 2 for loaded in window.loaded], default=2)
-    samples = Samples(context.feeder.slicer, min(size, context.feeder.micro_batch or size), joins)
+    size = min(size, context.feeder.micro_batch or size)
+    # In a few samples, the parts' counts are often equal by chance.
+    samples = Samples(context.feeder.slicer, size, joins, trials=12 if may_count else 3)
     is_list = reader and type(reader.loader) in (list, tuple)
     ways = [samples.sliced(reader.loader if reader and is_list else window.loaded)]
     # A batch sampler may keep like samples together, which matters unless batches are joined.
@@ -122,7 +131,7 @@ def draw_trials(
         trials = []
         with contextlib.suppress(Exception):
             trials = [trial for trial in way if len(trial.apart) > 1]
-        yield trials
+        yield trials * 2 if len(trials) == 1 else trials  # The last is held in reserve.
 
 
 def explained(verdict: Verdict, setting: str, asks: bool) -> Verdict:
@@ -140,8 +149,9 @@ def explained(verdict: Verdict, setting: str, asks: bool) -> Verdict:
             if error < math.inf
             else "to one that is not finite"
         )
+        remedy = _FOR_A_SUM if verdict.is_sum else _FOR_NOISE * verdict.has_noise + _REMEDIES
         problem = (
             f"{setting} changes this loss's gradient {change}, as measured on {verdict.detail}. "
-            f"{_FOR_A_SUM if verdict.is_sum else _REMEDIES} {_OTHERWISE}"
+            f"{remedy} {_OTHERWISE}"
         )
     return verdict._replace(problem=problem)
