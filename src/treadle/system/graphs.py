@@ -34,10 +34,11 @@ def inputs(node: Any) -> list[Edge]:
 
 def terms(node: Any, through: re.Pattern[str], ends: Container[Any] = ()) -> Iterator[Any]:
     """The nodes that made the scalars of which a scalar is built `through` such nodes."""
-    edges, name = inputs(node), node.name()
+    name = node.name()
+    edges = inputs(node) if through.match(name) and node not in ends else []
     # A mean over samples is a term, even in a batch that happens to have only one.
     is_reduction = name.startswith(("Mean", "Sum")) and any(map(shape, edges))
-    if node in ends or is_reduction or not through.match(name) or set(map(numel, edges)) != {1}:
+    if is_reduction or set(map(numel, edges)) != {1}:
         yield node
     else:
         for inner, _ in edges:
