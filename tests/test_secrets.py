@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import loader, make
-from treadle import ConfigError
+from treadle import ConfigError, load_config
 from treadle.secrets import masked, masked_arguments
 
 SECRET = "hunter2hunter2"
@@ -16,6 +16,12 @@ HIDING_PLACES = {
     "nested key": {"db": {"password": SECRET}},
     "url": {"data": f"https://me:{SECRET}@example.org/data"},
     "signature": {"data": [f"https://example.org/data?X-Amz-Signature={SECRET}&part=1"]},
+    "service's key": {"wandb_key": SECRET},
+    "camel case": {"hfToken": SECRET, "apiKeyOpenai": SECRET},
+    "section": {"credentials": {"first": SECRET}},
+    "header": {"headers": {"Authorization": f"Basic {SECRET}"}},
+    "header as text": {"curl": ["-H", f"Authorization: Bearer {SECRET}"]},
+    "url's user": {"repo": f"git+https://{SECRET}@example.org/x.git"},
     "variable": {"login": "${oc.env:HUB_TOKEN}"},
 }
 
@@ -47,5 +53,21 @@ def test_error_does_not_repeat_a_secret():
 
 def test_what_only_sounds_like_a_secret_is_kept():
     plain = {"pad_token": "<pad>", "max_tokens": "4k", "key": "image", "url": "http://a:80/b@c"}
+    plain |= {"output_key": "layer_12.out", "initializer_token": "cat", "token_file": "a.txt"}
+    plain |= {"store": "abfs://container@account/x", "repo": "ssh://git@example.org/x"}
     assert masked(plain) == plain
     assert masked_arguments(["--eos-token", "</s>"]) == ["--eos-token", "</s>"]
+
+
+@pytest.mark.parametrize("place", HIDING_PLACES)
+def test_recorded_config_asks_for_its_secrets(place, monkeypatch):
+    monkeypatch.setenv("HUB_TOKEN", SECRET)
+    make(run_dir="run", extra=HIDING_PLACES[place]).fit()
+    with pytest.raises(ConfigError, match=r"'extra\..* in place of a secret"):
+        load_config("run/config.yaml")
+
+
+def test_override_supplies_a_secret_and_other_asterisks_are_text():
+    make(run_dir="run", extra={"token": SECRET, "title": "***bold***"}).fit()
+    extra = load_config("run/config.yaml", [f"extra.token={SECRET}"]).extra
+    assert extra == {"token": SECRET, "title": "***bold***"}

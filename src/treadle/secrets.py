@@ -1,43 +1,82 @@
 """Masks passwords and tokens in whatever is recorded or printed."""
 
+import functools
 import os
 import re
 from collections.abc import Sequence
 from typing import Any
 
 MASK = "***"
-_NAME = re.compile(r"(^|[_.-])(token|secret|passw(or)?d|(api|access|secret)[_-]?key)$", re.I)
-_OF_TOKENIZER = re.compile(r"(pad|bos|eos|unk|sep|cls|mask|start|end|stop|image)[_-]token$", re.I)
-# A URL's password; or a signature or a key in its query.
-_IN_URL = re.compile(
-    r"(://[^/\s:@]*:)[^/\s]+(?=@)|([?&][\w-]*(?:sig|token|key|passw)\w*=)[^&\s'\"]+", re.I
+# Names are matched as lower-case words that are joined by underscores.
+_BETWEEN_WORDS = re.compile(r"(?<=[a-z\d])(?=[A-Z])|[\W_]+")
+_HOLDS_SECRETS = re.compile(r"passw(or)?d|pass_?phrase|(secrets?|credentials?|api_?keys?)(_|\d|$)")
+_IS_SECRET = re.compile(
+    r"(token|_pwd|_pass|authori[sz]ation|cookie|(access|secret|private)_?key)(_?\d+)?$"
+    r"|(api|access|auth)_?tokens?(_|$)"
 )
+_IS_ORDINARY = re.compile(
+    r"(pad|bos|eos|unk|sep|cls|mask|start|end|stop|image|placeholder|initiali[sz]er)_token$"
+    r"|(forward|backward|first|second|low|high|band)_pass$|_(file|path|dir|env|name)$"
+)
+# Under these names, a word such as "input_ids" picks an entry of a dict. Other text is a secret.
+_MAY_BE_SECRET = re.compile(r"(key|(^|_)(auth|pwd))$")
+_WORDS = re.compile(r"([A-Za-z_./ ]|\d{1,2}(?![^_./])){1,40}")
+# Each pattern's one group is the text before the secret.
+_IN_TEXT = [
+    re.compile(r"(https?://)[^/\s:@]+(?=(?::|:x-oauth-basic)?@)"),
+    re.compile(r"(://[^/\s:@]*:)[^/\s]+(?=@)"),
+    re.compile(r"([?&][\w-]*(?:sig|token|key|passw|secret|auth)\w*=)[^&\s'\"]+", re.I),
+    re.compile(r"(authori[sz]ation['\"]?\s*[:=]\s*['\"]?(?:Basic|Bearer|Token) )[^\s'\"]+", re.I),
+    re.compile(r"(\bBearer )[\w.~+/=-]{8,}"),
+]
 # A shorter value could be part of any text.
 _SHORTEST_IN_ENVIRONMENT = 8
 
 
-def is_secret(name: str) -> bool:
-    return bool(_NAME.search(name)) and not _OF_TOKENIZER.search(name)
+@functools.lru_cache(maxsize=4096)
+def _matches(name: str) -> tuple[bool, bool, bool]:
+    """Whether the name is of a section of secrets, of a secret, and of what may be one."""
+    words = _BETWEEN_WORDS.sub("_", name).lower()
+    if _IS_ORDINARY.search(words) or name == "PWD":  # That variable is the shell's folder.
+        return False, False, False
+    section, secret, maybe = (p.search(words) for p in (_HOLDS_SECRETS, _IS_SECRET, _MAY_BE_SECRET))
+    return bool(section), bool(section or secret), bool(maybe)
+
+
+def is_secret(name: str, value: Any) -> bool:
+    """Whether a value must be masked, because of the name that it is kept under."""
+    if not isinstance(value, str):  # YAML reads a password of digits as a number.
+        return type(value) is int and name.lower().endswith("password")
+    _, is_certain, is_possible = _matches(name)
+    return bool(value) and (is_certain or (is_possible and not _WORDS.fullmatch(value)))
 
 
 def masked(value: Any, name: str = "") -> Any:
     """A copy of text, or of plain containers, that is kept under the key `name`."""
-    known = [os.environ[variable] for variable in os.environ if is_secret(variable)]
+    known = [text for variable, text in os.environ.items() if is_secret(variable, text)]
     return _masked(value, name, [text for text in known if len(text) >= _SHORTEST_IN_ENVIRONMENT])
 
 
 def _masked(value: Any, name: str, known: list[str]) -> Any:
     if isinstance(value, dict):
-        return {key: _masked(item, str(key), known) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_masked(item, name, known) for item in value]
-    if not isinstance(value, str):
-        return value
-    if value and is_secret(name):
+        section = name if _matches(name)[0] else ""
+        return {key: _masked(item, section or str(key), known) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_masked(item, name, known) for item in value)
+    if is_secret(name, value):
         return MASK
-    for text in known:
-        value = value.replace(text, MASK)
-    return _IN_URL.sub(rf"\1\2{MASK}", value)
+    if isinstance(value, str):
+        for text in known:
+            value = value.replace(text, MASK)
+        for pattern in _IN_TEXT:
+            value = pattern.sub(rf"\1{MASK}", value)
+    return value
+
+
+def was_masked(value: Any, name: str) -> bool:
+    """Whether the value is what `masked` leaves of a secret, and not text with some asterisks."""
+    has_mask = isinstance(value, str) and MASK in value
+    return has_mask and bool(masked(value.replace(MASK, "0" * 40), name) == value)
 
 
 def masked_arguments(arguments: Sequence[str]) -> list[str]:
@@ -45,9 +84,9 @@ def masked_arguments(arguments: Sequence[str]) -> list[str]:
     found = []
     for before, argument in zip(["", *arguments], arguments, strict=False):
         key, equals, text = argument.partition("=")
-        if before.startswith("-") and "=" not in before and is_secret(before):
+        if before.startswith("-") and "=" not in before and is_secret(before, argument):
             argument = MASK
-        elif equals and text and is_secret(key.strip()):
+        elif equals and is_secret(key.strip(), text):
             argument = f"{key}={MASK}"
         found.append(argument)
     return masked(found)  # type: ignore[no-any-return]

@@ -74,3 +74,18 @@ def test_run_whose_folder_another_has_taken_saves_elsewhere():
         make(run_dir="run", callbacks=[hook(on_step_end=replace)]).fit()
     assert checkpoints("run") == [2] and [row["step"] for row in rows("run")] == [2]
     assert make(run_dir="new", resume=str(caught.value).split()[-1]).fit().steps == 10
+
+
+def test_rescue_that_resume_names_outlasts_the_next_one(caplog):
+    def job(fails_at, resume):
+        class Flaky(Regression):
+            def train_step(self, batch):
+                return super().train_step(batch) * (1 + 0 / (self.state.step - fails_at))
+
+        return make(Flaky, run_dir="run", resume=resume, max_steps=10)
+
+    named = "run/checkpoints/rescue-00000002.pt"
+    for step, resume in ((2, True), (4, named)):
+        with pytest.raises(ZeroDivisionError):
+            job(step, resume).fit()
+    assert job(-1, named).fit().steps == 10 and "saved position" not in caplog.text

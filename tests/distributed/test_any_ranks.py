@@ -157,6 +157,15 @@ def test_what_prevents_equal_bits_is_said_at_the_start(cause, options, caplog):
     assert [cause in line for line in said] == [True] * bool(cause)
 
 
+def test_any_buffer_that_a_forward_writes_is_named_as_preventing_equal_bits(caplog):
+    model = mlp()
+    model.register_buffer("mask", torch.tensor([0, -torch.inf, torch.nan]))
+    torch.nn.utils.spectral_norm(model[0])
+    make(model=model, global_batch=8, deterministic=True).fit()
+    (said,) = [message for message in caplog.messages if "other bits" in message]
+    assert "model.0.weight_u" in said and "mask" not in said
+
+
 @pytest.mark.parametrize("first_step", [0, 3])
 def test_codebook_that_a_forward_writes_is_the_same_on_all_ranks(found, first_step):
     first, second = found[1][codebook, first_step]

@@ -277,3 +277,19 @@ def test_ranks_end_with_the_process_that_launched_them():
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
+
+
+@pytest.mark.parametrize("code", [None, 0], ids=["returns", "exits"])
+def test_programs_own_handler_runs_once_the_run_is_saved(code):
+    def handle(number, frame):
+        saved.append(checkpoints("run"))
+        if code is not None:
+            sys.exit(code)
+
+    saved, earlier = [], signal.signal(signal.SIGUSR1, handle)
+    try:
+        with pytest.raises(SystemExit) as caught:
+            make(run_dir="run", callbacks=[signal_at(3, signal.SIGUSR1)]).fit()
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)
+    assert saved == [[3]] and caught.value.code == (128 + signal.SIGUSR1 if code is None else 0)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.compute.modules import Modules
+from treadle.compute.modules import Modules, checksums
 from treadle.distributed.collectives import as_real, buckets, equalize
 from treadle.distributed.world import World, unless_lost
 from treadle.system import devices, torch_private
@@ -64,6 +64,16 @@ class BufferBackup:
         self._forget_written()
         chosen = [index for index in range(len(self._live)) if index not in self._constant]
         return [self._live[i] for i in chosen], [self._copies[i] for i in chosen]
+
+    def written(self) -> list[str]:
+        """The names of the buffers that have changed since `take`."""
+        copies = dict(zip(self._places, self._copies, strict=True))
+        return [
+            name
+            for name, place in self._modules.buffer_places.items()
+            if (now := getattr(*place, None)) is not None
+            and (place not in copies or checksums([now]) != checksums([copies[place]]))
+        ]
 
     def restore(self) -> None:
         if not self._live:

@@ -106,7 +106,10 @@ def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str,
 def describe_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """Of the entries that both have. An option that a later version added is no change."""
     both = [name for name in now if name in before]
-    changed = _differences(
-        {name: before[name] for name in both}, {name: now[name] for name in both}
-    )
-    return [f"{key}: {old} -> {new}" for key, (old, new) in changed.items()]
+    # An earlier release may have masked other values than this one does.
+    changed = _differences(*(masked({name: one[name] for name in both}) for one in (before, now)))
+    return [
+        f"{key}: {old} -> {new}"
+        for key, (old, new) in changed.items()
+        if old != MASK or new is None
+    ]

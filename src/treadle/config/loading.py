@@ -11,6 +11,7 @@ from typing import Any, TypeVar, overload
 from treadle.config.options import TrainConfig
 from treadle.config.schema import OptionError, build, leaves_of, parse_path
 from treadle.errors import ConfigError
+from treadle.secrets import MASK, was_masked
 
 C = TypeVar("C", bound=TrainConfig)
 ConfigSource = TrainConfig | Mapping[Any, Any] | str | os.PathLike[str] | None
@@ -53,6 +54,7 @@ def load_config(
     texts = [leaf for _, leaf in leaves_of(values, into_lists=True) if isinstance(leaf, str)]
     if any(text == "???" or "${" in text for text in texts):
         values = _reading().interpolated(values, origin or "the config")
+    _refuse_masks(values, origin)
     try:
         return build(config_class, values)
     except OptionError as error:
@@ -72,6 +74,17 @@ def make_config(source: ConfigSource, config_class: type[C]) -> C:
     if isinstance(source, config_class):
         config_class = type(source)
     return load_config(source, config_class=config_class)
+
+
+def _refuse_masks(values: Mapping[str, Any], origin: str) -> None:
+    """A run's recorded config has a mask in place of each secret, which must not be used."""
+    for path, leaf in leaves_of(dict(values), into_lists=True):
+        is_files_mask = origin and isinstance(leaf, str) and leaf == MASK
+        if is_files_mask or any(was_masked(leaf, name) for name in path):
+            raise ConfigError(
+                f"'{'.'.join(path)}' in {origin or 'the config'} has {MASK} in place of a secret, "
+                "as a run's own config.yaml does. Give its value there, or as an override."
+            )
 
 
 def _owner(option: str, parent: type) -> str | None:

@@ -64,6 +64,8 @@ class DataStream:
         #: The pass that is being read, and whether it is known to have another window.
         self._pass: ReadAhead | None = None
         self._has_window = False
+        #: Whether a step has the latest window, and has yet to move the position past it.
+        self._is_in_step = False
         self._checked: Reader | None = None
 
     def measure(self, length: RunLength) -> RunLength:
@@ -78,7 +80,7 @@ class DataStream:
         size = self.window_size()
         if self._pass.fails_within(size):
             raise self._annotated_failure()
-        self.latest = self._pass.take(size)
+        self.latest, self._is_in_step = self._pass.take(size), True
         fails_next = drops_next = False
         if (reads_ahead := self._reads_ahead()) and (self._world.size > 1 or self._drops_last):
             # The ranks learn with this step's gradients whether all can take another.
@@ -168,6 +170,7 @@ class DataStream:
 
     def commit(self, window: Window, tally: Tally) -> bool:
         assert self._pass is not None
+        self._is_in_step = False
         own = sum([loaded.length for loaded in window.loaded])
         self._position += int(tally["length"]) if self.reader.shared else own
         self._finished, self.reader.cut = not self._pass.has_more(), 0
@@ -342,6 +345,8 @@ class DataStream:
             self.reader.restore_finished(saved)
 
     def state_dict(self) -> dict[str, Any]:
+        # Within a step, the batch at the position is one that the step may have written to.
+        waiting = self._pass.waiting if self._pass and not self._is_in_step else []
         return {
             "pass": self._pass_number,
             "switched": self._switched,
@@ -351,7 +356,7 @@ class DataStream:
             "loader": self.reader.loader_state() if self._rests() else self._loader_state,
             "unit": self._saved_unit or self._unit(),
             "stream": self._saved_stream if self._saved_unit else self._stream(),
-            "fingerprints": self.fingerprints.state_dict(self._pass.waiting if self._pass else []),
+            "fingerprints": self.fingerprints.state_dict(waiting),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

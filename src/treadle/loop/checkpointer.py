@@ -250,7 +250,8 @@ class Checkpointer:
             return self._start.home / files.CHECKPOINTS / name
         self.store.wait_alone() if alone else self.store.wait()
         rescues = self.store.folder.matching(files.RESCUES) if alone or self._world.is_main else ()
-        for earlier in [path for path in rescues if path.name < name]:
+        named = str(self._config.resume)  # The same command must find that one again.
+        for earlier in [path for path in rescues if path.name < name and path.name not in named]:
             files.remove(earlier)
         return self.store.folder / name
 

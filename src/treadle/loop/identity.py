@@ -162,7 +162,7 @@ class Identity:
     def _check_source(self, earlier: Mapping[str, Any] | None) -> None:
         """The same weights may lie in another place, and the option may have been dropped."""
         source = self._config.init_from
-        if source is None or (earlier and earlier["source"] == masked(source)):
+        if source is None or (earlier and masked(earlier["source"]) == masked(source)):
             return
         with contextlib.suppress(TreadleError):
             if earlier and earlier["digest"] == weights.digest_of(read_source(source)):

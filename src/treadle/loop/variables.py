@@ -206,7 +206,7 @@ def _may_be_handle(private_name: str, value: Any) -> bool:
 
 def _is_public(place: Place) -> bool:
     owner, name = place
-    return owner != "extra" and name[0] != "_" and not is_secret(name)
+    return owner != "extra" and name[0] != "_" and not is_secret(name, name)
 
 
 def _is_saved(place: Place, value: Any) -> bool:

@@ -91,6 +91,13 @@ class Signals:
             if self in _active:  # Not in a forked child.
                 _active.remove(self)
                 self._restore_handlers()
+                self._pass_on()
+
+    def _pass_on(self) -> None:
+        """The run has saved, so the program's own handler may now requeue it or copy its files."""
+        handler = self._earlier.get(self.received)
+        if callable(handler) and handler is not signal.default_int_handler:
+            signal.raise_signal(self.received)
 
     def _restore_handlers(self) -> None:
         for number, handler in self._earlier.items():

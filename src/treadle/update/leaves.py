@@ -17,6 +17,7 @@ from treadle.optim.phase import Phase
 from treadle.update.pieces import Backprop, PhaseContext, Result
 
 log = logging.getLogger(__name__)
+_OTHER_BITS = "Another number of ranks gives other bits, because %s."
 
 
 @dataclass(eq=False)
@@ -25,6 +26,8 @@ class AsLeaves:
 
     context: PhaseContext
     inner: Backprop
+    _steps: int = 0
+    _has_warned: bool = False
 
     def __call__(self, micro_batch: MicroBatch, split: Split, batch: Any) -> Result:
         reducer, turn = self.context.reducer, micro_batch.place[0]
@@ -35,8 +38,18 @@ class AsLeaves:
         if micro_batch.place == max([m.place for m in split.micro_batches if m.place[0] == turn]):
             reducer.take(turn)
         if micro_batch.last:
+            self._name_written_buffers()
             self.context.feeder.prefetch()  # The host loads while the device works.
         return result
+
+    def _name_written_buffers(self) -> None:
+        """Comparing them waits for the device, so it is done at steps 1, 2, 4, 8 and so on."""
+        self._steps += 1
+        is_due = self._steps.bit_count() == 1 and self.context.strategy.world.is_main
+        if is_due and not self._has_warned and (names := self.context.buffers.written()):
+            self._has_warned = True
+            cause = "a forward writes to buffers from a rank's own batches, as BatchNorm does"
+            log.warning(_OTHER_BITS, f"{cause} ({listing(names, 3)})")
 
 
 def make_reducer(
@@ -46,7 +59,7 @@ def make_reducer(
     blocking = list(_blocking(strategy, phases))
     blocking += ["the trainer deals out its own batches"] * has_own_source
     if (causes := [*blocking, *_spoiling(strategy, reader)]) and strategy.world.is_main:
-        log.warning("Another number of ranks gives other bits, because %s.", "; ".join(causes))
+        log.warning(_OTHER_BITS, "; ".join(causes))
     batches = reader.batches_per_step or 1
     return None if blocking or batches == 1 else FixedOrder(strategy.world, batches)
 
@@ -64,9 +77,6 @@ def _blocking(strategy: Strategy, phases: list[Phase]) -> Iterator[str]:
 
 
 def _spoiling(strategy: Strategy, reader: Reader) -> Iterator[str]:
-    modules = strategy.modules.submodules.items()
-    if norms := [n for n, m in modules if m.training and getattr(m, "track_running_stats", False)]:
-        yield f"BatchNorm keeps the statistics of a rank's own batches ({listing(norms, 3)})"
     if not reader.shared:
         yield f"{reader.name} is not dealt by index"
     if strategy.config.on_oom != "raise":
