@@ -294,7 +294,7 @@ def with_collective(batches, **options):
     class Reducing(Trainer):
         def train_step(self, x):
             dist.all_reduce(count := torch.tensor(float(len(x))))
-            return self.model(x).sum() / count
+            return self.model(x).mean() * len(x) / count
 
     data = DataLoader(ROWS[: 4 * batches], 4)
     valid = data if options.pop("validates", False) else None

@@ -131,6 +131,7 @@ def test_failure_to_save_never_hides_the_first_error(monkeypatch, caplog):
 
 def broken_then_mended(strategy, name, fault):
     run_dir, options = f"{strategy}-{name}", strategy_options(strategy)
+    options["check_split"] = False  # The check would load samples of its own.
     on_rank_1 = fault if "fail" in fault or os.environ["RANK"] == "1" else {}
     with pytest.raises((Mine, treadle.TreadleError), match=r"a typo|no such file") as caught:
         job(run_dir, **on_rank_1, **options).fit()
@@ -160,6 +161,16 @@ def test_ranks_save_together_when_one_loader_or_validation_or_every_step_raises(
     }
     for (_, name), (first, second) in run_cases(2, cases, tmp_path).items():
         assert second == (Mine, FAULTS[name][1], 0) and first[1:] == second[1:]
+
+
+def failing_to_load_for_the_check():
+    at = 9 if os.environ["RANK"] == "1" else None  # Past the two batches that are loaded by then.
+    return job(train_at=at, max_steps=1, read_ahead=True).fit().steps
+
+
+@pytest.mark.slow
+def test_split_is_measured_though_one_rank_could_not_load_its_samples(tmp_path):
+    assert run_cases(2, {"case": (failing_to_load_for_the_check,)}, tmp_path)["case"] == [1, 1]
 
 
 def failing_alone():

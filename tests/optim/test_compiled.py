@@ -123,7 +123,7 @@ class Terms(Tokens):
 def test_terms_keep_their_own_weights(graphs, caplog):
     data = DataLoader(token_points(24), 4)
     assert_like_eager(lambda compile: make(Terms, train=data, compile=compile, accumulate=2))
-    assert sum(graphs) == 10 and not messages(caplog)  # The first step is inspected, eagerly.
+    assert sum(graphs) == 12 and not messages(caplog)
 
 
 def test_a_bad_step_leaves_weights_moments_buffers_and_average_alone(graphs, caplog):

@@ -82,6 +82,7 @@ def checking_options(task: Task, phases: list[Phase]) -> Iterator[None]:
 
 
 def _text(value: Any) -> str:
+    value = value.tolist() if isinstance(value, Tensor) else value
     value = list(value) if isinstance(value, tuple) else value
     return str(float(value) if type(value) is int else value).lower()
 

@@ -89,6 +89,8 @@ class Measurement:
     def judge(self, trials: list[Trial], basis: Basis) -> Verdict:
         """Run the trials, up to the first that shows a change."""
         self._weigher.basis, errors = basis, list[float]()
+        if not trials:  # Another rank has some, but this one could not load its own.
+            return Verdict(math.nan, "its samples could not be loaded")
         *usual, larger = trials
         for trial in usual:
             if trial is usual[-1] and max(errors, default=0) > ROUNDING:
