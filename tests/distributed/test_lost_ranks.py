@@ -82,7 +82,8 @@ def build(kind, run_dir):
         return gan(train=pairs(2, shuffle=True), max_epochs=9, **options)
     train = DataLoader(Stream(), 2) if kind == "stream" else loader(26, 2, shuffle=True)
     model = mlp(noisy=kind == "buffers")
-    return make(Counting, model, train, loader(), ema=True, strategy="auto", **options)
+    cls = Counting if kind == "counting" else Regression
+    return make(cls, model, train, loader(), ema=True, strategy="auto", **options)
 
 
 def doomed(kind, victim, place, step, phase=None):
@@ -163,15 +164,23 @@ def exchange():
 def test_own_streams_fall_back_to_the_last_checkpoint_and_say_so():
     on_ranks(2, doomed, "stream", 1, "train_step", 7, "train")
     assert checkpoints("run")[-1] in (4, 6) and list(Path("run").glob("checkpoints/rescue-*"))
-    on_ranks(2, note_warnings)
+    on_ranks(2, note_warnings, "stream")
     assert "its own place in train_loader" in Path("said").read_text()
 
 
-def note_warnings():
+def test_steps_that_write_attributes_fall_back_to_the_last_checkpoint_and_say_so():
+    on_ranks(2, doomed, "counting", 1, "train_step", 5, "train")
+    assert checkpoints("run")[-1] == 4
+    assert_ends_as_unbroken("counting")
+    on_ranks(2, note_warnings, "counting")
+    assert Path("said").read_text().count("steps write self.calls") == 1
+
+
+def note_warnings(kind):
     import logging
 
     logging.getLogger("treadle").addHandler(logging.FileHandler("said"))
-    build("stream", "other").fit()
+    build(kind, "other").fit()
 
 
 def test_small_soak():

@@ -3,12 +3,14 @@
 import random
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.overrides import TorchFunctionMode
+from torch.utils.data import DataLoader, Dataset
 
 from tests.support import (
     Augmented,
@@ -19,6 +21,7 @@ from tests.support import (
     make,
     mlp,
     newest,
+    points,
     signal_at,
     stop_at,
 )
@@ -122,14 +125,147 @@ def test_flag_is_not_restored_without_the_handle_that_came_with_it():
     assert len(np.loadtxt("notes")) == 2
 
 
-def test_view_is_saved_without_its_base_and_a_large_tensor_not_at_all():
-    def keep(trainer):
-        trainer.large = torch.randn(10**6)
-        trainer.model.small = torch.randn(10**6)[:2]
-
-    result = make(callbacks=[hook(on_step_end=keep)]).fit()
+def test_view_is_saved_without_its_base():
+    keep = hook(on_step_end=lambda t: setattr(t.model, "small", torch.randn(10**6)[:2]))
+    result = make(callbacks=[keep]).fit()
     assert list(newest(result.run_dir)["loop"]["variables"]["values"]) == [("self.model", "small")]
     assert result.last_checkpoint.stat().st_size < 10**5
+
+
+#: How a bank of so many rows is made, and how one row is written.
+BANKS = {
+    "tensor": (lambda n: torch.zeros(n, 16), lambda bank, n: bank[n].add_(1)),
+    "tensor's data": (lambda n: torch.zeros(n, 16), lambda bank, n: bank.data[n].add_(1)),
+    "array": (lambda n: np.zeros((n, 16)), lambda bank, n: np.add.at(bank, (n, 1), 1)),
+    "lists": (lambda n: [[0] for _ in range(n)], lambda bank, n: bank[n].append(1)),
+}
+
+
+@pytest.mark.parametrize("rows", [100, 40_000])
+@pytest.mark.parametrize("kind", BANKS)
+def test_bank_is_saved_at_any_size_and_stays_the_object_that_others_hold(kind, rows):
+    build, write = BANKS[kind]
+    for steps in (3, 5):
+        step = hook(on_step_end=lambda trainer: write(trainer.bank, trainer.state.step))
+        trainer = make(callbacks=[step], run_dir="run", max_steps=steps)
+        trainer.bank = bank = build(rows)
+        trainer.fit()
+    assert [n for n in range(8) if sum(bank[n])] == [1, 2, 3, 4, 5]
+
+
+def test_tensor_that_steps_rebind_is_not_restored_into_the_one_that_it_began_as():
+    for steps in (3, 5):
+        step = hook(on_step_end=lambda trainer: setattr(trainer, "now", trainer.now + 1))
+        trainer = make(callbacks=[step], run_dir="run", max_steps=steps)
+        trainer.now = trainer.initial = torch.zeros(())
+        trainer.fit()
+    assert (trainer.initial, trainer.now) == (0, 5)
+
+
+def test_only_an_attribute_that_outweighs_the_model_is_named_and_only_once(caplog):
+    def keep(trainer):
+        trainer.scratch, trainer.last = torch.randn(10**6), torch.randn(1000)
+
+    (trainer := make(callbacks=[hook(on_step_end=keep)], save_every="2 steps")).table = np.ones(
+        10**6
+    )
+    saved = newest(trainer.fit().run_dir)["loop"]["variables"]["values"]
+    (said,) = caplog.messages
+    assert "self.scratch adds 4 MB" in said and "underscore" in said and len(saved) == 2
+
+
+class Tally:
+    def __init__(self):
+        self.count, self.inner = 0, SimpleNamespace(seen=[])
+
+    def __call__(self):
+        self.count += 1
+        self.inner.seen.append(None)
+        return self.count + len(self.inner.seen)
+
+
+@pytest.mark.parametrize("made_in", ["__init__", "on_fit_start", "on_epoch_start"])
+@pytest.mark.parametrize("owner", OWNERS)
+def test_plain_helper_object_survives_a_resume_and_a_validation(owner, made_in):
+    class Helped(Regression):
+        def train_step(self, batch):
+            return super().train_step(batch) * OWNERS[owner](self).helpers["a"]()
+
+    def give(trainer):
+        OWNERS[owner](trainer).helpers = {"a": Tally()}
+
+    def build(run_dir):
+        callbacks = [
+            hook(**{"on_fit_end": id} | ({} if made_in == "__init__" else {made_in: give}))
+        ]
+        valid = loader() if run_dir == "run" else None
+        trainer = make(Helped, valid=valid, callbacks=callbacks, optimizer="SGD", run_dir=run_dir)
+        if made_in == "__init__":
+            give(trainer)
+        return trainer
+
+    assert gap_after_a_resume(build) == 0
+
+
+def test_object_that_the_run_makes_and_no_checkpoint_can_hold_is_named(caplog):
+    make(callbacks=[hook(on_epoch_end=lambda t: setattr(t, "tally", t.__class__))]).fit()
+    (said,) = caplog.messages
+    assert "self.tally, which a checkpoint cannot hold" in said
+
+
+@pytest.mark.parametrize("width", [4, 40_000])
+@pytest.mark.parametrize("cache", ["table", "_table"])
+def test_cached_length_comes_back_with_its_cache_or_not_at_all(cache, width, caplog):
+    def use(trainer):
+        layer, needed = trainer.model[0], [3, 9, 2, 4, 7][trainer.state.step - 1]
+        if needed > layer.length:
+            layer.length = needed
+            setattr(layer, cache, torch.ones(needed, width))
+        assert len(getattr(layer, cache)) == layer.length
+
+    for steps in (3, 5):
+        trainer = make(callbacks=[hook(on_step_end=use)], run_dir="run", max_steps=steps)
+        trainer.model[0].length = 0
+        trainer.fit()
+    assert trainer.model[0].length == (9 if cache == "table" else 7)
+    assert caplog.text.count("will not restore self.model.0.length") == 2 * (cache == "_table")
+
+
+def test_contents_of_a_private_attribute_are_never_read():
+    class Noting(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            reads.extend(x for x in args if x is cached)
+            return function(*args, **(kwargs or {}))
+
+    cached, reads = torch.ones(3), []
+    (trainer := make(valid=loader()))._cache = {"a": cached}
+    with Noting():
+        trainer.fit()
+    assert not reads
+
+
+@pytest.mark.parametrize("stop", [3, 5, 7])
+@pytest.mark.parametrize("samples", [20, 2000])
+def test_dataset_that_is_repacked_after_each_epoch_resumes(samples, stop):
+    class Packed(Dataset):
+        def __init__(self):
+            self.packs = list(torch.arange(samples).view(5, -1))
+
+        def __len__(self):
+            return len(self.packs)
+
+        def __getitem__(self, index):
+            return data[self.packs[index]]
+
+    def repack(trainer):
+        trainer.train_loader.dataset.packs = list(torch.randperm(samples).view(4, -1))
+
+    def build(**options):
+        train, callbacks = DataLoader(Packed(), None), [hook(on_epoch_end=repack)]
+        return make(train=train, callbacks=callbacks, max_epochs=3, **options)
+
+    data = points(samples)
+    assert gap_after_a_resume(build, stop_at(stop)) == 0
 
 
 class Rotating(Augmented):

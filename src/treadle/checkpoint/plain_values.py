@@ -1,7 +1,6 @@
-"""Small values of a program's own, such as counters and generators: copying and comparing them."""
+"""Saving and restoring a program's plain values, such as counters, arrays and generators."""
 
 import random
-import zlib
 from collections import Counter, OrderedDict, defaultdict, deque
 from typing import Any
 
@@ -9,64 +8,72 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treadle.system import torch_private
+from treadle.system.snapshot import is_writable
 
-#: A larger value is taken for data or for an activation.
-MOST_BYTES = 256 * 1024
 SCALARS = (type(None), bool, int, float, complex, str, bytes)
+GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _LISTS = {kind.__name__: kind for kind in (list, tuple, set, deque)}
 _DICTS = {kind.__name__: kind for kind in (dict, OrderedDict, defaultdict, Counter)}
-_MOST_ITEMS = MOST_BYTES // 8
+CONTAINERS = {*_LISTS.values(), *_DICTS.values()}
+_MOST_DEPTH = 16
+#: Pickle writes bytes slowly, so a larger NumPy array is stored as a tensor of its bytes.
+_PICKLED_BYTES = 2**16
 
 
 class NotPlainError(Exception):
-    """It is too large, or holds an object that could only be pickled."""
+    """It holds an object that could only be pickled."""
 
 
-def encode(value: Any) -> Any:
+def is_plain_kind(value: Any) -> bool:
+    """Whether it could be saved, going by its type and not by what it holds."""
+    kind = type(value)
+    return kind in SCALARS or kind in CONTAINERS or kind in GENERATORS or is_array(value)
+
+
+def encode(value: Any, depth: int = 0) -> Any:
     """A copy that `torch.load(weights_only=True)` can read. All but scalars become tuples."""
-    room = MOST_BYTES
-
-    def visit(node: Any, depth: int) -> Any:
-        nonlocal room
-        kind = type(node)
-        room -= len(node) if kind in (str, bytes) else 8
-        room -= node.nbytes if _is_array(node) else 0
-        if room < 0 or depth > 8:
-            raise NotPlainError
-        if kind in SCALARS:
-            return node
-        if kind is Tensor and _is_array(node):
-            return (
-                "tensor",
-                node.detach().to("cpu", copy=True),
-                (node.is_cpu, node.requires_grad and node.is_leaf),
-            )
-        if _is_array(node):
-            return (
-                kind.__name__ if kind is np.ndarray else "number",
-                node.tobytes(),
-                (node.dtype.str, node.shape),
-            )
-        if kind in _LISTS.values():
-            return kind.__name__, [visit(x, depth + 1) for x in node], getattr(node, "maxlen", None)
-        if kind in _DICTS.values():
-            return kind.__name__, [visit(pair, depth + 1) for pair in node.items()], None
-        if kind is torch.Generator:
-            return "torch", node.get_state(), node.device.type == "cpu"
-        if kind is random.Random:
-            return "random", node.getstate(), None
-        if kind is np.random.Generator:
-            return "numpy", visit(node.bit_generator.state, depth + 1), None
-        if kind is np.random.RandomState:
-            return "legacy", visit(node.get_state(legacy=False), depth + 1), None
+    kind = type(value)
+    if kind in SCALARS:
+        return value
+    if depth > _MOST_DEPTH or not is_plain_kind(value):
         raise NotPlainError
+    if kind is Tensor:
+        flags = value.is_cpu, value.requires_grad and value.is_leaf
+        return "tensor", value.detach().to("cpu", copy=True), flags
+    if is_array(value):
+        content = value.tobytes()
+        if len(content) > _PICKLED_BYTES:
+            content = torch.frombuffer(bytearray(content), dtype=torch.uint8)
+        return (
+            "ndarray" if kind is np.ndarray else "number",
+            content,
+            (value.dtype.str, value.shape),
+        )
+    if kind is torch.Generator:
+        return "torch", value.get_state(), value.device.type == "cpu"
+    if kind is random.Random:
+        return "random", value.getstate(), None
+    if kind is np.random.Generator:
+        return "numpy", encode(value.bit_generator.state), None
+    if kind is np.random.RandomState:
+        return "legacy", encode(value.get_state(legacy=False)), None
+    entries = [encode(x, depth + 1) for x in (value.items() if isinstance(value, dict) else value)]
+    return kind.__name__, entries, getattr(value, "maxlen", None)
 
-    return visit(value, 0)
+
+def size_of(encoded: Any) -> int:
+    """About how many bytes it takes in a checkpoint."""
+    content = encoded[1] if type(encoded) is tuple else encoded
+    if type(content) is list:
+        return sum(map(size_of, content))
+    return len(content) if type(content) in (str, bytes) else getattr(content, "nbytes", 8)
 
 
-def decode(saved: Any, live: Any, device: torch.device) -> Any:
-    """Containers, arrays and generators are refilled where `live` fits, as others may hold them."""
+def decode(saved: Any, live: Any, device: torch.device, in_place: bool = False) -> Any:
+    """Containers and generators are refilled where `live` fits, as others may hold them.
+
+    An array is refilled only `in_place`, since it may be a view of the data or of a weight.
+    """
     if type(saved) is not tuple:
         return saved
     kind, content, detail = saved
@@ -75,22 +82,22 @@ def decode(saved: Any, live: Any, device: torch.device) -> Any:
     if kind == "tensor":
         on_cpu, requires_grad = detail
         tensor = content.to("cpu" if on_cpu else device, copy=True)
-        if (
-            type(live) is Tensor
-            and _is_array(live)
-            and _form(live) == _form(tensor)
-            and torch.equal(live, tensor)
-        ):
-            return live  # It may be a buffer, or lie in `state.extra` too.
-        # A view may be of the data, or of a weight.
-        owns_memory = type(live) is Tensor and live._base is None and not live.is_inference()
-        if owns_memory and live.is_leaf and _form(live) == _form(tensor) and live.requires_grad:
-            live.detach().copy_(tensor)  # An optimiser may hold it.
-            return live
+        if type(live) is Tensor and is_array(live) and _form(live) == _form(tensor):
+            if torch.equal(live, tensor):
+                return live  # It may be a buffer, or lie in `state.extra` too.
+            is_optimised = live._base is None and live.is_leaf and live.requires_grad
+            if (in_place or is_optimised) and is_writable(live):
+                live.detach().copy_(tensor)
+                return live
         return tensor.requires_grad_(requires_grad)
     if kind in ("ndarray", "number"):
-        array = np.frombuffer(content, detail[0]).reshape(detail[1]).copy()
-        return array if kind == "ndarray" else array[()]
+        raw = content.numpy() if type(content) is Tensor else content
+        array = np.frombuffer(raw, detail[0]).reshape(detail[1])
+        fits = type(live) is np.ndarray and (live.shape, live.dtype) == (array.shape, array.dtype)
+        if in_place and fits and live.flags.writeable:
+            np.copyto(live, array)
+            return live
+        return array.copy() if kind == "ndarray" else array.copy()[()]
     if kind == "torch":
         usual = torch.Generator("cpu" if detail else device)
         return (live if type(live) is torch.Generator else usual).set_state(content)
@@ -126,29 +133,7 @@ def _container(kind: str, content: list[Any], detail: Any, live: Any, device: to
     return own
 
 
-def signature(value: Any, depth: int = 0) -> object:
-    """Changes when the value does. For an object, only when another takes its place."""
-    kind = type(value)
-    if kind in SCALARS:
-        return kind, value if value == value else None  # NaN equals nothing.
-    if _is_array(value) and value.nbytes <= MOST_BYTES:
-        if kind is Tensor:
-            flat = value.detach().resolve_conj().cpu().contiguous().reshape(-1)
-            value = flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
-        return value.shape, zlib.crc32(value.tobytes())
-    if isinstance(value, Tensor):
-        return torch_private.version(value) or id(value)
-    if kind in (*_LISTS.values(), *_DICTS.values()):
-        if len(value) > _MOST_ITEMS or depth > 8:
-            return id(value), len(value)
-        items = value.items() if isinstance(value, dict) else value
-        return tuple([signature(item, depth + 1) for item in items])
-    if kind in (torch.Generator, random.Random, np.random.Generator, np.random.RandomState):
-        return signature(encode(value)[1], depth + 1)
-    return id(value)
-
-
-def _is_array(value: Any) -> bool:
+def is_array(value: Any) -> bool:
     if type(value) is Tensor:
         odd = value.is_meta or value.is_nested or value.is_quantized
         return value.layout == torch.strided and not odd

@@ -117,6 +117,7 @@ class Checkpointer:
     def _check_savable(self, reserves: bool = False) -> None:
         """Of the parts that come from the user's objects, which may hold anything."""
         parts = self._run.user.parts() | self._run.loop_parts().only({"optimizers", "ema"})
+        parts = parts.only(parts.names() - {"loop.variables"})  # It leaves out what it cannot save.
         check: Any = functools.partial(Staging().take, copy=False)
         check = self.store.staging.reserve if reserves and self._world.is_main else check
         self._world.jointly(lambda: check(parts.state_dict()))

@@ -84,7 +84,8 @@ class Loop:
         if counted := run.control.monitor.count_epoch(run.metrics, run.state, has_hook):
             run.step_schedulers("validation", counted)
         if "on_epoch_end" in run.hooks:
-            with self._checkpointer.scored.protected_from("on_epoch_end"):
+            protected = self._checkpointer.scored.protected_from("on_epoch_end")
+            with protected, run.user.variables.following_dataset():
                 run.hooks.call("on_epoch_end")
             run.user.variables.note_changes()
         run.control.epoch_end.done()

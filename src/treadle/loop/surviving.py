@@ -5,21 +5,21 @@ import logging
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
 from treadle.checkpoint import files
+from treadle.checkpoint.comparing import outline
 from treadle.distributed.world import talks_over_gloo
+from treadle.errors import listing
 from treadle.loop.checkpointer import Checkpointer
 from treadle.loop.run import Run
 from treadle.optim.optimizers import OptimizerAdapter
-from treadle.system import trees
 from treadle.system.snapshot import Snapshot
 from treadle.update.runner import PhaseRunner
 
 log = logging.getLogger(__name__)
-#: Of an attribute's state, which is copied at each step.
-_MOST_BYTES = 2**24
 
 
 class Survivor:
@@ -32,31 +32,54 @@ class Survivor:
         self._step, self._undo = -1, Snapshot()
         world, folder = run.task.world, checkpointer.store.folder
         self._stale = world.on_main(lambda: set(files.reading(folder, folder.list)))
-        self._is_on = talks_over_gloo() and not run.strategy.sharded and run.task.config.keep_last
-        if self._is_on and (own := next(self._own_state(), None)) and world.is_main:
-            log.warning("A lost rank costs the steps since the last checkpoint, because %s.", own)
-        if self._is_on and not own:
+        #: The outline of each object with a `state_dict`, when attributes were last looked at.
+        self._objects: dict[str, Any] = {}
+        self._looks, self._has_said = -1, False
+        if not run.task.config.keep_last:
+            return
+        if run.strategy.sharded or not talks_over_gloo():
+            cause = "each holds shards" if run.strategy.sharded else "NCCL ends the other ranks"
+            self._say(cause, logging.INFO)
+        elif cause := next(self._obstacles(), ""):
+            self._say(cause)
+        else:
             run.before_step.append(self._remember)
             for phase in run.phases:
                 phase.on_start.append(functools.partial(self._remember_phase, phase))
 
-    def _own_state(self) -> Iterator[str]:
+    def _say(self, cause: str, level: int = logging.WARNING) -> None:
+        if self._run.task.world.is_main and not self._has_said:
+            log.log(
+                level, "A lost rank costs the steps since the last checkpoint, because %s.", cause
+            )
+        self._has_said = True
+
+    def _obstacles(self) -> Iterator[str]:
+        """What keeps one rank's state from standing for the last finished step of all."""
         reader = self._run.data.reader
         if reader.stateful or not (reader.shared or type(reader.loader) in (list, tuple)):
             yield f"each rank has its own place in {reader.name}"
-        for name, state in self._run.user.objects().state_dict().items():
-            if sum(x.nbytes for x in trees.leaves(state) if isinstance(x, Tensor)) > _MOST_BYTES:
-                yield f"each rank has its own {name}"
+        written = [f"{owner}.{name}" for owner, name in self._run.user.variables.by_steps]
+        now = self._outline_objects()
+        written += [name for name, before in self._objects.items() if now.get(name) != before]
+        if written:
+            yield f"steps write {listing(sorted(written), 3)}, which a failed step leaves half done"
+
+    def _outline_objects(self) -> dict[str, Any]:
+        states = self._run.user.objects().state_dict()
+        return {name: outline(state) for name, state in states.items()}
 
     def _remember(self) -> None:
-        run, user = self._run, self._run.user
-        self._step = run.state.step
-        if run.control.steps_taken < 2:  # By then it is known what steps write.
-            self._objects = user.objects()
-            self._undo = user.parts(weights=False).snapshot()
-        else:
-            self._undo = user.variables.hold_written_by_steps(self._objects.snapshot())
-        self._undo.on_restore(run.upkeep.end_step)
+        """It copies nothing, and so takes no time from a step."""
+        run = self._run
+        self._step, self._undo = run.state.step, Snapshot().on_restore(run.upkeep.end_step)
+        if self._looks != run.user.variables.looks:
+            # Later, the writer of an object may have been a hook that follows a validation.
+            if not (run.state.epoch_step and run.control.steps_taken in (1, 2)):
+                self._objects = {}
+            if not self._has_said and (cause := next(self._obstacles(), "")):
+                self._say(cause)
+            self._looks, self._objects = run.user.variables.looks, self._outline_objects()
 
     def _remember_phase(self, phase: PhaseRunner) -> None:
         """Only the last update of a step follows all of its collectives."""
@@ -73,9 +96,13 @@ class Survivor:
 
         run, checkpointer = self._run, self._checkpointer
         is_followed = run.task.train_loader is run.data.reader.loader
-        if not (self._step >= 0 and is_followed) or next(self._own_state(), None):
+        is_in_step = self._step == run.state.step
+        if not is_in_step:
+            self._objects = {}
+        run.user.variables.note_changes(run.control.steps_taken + 1 if is_in_step else 0, True)
+        if not (self._step >= 0 and is_followed) or next(self._obstacles(), None):
             return False
-        if self._step == run.state.step:
+        if is_in_step:
             self._undo.restore()
         if not run.control.steps_taken:
             return True

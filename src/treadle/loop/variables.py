@@ -1,215 +1,325 @@
-"""The plain attributes that a run changes, on the trainer, its callbacks and its modules."""
+"""The plain attributes that a run changes, as a part of its state."""
 
 import contextlib
+import logging
 import re
-from collections.abc import Collection, Hashable, Iterator, Mapping
+import weakref
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from torch import Tensor, nn
+import numpy as np
+from torch import Tensor
 
-from treadle.checkpoint import attributes
-from treadle.checkpoint.plain_values import SCALARS, NotPlainError, decode, encode, signature
+from treadle.checkpoint.comparing import checksum, hold, outline, private_outline
+from treadle.checkpoint.plain_values import (
+    CONTAINERS,
+    SCALARS,
+    NotPlainError,
+    decode,
+    encode,
+    is_plain_kind,
+    size_of,
+)
 from treadle.compute.modules import Modules
+from treadle.errors import listing
+from treadle.loop.owners import DATASET, TRAINER, Owner, dataset_owners, find_owners
 from treadle.secrets import is_secret
 from treadle.system import torch_private
 from treadle.system.snapshot import Snapshot
 from treadle.task import Task
 
+log = logging.getLogger(__name__)
 #: An owner's name, and its attribute's.
 Place = tuple[str, Any]
-_NEVER = {*Task.__annotations__, *vars(nn.Module())}
+#: `state.extra` is saved as a part of its own. It is followed here to learn what steps write.
+EXTRA = "extra"
 _TREADLES = re.compile(r"_treadle|_\w*Trainer__")
 _ABSENT = object()
+#: An attribute that is smaller than this is never said to outweigh the model.
+_NOTABLE_BYTES = 2**20
 
 
 class Variables:
-    """A part that holds those values which steps or ending hooks have changed.
+    """Saves each public attribute that a step or an ending hook has changed.
 
     What only `__init__` or a starting hook writes, such as a deadline, is theirs to write again.
-    Nor is a value saved if it has only ever changed along with a *handle*: something of its owner's
-    that cannot be saved, such as a file or a cache, which the value may say is there.
+
+    A *handle* is an attribute that is private or cannot be saved, such as a cache or a file. Other
+    attributes may say that it is there. So a layer, a callback or a helper whose handle has changed
+    is left out whole. The trainer loses only the flags that changed together with one.
     """
 
     differs_by_rank = True
 
     def __init__(self, task: Task, modules: Modules) -> None:
         self._task, self._modules = task, modules
-        self._saved: set[Place] = set()
-        #: All that training steps have been seen to change, the keys of `state.extra` included.
+        self._datasets = dataset_owners(task.train_loader)
+        #: What the run has changed, handles included.
+        self._changed: set[Place] = set()
+        #: The public ones that training steps have changed, the keys of `state.extra` included.
         self.by_steps: set[Place] = set()
-        #: What changed in each of this job's first two steps. That is scratch, and no handle.
-        self._first_step: set[Place] = set()
+        #: For each of the trainer's flags, what else of the trainer's changed when it last did.
+        self._beside_flag: dict[Place, set[Place]] = {}
+        #: What changed in this job's first step, and then in its second too. That is scratch.
         self._each_step: set[Place] = set()
-        self._seen: dict[Place, object] = {}
-        self._holding: tuple[set[Place], dict[str, dict[Any, Any]]] = set(), {}
-        self.forget_changes()
+        self._has_seen_step = False
+        #: How often it has looked for changes.
+        self.looks = 0
+        #: A checkpoint's values for owners that a starting hook has yet to make.
+        self._without_owner: dict[Place, Any] = {}
+        self._said: set[Any] = set()
+        self._checksums: dict[Place, int | None] = {}
+        self._outlines: dict[Place, list[Any]] = {}
+        #: The array that each place held at the last look, and where the run has put another.
+        self._arrays: dict[Place, weakref.ref[Any]] = {}
+        self._rebound: set[Place] = set()
+        self._look()
 
-    def _owners(self) -> dict[str, dict[Any, Any]]:
-        task = self._task
-        callbacks = attributes.named_callbacks(task.callbacks)
-        owners: dict[str, Any] = {"self": task}
-        owners |= {name: one for name, one in callbacks if not attributes.is_stateful(one)}
-        for path, module in self._modules.submodules.items():
-            if path[0] != "_" and not hasattr(type(module), "update_count"):  # Torchmetrics'.
-                owners[f"self.{path}"] = module
-        found = {name: getattr(owner, "__dict__", {}) for name, owner in owners.items()}
-        return {name: own for name, own in found.items() if type(own) is dict} | {
-            "extra": task.state.extra
-        }
+    def _owners(self) -> dict[str, Owner]:
+        extra = Owner(self._task.state.extra, EXTRA, set())
+        return find_owners(self._task, self._modules) | {EXTRA: extra}
 
-    def _values(self) -> dict[Place, Any]:
+    def _values(self, owners: Mapping[str, Owner] | None = None) -> dict[Place, Any]:
         found = {}
-        for owner, own in self._owners().items():
-            for name in own if owner == "extra" else own.keys() - _NEVER:
-                if owner == "extra" or name[0] != "_" or _may_be_handle(name, own[name]):
-                    found[owner, name] = own[name]
-            if "_buffers" in own:
-                found |= {(owner, f"_{n}"): x for n, x in torch_private.transient_buffers(own)}
+        for path, owner in (self._owners() if owners is None else owners).items():
+            for name in owner.names():
+                if path == EXTRA or _is_followed(name, owner.attributes):
+                    found[path, name] = owner.attributes[name]
+            for name, buffer in torch_private.transient_buffers(owner.attributes):
+                found[path, f"_{name}"] = buffer
         return found
+
+    # Looking for changes
+
+    def _look(self) -> tuple[dict[Place, Any], set[Place], set[Place]]:
+        """The values; and since the last look, which have changed and which arrays are new."""
+        values, before = self._values(), self._outlines
+        self._outlines = {
+            place: private_outline(value) if _is_private(place) else outline(value)
+            for place, value in values.items()
+        }
+        arrays = {p: x for p, x in values.items() if type(x) in (Tensor, np.ndarray)}
+        new = {p for p, x in arrays.items() if p not in self._arrays or self._arrays[p]() is not x}
+        self._arrays = {place: weakref.ref(array) for place, array in arrays.items()}
+        return values, {p for p, now in self._outlines.items() if before.get(p) != now}, new
 
     def forget_changes(self) -> None:
-        """Follows a starting hook."""
-        self._seen = {place: signature(value) for place, value in self._values().items()}
+        """Follows a starting hook, whose writes do not count."""
+        values, changed, new_arrays = self._look()
+        self._rebound -= new_arrays
+        for place in changed | (values.keys() - self._checksums.keys()):
+            if self._needs_checksum(place, values[place]):
+                self._checksums[place] = checksum(values[place])
 
-    def note_changes(self, steps_taken: int = 0) -> None:
+    def _needs_checksum(self, place: Place, value: Any) -> bool:
+        is_deep = type(value) in CONTAINERS or type(value) is np.ndarray
+        return is_deep and _is_public(place) and place not in self._changed
+
+    def note_changes(self, steps_taken: int = 0, thoroughly: bool = False) -> None:
         """Since the last call. `steps_taken` is the job's count, if steps have made them."""
-        values, before = self._values(), self._seen
-        self._seen = {place: signature(value) for place, value in values.items()}
-        changed = {place for place, now in self._seen.items() if before.get(place, _ABSENT) != now}
+        values, changed, new_arrays = self._look()
+        self._rebound |= new_arrays
+        for place in values.keys() & self._checksums.keys() - changed if thoroughly else ():
+            value = values[place]
+            if self._needs_checksum(place, value) and checksum(value) != self._checksums[place]:
+                changed.add(place)
+        self._changed |= changed
+        self.looks += 1
         if steps_taken:
-            self.by_steps |= changed
-        if steps_taken == 1:
-            self._first_step = changed
-        elif steps_taken == 2:
-            self._each_step = changed & self._first_step
-        plain = {place for place in changed if _is_saved(place, values[place])}
-        with_handles = {owner for owner, _ in changed - plain - self._each_step}
-        self._saved |= {place for place in plain if place[0] not in with_handles}
+            self._has_seen_step = True
+            self.by_steps |= {place for place in changed if not _is_private(place)}
+        if steps_taken in (1, 2):
+            self._each_step = changed & self._each_step if steps_taken == 2 else changed
+        scratch = self._each_step if steps_taken != 1 else set()
+        trainers = {place for place in changed if place[0] == TRAINER}
+        for flag in [place for place in trainers if type(values[place]) is bool]:
+            self._beside_flag[flag] = trainers - scratch
+
+    @contextlib.contextmanager
+    def following_dataset(self) -> Iterator[None]:
+        """Surrounds `on_epoch_end`. What it rebinds on the training dataset counts as changed."""
+        before = self._values(self._datasets)
+        yield
+        now = self._values(self._datasets).items()
+        self._changed |= {place for place, x in now if x is not before.get(place, _ABSENT)}
+
+    # Saving and loading
 
     def state_dict(self) -> dict[str, Any]:
-        self.note_changes()
-        return {"values": self._encoded(self._saved), "by_steps": sorted(self.by_steps, key=str)}
-
-    def _encoded(self, places: Collection[Place]) -> dict[Place, Any]:
-        values, found = self._values(), {}
-        for place in sorted(values.keys() & places, key=str):
+        self.note_changes(thoroughly=True)
+        owners = self._owners() | self._datasets
+        values, encoded = self._values(owners), {}
+        changed = [p for p in sorted(self._changed & values.keys(), key=str) if p[0] != EXTRA]
+        for place in filter(_is_public, changed):
             with contextlib.suppress(NotPlainError):
-                found[place] = encode(values[place])
-        return found
+                encoded[place] = encode(values[place])
+        handles = [place for place in changed if place not in encoded]
+        for handle in handles:
+            group = owners[handle[0]].group
+            lost = [p for p in encoded if owners[p[0]].group == group]
+            if group == TRAINER:
+                lost = [p for p in lost if handle in self._beside_flag.get(p, ())]
+            self._name_lost(group, handle, lost)
+            encoded = {place: x for place, x in encoded.items() if place not in lost}
+        self._name_large(encoded)
+        waiting = {p: x for p, x in self._without_owner.items() if p[0] not in owners}
+        in_place = {*self._arrays, *waiting} - self._rebound
+        return {
+            "values": waiting | encoded,
+            "by_steps": sorted(self.by_steps, key=str),
+            # Others may hold such an array too, so a resume fills it where it is.
+            "in_place": [place for place in waiting | encoded if place in in_place],
+        }
+
+    def _name_lost(self, group: str, handle: Place, lost: list[Place]) -> None:
+        if lost and self._is_news((group, "lost")):
+            log.warning(
+                "A resume will not restore %s, since %s changed too, and is private or cannot be "
+                "saved. That is right for a cache or a file. Otherwise keep all of that state in "
+                "plain public attributes, or define state_dict and load_state_dict.",
+                listing(map(_name, lost), 5),
+                _name(handle),
+            )
+        elif not lost and _is_public(handle) and self._is_news(handle):
+            log.warning(
+                "The run has changed %s, which a checkpoint cannot hold. If a resume needs it, "
+                "give it state_dict and load_state_dict. If not, begin its name with an "
+                "underscore.",
+                _name(handle),
+            )
+
+    def _name_large(self, encoded: Mapping[Place, Any]) -> None:
+        for place in encoded.keys() - self._said:
+            if (size := size_of(encoded[place])) <= _NOTABLE_BYTES:
+                continue
+            model = sum(x.numel() * x.element_size() for x in self._task.model.parameters())
+            if size > model and self._is_news(place):
+                log.warning(
+                    "%s adds %.0f MB to each checkpoint, which is more than the model does. If a "
+                    "resume does not need it, begin its name with an underscore.",
+                    _name(place),
+                    size / 1e6,
+                )
+
+    def _is_news(self, subject: Any) -> bool:
+        is_news = subject not in self._said and self._task.world.is_main
+        self._said.add(subject)
+        return is_news
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._saved, self.by_steps = set(state["values"]), set(state["by_steps"])
-        self._assign(state["values"])
+        self._changed, self.by_steps = set(state["values"]), set(state["by_steps"])
+        in_place = set(state.get("in_place", ()))
+        self._without_owner = self._assign(state["values"], in_place)
         self.forget_changes()
+        self._rebound = self._changed - in_place
 
-    def _assign(self, encoded: Mapping[Place, Any]) -> None:
-        owners = self._owners()
-        for (owner, name), saved in encoded.items():
-            if owner in owners and saved is _ABSENT:
-                owners[owner].pop(name, None)
-            elif owner in owners:
-                owners[owner][name] = decode(saved, owners[owner].get(name), self._task.device)
+    def _assign(
+        self, encoded: Mapping[Place, Any], in_place: Collection[Place]
+    ) -> dict[Place, Any]:
+        """Returns the values that have no owner."""
+        owners, device = self._owners() | self._datasets, self._task.device
+        for (path, name), saved in encoded.items():
+            if path in owners:
+                attributes = owners[path].attributes
+                # What a dataset had before the hook rebound it may be another dataset's too.
+                live = None if path.startswith(DATASET) else attributes.get(name)
+                attributes[name] = decode(saved, live, device, (path, name) in in_place)
+        return {place: saved for place, saved in encoded.items() if place[0] not in owners}
+
+    # Taking writes back
+
+    def _hold(
+        self, values: Mapping[Place, Any], surely: Iterable[Place] = ()
+    ) -> dict[Place, Snapshot]:
+        """A large value is not copied if the run has taken steps, and has never changed it."""
+        may_change, held = {*self._changed, *surely}, {}
+        for place, value in values.items():
+            if type(value) not in SCALARS:
+                held[place] = Snapshot()
+                hold(value, held[place], place in may_change or not self._has_seen_step)
+        return held
 
     def snapshot(self) -> Snapshot:
         """Of every plain attribute, and not only of those that have changed so far."""
-        before = self._values()
-        encoded = self._encoded([place for place in before if _is_public(place)])
-        signatures = {place: signature(before[place]) for place in encoded}
-        known, saved, by_steps = set(before), set(self._saved), set(self.by_steps)
-        changed_already = {place for place in encoded if self._seen.get(place) != signatures[place]}
+        owners = self._owners()
+        before, datasets = self._values(owners), self._values(self._datasets)
+        plain = {p: x for p, x in before.items() if _is_public(p) and is_plain_kind(x)}
+        own = ("_outlines", "_arrays", "_has_seen_step")
+        undo = Snapshot().attributes((self, name) for name in own)
+        known = self._changed.copy(), self.by_steps.copy(), self._rebound.copy()
 
-        def restore() -> None:
-            now = self._values()
-            new = {p: _ABSENT for p in now.keys() - known if _is_saved(p, now[p])}
-            other = [p for p in encoded if p not in now or signature(now[p]) != signatures[p]]
-            self._assign(new | {place: encoded[place] for place in other})
-            self._saved, self.by_steps = saved | changed_already, set(by_steps)
-            self.forget_changes()
+        def rebind() -> None:
+            for (path, name), value in self._values(owners).items():
+                if (path, name) not in before and _is_public((path, name)) and is_plain_kind(value):
+                    del owners[path].attributes[name]
+            for (path, name), value in plain.items():
+                owners[path].attributes[name] = value
+            for path, name in [p for p in self._changed if p[0] in self._datasets]:
+                self._datasets[path].attributes.pop(name, None)
+                if (path, name) in datasets:
+                    self._datasets[path].attributes[name] = datasets[path, name]
+            self._changed, self.by_steps, self._rebound = map(set, known)
 
-        return Snapshot().on_restore(restore)
-
-    # Writes that are taken back, unless something else has since written there too
+        for contents in self._hold(plain).values():
+            undo.on_restore(contents.restore)
+        return undo.on_restore(rebind)
 
     @contextlib.contextmanager
     def noting_writes(self, places: Collection[Place] | None, undo: Snapshot) -> Iterator[None]:
-        """Have `undo` take back what the block writes to these places, or to any."""
+        """Have `undo` take back what the block writes to these places, or to any.
+
+        A place is left alone if something else has written there after the block.
+        """
         if places is not None and not places:
             yield
             return
-        values = self._values()
-        chosen = values.keys() if places is None else values.keys() & places
-        held = {p: _Held(values[p]) for p in chosen if p[0] == "extra" or _is_public(p)}
+
+        def chosen() -> dict[Place, Any]:
+            found = self._values(owners).items()
+            return {p: x for p, x in found if not _is_private(p) and (not places or p in places)}
+
+        def take_back(written: Mapping[Place, Any]) -> None:
+            for place, value in chosen().items():
+                if written.get(place) != (id(value), outline(value)):
+                    continue
+                if place in before:
+                    owners[place[0]].attributes[place[1]] = before[place]
+                    contents.get(place, Snapshot()).restore()
+                elif place[0] == EXTRA or is_plain_kind(value):
+                    del owners[place[0]].attributes[place[1]]
+
+        owners = self._owners()
+        contents = self._hold(before := chosen(), surely=places or ())
         try:
             yield
         finally:
-            now = self._values()
-            new = (now.keys() if places is None else now.keys() & places) - values.keys()
-            written = {p: signature(now[p]) for p in now if p in held or p in new}
-            undo.on_restore(self._take_back, held, written)
-
-    def _take_back(self, held: Mapping[Place, "_Held"], written: Mapping[Place, Hashable]) -> None:
-        now, owners = self._values(), self._owners()
-        for place, left in written.items():
-            owner, name = place
-            if place not in now or signature(now[place]) != left:
-                continue
-            if place in held and held[place].signature != left:
-                owners[owner][name] = held[place].restored(self._task.device)
-            elif place not in held and (owner == "extra" or _is_saved(place, now[place])):
-                del owners[owner][name]
-
-    def hold_written_by_steps(self, undo: Snapshot) -> Snapshot:
-        """Have `undo` put back what steps are known to write. It is quick enough for each step."""
-        if self._holding[0] != self.by_steps:
-            self._holding = set(self.by_steps), self._owners()
-        places, owners = self._holding
-        for owner, name in places:
-            if name in owners.get(owner, ()) and (owner == "extra" or _is_public((owner, name))):
-                undo.on_restore(self._put_back, owners[owner], name, _Held(owners[owner][name]))
-        return undo
-
-    def _put_back(self, owner: dict[Any, Any], name: Any, held: "_Held") -> None:
-        owner[name] = held.restored(self._task.device)
+            undo.on_restore(take_back, {p: (id(x), outline(x)) for p, x in chosen().items()})
 
     def lend(self, values: Mapping[Place, Any], extra: Mapping[Any, Any], undo: Snapshot) -> None:
-        """Take a checkpoint's values, apart from its callbacks', until `undo` is restored."""
-        values = {place: x for place, x in values.items() if not place[0].startswith("callbacks.")}
-        with self.noting_writes({*values, *(("extra", key) for key in extra)}, undo):
-            self._assign(values)
+        """Take a checkpoint's values for the trainer and its layers, until `undo` is restored."""
+        values = {place: x for place, x in values.items() if place[0].startswith(TRAINER)}
+        with self.noting_writes({*values, *((EXTRA, key) for key in extra)}, undo):
+            self._assign(values, in_place=())
             self._task.state.extra.update(extra)
 
 
-class _Held:
-    """A value, with its contents where those are plain or a tensor's."""
-
-    def __init__(self, value: Any) -> None:
-        self._value, self.signature = value, signature(value)
-        self._tensors = Snapshot(on_host=True)
-        try:
-            self._encoded = encode(value)
-        except NotPlainError:
-            self._encoded = _ABSENT
-            self._tensors.values([value] if type(value) is Tensor and value.is_contiguous() else [])
-
-    def restored(self, device: Any) -> Any:
-        if signature(self._value) == self.signature:  # Another object has only taken its place.
-            return self._value
-        self._tensors.restore()
-        return (
-            self._value if self._encoded is _ABSENT else decode(self._encoded, self._value, device)
-        )
+def _is_followed(name: str, attributes: Mapping[str, Any]) -> bool:
+    """A private number or text is no handle, and a secret is never saved."""
+    value, parameters = attributes[name], attributes.get("_parameters", ())
+    if name[0] == "_":
+        return type(value) not in SCALARS[1:] and not _TREADLES.match(name)
+    if type(value) is Tensor:  # Pruning and weight normalisation compute `weight` at each forward.
+        return f"{name}_orig" not in parameters and f"{name}_v" not in parameters
+    return not is_secret(name, value)
 
 
-def _may_be_handle(private_name: str, value: Any) -> bool:
-    return type(value) not in SCALARS[1:] and not _TREADLES.match(private_name)
+def _is_private(place: Place) -> bool:
+    return place[0] != EXTRA and place[1][0] == "_"
 
 
 def _is_public(place: Place) -> bool:
-    owner, name = place
-    return owner != "extra" and name[0] != "_" and not is_secret(name, name)
+    return place[0] != EXTRA and place[1][0] != "_"
 
 
-def _is_saved(place: Place, value: Any) -> bool:
-    with contextlib.suppress(NotPlainError):
-        return _is_public(place) and encode(value) is not _ABSENT
-    return False
+def _name(place: Place) -> str:
+    return f"{place[0]}.{place[1]}"

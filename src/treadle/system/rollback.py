@@ -56,10 +56,10 @@ class Rollback(torch_private.DispatchMode):
     def _remember(self, value: Any) -> Any:
         """Note how to put a value back, and return the values within it."""
         if isinstance(value, dict):
-            self._undo().on_restore(_refill, value, dict(value))
+            self._undo().on_restore(refill, value, dict(value))
             return [item for key, item in value.items() if not str(key).startswith(_NOT_SEARCHED)]
         if isinstance(value, list | deque | set):
-            self._undo().on_restore(_refill, value, list(value))
+            self._undo().on_restore(refill, value, list(value))
         elif isinstance(value, Tensor):
             self._tensors += [] if nn.parameter.is_lazy(value) else [(value, value.data)]
         elif type(value) is np.ndarray:
@@ -122,9 +122,10 @@ def _memory(tensor: Any) -> int | None:
     return tensor.untyped_storage().data_ptr() if is_plain else None
 
 
-def _refill(container: Any, saved: Any) -> None:
+def refill(container: Any, saved: Any) -> None:
     """An unchanged one is not touched, since another thread may be reading it."""
     now, before = (x.values() if isinstance(x, dict) else x for x in (container, saved))
-    if list(map(id, now)) != list(map(id, before)):
+    has_other_keys = isinstance(container, dict) and list(container) != list(saved)
+    if has_other_keys or list(map(id, now)) != list(map(id, before)):
         container.clear()
         (container.update if isinstance(container, dict | set) else container.extend)(saved)

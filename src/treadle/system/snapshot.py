@@ -65,7 +65,7 @@ class Snapshot(AbstractContextManager["Snapshot"]):
     def state(self, stateful: Any) -> "Snapshot":
         """Anything with `state_dict` and `load_state_dict`. It gets its own tensors back."""
         state = stateful.state_dict()
-        tensors = {id(leaf): leaf for leaf in leaves(state) if _is_writable(leaf)}
+        tensors = {id(leaf): leaf for leaf in leaves(state) if is_writable(leaf)}
         held = copy.deepcopy(state, dict(tensors))
         self.on_restore(lambda: stateful.load_state_dict(copy.deepcopy(held, dict(tensors))))
         return self.values(tensors.values())
@@ -80,7 +80,7 @@ class Snapshot(AbstractContextManager["Snapshot"]):
         return self
 
 
-def _is_writable(leaf: Any) -> bool:
+def is_writable(leaf: Any) -> bool:
     if not isinstance(leaf, Tensor) or leaf.layout != torch.strided or leaf.is_nested:
         return False
     is_expanded = any(n > 1 and not step for n, step in zip(leaf.shape, leaf.stride(), strict=True))
