@@ -189,5 +189,5 @@ def _gap(a: Any, b: Any) -> float:
 def _check_split(trainer: Trainer) -> tuple[bool | None, str]:
     with trials.trial(trainer._treadle_session, measures=True) as run:
         with contextlib.suppress(ConfigError):
-            trials.take_step(run)
+            run.take_step()
         return trials.split_verdict(run)

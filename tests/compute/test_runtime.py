@@ -73,7 +73,7 @@ def test_one_read_of_the_device_for_each_update(cls, reads):
     trainer = make(cls, mlp(noisy=True), list(loader(1600)), callbacks=[note], **options)
     with Reads() as dispatched, Fetches() as fetched:
         trainer.fit()
-    assert counts[200] - counts[1] == 199 * reads
+    assert counts[200] - counts[2] == 198 * reads  # The first step's loss is recorded too.
 
 
 def test_everything_is_placed_on_the_device():

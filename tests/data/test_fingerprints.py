@@ -3,6 +3,8 @@
 import io
 import logging
 import os
+import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,9 +15,11 @@ from torch.utils.data import (
     BatchSampler,
     ConcatDataset,
     DataLoader,
+    Dataset,
     IterableDataset,
     SequentialSampler,
     Subset,
+    TensorDataset,
 )
 
 from tests.distributed.ranks import run_cases
@@ -50,17 +54,74 @@ DATA = {
 }
 
 
+def run_on(train, steps, **options):
+    return make(train=train, max_steps=steps, run_dir="run", **options).fit()
+
+
 @pytest.mark.parametrize("kind", DATA)
 @pytest.mark.parametrize("limits", [(7, 9), (10, 10)], ids=["continued", "finished"])
-def test_other_data_are_refused_and_the_same_are_not(kind, limits):
-    def run(variant, steps, **options):
-        return make(train=DATA[kind](variant), max_steps=steps, run_dir="run", **options).fit()
+def test_other_data_are_refused_if_that_is_certain_and_the_same_are_not(kind, limits, caplog):
+    run_on(DATA[kind](0), limits[0])
+    is_in_memory = kind in ("fold", "tensors")
+    if is_in_memory or limits[0] == limits[1]:
+        with pytest.raises(ConfigError, match="other training data" if is_in_memory else "loss is"):
+            run_on(DATA[kind](1), limits[1])
+        assert run_on(DATA[kind](0), limits[1]).steps == limits[1]
+    assert run_on(DATA[kind](1), 12, resume="run" if is_in_memory else True).steps == 12
+    assert is_in_memory or limits[0] == 10 or "not the one that was about to come" in caplog.text
 
-    run(0, limits[0])
+
+class Files(Dataset):
+    def __init__(self, node, rows):
+        self.paths = [f"/{node}/{n}.pt" for n in range(rows)]
+        random.Random(node).shuffle(self.paths)
+        self.labels = [int(Path(path).stem) % 3 for path in self.paths]
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        return points(1, seed=int(Path(self.paths[index]).stem))[0]
+
+
+class Redrawn(Augmented):
+    def __init__(self, rows):
+        super().__init__(rows)
+        self.set_epoch(None)
+
+    def set_epoch(self, epoch):
+        self.partners = np.random.default_rng(epoch).integers(len(self), size=len(self))
+
+
+def rounded(node, rows):
+    return TensorDataset(*(x * (1 + 1e-7 * node) for x in points(rows).tensors))
+
+
+SAME_DATA = {
+    "rounding": rounded,
+    "order of files": Files,
+    "order of rows": lambda node, rows: [points(rows)[n] for n in range(rows)[:: 2 * node - 3]],
+    "order of a split": lambda node, rows: Subset(points(rows), range(4, rows)[:: 2 * node - 3]),
+    "set_epoch": lambda node, rows: Redrawn(rows),
+}
+
+
+@pytest.mark.parametrize("rows", [20, 2000])
+@pytest.mark.parametrize("kind", SAME_DATA)
+@pytest.mark.parametrize("limits", [(3, 6), (6, 6)], ids=["continued", "finished"])
+def test_same_data_on_another_machine_are_never_refused(kind, limits, rows):
+    for node, steps in zip((1, 2), limits, strict=True):
+        assert run_on(DataLoader(SAME_DATA[kind](node, rows), 4), steps).steps == steps
+
+
+def test_second_fit_on_the_same_dataset_compares_only_its_length():
+    data = points()
+    run_on(DataLoader(data, 4), 3)
+    data.tensors[1].add_(1)
+    assert run_on(DataLoader(data, 4), 6).steps == 6
+    data.tensors = tuple(x[:16] for x in data.tensors)
     with pytest.raises(ConfigError, match="other training data"):
-        run(1, limits[1])
-    assert run(0, limits[1]).steps == limits[1]
-    assert run(1, 12, resume="run").steps == 12
+        run_on(DataLoader(data, 4), 9)
 
 
 def test_another_batch_size_is_not_other_data():

@@ -28,14 +28,14 @@ class Mine(Exception):
 
 
 class Breaking(Augmented):
-    """Raises when it is asked for a sample for the `at`-th time after those that identify it."""
+    """Raises when it is asked for a sample for the `at`-th time after those that ranks compare."""
 
     def __init__(self, at=None):
         super().__init__(24)
         self.at = at
 
     def __getitem__(self, index):
-        identifying = 10 * (os.environ.get("RANK", "0") == "0") + 10 * ("RANK" in os.environ)
+        identifying = 10 * ("RANK" in os.environ)
         if len(self.loaded) - identifying == self.at:
             raise Mine("no such file")
         return super().__getitem__(index)

@@ -4,11 +4,13 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, Subset
+from torch.nn.utils import prune
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from tests.distributed.ranks import run_cases
 from tests.support import Augmented, Regression, distance, hook, loader, make, mlp, points, stop_at
@@ -56,8 +58,8 @@ OTHER_RUNS = {
 EDITS = {
     "optimizer.lr": lambda: {"optimizer": {"lr": 0.5}},
     "batch_size: 4 -> 2": lambda: {"train": loader(batch_size=2)},
-    "train_step": lambda: {"cls": Absolute},
-    "model": lambda: {"model": rectified()},
+    "first step's loss is 0.": lambda: {"cls": Absolute},
+    "where that run's was": lambda: {"model": rectified()},
     "torch.manual_seed(0), and not 1": lambda: {"model": mlp(seed=1)},
 }
 
@@ -122,18 +124,112 @@ def test_more_training_on_grown_data_begins_a_pass_over_them():
 def test_scores_on_another_set_start_anew_and_the_old_best_stays():
     old = job().fit().best_checkpoint
     x, y = points(8).tensors
-    harder = DataLoader(list(zip(x, y + 9, strict=True)), 4)
+    harder = DataLoader(TensorDataset(x, y + 9), 4)
     result = job(valid=harder, resume="run", max_steps=15).fit()
     assert result.best_metric > 50 and result.best_checkpoint != old and old.exists()
 
 
-def test_weights_that_were_edited_between_two_fits_are_not_dropped_in_silence():
+EDITS_OF_WEIGHTS = {
+    "zeroed": lambda layer: layer.weight.data[0].zero_(),
+    "pruned": lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS_OF_WEIGHTS)
+@pytest.mark.parametrize("ema", [False, True])
+def test_second_fit_goes_on_from_the_live_weights_as_a_plain_loop_does(edit, ema):
+    trainer, model = job(max_steps=5, ema=ema, optimizer={"class": "Adam", "lr": 0.01}), mlp()
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for steps in (5, 10, 15):
+        trainer.config.max_steps = steps
+        trainer.fit()
+        for x, y in loader():
+            optimizer.zero_grad()
+            F.mse_loss(model(x), y).backward()
+            optimizer.step()
+        assert distance(trainer.model, model) < 1e-12
+        for one in (trainer.model, model):
+            EDITS_OF_WEIGHTS[edit](one[0])
+
+
+def test_edited_weights_are_not_dropped_for_those_of_another_folder():
+    job(run_dir="other", max_steps=5).fit()
     (trainer := job()).fit()
     nn.init.zeros_(trainer.model[0].weight)
-    trainer.config.max_steps = 11
+    trainer.config.run_dir = "other"
     assert "changed since the last fit" in refusal(trainer)
-    trainer.config.run_dir = "new"
-    assert trainer.fit().steps == 11 and trainer.model[0].weight.abs().max() < 0.05
+
+
+def scaled(factor, **options):
+    class Scaled(Regression):
+        def train_step(self, batch):
+            print("A line that only this script prints." * (factor == 1.0 and "valid" in options))
+            return factor * super().train_step(batch)
+
+    return job(
+        cls=Scaled, **{"model": mlp(noisy=True), "train": DataLoader(Augmented(), 4)} | options
+    )
+
+
+def test_finished_run_says_so_and_an_edit_that_changes_no_loss_is_not_refused(caplog):
+    first = scaled(1.0).fit()
+    assert "nothing was trained" not in caplog.text
+    assert scaled(1.0, valid=loader(8)).fit() == first and "nothing was trained" in caplog.text
+    assert "first step's loss" in refusal(scaled(1.01))
+
+
+@pytest.mark.parametrize("options", [{}, {"patience": 99, "ema": True}], ids=["plain", "ema"])
+def test_run_of_several_jobs_tells_an_edit_by_its_last_validation(options):
+    scaled(1.0, callbacks=[stop_at(3)], **options).fit()
+    result = scaled(2.0, **options).fit()
+    assert scaled(2.0, **options).fit() == result
+    with pytest.raises(ConfigError, match="last validation's first loss"):
+        scaled(1.0, **options).fit()
+
+
+def unseeded(trainer):
+    trainer.model.register_forward_hook(lambda _, __, y: y * np.random.default_rng().random())
+
+
+def anneal(trainer):
+    trainer.model[1].forward = lambda x, epoch=trainer.state.epoch: x * (1 + epoch)
+
+
+#: Hooks under which an unedited script cannot compute its losses again.
+UNREPEATABLE = {
+    "noise without a seed": {"on_fit_start": unseeded},
+    "a later change of weights": {"on_epoch_end": lambda t: t.model[0].bias.data.add_(1)},
+    "an epoch's set-up": {"on_epoch_start": anneal},
+    "changed data": {"on_epoch_end": lambda t: t.valid_loader.dataset.tensors[1].add_(1)},
+}
+
+
+@pytest.mark.parametrize("what", UNREPEATABLE)
+def test_unedited_script_is_not_refused_for_a_loss_that_cannot_be_repeated(what):
+    results = [job(callbacks=[hook(**UNREPEATABLE[what])]).fit() for _ in range(2)]
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("home", ["run", "file://{}/run"], ids=["folder", "url"])
+def test_restart_sets_the_run_aside_and_trains_anew(home):
+    options = {"run_dir": home.format(Path.cwd()), "resume": "restart"}
+    first = job(**options).fit()
+    Path("run/notes.yaml").write_text("mine")
+    before = {
+        path.relative_to("run"): data for path, data in folder().items() if path.name[0] != "."
+    }
+    second = job(cls=Absolute, **options).fit()
+    assert second.history[-1] != first.history[-1] and len(second.history) == len(first.history)
+    for path, data in before.items():
+        assert (
+            Path("run", "" if path.name == "notes.yaml" else "earlier-0", path).read_bytes() == data
+        )
+    assert job(run_dir="run/earlier-0").fit().metrics == first.metrics
+
+
+def test_resume_may_name_the_runs_own_folder_from_the_start():
+    assert job(resume="run", max_steps=3).fit().steps == 3
+    assert job(resume="run", train=loader(28)).fit().steps == 10
 
 
 def test_fit_that_failed_before_any_save_does_not_start_again_from_its_weights():

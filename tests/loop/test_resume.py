@@ -258,9 +258,7 @@ def test_no_consumed_sample_is_loaded_again_even_at_another_batch_size():
     first, second = Augmented(), Augmented()
     make(train=DataLoader(first, 4, True), run_dir="run", max_steps=2).fit()
     make(train=DataLoader(second, 5, True), run_dir="run", max_epochs=1).fit()
-    identifying = [0, 0, 4, 4, 8, 8, 12, 12, 16, 16]
-    assert first.loaded[:10] == second.loaded[:10] == identifying
-    assert sorted(first.loaded[10:18] + second.loaded[10:]) == list(range(20))
+    assert sorted(first.loaded[:8] + second.loaded) == list(range(20))
 
 
 def test_finished_run_returns_its_result_and_a_raised_limit_continues_it():

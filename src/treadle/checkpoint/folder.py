@@ -33,6 +33,10 @@ from treadle.secrets import masked, masked_arguments
 log = logging.getLogger(__name__)
 _HEADER = "# Written by Treadle.\n"
 _LOG = "metrics.jsonl"
+#: The value of `resume` that sets the folder's run aside.
+RESTART = "restart"
+#: What a run writes into its folder, besides its config.yaml and environment.yaml.
+_OF_A_RUN = (CHECKPOINTS, _LOG, "events.out.tfevents.*", "images", "wandb-id.txt", "mlflow-id.txt")
 
 
 class Start(NamedTuple):
@@ -55,6 +59,11 @@ class Start(NamedTuple):
     def in_place(self) -> bool:
         """Whether the checkpoint is in the folder that the run goes on in."""
         return bool(self.checkpoint and self.checkpoint.parent.is_same(self.home / CHECKPOINTS))
+
+
+def names_checkpoint(config: TrainConfig) -> bool:
+    """Whether `resume` is a path, which means to go on from there whatever differs."""
+    return isinstance(config.resume, str) and config.resume != RESTART
 
 
 def find_start(
@@ -88,8 +97,10 @@ def find_start(
         if mirror:
             mirror.open()
         home = mirror.url if mirror else Local(run_dir)
-        found: tuple[Location, dict[str, Any]] | None
-        if isinstance(chosen, Location):
+        found: tuple[Location, dict[str, Any]] | None = None
+        if resume == RESTART:
+            files.reading(home, lambda: _set_aside_run(home, mirror))
+        elif isinstance(chosen, Location):
             found = chosen, files.read_checkpoint(chosen)
         else:
             found = files.reading(home, lambda: _find_checkpoint(home, run_dir, resume))
@@ -99,7 +110,8 @@ def find_start(
         if config.seed not in (None, kept) and config.resume is True and chosen is not True:
             raise ConfigError(
                 f"'seed' cannot change from {kept} to {config.seed} in a run. For a run of its "
-                f"own, name a new run_dir. To go on with this one, set resume: {path}"
+                f"own, name a new run_dir or set resume: restart. To go on with this one, set "
+                f"resume: {path}"
             )
         return path, next(x for x in (config.seed, kept, seed) if x is not None)
 
@@ -182,6 +194,9 @@ def _find_checkpoint(
     if resume is True:
         _mention_rescue(folder, own[1]["step"] if own else 0)
         return own
+    named = locate(resume if is_url(resume) else Path(resume).absolute())
+    if named.is_same(home) or named.is_same(folder):
+        return own
     if own and masked(own[1]["config"]["resume"]) == masked(resume):  # A requeued job.
         log.warning(
             "This run has gone on from %s already, so it continues from its newest checkpoint. To "
@@ -189,7 +204,6 @@ def _find_checkpoint(
             resume,
         )
         return own
-    named = locate(resume if is_url(resume) else Path(resume).absolute())
     if named.kind() == "folder":
         found = newest_good(files.folder_of(named))
         if found is None:
@@ -225,7 +239,22 @@ def set_aside_later(folder: Location, place: tuple[int, int]) -> None:
         log.warning("Moved %d later checkpoint(s) to %s.", len(later), aside)
 
 
-def _is_ours(path: Path) -> bool:
+def _set_aside_run(home: Location, mirror: Mirror | None) -> None:
+    """Move all of Treadle's files into a new subfolder. The user's own stay where they are."""
+    if not ((home / CHECKPOINTS).list() or (home / _LOG).kind()):
+        return
+    aside = next(p for n in itertools.count() if not (p := home / f"earlier-{n}").kind())
+    written = [path for pattern in _OF_A_RUN for path in home.matching(pattern)]
+    for path in [*written, *filter(_is_ours, home.matching("*.yaml"))]:
+        path.move_into(aside)
+    if mirror:
+        mirror.start_afresh()
+    else:
+        Path(str(home), CHECKPOINTS).mkdir()
+    log.warning("Moved the earlier run to %s.", aside)
+
+
+def _is_ours(path: Path | Location) -> bool:
     return path.read_bytes().startswith(_HEADER.encode())
 
 

@@ -75,7 +75,7 @@ class Mirror:
             if marker.exists() and marker.read_bytes() == self._writer():
                 self._send_leftovers()
             else:
-                self._start_afresh()
+                self.start_afresh()
         except OSError as error:
             raise CheckpointError(
                 f"cannot use {self.url}: {error.strerror or error}. Check that its bucket exists, "
@@ -112,7 +112,7 @@ class Mirror:
         stored = (self.url / files.CHECKPOINTS / shards["folder"]).list()
         return set(shards["crc32"]) <= set(stored)
 
-    def _start_afresh(self) -> None:
+    def start_afresh(self) -> None:
         """Whatever the folder holds is from before another job's work, or from another run."""
         folder = self.local / files.CHECKPOINTS
         if any(folder.glob("*.pt")):

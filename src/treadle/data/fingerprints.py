@@ -1,6 +1,5 @@
 """Digests of batches, to tell when a resumed run's loader does not go on where it was."""
 
-import contextlib
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,13 +20,11 @@ class Fingerprints:
         #: Each with the batch's size, since another size gives another digest of the same data.
         self._next: list[int] | None = None
         self._first: list[int] | None = None
-        self._first_pass = 0
         self._first_layout: list[int] = []
         self._warned = False
 
-    def note_first(self, first: Loaded | None, pass_number: int, reader: Reader) -> None:
-        self._first, self._first_pass = _of(first), pass_number
-        self._first_layout = self._layout(reader)
+    def note_first(self, first: Loaded | None, reader: Reader) -> None:
+        self._first, self._first_layout = _of(first), self._layout(reader)
 
     def _layout(self, reader: Reader) -> list[int]:
         """A stream may begin otherwise if it is shared out otherwise."""
@@ -49,39 +46,22 @@ class Fingerprints:
         found = _of(loaded)
         return found is None or (found[0] == expected[0] and found[1] != expected[1])
 
-    def began_otherwise(self, reader: Reader) -> bool:
-        """For a resumed run: whether its latest pass now begins with another batch."""
-
-        def first() -> Loaded | None:
-            with contextlib.closing(reader):
-                return next(reader.batches(self._first_pass), None)
-
-        is_other = False
-        if (
-            reader.can_repeat
-            and self._first_layout == self._layout(reader)
-            and self._is_other(self._first, one := first(), reader)
-        ):
-            is_other = _of(one) == _of(first())  # If not, it has noise that no seed governs.
-        return bool(self._world.max([is_other])[0])
-
     def warn(self) -> None:
         if self._world.is_main and not self._warned:
             log.warning(
-                "The batch at the saved position is not the one that was about to come. Seed any "
-                "augmentation from the global generators, and set up a dataset from state.epoch, "
-                "in on_epoch_start."
+                "The batch at the saved position is not the one that was about to come, so the "
+                "resume is not exact. Sort lists of files, seed any augmentation from the global "
+                "generators, and set up a dataset from state.epoch, in on_epoch_start."
             )
         self._warned = True
 
     def state_dict(self, waiting: Sequence[Loaded]) -> dict[str, Any]:
         following = _of(waiting[0]) if waiting else self._next
-        first = {"first": self._first, "first_pass": self._first_pass, "layout": self._first_layout}
-        return {"next": following} | first
+        return {"next": following, "first": self._first, "layout": self._first_layout}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._next, self._first = state.get("next"), state.get("first")
-        self._first_pass, self._first_layout = state.get("first_pass", 0), state.get("layout", [])
+        self._first_layout = state.get("layout", [])
 
 
 def _of(loaded: Loaded | None) -> list[int] | None:

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler
 
 from treadle.config import TrainConfig
 from treadle.config.length import RunLength
-from treadle.data.identity import are_other_data, sample_digests, stored_digests
+from treadle.data.across_ranks import datasets_differ
 from treadle.data.indexed import IndexedReader
 from treadle.data.order import length_of
 from treadle.data.readers import Reader
@@ -50,7 +50,7 @@ def open_reader(loader: Any, world: World, seed: int, name: str) -> Reader:
     reader = make_reader(loader, world, seeding.derive(seed, name), name)
     if world.size > 1:
         reader.compare()
-        if reader.shared and _differ(reader, world):
+        if reader.shared and datasets_differ(reader, world):
             raise ConfigError(
                 f"the ranks have different datasets or splits for {name}, and each would take "
                 "only a share of its own. Build the same one on every rank, with random_split and "
@@ -59,12 +59,6 @@ def open_reader(loader: Any, world: World, seed: int, name: str) -> Reader:
             )
     reader.starter.compare(world, reader.shared)
     return reader
-
-
-def _differ(reader: Reader, world: World) -> bool:
-    own = reader.selection(), stored_digests(reader) | sample_digests(reader)
-    (selection, first), *others = world.gather(own)
-    return any(theirs != selection or are_other_data(first, found) for theirs, found in others)
 
 
 @contextlib.contextmanager

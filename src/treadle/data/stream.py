@@ -46,8 +46,6 @@ class DataStream:
         self._own_share = deal(config, reader, world)
         self._is_counted = is_counted(world)
         self.fingerprints = Fingerprints(world)
-        #: Called if a resume finds another batch at its position. It may read the loader.
-        self.check_identity: Callable[[], None] | None = None
         #: The batches of the latest window.
         self.latest: list[Loaded] = []
         self._pass_number = 0
@@ -232,16 +230,11 @@ class DataStream:
         has_data, midway, anyone_fails, short, anyones_differ = self._world.max(own)
         if anyone_fails:
             raise_together(self._world, self._annotated_failure() if fails else None)
-        if anyones_differ and self.check_identity and self.reader.can_repeat:
-            self.close()
-            self.check_identity()
-            self.fingerprints.warn()
-            return self._find_window()
         if anyones_differ:
             self.fingerprints.warn()
         if has_data and not short:
             if not midway:
-                self.fingerprints.note_first(first, self._pass_number, self.reader)
+                self.fingerprints.note_first(first, self.reader)
             return True
         if midway:
             self._leave_pass()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 
 from treadle.checkpoint.finding import complete
-from treadle.checkpoint.folder import Start, find_start
+from treadle.checkpoint.folder import Start, find_start, names_checkpoint
 from treadle.checkpoint.weights import mark_as_trained
 from treadle.compute.buffers import BufferBackup
 from treadle.compute.feeder import Feeder
@@ -68,7 +68,7 @@ def open_loop(session: Session, rewind: Rewind | None) -> Iterator[Loop]:
 
         stack.push(functools.partial(_leave_if_signalled, run))
         stack.enter_context(run.control.signals.watching())
-        identity = Identity(run, start, session.torch_seed)
+        identity = Identity(run, start, session.torch_seed, session.prepare_plugins)
         checkpointer = Checkpointer(run, start, identity, rewind)
         stack.callback(identity.note_ending)
         session.finish_saving = checkpointer.store.wait
@@ -97,12 +97,15 @@ def open_loop(session: Session, rewind: Rewind | None) -> Iterator[Loop]:
 def _place_for_fit(session: Session, start: Start, rewinds: bool, stack: ExitStack) -> Strategy:
     task, own, path = session.task, session.weights, start.checkpoint
     edited = not rewinds and task.world.max([own.were_edited()])[0]
-    if path is not None and edited and task.config.resume is True:
+    goes_on = path is not None and not (rewinds or names_checkpoint(task.config))
+    if goes_on and edited and start.run_dir != session.run_dir:
         raise ConfigError(
-            "the model's weights were changed since the last fit, and continuing its run would "
-            "undo that. To train from them, set config.run_dir to a new folder. To go on without "
-            f"the change, set config.resume to {path}"
+            f"the model's weights were changed since the last fit, and continuing {start.home} "
+            "would undo that. To train from them, set config.run_dir to a new folder. To go on "
+            f"without the change, set config.resume to {path}"
         )
+    if goes_on and start.run_dir == session.run_dir and (edited or not session.failed_after):
+        own.keep_edits(start.saved)
     if path is None and session.failed_after and start.run_dir == session.run_dir and not edited:
         raise ConfigError(
             f"the last fit failed after {session.failed_after} steps, before its first checkpoint, "
@@ -123,7 +126,7 @@ def _place_for_fit(session: Session, start: Start, rewinds: bool, stack: ExitSta
             session.failed_after = session.run.control.steps_taken if kind else 0
             mark_as_trained(task.model)
             with contextlib.suppress(RuntimeError):  # The device may be what has failed.
-                own.note_as_left()
+                own.note_as_left(session.run.optimizers)
 
     stack.push(note_end)
     return strategy

@@ -41,7 +41,7 @@ class Checkpointer:
         self._config, self._world = run.task.config, run.task.world
         self._monitor, self._hooks = run.control.monitor, methods_of(run.task, "on_checkpoint")
         self.contents, self.ledger = Contents(run, start, identity), self._monitor.ledger
-        self._start, self._identity, self._rewinds = start, identity, rewind is not None
+        self._start, self.identity, self._rewinds = start, identity, rewind is not None
         #: Whether the state is saved, and the fit is ending for a signal.
         self.is_leaving = False
         self._local = start.run_dir / files.CHECKPOINTS
@@ -80,7 +80,7 @@ class Checkpointer:
         if not start.in_place:
             folder.set_aside_log(start.run_dir)
         # Should a kill come before a rewind is saved, the run diverges and rewinds alike again.
-        if start.checkpoint and (self._rewinds or not isinstance(self._config.resume, bool)):
+        if start.checkpoint and (self._rewinds or folder.names_checkpoint(self._config)):
             folder.set_aside_later(self.store.folder, self.ledger.place(self._state.step))
         if start.checkpoint is None:
             self._describe()
@@ -91,8 +91,8 @@ class Checkpointer:
 
     def refuse_if(self, reason: str | None) -> None:
         """Unless `resume` names the checkpoint, which means to go on whatever differs."""
-        if reason and self._config.resume is True and not self._rewinds:
-            self._identity.refuse([reason])
+        if reason and not (folder.names_checkpoint(self._config) or self._rewinds):
+            self.identity.refuse([reason])
 
     def save_start(self) -> None:
         """Follows the starting hooks, after which a resumed run can no longer be refused."""

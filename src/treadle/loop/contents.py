@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from treadle.checkpoint import files, frozen, staging
-from treadle.checkpoint.folder import Start
+from treadle.checkpoint.folder import Start, names_checkpoint
 from treadle.checkpoint.history import HistoryFile, earlier_rows, logged_rows
 from treadle.checkpoint.parts import Field, Parts
 from treadle.checkpoint.state_dicts import module_state
@@ -107,7 +107,7 @@ class Contents:
         """Load the start's checkpoint. Returns this rank's state, by the parts' names."""
         run, start = self._run, self._start
         saved = self._own_state()
-        is_chosen = rewind is not None or not isinstance(run.task.config.resume, bool)
+        is_chosen = rewind is not None or names_checkpoint(run.task.config)
         try:
             other_data = self._identity.continue_from(saved, is_chosen)
         except ConfigError:

@@ -17,6 +17,7 @@ import torch
 from treadle.compute.calling import advise
 from treadle.compute.strategy import Step, Strategy
 from treadle.data import batches, pieces
+from treadle.data.digests import digest
 from treadle.data.opening import named_sets
 from treadle.data.pieces import Piece
 from treadle.data.readers import Loaded, Reader
@@ -31,11 +32,12 @@ from treadle.loop.set_scores import SetScores
 from treadle.metrics import position
 from treadle.optim.ema import Ema
 from treadle.optim.optimizers import OptimizerAdapter, evaluation_weights
+from treadle.reporting.metrics import scalar
 from treadle.system import devices, seeding
 from treadle.system.signals import Interrupted, Signals, interruptible, until_signalled
 from treadle.system.snapshot import Snapshot
 from treadle.task import Task
-from treadle.values import Illustrated
+from treadle.values import Illustrated, Mean, Sum, entries_of
 
 log = logging.getLogger(__name__)
 Visit = Callable[[Piece], None]
@@ -75,6 +77,8 @@ class Evaluator:
             self._slicer = pieces.Slicer(None, pieces.split, False)
         #: Whether a step has been run while another rank was idle, and called no collective.
         self._runs_alone = self._world.size == 1 or bool(self.strategy.sharded)
+        #: Where the next batch that is scored is to be noted, if anywhere.
+        self._first_batch: dict[str, Any] | None = None
         self._read_before: set[str] = set()
         #: Whether a signal may end what is running, and a failure that is yet to be shared.
         self._abandonable = False
@@ -106,6 +110,26 @@ class Evaluator:
             self._reseed(_END)
             self.hooks.call("on_valid_end", metrics)
         return joining.agreed(joining.flatten("", metrics), self._world)
+
+    @contextlib.contextmanager
+    def noting_first_batch(self) -> Iterator[dict[str, Any]]:
+        """Gives a dict that gets the set, the checksum and the loss of the next batch."""
+        with Snapshot().attributes([(self, "_first_batch")]):
+            self._first_batch = {}
+            yield self._first_batch
+
+    def score_first_batch(self, name: str, reader: Reader) -> dict[str, Any]:
+        """As a validation would, but without its hooks and its metrics of the whole set."""
+        scores = SetScores(self._slicer, self.strategy.is_compiled())
+        with (
+            self._evaluating(seeding.derive(self.seed, "evaluation")) as undo,
+            self.strategy.modules.noting_writes(undo),
+            self.noting_first_batch() as first,
+        ):
+            self._state.valid_set = name
+            visit = functools.partial(self._valid_step, scores=scores)
+            self._visit_all(reader, visit, self._world.size, None, self._slices_of(name))
+        return first
 
     def predict(self, reader: Reader, name: str | None, seed: int) -> Any:
         predictions, step = Predictions(self._world, reader.is_listed), self.task.predict_step
@@ -156,6 +180,10 @@ class Evaluator:
         own = self._config.validation.get(name or "")
         return self._smaller.get(name) or (own.micro_batch if own else None)
 
+    def _slices_of(self, name: str) -> int | None:
+        needs_whole = any(plugin.whole_batches for plugin in plugins_of(self.task))
+        return None if needs_whole else self._micro_batch_of(name)
+
     def _reseed(self, number: int) -> None:
         seeding.seed_all(seeding.nth(self._seeds, number), self.strategy.device)
 
@@ -194,11 +222,8 @@ class Evaluator:
                 sketched = isinstance(values, Illustrated)
                 to_draw[loaded.number] = values.sketch() if sketched else as_loaded
 
-        whole = any(plugin.whole_batches for plugin in plugins_of(self.task))
         with joining.recording(objects, self._world) as updates:
-            self._visit_all(
-                reader, visit, limit, signals, None if whole else self._micro_batch_of(name)
-            )
+            self._visit_all(reader, visit, limit, signals, self._slices_of(name))
         progress.describe(self._state.epoch)
         found = scores.compute(self._world)
         for metric in unnamed:
@@ -224,9 +249,16 @@ class Evaluator:
 
     def _valid_step(self, piece: Piece, scores: SetScores) -> Any:
         """Add what the step returns and logs to `scores`, and return its values."""
+        first, self._first_batch = self._first_batch, None
+        if first is not None:
+            first |= {"set": self._state.valid_set, "batch": digest(piece.batch), "losses": {}}
         with self.metrics.capture() as logged, scores.watching(piece) as step:
             output = self._run(functools.partial(step, self.task.valid_step), piece.batch)
-        return scores.add(output, logged)
+        values = scores.add(output, logged)
+        if first is not None and (loss := entries_of(values).get("loss")) is not None:
+            number = scalar(loss.value if isinstance(loss, Mean | Sum) else loss, "loss")
+            (first["losses"]["loss"],) = devices.read([number])
+        return values
 
     def _draw(self, batch: Any, name: str) -> None:
         self._reseed(_WHOLE_SET)

@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from treadle.checkpoint import files, finding, weights
+from treadle.checkpoint.folder import RESTART
 from treadle.checkpoint.remote import locate
 from treadle.compute import widening
 from treadle.errors import ConfigError
@@ -54,7 +55,7 @@ def evaluating(session: Session, choice: Choice, which: str = "best") -> Iterato
 def _is_untrained(session: Session) -> bool:
     """Whether the model is as it was built, and the trainer's folder holds a run."""
     task, home = session.task, session.home
-    if home is None or task.config.resume is False or weights.is_trained(task.model):
+    if home is None or task.config.resume in (False, RESTART) or weights.is_trained(task.model):
         return task.world.broadcast(False)
 
     def look() -> bool:

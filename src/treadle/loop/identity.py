@@ -1,17 +1,11 @@
 """What a run is, so that a folder continues only the run that made it."""
 
 import contextlib
-import functools
-import inspect
 import logging
-import sys
-import types
 import weakref
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn
-
-from torch import nn
 
 from treadle.checkpoint import weights
 from treadle.checkpoint.finding import read_source
@@ -20,9 +14,11 @@ from treadle.config import edits
 from treadle.config.length import LIMITS, limits
 from treadle.config.traits import traits_of
 from treadle.data.digests import is_path
-from treadle.data.identity import are_other_data, dataset_of, sample_digests, stored_digests
+from treadle.data.identity import are_other_data, are_reordered, dataset_of, describe
+from treadle.data.order import length_of
+from treadle.data.readers import Reader
 from treadle.errors import ConfigError, TreadleError, listing
-from treadle.loop.hooks import NAMES
+from treadle.loop.recorded_losses import RecordedLosses
 from treadle.loop.run import Run
 from treadle.optim.settings import as_text
 from treadle.secrets import masked
@@ -30,18 +26,18 @@ from treadle.state import COUNTER_OF_UNIT
 from treadle.system.trees import map_leaves
 
 log = logging.getLogger(__name__)
-#: The data, the settings, the code and torch's seed under which a run has taken steps.
+#: The data, the settings and torch's seed under which a run has taken steps.
 Stage = dict[str, Any]
 TRAIN = "train_loader"
-_STEPS = ("train_step", "valid_step", "batch_weight", "embed", "joint_loss")
 
 
 class _Ending(NamedTuple):
-    """How a fit with hooks left what they may have changed, and the stage that it was."""
+    """How a fit has left what its hooks may have changed, and the stage that it was."""
 
     stage: Stage
-    left: Stage
-    datasets: dict[str, Any]
+    settings: dict[str, Any]
+    #: For each loader: what keeps its dataset alive, and that dataset's id and length.
+    datasets: dict[str, tuple[weakref.ref[Any], tuple[int, int | None]]]
 
 
 #: By run folder. A later fit in this process that finds things just so is of that stage too.
@@ -49,14 +45,23 @@ _endings: dict[str, _Ending] = {}
 
 
 class Identity:
-    """Rank 0 looks, and all ranks get its verdict."""
+    """Rank 0 looks, and all ranks get its verdict. `prepare` readies the plugins for a step."""
 
-    def __init__(self, run: Run, start: Start, torch_seed: int | None) -> None:
+    def __init__(
+        self,
+        run: Run,
+        start: Start,
+        torch_seed: int | None,
+        prepare: Callable[[], None] = lambda: None,
+    ) -> None:
         self._run, self._start, self._config = run, start, run.task.config
         self._torch_seed = torch_seed
-        self._stage: Stage = run.task.world.on_main(self._describe_start)
+        self._stage: Stage = run.task.world.on_main(self._describe)
+        self.losses = RecordedLosses(run, start.checkpoint is None, prepare)
+        #: Whether the folder's run has no step left, and whether this job should have its losses.
+        self.is_finished = self._compares_losses = False
         self.state: dict[str, Any] = {"stages": [self._stage], "init_from": None}
-        self.state["has_old_defaults"] = False
+        self.state |= {"has_old_defaults": False, "losses": self.losses.state}
         if self._config.init_from:
             digest = weights.source_digest(run.task.model)
             self.state["init_from"] = {"source": masked(self._config.init_from), "digest": digest}
@@ -66,39 +71,24 @@ class Identity:
     def _readers(self) -> dict[str, Any]:
         return {TRAIN: self._run.data.reader} | self._run.valid_sets
 
-    def _describe(self) -> Stage:
-        run, traits = self._run, traits_of(self._config)
-        recorded = edits.as_recorded(self._config).items()
-        settings = {
-            name: x for name, x in recorded if traits[name].defines_run and name != "init_from"
-        }
-        # A rank's own share has another length on another number of ranks.
-        shares = {
-            n: "" if one.shared else f" of {run.task.world.size}"
-            for n, one in self._readers().items()
-        }
-        return {
-            "data": {
-                name: {key + shares[name]: x for key, x in stored_digests(reader).items()}
-                for name, reader in self._readers().items()
-            },
-            "settings": map_leaves(lambda x: "a path" if is_path(x) else x, settings),
-            "code": _code_of(run),
-        }
+    def _settings(self) -> dict[str, Any]:
+        traits, recorded = traits_of(self._config), edits.as_recorded(self._config)
+        defining = {name: x for name, x in recorded.items() if traits[name].defines_run}
+        del defining["init_from"]
+        return dict(map_leaves(lambda x: "a path" if is_path(x) else x, defining))
 
-    def _describe_start(self) -> Stage:
-        run, stage, ending = self._run, self._describe(), _endings.get(str(self._start.home))
+    def _describe(self) -> Stage:
+        run, stage = self._run, dict[str, Any](data={}, settings=self._settings())
+        ending = _endings.get(str(self._start.home)) if self._start.checkpoint else None
+        if ending and ending.settings == stage["settings"]:
+            stage["settings"] = ending.stage["settings"]
         for name, reader in self._readers().items():
-            is_left = ending and ending.left["data"].get(name) == stage["data"][name]
-            if ending and is_left and ending.datasets[name]() in (None, _id_of(reader)):
+            holder, left = ending.datasets.get(name, (None, None)) if ending else (None, None)
+            if ending and holder and holder() is not None and left == _id_and_length(reader):
                 stage["data"][name] = ending.stage["data"][name]
-            elif self._config.read_ahead is not False and (
-                reader.shared or run.task.world.size == 1
-            ):
-                stage["data"][name] |= sample_digests(reader)
-        for key in ("settings", "code"):
-            if ending and ending.left[key] == stage[key]:
-                stage[key] = ending.stage[key]
+            else:  # A rank's own share has another length on another number of ranks.
+                share = "" if reader.shared else f" of {run.task.world.size}"
+                stage["data"][name] = {key + share: x for key, x in describe(reader).items()}
         built = {f"the {one.name} optimiser": as_text(one.initial) for one in run.optimizers}
         for one in run.optimizers:  # A scheduler's state may follow from the number of ranks.
             name = f"the {one.name} scheduler over {run.task.total_steps} steps"
@@ -108,30 +98,57 @@ class Identity:
         return stage | {"torch_seed": self._torch_seed}
 
     def note_ending(self) -> None:
-        if self._run.task.world.is_main and any(name in self._run.hooks for name in NAMES):
-            with contextlib.suppress(Exception):  # A fit's own error comes first.
-                datasets = {name: _watch(reader) for name, reader in self._readers().items()}
-                _endings[str(self._start.home)] = _Ending(self._stage, self._describe(), datasets)
+        with contextlib.suppress(Exception):  # A fit's own error comes first.
+            readers = self._readers().items()
+            datasets = {name: (self._holder(one), _id_and_length(one)) for name, one in readers}
+            _endings[str(self._start.home)] = _Ending(self._stage, self._settings(), datasets)
+
+    def _holder(self, reader: Reader) -> weakref.ref[Any]:
+        """A list has no weak references, so its loader or its trainer stands for it."""
+        for holder in (dataset_of(reader), reader.loader):
+            with contextlib.suppress(TypeError):
+                return weakref.ref(holder)
+        return weakref.ref(self._run.task)
 
     # Comparing
 
     def continue_from(self, saved: Mapping[str, Any], is_chosen: bool) -> list[str]:
         """Refuse another run's state, unless it `is_chosen`. Returns the loaders that differ."""
         earlier = saved["identity"]
-        stages, stage = earlier["stages"], self._stage
-        finished = self._is_finished(saved)
+        # An earlier release may have left a secret in them.
+        stages = [one | {"settings": masked(one["settings"])} for one in earlier["stages"]]
+        stage, self.is_finished = self._stage, self._is_finished(saved)
         if not is_chosen:
             self._run.task.world.on_main(lambda: self._check_source(earlier["init_from"]))
-        if not is_chosen and finished and stages:
+        if not is_chosen and self.is_finished and stages:
             if all(found := [self._differences(one, saved) for one in stages]):
                 self.refuse(found[-1], would_extend=not _other_data(stages[-1], stage))
-            self.state = dict(earlier)
+            self.losses.state |= earlier.get("losses", {})
+            self.state = earlier | {"stages": stages, "losses": self.losses.state}
+            data = [(stages[-1]["data"].get(name, {}), x) for name, x in stage["data"].items()]
+            self._compares_losses = not (found[-1] or any(are_reordered(*pair) for pair in data))
+            self._refuse_other_loss(self.losses.first_step_difference)
             return []
         other = _other_data(stages[-1], stage) if stages else []
         if other and not is_chosen:
             self.refuse(self._differences(stages[-1], saved)[: len(other)])
-        self.state = earlier | {"stages": [*(one for one in stages if one != stage), stage]}
+        stages = [*(one for one in stages if one != stage), stage]
+        self.state = earlier | {"stages": stages, "losses": self.losses.state}
         return other
+
+    def check_finished_run(self) -> None:
+        """Follows the starting hooks of a run that was resumed."""
+        self._refuse_other_loss(self.losses.validation_difference)
+        if self.is_finished and self._run.task.world.is_main:
+            log.warning(
+                "%s has finished, so nothing was trained. To train on, raise its limit. To train "
+                "anew, choose a new run_dir or set resume: restart.",
+                self._start.home,
+            )
+
+    def _refuse_other_loss(self, compare: Callable[[], str | None]) -> None:
+        if self._compares_losses and (difference := compare()):
+            self.refuse([difference], would_extend=True)
 
     def _is_finished(self, saved: Mapping[str, Any]) -> bool:
         patience = self._config.patience
@@ -155,8 +172,9 @@ class Identity:
             found.append(f"batch_size: {old['batch'][0]} -> {new['batch'][0]}")
         counted = {name: value for name, value in new["settings"].items() if name not in idle}
         found += edits.describe_changes(old["settings"], counted)
-        for key in ("built", "code"):
-            found += [f"{n} was another" for n, x in new[key].items() if old[key].get(n, x) != x]
+        found += [
+            f"{n} was another" for n, x in new["built"].items() if old["built"].get(n, x) != x
+        ]
         return found
 
     def _check_source(self, earlier: Mapping[str, Any] | None) -> None:
@@ -174,7 +192,7 @@ class Identity:
         run = "another run, with no step left to take" if would_extend else "another run"
         raise ConfigError(
             f"{self._start.home} holds {run}: {listing(differences, 5)}. For a run of its own, "
-            "name a new run_dir. To go on with this one, "
+            "name a new run_dir or set resume: restart. To go on with this one, "
             f"{'raise the limit, or ' * would_extend}set resume: {self._start.checkpoint}"
         )
 
@@ -183,52 +201,5 @@ def _other_data(old: Stage, new: Stage) -> list[str]:
     return [n for n, now in new["data"].items() if are_other_data(old["data"].get(n, {}), now)]
 
 
-def _id_of(reader: Any) -> int:
-    return id(dataset_of(reader))
-
-
-def _watch(reader: Any) -> Any:
-    """Gives the dataset's id while it lives. None for a list, whose contents tell all."""
-    try:
-        alive = weakref.ref(dataset_of(reader))
-    except TypeError:
-        return lambda: None
-    return lambda: id(alive())
-
-
-def _code_of(run: Run) -> dict[str, int]:
-    """Digests of the steps, the layers and the losses. Bytecode is one Python version's."""
-    task, found = run.task, {name: getattr(run.task, name, None) for name in _STEPS}
-    for name, value in vars(task).items():
-        if not name.startswith("_") and not name.endswith(("optimizer", "scheduler", "_loader")):
-            entries = value.items() if type(value) is dict and len(value) < 100 else [("", value)]
-            found |= {f"{name}.{key}".rstrip("."): x for key, x in entries}
-    version = "{}.{}".format(*sys.version_info)
-    return {
-        f"{name} (Python {version})": zlib.crc32(repr(_outline(value)).encode())
-        for name, value in found.items()
-        if callable(value)
-    }
-
-
-def _forward(module: nn.Module) -> Any:
-    return inspect.getattr_static(type(module), "forward")  # TorchScript's needs an instance.
-
-
-def _outline(value: Any) -> Any:
-    if isinstance(value, functools.partial):
-        plain = {k: v for k, v in value.keywords.items() if isinstance(v, int | float | str)}
-        return _outline(value.func), plain
-    if isinstance(value, nn.Module):
-        return [(_outline(_forward(one)), one.extra_repr()) for one in value.modules()]
-    if isinstance(value, types.CodeType):
-        constants = [_outline(x) for x in value.co_consts if not isinstance(x, str | frozenset)]
-        return value.co_code, value.co_names, constants
-    if not callable(value):
-        return value
-    function = getattr(value, "__func__", value)
-    module = getattr(function, "__module__", None) or ""
-    is_users = not module.startswith(("torch", "treadle")) and hasattr(function, "__code__")
-    if is_users and "site-packages" not in function.__code__.co_filename:
-        return _outline(function.__code__)
-    return getattr(function, "__qualname__", type(function).__name__)
+def _id_and_length(reader: Reader) -> tuple[int, int | None]:
+    return id(dataset_of(reader)), length_of(dataset_of(reader))

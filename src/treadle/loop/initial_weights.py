@@ -2,18 +2,20 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
-from treadle.checkpoint import weights
+from treadle.checkpoint import files, weights
 from treadle.checkpoint.finding import read_source
-from treadle.checkpoint.state_dicts import load_into
+from treadle.checkpoint.state_dicts import load_into, module_state
 from treadle.compute import copies, meta
-from treadle.compute.modules import checksums
+from treadle.compute.modules import Modules, checksums
 from treadle.loop import references
-from treadle.loop.hooks import plugins_of
+from treadle.loop.hooks import modules_of, plugins_of
+from treadle.optim.optimizers import OptimizerAdapter
 from treadle.system import seeding
 from treadle.task import Task
 
@@ -36,6 +38,9 @@ class InitialWeights:
         #: Of the parameters: as the trainer got them, and as its latest fit left them.
         self._as_built = self._checksums() if task.world.is_main else []
         self._as_left: list[float] | None = None
+        self._modules_as_left: dict[str, tuple[list[float], list[float]]] = {}
+        #: The parameters that the latest fit has trained, by their names in its checkpoints.
+        self._optimised: dict[str, nn.Parameter] = {}
         self._earlier_copies: list[str] = []
 
     def _checksums(self) -> list[float]:
@@ -44,8 +49,39 @@ class InitialWeights:
     def are_as_built(self) -> bool:
         return self._as_built == self._checksums()
 
-    def note_as_left(self) -> None:
-        self._as_left = self._checksums()
+    def _of_each_module(self) -> dict[str, tuple[list[float], list[float]]]:
+        """The checksums of the parameters and of the buffers."""
+        roots = modules_of(self._task).items()
+        return {name: (checksums(x.parameters()), checksums(x.buffers())) for name, x in roots}
+
+    def note_as_left(self, optimizers: Sequence[OptimizerAdapter]) -> None:
+        self._modules_as_left = self._of_each_module()
+        self._as_left = self._modules_as_left["model"][0]
+        self._optimised = {
+            name: param
+            for optimizer in optimizers
+            for names, group in zip(optimizer.names, optimizer.raw.param_groups, strict=False)
+            for name, param in zip(names, group["params"], strict=False)
+        }
+
+    def keep_edits(self, saved: dict[str, Any]) -> None:
+        """Put each module that was edited since the latest fit into that fit's checkpoint."""
+        roots, now = modules_of(self._task), self._of_each_module()
+        flags = [now.get(name, left) != left for name, left in self._modules_as_left.items()]
+        flags = list(map(bool, self._task.world.max(flags))) if flags else []
+        for name in itertools.compress(self._modules_as_left, flags):
+            if (key := name if name == "model" else files.ATTRIBUTE + name) in saved:
+                saved[key] = module_state(roots[name])
+                saved.get("frozen", {}).pop(key, None)
+            if name == "model":
+                saved.pop("model_in_training", None)
+        if self._task.world.max([self.were_edited()])[0]:  # The average is of other weights.
+            saved["ema"] = None
+        if any(flags):  # Pruning renames a parameter, whose moments still belong to it.
+            names = {id(param): name for name, param in Modules(roots).parameters.items()}
+            renamed = {old: names.get(id(param), old) for old, param in self._optimised.items()}
+            for optimizer in saved["optimizers"].values():
+                optimizer["names"] = [[renamed.get(n, n) for n in x] for x in optimizer["names"]]
 
     def were_edited(self) -> bool:
         """Since the latest fit. A forward changes buffers, and is no edit."""

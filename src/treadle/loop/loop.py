@@ -53,6 +53,8 @@ class Loop:
         if not control.anything_due():
             return
         run.upkeep.check_not_replaced()
+        if control.steps_taken == 1:
+            checkpointer.identity.losses.note_first_step()
         if control.steps_taken <= 2 or not control.only_logs_are_due():
             run.upkeep.follow_modules("on_step_start", "on_step_end")
             run.user.variables.note_changes(control.steps_taken)
@@ -101,7 +103,8 @@ class Loop:
             parts = parts.only(parts.names() - {"config_edits", "loop.flags"})  # Slow to take.
         before = parts.snapshot()
         try:
-            metrics = run.evaluator.validate(due, list(sets), control.signals)
+            with self._checkpointer.identity.losses.noting_validation():
+                metrics = run.evaluator.validate(due, list(sets), control.signals)
             control.monitor.check(metrics, due)
         except Interrupted:
             before.restore()

@@ -90,6 +90,15 @@ class Run:
         self.upkeep.follow_parameters()
         self.schedules.apply(self.state)
 
+    def take_step(self) -> None:
+        """For a trial: a step as in the loop, without the hooks and whatever falls due."""
+        window, updates = self.source.next_window(), []
+        assert window is not None
+        for phase in filter(PhaseRunner.is_due, self.phases):
+            with phase.running(window):
+                updates.append((phase, phase.update(window)))
+        self.commit(window, updates)
+
     def commit(self, window: Window, updates: Sequence[tuple[PhaseRunner, Pending]]) -> None:
         """Only here do the position, the counters, the schedules and the EMA move on."""
         state, control = self.state, self.control

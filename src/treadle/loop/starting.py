@@ -35,7 +35,7 @@ def fit_start(run: Run, checkpointer: Checkpointer) -> Iterator[None]:
     if saved is not None:
         _return_to_epoch(run, saved)
         checkpointer.refuse_if(_lost_state(run, saved))
-        _check_stream(run, checkpointer)
+        checkpointer.identity.check_finished_run()
     checkpointer.save_start()
 
 
@@ -159,21 +159,6 @@ def _lost_state(run: Run, saved: dict[str, Any]) -> str | None:
             "its name back; and make it in __init__ or a starting hook"
         )
     return None
-
-
-def _check_stream(run: Run, checkpointer: Checkpointer) -> None:
-    """Reading one may move it on. So a run that goes on does that only once it has cause."""
-
-    def check() -> None:
-        if run.data.fingerprints.began_otherwise(run.data.reader):
-            checkpointer.refuse_if("it had other training data")
-
-    sets_up = "on_epoch_start" in run.hooks or "on_epoch_end" in run.hooks
-    is_on_policy = run.data.reader.holds_model or run.task.config.read_ahead is False
-    if not (sets_up or is_on_policy or run.data.reader.shared):
-        run.data.check_identity = check
-        if run.control.stop_reason():
-            check()
 
 
 def _epoch_set_up_matters(run: Run) -> bool:

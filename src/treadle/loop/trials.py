@@ -24,7 +24,6 @@ from treadle.optim.settings import assign
 from treadle.reporting.plots import new_figure
 from treadle.system import backends, devices
 from treadle.system.snapshot import Snapshot
-from treadle.update.runner import PhaseRunner
 
 log = logging.getLogger(__name__)
 
@@ -67,16 +66,6 @@ def trial(session: Session, measures: bool = False) -> Iterator[Run]:
             yield run
 
 
-def take_step(run: Run) -> None:
-    """As in the loop, without the hooks and whatever falls due."""
-    window, updates = run.source.next_window(), []
-    assert window is not None
-    for phase in filter(PhaseRunner.is_due, run.phases):
-        with phase.running(window):
-            updates.append((phase, phase.update(window)))
-    run.commit(window, updates)
-
-
 def split_verdict(run: Run) -> tuple[bool | None, str]:
     """Whether a trial that `measures` has found the split exact, and that in words."""
     verdicts = [phase.split.verdict for phase in run.phases if phase.split.verdict]
@@ -102,7 +91,7 @@ def benchmark(run: Run, steps: int, warmup: int) -> dict[str, float]:
     def timed(count: int) -> float:
         began = clock()
         for _ in range(count):
-            take_step(run)
+            run.take_step()
         return clock() - began
 
     spent = dict.fromkeys(("data", "forward", "backward", "update"), 0.0)
@@ -189,7 +178,7 @@ def find_lr(run: Run, start: float, end: float, steps: int) -> RangeTest:
             assign(group, "lr", rate * ratio)
         means.clear()
         try:
-            take_step(run)
+            run.take_step()
         except DivergedError:
             break
         loss = means.compute(world).get("train/loss")

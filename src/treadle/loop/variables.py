@@ -73,7 +73,10 @@ class Variables:
         #: The array that each place held at the last look, and where the run has put another.
         self._arrays: dict[Place, weakref.ref[Any]] = {}
         self._rebound: set[Place] = set()
+        #: What has changed since the run was built, by whatever means.
+        self._touched: set[Place] = set()
         self._look()
+        self._touched.clear()
 
     def _owners(self) -> dict[str, Owner]:
         extra = Owner(self._task.state.extra, EXTRA, set())
@@ -101,7 +104,23 @@ class Variables:
         arrays = {p: x for p, x in values.items() if type(x) in (Tensor, np.ndarray)}
         new = {p for p, x in arrays.items() if p not in self._arrays or self._arrays[p]() is not x}
         self._arrays = {place: weakref.ref(array) for place, array in arrays.items()}
-        return values, {p for p, now in self._outlines.items() if before.get(p) != now}, new
+        changed = {place for place, now in self._outlines.items() if before.get(place) != now}
+        self._touched |= changed
+        return values, changed, new
+
+    def fingerprint(self) -> int | None:
+        """Equal in two jobs only if both have changed their attributes in the same way."""
+        owners = self._owners()
+        values = self._values(owners)
+        # A public tensor may have been drawn without a seed, and so counts though untouched.
+        tensors = {p for p, value in values.items() if type(value) is Tensor and _is_public(p)}
+        chosen = tensors | (self._touched & values.keys())
+        found = {p: id(values[p]) if _is_private(p) else values[p] for p in chosen}
+        for path, owner in owners.items():
+            scalars = [name for name in owner.names() if type(owner.attributes[name]) in SCALARS]
+            private = [name for name in scalars if _is_private((path, name))]
+            found |= {(path, name): owner.attributes[name] for name in private}
+        return checksum(sorted(found.items(), key=lambda entry: str(entry[0])))
 
     def forget_changes(self) -> None:
         """Follows a starting hook, whose writes do not count."""
