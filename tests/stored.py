@@ -8,8 +8,10 @@ import json
 import shutil
 import sys
 import tempfile
+from collections import deque
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -122,6 +124,28 @@ def on_policy(**config):
     return make(Policy, normed(), shuffled(), passes=2, minibatch=2, **config)
 
 
+class Remembering(Regression):
+    """Its steps change plain attributes of each kind, on itself and on a layer."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.bank, self.sums = torch.zeros(14, dtype=torch.float64), np.zeros(2)
+        self.recent, self.is_warm, self.model[0].calls = deque(maxlen=3), False, 0
+
+    def train_step(self, batch):
+        self.bank[self.state.step] = batch[0].mean()
+        self.sums += batch[1].mean().item()
+        self.recent.append({"step": self.state.step})
+        self.model[0].calls += 1
+        self.is_warm |= self.state.step == 3
+        counts = self.recent[0]["step"] + self.model[0].calls + self.is_warm
+        return super().train_step(batch) * (counts + self.bank.sum() + self.sums[0])
+
+
+def attributes(**config):
+    return make(Remembering, normed(), shuffled(), **config)
+
+
 def two_ranks(**config):
     config |= {"optimizer": None} | strategy_options("ddp")
     return make(Hooked, normed(), shuffled(2), shuffled(), **config)
@@ -136,6 +160,7 @@ def sharded(**config):
 #: Each program, with the step at which it is interrupted. An epoch has five.
 ALONE = {"plain": (plain, 5), "ema": (with_ema, 7), "mid-epoch": (hooked, 7)}
 ALONE |= {"gan": (gan, 7), "operator": (operator, 7), "on-policy": (on_policy, 7)}
+ALONE |= {"attributes": (attributes, 7)}
 ON_RANKS = {"two-ranks": (two_ranks, 7)} | ({"sharded": (sharded, 7)} if FSDP else {})
 
 

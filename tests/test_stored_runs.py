@@ -22,7 +22,7 @@ from tests.support import QUIET, assert_identical, distance, hook, make, newest,
 from treadle.cli import main
 
 FIXTURES = Path(__file__).parent / "fixtures"
-SETS = ["release-0.2.0", "format-3"]
+SETS = ["release-0.2.0", "format-3", "release-0.3.0"]
 
 
 def plain(**config):
@@ -160,7 +160,7 @@ def test_interrupted_run_continues_as_it_did_in_its_own_version(made_by, name, c
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 
-@pytest.mark.parametrize("made_by", SETS)
+@pytest.mark.parametrize("made_by", SETS[:2])
 @pytest.mark.slow
 def test_interrupted_runs_of_two_ranks_continue_as_they_did(made_by, tmp_path):
     shutil.copytree(FIXTURES / made_by, tmp_path, dirs_exist_ok=True)
