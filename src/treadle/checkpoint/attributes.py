@@ -1,7 +1,7 @@
 """Finds the modules and the stateful objects among a trainer's attributes and callbacks."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -10,6 +10,8 @@ from torch import Tensor, nn
 _NOT_SEARCHED = ("train_loader", "valid_loader", "callbacks", "state", "scheduled")
 #: A longer container is taken for data, and the containers inside it are not searched.
 _MOST_NESTED = 1000
+#: A longer private container is taken for a cache, unless its first entry is or holds a member.
+_MOST_PRIVATE = 100
 
 
 def _members(attributes: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -26,19 +28,31 @@ def _search(path: str, value: Any, parents: tuple[int, ...]) -> Iterator[tuple[s
     elif is_stateful(value):
         yield path, value
     elif id(value) not in parents:
-        items = _items(value)
-        for key, item in items.items():
-            if len(items) <= _MOST_NESTED or isinstance(item, nn.Parameter) or is_stateful(item):
-                yield from _search(f"{path}.{key}", item, (*parents, id(value)))
+        for key, item in _entries_to_search(path, value, parents := (*parents, id(value))):
+            yield from _search(f"{path}.{key}", item, parents)
 
 
-def _items(value: Any) -> Mapping[Any, Any]:
+def _entries_to_search(
+    path: str, value: Any, parents: tuple[int, ...]
+) -> Iterable[tuple[Any, Any]]:
+    keys: Iterable[Any]
+    items: Collection[Any]
     if isinstance(value, dict | MappingProxyType):
-        return value
-    if isinstance(value, list | tuple | deque):
-        return dict(enumerate(value))
-    # Other kinds may load their items on demand, so only what they hold in memory is searched.
-    return getattr(value, "__dict__", {}) if isinstance(value, Mapping | Sequence) else {}
+        keys, items = value.keys(), value.values()
+    elif isinstance(value, list | tuple | deque):
+        keys, items = range(len(value)), value
+    elif isinstance(value, Mapping | Sequence) and hasattr(value, "__dict__"):
+        # It may load its items on demand, so only what it holds in memory is searched.
+        keys, items = vars(value).keys(), vars(value).values()
+    else:
+        return ()
+    may_be_cache = path[0] == "_" and len(items) > _MOST_PRIVATE
+    if may_be_cache and not any(_search(path, next(iter(items)), parents)):
+        return ()
+    if len(items) <= _MOST_NESTED:
+        return zip(keys, items, strict=True)
+    kinds = {k for k in set(map(type, items)) if k is nn.Parameter or hasattr(k, "state_dict")}
+    return [x for x in zip(keys, items, strict=True) if type(x[1]) in kinds] if kinds else ()
 
 
 def is_stateful(value: Any) -> bool:

@@ -27,6 +27,8 @@ from treadle.system.snapshot import Snapshot, is_writable
 _OUTLINED_VALUES, _OUTLINED_ENTRIES = 256, 2**15
 #: So many of a tensor's numbers are compared, since torch does not count a write through `.data`.
 _COMPARED_NUMBERS = 2**16
+#: Of a larger array than that, an outline has only so many.
+_OUTLINED_NUMBERS = 2**10
 #: Of a value that is not known to change, `hold` copies at most so many bytes.
 _HELD_BYTES = 2**20
 _HELD_VALUES = 4096
@@ -35,7 +37,7 @@ _HELD_VALUES = 4096
 def outline(value: Any) -> list[Any]:
     """Changes when the value does, and takes little time at any size.
 
-    It can miss a write deep within a large container or NumPy array, which `checksum` finds.
+    It can miss a write deep within a large container or array, which `checksum` finds.
     """
     found: list[Any] = []
     pending = [value]
@@ -44,7 +46,7 @@ def outline(value: Any) -> list[Any]:
         if kind in SCALARS:
             found.append((kind, node if node == node else None))  # NaN equals nothing.
         elif kind not in CONTAINERS:
-            found.append(_summary(node))
+            found.append(_summary(node, _OUTLINED_NUMBERS))
         elif len(pending) + len(node) <= _OUTLINED_VALUES:
             found.append(len(node))
             pending += [*node, *node.values()] if isinstance(node, dict) else node
@@ -62,14 +64,16 @@ def private_outline(value: Any) -> list[Any]:
     return [id(value), len(value) if type(value) in CONTAINERS else size]
 
 
-def _summary(value: Any) -> Any:
+def _summary(value: Any, most_numbers: int) -> Any:
     if type(value) in GENERATORS:
         return checksum(encode(value)[1])
     if not is_array(value):
         # The attributes of a helper object are followed by themselves.
         is_tensor = isinstance(value, Tensor)
         return torch_private.version(value) if is_tensor else type(value)
-    step = math.prod(value.shape) // _COMPARED_NUMBERS + 1 | 1 if _is_large(value) else 1
+    count = math.prod(value.shape)
+    # An odd step does not stay in the same few columns.
+    step = (count // most_numbers + 1) | 1 if count > _COMPARED_NUMBERS else 1
     if type(value) is not Tensor:
         return value.shape, zlib.crc32(np.asarray(value).flat[::step].tobytes())
     if step > 1 and not value.is_contiguous():
@@ -77,10 +81,6 @@ def _summary(value: Any) -> Any:
     some = value.detach().reshape(-1)[::step].resolve_conj().cpu()
     numbers = some.new_empty(len(some)).copy_(some).view(torch.uint8).numpy()
     return value.shape, zlib.crc32(numbers.data), step > 1 and torch_private.version(value)
-
-
-def _is_large(array: Any) -> bool:
-    return math.prod(array.shape) > _COMPARED_NUMBERS
 
 
 class _Checksum(pickle.Pickler):
@@ -97,11 +97,14 @@ class _Checksum(pickle.Pickler):
             return list, (list(value.items() if isinstance(value, dict) else value),)
         if is_array(value) and not isinstance(value, Tensor):
             return list, ([zlib.crc32(np.ascontiguousarray(value).view(np.uint8).data)],)
-        return list, ([repr(_summary(value))],)
+        return list, ([repr(_summary(value, _COMPARED_NUMBERS))],)
 
 
 def checksum(value: Any) -> int | None:
-    """Of all that a container or a NumPy array holds. A container that holds itself has none."""
+    """Of all that a value holds, but for some numbers of a large tensor.
+
+    A container that holds itself has none.
+    """
     try:
         _Checksum(file := io.BytesIO()).dump(value)
     except (ValueError, RecursionError):

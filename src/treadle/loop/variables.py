@@ -131,7 +131,7 @@ class Variables:
                 self._checksums[place] = checksum(values[place])
 
     def _needs_checksum(self, place: Place, value: Any) -> bool:
-        is_deep = type(value) in CONTAINERS or type(value) is np.ndarray
+        is_deep = type(value) in CONTAINERS or type(value) in (Tensor, np.ndarray)
         return is_deep and _is_public(place) and place not in self._changed
 
     def note_changes(self, steps_taken: int = 0, thoroughly: bool = False) -> None:
