@@ -18,6 +18,8 @@ HIDING_PLACES = {
     "signature": {"data": [f"https://example.org/data?X-Amz-Signature={SECRET}&part=1"]},
     "service's key": {"wandb_key": SECRET},
     "camel case": {"hfToken": SECRET, "apiKeyOpenai": SECRET},
+    "generated key": {"acme_key": f"ak-{SECRET}0000", "tokens": {"hub": f"{SECRET}0000"}},
+    "connection": {"dsn": f"host=db password={SECRET}", "pairs": [["Authorization", SECRET]]},
     "section": {"credentials": {"first": SECRET}},
     "header": {"headers": {"Authorization": f"Basic {SECRET}"}},
     "header as text": {"curl": ["-H", f"Authorization: Bearer {SECRET}"]},
@@ -55,6 +57,7 @@ def test_what_only_sounds_like_a_secret_is_kept():
     plain = {"pad_token": "<pad>", "max_tokens": "4k", "key": "image", "url": "http://a:80/b@c"}
     plain |= {"output_key": "layer_12.out", "initializer_token": "cat", "token_file": "a.txt"}
     plain |= {"store": "abfs://container@account/x", "repo": "ssh://git@example.org/x"}
+    plain |= {"target_key": "z500", "sort_key": "-loss", "s3_key": "data/train-2024.parquet"}
     assert masked(plain) == plain
     assert masked_arguments(["--eos-token", "</s>"]) == ["--eos-token", "</s>"]
 

@@ -11,22 +11,24 @@ MASK = "***"
 _BETWEEN_WORDS = re.compile(r"(?<=[a-z\d])(?=[A-Z])|[\W_]+")
 _HOLDS_SECRETS = re.compile(r"passw(or)?d|pass_?phrase|(secrets?|credentials?|api_?keys?)(_|\d|$)")
 _IS_SECRET = re.compile(
-    r"(token|_pwd|_pass|authori[sz]ation|cookie|(access|secret|private)_?key)(_?\d+)?$"
-    r"|(api|access|auth)_?tokens?(_|$)"
+    r"(token|pwd|_pass|_pw|^auth|authori[sz]ation|cookie)(_?\d+)?$|(api|access|auth)_?tokens?(_|$)"
+    r"|(access|secret|private|licen[cs]e|wandb|comet|neptune|openai|hf)_?key(_?\d+)?$"
 )
 _IS_ORDINARY = re.compile(
     r"(pad|bos|eos|unk|sep|cls|mask|start|end|stop|image|placeholder|initiali[sz]er)_token$"
     r"|(forward|backward|first|second|low|high|band)_pass$|_(file|path|dir|env|name)$"
 )
-# Under these names, a word such as "input_ids" picks an entry of a dict. Other text is a secret.
-_MAY_BE_SECRET = re.compile(r"(key|(^|_)(auth|pwd))$")
-_WORDS = re.compile(r"([A-Za-z_./ ]|\d{1,2}(?![^_./])){1,40}")
+# Such a name may be of an entry of a dict, so its value counts only if a machine has made that.
+_MAY_BE_SECRET = re.compile(r"(^|_)(keys?|tokens?|auth|pat)(_|$)")
+_GENERATED = re.compile(r"(?=[a-z]*\d)[a-z\d]{16}|[a-z]{32}|[\da-f]{8}(-[\da-f]{4}){3}", re.I)
+_HEADER = r"(?:authori[sz]ation|x-api-key)"
 # Each pattern's one group is the text before the secret.
 _IN_TEXT = [
     re.compile(r"(https?://)[^/\s:@]+(?=(?::|:x-oauth-basic)?@)"),
     re.compile(r"(://[^/\s:@]*:)[^/\s]+(?=@)"),
-    re.compile(r"([?&][\w-]*(?:sig|token|key|passw|secret|auth)\w*=)[^&\s'\"]+", re.I),
-    re.compile(r"(authori[sz]ation['\"]?\s*[:=]\s*['\"]?(?:Basic|Bearer|Token) )[^\s'\"]+", re.I),
+    re.compile(r"([?&#][\w-]*(?:sig|token|key|passw|pwd|secret|auth)\w*=)[^&\s'\"]+", re.I),
+    re.compile(r"(\b(?:password|pwd)=)[^&;\s'\"]+", re.I),
+    re.compile(rf"({_HEADER}['\"]?: *['\"]?(?:[a-z]+ )?)[^\s'\"]+", re.I),
     re.compile(r"(\bBearer )[\w.~+/=-]{8,}"),
 ]
 # A shorter value could be part of any text.
@@ -37,7 +39,7 @@ _SHORTEST_IN_ENVIRONMENT = 8
 def _matches(name: str) -> tuple[bool, bool, bool]:
     """Whether the name is of a section of secrets, of a secret, and of what may be one."""
     words = _BETWEEN_WORDS.sub("_", name).lower()
-    if _IS_ORDINARY.search(words) or name == "PWD":  # That variable is the shell's folder.
+    if _IS_ORDINARY.search(words) or name in ("PWD", "OLDPWD"):  # Those are the shell's folders.
         return False, False, False
     section, secret, maybe = (p.search(words) for p in (_HOLDS_SECRETS, _IS_SECRET, _MAY_BE_SECRET))
     return bool(section), bool(section or secret), bool(maybe)
@@ -46,9 +48,9 @@ def _matches(name: str) -> tuple[bool, bool, bool]:
 def is_secret(name: str, value: Any) -> bool:
     """Whether a value must be masked, because of the name that it is kept under."""
     if not isinstance(value, str):  # YAML reads a password of digits as a number.
-        return type(value) is int and name.lower().endswith("password")
+        return type(value) is int and name.lower().endswith(("password", "api_key"))
     _, is_certain, is_possible = _matches(name)
-    return bool(value) and (is_certain or (is_possible and not _WORDS.fullmatch(value)))
+    return bool(value) and (is_certain or (is_possible and bool(_GENERATED.search(value))))
 
 
 def masked(value: Any, name: str = "") -> Any:
@@ -57,12 +59,19 @@ def masked(value: Any, name: str = "") -> Any:
     return _masked(value, name, [text for text in known if len(text) >= _SHORTEST_IN_ENVIRONMENT])
 
 
+def _name_within(section: str, key: str) -> str:
+    """The entries of a section such as `credentials` or `tokens` go by the section's name."""
+    holds_secrets, _, may_hold_secrets = _matches(section)
+    return section if holds_secrets or (may_hold_secrets and not any(_matches(key))) else key
+
+
 def _masked(value: Any, name: str, known: list[str]) -> Any:
     if isinstance(value, dict):
-        section = name if _matches(name)[0] else ""
-        return {key: _masked(item, section or str(key), known) for key, item in value.items()}
+        return {key: _masked(x, _name_within(name, str(key)), known) for key, x in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(_masked(item, name, known) for item in value)
+        is_header = len(value) == 2 and re.fullmatch(_HEADER, str(value[0]), re.I)
+        entries = [value[0], MASK] if is_header else [_masked(x, name, known) for x in value]
+        return type(value)(entries)
     if is_secret(name, value):
         return MASK
     if isinstance(value, str):

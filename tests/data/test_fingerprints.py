@@ -114,6 +114,14 @@ def test_same_data_on_another_machine_are_never_refused(kind, limits, rows):
         assert run_on(DataLoader(SAME_DATA[kind](node, rows), 4), steps).steps == steps
 
 
+def test_tokens_that_are_joined_in_another_order_are_the_same_data():
+    documents = torch.randint(9, (2, 3 * 10**6 + 2)).double() * torch.tensor([[1], [5]])
+    documents[0, ::2] = 0
+    for order, steps in (([0, 1], 2), ([1, 0], 4)):
+        rows = documents[order].flatten()[1:-3].view(-1, 4) / 50
+        assert run_on(DataLoader(TensorDataset(rows, rows[:, :1] * 0), 4), steps).steps == steps
+
+
 def test_second_fit_on_the_same_dataset_compares_only_its_length():
     data = points()
     run_on(DataLoader(data, 4), 3)

@@ -1,5 +1,7 @@
 """A folder continues only the run that made it, and each refusal's advice works."""
 
+import copy
+import random
 import re
 import shutil
 from pathlib import Path
@@ -152,6 +154,23 @@ def test_second_fit_goes_on_from_the_live_weights_as_a_plain_loop_does(edit, ema
             EDITS_OF_WEIGHTS[edit](one[0])
 
 
+@pytest.mark.parametrize("resume", [True, "own folder"])
+def test_script_that_edits_between_two_fits_can_be_requeued_and_run_again(resume):
+    def script(run_dir, *callbacks):
+        trainer = job(run_dir=run_dir, max_steps=5, resume=resume is True or run_dir)
+        trainer.fit()
+        trainer.model[0].weight.data.mul_(0.5)
+        trainer.config.max_steps, trainer.callbacks = 15, list(callbacks)
+        trainer.fit()
+        return trainer.model
+
+    script("run", stop_at(10))
+    whole = script("whole")
+    assert distance(script("run"), whole) == distance(script("run"), whole) == 0
+    (unedited := job(run_dir="unedited", max_steps=15)).fit()
+    assert distance(unedited.model, whole) > 0.01
+
+
 def test_edited_weights_are_not_dropped_for_those_of_another_folder():
     job(run_dir="other", max_steps=5).fit()
     (trainer := job()).fit()
@@ -208,6 +227,55 @@ UNREPEATABLE = {
 def test_unedited_script_is_not_refused_for_a_loss_that_cannot_be_repeated(what):
     results = [job(callbacks=[hook(**UNREPEATABLE[what])]).fit() for _ in range(2)]
     assert results[0] == results[1]
+
+
+class Averager:
+    def __init__(self, model):
+        self.copy = copy.deepcopy(model)
+
+
+#: Each gives an attribute's name and value, how a step changes it, and a factor for the loss.
+UNSEEN_INPUTS = {
+    "generator": ("rng", lambda _: np.random.default_rng(), id, lambda rng: rng.random()),
+    "drawn tensor": ("gain", lambda _: torch.tensor(random.SystemRandom().random()), id, float),
+    "private tensor": ("_sum", lambda _: torch.ones(()), lambda x: x.add_(1), float),
+    "helper's module": (
+        "averager",
+        Averager,
+        lambda x: x.copy[0].bias.data.add_(1),
+        lambda x: x.copy[0].bias[0].item(),
+    ),
+}
+
+
+@pytest.mark.parametrize("what", UNSEEN_INPUTS)
+def test_unedited_script_is_not_refused_for_an_input_that_it_cannot_restore(what):
+    name, build, change, factor = UNSEEN_INPUTS[what]
+
+    class Reading(Regression):
+        def train_step(self, batch):
+            return super().train_step(batch) * factor(getattr(self, name))
+
+        def on_step_end(self):
+            change(getattr(self, name))
+
+    def script():
+        setattr(trainer := job(cls=Reading), name, build(trainer.model))
+        return trainer.fit()
+
+    assert script() == script()
+
+
+def test_computing_the_losses_again_leaves_private_scratch_as_it_was():
+    class Collecting(Regression):
+        def train_step(self, batch):
+            self._seen.append(len(batch[0]))
+            return super().train_step(batch)
+
+    for _ in range(2):
+        (trainer := job(cls=Collecting))._seen = []
+        trainer.fit()
+    assert not trainer._seen
 
 
 @pytest.mark.parametrize("home", ["run", "file://{}/run"], ids=["folder", "url"])

@@ -1,7 +1,9 @@
 """What a run changes is saved, and neither validations nor stops change its weights."""
 
+import dataclasses
 import random
 import time
+from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -231,10 +233,51 @@ def test_cached_length_comes_back_with_its_cache_or_not_at_all(cache, width, cap
     assert caplog.text.count("will not restore self.model.0.length") == 2 * (cache == "_table")
 
 
+def test_length_is_not_restored_without_a_cache_that_lies_in_a_private_dict():
+    def use(trainer):
+        layer = trainer.model[0]
+        if not layer.length:
+            layer.length, layer._tables["cos"] = 3, torch.ones(3)
+        assert len(layer._tables["cos"]) == 3
+
+    for steps in (3, 5):
+        trainer = make(callbacks=[hook(on_step_end=use)], run_dir="run", max_steps=steps)
+        trainer.model[0].length, trainer.model[0]._tables = 0, {"cos": None}
+        trainer.fit()
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    count: int = 0
+
+
+def test_slots_shapes_and_nested_defaultdicts_resume_without_a_warning(caplog):
+    def note(trainer):
+        trainer.slotted.count += 1
+        trainer.shape = torch.Size([trainer.state.step])
+        trainer.table["all"][trainer.state.step].append(None)
+        trainer.gain.data += 1
+
+    for steps in (3, 5):
+        trainer = make(callbacks=[hook(on_step_end=note)], run_dir="run", max_steps=steps)
+        trainer.slotted, trainer.table = Slotted(), defaultdict(lambda: defaultdict(list))
+        trainer.gain = nn.Parameter(torch.zeros(()), requires_grad=False)
+        trainer.fit()
+    assert trainer.slotted.count == len(trainer.table["all"]) == trainer.gain == 5
+    assert [message[:13] for message in caplog.messages] == ["Changed since"]
+
+
+def test_function_that_a_hook_swaps_is_named(caplog):
+    (trainer := make(callbacks=[hook(on_epoch_end=lambda t: setattr(t, "loss", max))])).loss = min
+    trainer.fit()
+    assert "self.loss, which a checkpoint cannot hold" in caplog.text
+
+
 def test_contents_of_a_private_attribute_are_never_read():
     class Noting(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
-            reads.extend(x for x in args if x is cached)
+            if function.__name__ != "__get__":  # As of its shape.
+                reads.extend(x for x in args if x is cached)
             return function(*args, **(kwargs or {}))
 
     cached, reads = torch.ones(3), []

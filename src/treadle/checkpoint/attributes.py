@@ -5,9 +5,11 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 _NOT_SEARCHED = ("train_loader", "valid_loader", "callbacks", "state", "scheduled")
+_DATA = {type(None), bool, int, float, str, bytes, Tensor, np.ndarray}
 #: A longer container is taken for data, and the containers inside it are not searched.
 _MOST_NESTED = 1000
 #: A longer private container is taken for a cache, unless its first entry is or holds a member.
@@ -49,9 +51,9 @@ def _entries_to_search(
     may_be_cache = path[0] == "_" and len(items) > _MOST_PRIVATE
     if may_be_cache and not any(_search(path, next(iter(items)), parents)):
         return ()
-    if len(items) <= _MOST_NESTED:
-        return zip(keys, items, strict=True)
-    kinds = {k for k in set(map(type, items)) if k is nn.Parameter or hasattr(k, "state_dict")}
+    kinds = set(map(type, items)) - _DATA
+    if len(items) > _MOST_NESTED:
+        kinds = {kind for kind in kinds if kind is nn.Parameter or hasattr(kind, "state_dict")}
     return [x for x in zip(keys, items, strict=True) if type(x[1]) in kinds] if kinds else ()
 
 

@@ -1,5 +1,8 @@
 """Telling cheaply that a plain value has changed, and putting its contents back."""
 
+import enum
+import functools
+import inspect
 import io
 import math
 import pickle
@@ -25,6 +28,8 @@ from treadle.system.snapshot import Snapshot, is_writable
 
 #: An outline looks into so many values, and at the identities of so many entries of a container.
 _OUTLINED_VALUES, _OUTLINED_ENTRIES = 256, 2**15
+#: A private container of so many entries may be a cache whose entries are replaced.
+_PRIVATE_ENTRIES = 16
 #: So many of a tensor's numbers are compared, since torch does not count a write through `.data`.
 _COMPARED_NUMBERS = 2**16
 #: Of a larger array than that, an outline has only so many.
@@ -58,29 +63,41 @@ def outline(value: Any) -> list[Any]:
     return found
 
 
-def private_outline(value: Any) -> list[Any]:
-    """Changes when another object takes the value's place, or it grows. No content is read."""
-    size = value.shape if type(value) is Tensor and not value.is_nested else None
-    return [id(value), len(value) if type(value) in CONTAINERS else size]
+def private_outline(value: Any, depth: int = 2) -> list[Any]:
+    """Changes when an object takes another's place, or a container grows. No number is read."""
+    if type(value) in SCALARS:
+        return [value is None]
+    if type(value) not in CONTAINERS:
+        return [id(value), value.shape if type(value) is Tensor and not value.is_nested else None]
+    is_short = depth and len(value) <= _PRIVATE_ENTRIES
+    entries = (value.values() if isinstance(value, dict) else value) if is_short else ()
+    return [id(value), len(value), *(private_outline(entry, depth - 1) for entry in entries)]
 
 
 def _summary(value: Any, most_numbers: int) -> Any:
+    if type(value) in SCALARS:
+        return value
     if type(value) in GENERATORS:
         return checksum(encode(value)[1])
     if not is_array(value):
-        # The attributes of a helper object are followed by themselves.
-        is_tensor = isinstance(value, Tensor)
-        return torch_private.version(value) if is_tensor else type(value)
+        # The attributes of a helper object are followed by themselves, as are parameters.
+        is_choice = isinstance(value, enum.Enum | functools.partial) or inspect.isroutine(value)
+        return id(value) if is_choice else type(value)
     count = math.prod(value.shape)
     # An odd step does not stay in the same few columns.
     step = (count // most_numbers + 1) | 1 if count > _COMPARED_NUMBERS else 1
     if type(value) is not Tensor:
         return value.shape, zlib.crc32(np.asarray(value).flat[::step].tobytes())
     if step > 1 and not value.is_contiguous():
-        return torch_private.version(value)
+        return value.shape, writes(value)
     some = value.detach().reshape(-1)[::step].resolve_conj().cpu()
     numbers = some.new_empty(len(some)).copy_(some).view(torch.uint8).numpy()
-    return value.shape, zlib.crc32(numbers.data), step > 1 and torch_private.version(value)
+    return value.shape, zlib.crc32(numbers.data), step > 1 and writes(value)
+
+
+def writes(tensor: Tensor) -> int:
+    """How many writes to it torch has counted."""
+    return (torch_private.version(tensor) or (0, 0))[1]
 
 
 class _Checksum(pickle.Pickler):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from treadle.system.snapshot import is_writable
 
-SCALARS = (type(None), bool, int, float, complex, str, bytes)
+SCALARS = (type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, torch.device)
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _LISTS = {kind.__name__: kind for kind in (list, tuple, set, deque)}
 _DICTS = {kind.__name__: kind for kind in (dict, OrderedDict, defaultdict, Counter)}
@@ -117,7 +117,7 @@ def _container(kind: str, content: list[Any], detail: Any, live: Any, device: to
     if kind in _DICTS:
         keys = [decode(pair[1][0], None, device) for pair in content]
         items: Any = {
-            key: decode(pair[1][1], live.get(key) if fits else None, device)
+            key: decode(pair[1][1], _entry(live, key) if fits else None, device)
             for key, pair in zip(keys, content, strict=True)
         }
     else:
@@ -131,6 +131,12 @@ def _container(kind: str, content: list[Any], detail: Any, live: Any, device: to
     own.clear()
     own.extend(items) if cls in (list, deque) else own.update(items)
     return own
+
+
+def _entry(mapping: dict[Any, Any], key: Any) -> Any:
+    """A defaultdict makes a missing one, so that an inner defaultdict gets its factory too."""
+    makes = key not in mapping and getattr(mapping, "default_factory", None)
+    return makes() if makes else mapping.get(key)
 
 
 def is_array(value: Any) -> bool:

@@ -4,6 +4,7 @@ No sample is loaded. The figures are a length, the indices of each split, and su
 that a dataset holds in memory. Neither rounding nor the order of the samples changes the verdict.
 """
 
+import math
 import os
 import zlib
 from collections import Counter
@@ -24,9 +25,8 @@ Description = dict[str, Any]
 #: Sums that differ by more than this share of their absolute sum differ by more than rounding.
 _ROUNDING = 1e-4
 #: A larger array may be a file's memory, and a longer list is slow to walk. Neither is summed.
-_MOST_BYTES, _MOST_VALUES = 2**32, 2**17
-#: Only some of each row's numbers are summed if an array has more than this many.
-_SUMMED_NUMBERS = 2**22
+_MOST_NUMBERS, _MOST_VALUES = 2**28, 2**17
+_NUMBERS_AT_ONCE = 2**16
 #: So many samples tell whether the order has changed.
 _FIRST_SAMPLES = 16
 
@@ -54,7 +54,7 @@ def describe(reader: Reader, skips_redrawn: bool = True) -> Description:
         else:
             columns = _columns(part)
         for name, column in columns:
-            found[f"sums of {kind} {seen[kind]} {name}"] = _figures(column)
+            found[f"sums of {kind} {seen[kind]} {name}"] = _figures(column, name[0] == "_")
     return found
 
 
@@ -68,7 +68,7 @@ def _columns(dataset: Any) -> Iterator[tuple[str, Any]]:
     """Whatever it holds in memory with an entry for each sample."""
     size = length_of(dataset)
     for name, value in {"": dataset, **getattr(dataset, "__dict__", {})}.items():
-        if name.startswith("_") or "cache" in name.lower() or not size:
+        if "cache" in name.lower() or not size:
             continue
         has_columns = type(value) in (tuple, dict) and len(value) != size
         for key, column in ((has_columns and trees.children_of(value)) or {"": value}).items():
@@ -76,54 +76,66 @@ def _columns(dataset: Any) -> Iterator[tuple[str, Any]]:
                 yield f"{name}.{key}", column
 
 
-def _figures(column: Any) -> dict[str, Any]:
+def _figures(column: Any, is_private: bool) -> dict[str, Any]:
     """The sum and the absolute sum of its numbers, and checksums of its texts and of its order.
 
-    The folders of paths are left out, since the same files may lie elsewhere for each job.
+    A private column may be a cache, so only its texts count, which may be the names of files.
     """
-    numbers, texts = _numbers_and_texts(column)
-    first_numbers, first_texts = _numbers_and_texts(column[:_FIRST_SAMPLES])
-    return {
-        "sums": [float(numbers.sum()), float(numbers.abs().sum())],
-        "texts": sum(texts),
-        "order": zlib.crc32(first_numbers.numpy().tobytes() + repr(first_texts).encode()),
-    }
+    arrays, texts = _arrays_and_texts(column)
+    first_arrays, first_texts = _arrays_and_texts(column[:_FIRST_SAMPLES])
+    order = zlib.crc32(repr(first_texts).encode())
+    for block in _blocks([] if is_private else first_arrays):
+        order = zlib.crc32(block.tobytes(), order)
+    return {"sums": _sums([] if is_private else arrays), "texts": sum(texts), "order": order}
 
 
-def _numbers_and_texts(column: Any) -> tuple[Tensor, list[int]]:
+def _arrays_and_texts(column: Any) -> tuple[list[Any], list[int]]:
+    """The folders of paths are left out, since the same files may lie elsewhere for each job."""
     arrays, scalars, texts, pending = [], [], [], [column]
     for value in pending:
         if isinstance(value, int | float | np.integer | np.floating):
             scalars.append(float(value))
         elif isinstance(value, str | os.PathLike):
             texts.append(zlib.crc32(str(value).rpartition(os.sep)[2].encode(errors="replace")))
-        elif type(value) in (Tensor, np.ndarray):
-            arrays += [value] if _can_sum(value) else []
+        elif _has_real_numbers(value):
+            arrays.append(value)
         elif type(value) in (list, tuple, dict):
             if len(pending) + len(value) > _MOST_VALUES:
-                return _numbers_and_texts([])
+                return [], []
             pending += value.values() if type(value) is dict else value
-    step = sum(x.nbytes // x.itemsize for x in arrays) // _SUMMED_NUMBERS + 1
-    parts = [_some_numbers(array, step, by_row=array is column) for array in arrays]
-    numbers = torch.cat([*parts, torch.tensor(scalars, dtype=torch.float64, device="cpu")])
-    return numbers.nan_to_num_(0, 0, 0), texts
+    is_too_large = sum(math.prod(array.shape) for array in arrays) > _MOST_NUMBERS
+    return [] if is_too_large else [*arrays, np.array(scalars)], texts
 
 
-def _can_sum(array: Any) -> bool:
-    if type(array) is np.ndarray:
-        return array.dtype.kind in "biuf" and array.nbytes <= _MOST_BYTES
-    is_odd = array.is_meta or array.is_nested or array.is_quantized or array.is_complex()
-    return array.layout == torch.strided and not is_odd and array.nbytes <= _MOST_BYTES
+def _has_real_numbers(value: Any) -> bool:
+    if type(value) is not Tensor:
+        return type(value) is np.ndarray and value.dtype.kind in "biuf"
+    is_odd = value.is_meta or value.is_nested or value.is_quantized or value.is_complex()
+    return value.layout == torch.strided and not is_odd
 
 
-def _some_numbers(array: Any, step: int, by_row: bool) -> Tensor:
-    """About one in `step`, from the same places in each sample."""
-    if step > 1 and array.ndim > by_row:
-        rows = array.reshape(len(array) if by_row else 1, -1)
-        array = rows[:, min(step, rows.shape[1]) // 2 :: step]
-    if type(array) is np.ndarray:
-        return torch.from_numpy(array.astype(np.float64).reshape(-1))
-    return array.detach().cpu().double().reshape(-1)  # type: ignore[no-any-return]
+def _blocks(arrays: list[Any]) -> Iterator[np.ndarray[Any, Any]]:
+    """Their numbers in float64, a few at a time. Those that are not finite become 0."""
+    pieces, count = [], 0
+    for array in arrays:
+        flat = array.reshape(-1)
+        for start in range(0, len(flat), _NUMBERS_AT_ONCE):
+            piece = flat[start : start + _NUMBERS_AT_ONCE]
+            pieces.append(piece.detach().cpu().double().numpy() if type(piece) is Tensor else piece)
+            if (count := count + len(piece)) >= _NUMBERS_AT_ONCE:
+                yield _joined(pieces)
+                pieces, count = [], 0
+    yield _joined([*pieces, np.zeros(0)])
+
+
+def _joined(pieces: list[Any]) -> np.ndarray[Any, Any]:
+    numbers = np.concatenate(pieces, dtype=np.float64)
+    return numbers if np.isfinite(numbers).all() else np.nan_to_num(numbers, posinf=0, neginf=0)
+
+
+def _sums(arrays: list[Any]) -> list[float]:
+    sums = np.array([(block.sum(), np.abs(block).sum()) for block in _blocks(arrays)])
+    return list(map(float, sums.sum(0)))
 
 
 def are_other_data(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:

@@ -71,6 +71,7 @@ def open_loop(session: Session, rewind: Rewind | None) -> Iterator[Loop]:
         identity = Identity(run, start, session.torch_seed, session.prepare_plugins)
         checkpointer = Checkpointer(run, start, identity, rewind)
         stack.callback(identity.note_ending)
+        session.weights.were_overtaken = identity.is_overtaken
         session.finish_saving = checkpointer.store.wait
         stack.push(checkpointer.close)
         stack.callback(run.metrics.loggers.close)
@@ -97,7 +98,9 @@ def open_loop(session: Session, rewind: Rewind | None) -> Iterator[Loop]:
 def _place_for_fit(session: Session, start: Start, rewinds: bool, stack: ExitStack) -> Strategy:
     task, own, path = session.task, session.weights, start.checkpoint
     edited = not rewinds and task.world.max([own.were_edited()])[0]
-    goes_on = path is not None and not (rewinds or names_checkpoint(task.config))
+    is_named = path and names_checkpoint(task.config) and path.name in str(task.config.resume)
+    is_own = start.in_place or not names_checkpoint(task.config)
+    goes_on = path is not None and is_own and not (rewinds or is_named)
     if goes_on and edited and start.run_dir != session.run_dir:
         raise ConfigError(
             f"the model's weights were changed since the last fit, and continuing {start.home} "

@@ -60,6 +60,8 @@ class Identity:
         self.losses = RecordedLosses(run, start.checkpoint is None, prepare)
         #: Whether the folder's run has no step left, and whether this job should have its losses.
         self.is_finished = self._compares_losses = False
+        #: Whether a later fit of the same script has edited the weights, and taken the run on.
+        self.is_overtaken = False
         self.state: dict[str, Any] = {"stages": [self._stage], "init_from": None}
         self.state |= {"has_old_defaults": False, "losses": self.losses.state}
         if self._config.init_from:
@@ -118,6 +120,12 @@ class Identity:
         # An earlier release may have left a secret in them.
         stages = [one | {"settings": masked(one["settings"])} for one in earlier["stages"]]
         stage, self.is_finished = self._stage, self._is_finished(saved)
+        if earlier.get("has_edits") and self.is_finished:
+            whole = [x for x in limits(self._config) if x[1] in ("steps", "epochs")]
+            is_past = any(saved[COUNTER_OF_UNIT[unit]] > most for _, unit, most in whole)
+            self.is_overtaken = is_past or (
+                not is_chosen and bool(self._differences(stages[-1], saved))
+            )
         if not is_chosen:
             self._run.task.world.on_main(lambda: self._check_source(earlier["init_from"]))
         if not is_chosen and self.is_finished and stages:

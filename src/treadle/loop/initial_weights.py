@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from treadle.optim.optimizers import OptimizerAdapter
 from treadle.system import seeding
 from treadle.task import Task
 
+log = logging.getLogger(__name__)
 Roots = Mapping[str, nn.Module]
 
 
@@ -39,6 +41,8 @@ class InitialWeights:
         self._as_built = self._checksums() if task.world.is_main else []
         self._as_left: list[float] | None = None
         self._modules_as_left: dict[str, tuple[list[float], list[float]]] = {}
+        #: Whether the latest fit has only loaded what a later fit of an earlier job had trained.
+        self.were_overtaken = False
         #: The parameters that the latest fit has trained, by their names in its checkpoints.
         self._optimised: dict[str, nn.Parameter] = {}
         self._earlier_copies: list[str] = []
@@ -69,6 +73,13 @@ class InitialWeights:
         roots, now = modules_of(self._task), self._of_each_module()
         flags = [now.get(name, left) != left for name, left in self._modules_as_left.items()]
         flags = list(map(bool, self._task.world.max(flags))) if flags else []
+        if self.were_overtaken:
+            if any(flags) and self._task.world.is_main:
+                log.warning(
+                    "The weights were edited since the last fit, but an earlier job has trained "
+                    "on from such an edit already. The run goes on from its checkpoint."
+                )
+            return
         for name in itertools.compress(self._modules_as_left, flags):
             if (key := name if name == "model" else files.ATTRIBUTE + name) in saved:
                 saved[key] = module_state(roots[name])
@@ -77,7 +88,9 @@ class InitialWeights:
                 saved.pop("model_in_training", None)
         if self._task.world.max([self.were_edited()])[0]:  # The average is of other weights.
             saved["ema"] = None
-        if any(flags):  # Pruning renames a parameter, whose moments still belong to it.
+        if any(flags):
+            saved["identity"]["has_edits"] = True
+            # Pruning renames a parameter, whose moments still belong to it.
             names = {id(param): name for name, param in Modules(roots).parameters.items()}
             renamed = {old: names.get(id(param), old) for old, param in self._optimised.items()}
             for optimizer in saved["optimizers"].values():

@@ -4,7 +4,7 @@ import functools
 import io
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -29,15 +29,15 @@ _MOST_LEVELS, _MOST_ENTRIES = 4, 1000
 
 
 class Owner(NamedTuple):
-    #: The object's own `__dict__`.
-    attributes: dict[Any, Any]
+    #: The object's own `__dict__`, or its slots.
+    attributes: MutableMapping[Any, Any]
     #: The layer, callback, helper or dataset whose attributes are restored all together, or not.
     group: str
     #: The names that are not its user's.
     ignored: set[str]
 
     def names(self) -> set[Any]:
-        return self.attributes.keys() - self.ignored
+        return set(self.attributes) - self.ignored
 
 
 def find_owners(task: Task, modules: Modules) -> dict[str, Owner]:
@@ -59,7 +59,11 @@ def find_owners(task: Task, modules: Modules) -> dict[str, Owner]:
                 search(f"{path}.{key}", item, group, level + 1)
         elif is_helper(value):
             seen.add(id(value))
-            add(path, Owner(vars(value), path if group == TRAINER else group, set()), level)
+            add(
+                path,
+                Owner(_attributes_of(value), path if group == TRAINER else group, set()),
+                level,
+            )
 
     def add(path: str, owner: Owner, level: int) -> None:
         owners[path] = owner
@@ -75,10 +79,38 @@ def find_owners(task: Task, modules: Modules) -> dict[str, Owner]:
 
 def is_helper(value: Any) -> bool:
     """Whether it is an ordinary object of a program's own, such as an early stopper."""
-    if not _may_be_helper(value.__class__) or type(getattr(value, "__dict__", None)) is not dict:
+    if not _may_be_helper(value.__class__) or attributes.is_stateful(value):
         return False
-    has_handle = any(isinstance(x, _HANDLES) for x in vars(value).values())
-    return not (has_handle or attributes.is_stateful(value))
+    return not any(isinstance(x, _HANDLES) for x in _attributes_of(value).values())
+
+
+class _Slots(MutableMapping[str, Any]):
+    """The attributes of an object that has no `__dict__`."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+
+    def __iter__(self) -> Iterator[str]:
+        members = (x for cls in type(self._owner).__mro__ for x in vars(cls).get("__slots__", ()))
+        return (name for name in members if name[:2] != "__" and hasattr(self._owner, name))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __getitem__(self, name: str) -> Any:
+        if not hasattr(self._owner, name):
+            raise KeyError(name)
+        return getattr(self._owner, name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        object.__setattr__(self._owner, name, value)  # A frozen dataclass too.
+
+    def __delitem__(self, name: str) -> None:
+        delattr(self._owner, name)
+
+
+def _attributes_of(helper: Any) -> MutableMapping[str, Any]:
+    return vars(helper) if type(getattr(helper, "__dict__", None)) is dict else _Slots(helper)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -32,7 +32,7 @@ class RecordedLosses:
     def __init__(self, run: Run, is_new: bool, prepare: Callable[[], None]) -> None:
         self._run, self._prepare = run, prepare
         self.state: dict[str, Any] = {}
-        self._initial_weights = self._weights() if is_new and self._can_repeat_first() else None
+        self._initial_inputs = self._inputs() if is_new and self._can_repeat_first() else None
 
     def _can_repeat_first(self) -> bool:
         run, reader = self._run, self._run.data.reader
@@ -40,9 +40,11 @@ class RecordedLosses:
         is_on_policy = reader.holds_model or run.task.config.read_ahead is False
         return reader.can_repeat and run.source is run.data and not (has_hooks or is_on_policy)
 
-    def _weights(self) -> int | None:
-        modules = self._run.strategy.modules
-        return checksum(checksums([*modules.parameters.values(), *modules.buffers().values()]))
+    def _inputs(self) -> int | None:
+        """A checksum of the parameters, the buffers and the attributes that a step could read."""
+        roots = self._run.strategy.modules.roots.values()
+        tensors = [tensor for root in roots for tensor in (*root.parameters(), *root.buffers())]
+        return checksum([checksums(tensors), self._run.user.variables.fingerprint()])
 
     def _hardware(self) -> int | None:
         task, reader = self._run.task, self._run.data.reader
@@ -56,18 +58,14 @@ class RecordedLosses:
     def _conditions(self) -> int | None:
         """A checksum of all that the run has changed, and that a validation step could read."""
         user = self._run.user
-        changes = [
-            user.variables.fingerprint(),
-            user.edits.state_dict(),
-            user.objects().state_dict(),
-        ]
-        return checksum([self._hardware(), self._weights(), changes])
+        changes = [user.edits.state_dict(), user.objects().state_dict()]
+        return checksum([self._hardware(), self._inputs(), changes])
 
     # Recording
 
     def note_first_step(self) -> None:
         """Follows the run's first step, on all ranks."""
-        initial, self._initial_weights = self._initial_weights, None
+        initial, self._initial_inputs = self._initial_inputs, None
         has_validated = any(one.last_step == 0 for one in self._run.control.validation.values())
         if initial is not None and not has_validated:
             conditions = [self._hardware(), initial]
@@ -99,7 +97,7 @@ class RecordedLosses:
         stored, world = self.state.get("first"), self._run.task.world
         if not (stored and self._can_repeat_first()):
             return None
-        if not world.broadcast(stored["conditions"] == [self._hardware(), self._weights()]):
+        if not world.broadcast(stored["conditions"] == [self._hardware(), self._inputs()]):
             return None
         return self._difference("first step's", stored["losses"], self._repeat_first_step)
 
@@ -107,6 +105,7 @@ class RecordedLosses:
         run = self._run
         with (
             run.user.all_weights().snapshot(),
+            run.user.variables.private_snapshot(),
             run.parts(weights=False).snapshot(),
             Snapshot().entries(vars(run.control)).entries(vars(run.control.requests)),
         ):
@@ -125,7 +124,7 @@ class RecordedLosses:
             return None
 
         def repeat() -> dict[str, float]:
-            with run.user.parts(weights=False).snapshot():
+            with run.user.parts(weights=False).snapshot(), run.user.variables.private_snapshot():
                 first = run.evaluator.score_first_batch(stored["set"], reader)
             # A hook may have changed the data in the course of the run.
             has_hooks = any(name in run.hooks for name in _BETWEEN_STEPS)

@@ -1,6 +1,7 @@
 """The plain attributes that a run changes, as a part of its state."""
 
 import contextlib
+import itertools
 import logging
 import re
 import weakref
@@ -8,11 +9,13 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
-from treadle.checkpoint.comparing import checksum, hold, outline, private_outline
+from treadle.checkpoint.attributes import is_stateful
+from treadle.checkpoint.comparing import checksum, hold, outline, private_outline, writes
 from treadle.checkpoint.plain_values import (
     CONTAINERS,
+    GENERATORS,
     SCALARS,
     NotPlainError,
     decode,
@@ -60,7 +63,8 @@ class Variables:
         self.by_steps: set[Place] = set()
         #: For each of the trainer's flags, what else of the trainer's changed when it last did.
         self._beside_flag: dict[Place, set[Place]] = {}
-        #: What changed in this job's first step, and then in its second too. That is scratch.
+        #: What changed in both of this job's first two steps. That is scratch, which each step
+        #: writes anew, so no flag can stand for it.
         self._each_step: set[Place] = set()
         self._has_seen_step = False
         #: How often it has looked for changes.
@@ -86,8 +90,10 @@ class Variables:
         found = {}
         for path, owner in (self._owners() if owners is None else owners).items():
             for name in owner.names():
-                if path == EXTRA or _is_followed(name, owner.attributes):
-                    found[path, name] = owner.attributes[name]
+                value = owner.attributes[name]
+                is_part = path == TRAINER and name[0] != "_" and is_stateful(value)
+                if path == EXTRA or (_is_followed(name, owner.attributes) and not is_part):
+                    found[path, name] = value
             for name, buffer in torch_private.transient_buffers(owner.attributes):
                 found[path, f"_{name}"] = buffer
         return found
@@ -97,30 +103,45 @@ class Variables:
     def _look(self) -> tuple[dict[Place, Any], set[Place], set[Place]]:
         """The values; and since the last look, which have changed and which arrays are new."""
         values, before = self._values(), self._outlines
-        self._outlines = {
-            place: private_outline(value) if _is_private(place) else outline(value)
-            for place, value in values.items()
-        }
+        self._outlines = {place: self._outline(place, value) for place, value in values.items()}
         arrays = {p: x for p, x in values.items() if type(x) in (Tensor, np.ndarray)}
         new = {p for p, x in arrays.items() if p not in self._arrays or self._arrays[p]() is not x}
         self._arrays = {place: weakref.ref(array) for place, array in arrays.items()}
         changed = {place for place, now in self._outlines.items() if before.get(place) != now}
+        changed |= set(filter(_is_public, new))
         self._touched |= changed
         return values, changed, new
 
+    def _outline(self, place: Place, value: Any) -> list[Any]:
+        if _is_private(place):
+            return private_outline(value)
+        # Nothing saves a module that only a helper or a callback holds, such as their own average.
+        if isinstance(value, nn.Module) and value not in self._modules.submodules.values():
+            value = [param.data for param in itertools.islice(value.parameters(), 4)]
+        return outline(value)
+
     def fingerprint(self) -> int | None:
-        """Equal in two jobs only if both have changed their attributes in the same way."""
-        owners = self._owners()
-        values = self._values(owners)
-        # A public tensor may have been drawn without a seed, and so counts though untouched.
-        tensors = {p for p, value in values.items() if type(value) is Tensor and _is_public(p)}
-        chosen = tensors | (self._touched & values.keys())
-        found = {p: id(values[p]) if _is_private(p) else values[p] for p in chosen}
+        """Equal in two jobs only if their attributes could give a step the same numbers.
+
+        An id stands for whatever cannot be compared, since no other job has the same one.
+        """
+        owners, found = self._owners(), dict[Place, Any]()
+        for place, value in self._values(owners).items():
+            if place in self._touched:
+                found[place] = (
+                    value if is_plain_kind(value) and not _is_private(place) else id(value)
+                )
+            elif _is_private(place):
+                found[place] = writes(value) if type(value) is Tensor else None
+            elif type(value) in (Tensor, np.ndarray, *GENERATORS):  # It may have had no seed.
+                found[place] = outline(value)
         for path, owner in owners.items():
-            scalars = [name for name in owner.names() if type(owner.attributes[name]) in SCALARS]
-            private = [name for name in scalars if _is_private((path, name))]
-            found |= {(path, name): owner.attributes[name] for name in private}
-        return checksum(sorted(found.items(), key=lambda entry: str(entry[0])))
+            private = {
+                (path, n): owner.attributes[n] for n in owner.names() if _is_private((path, n))
+            }
+            found |= {place: value for place, value in private.items() if type(value) in SCALARS}
+        known = [entry for entry in found.items() if entry[1] is not None]
+        return checksum(sorted(known, key=lambda entry: str(entry[0])))
 
     def forget_changes(self) -> None:
         """Follows a starting hook, whose writes do not count."""
@@ -263,6 +284,7 @@ class Variables:
         owners = self._owners()
         before, datasets = self._values(owners), self._values(self._datasets)
         plain = {p: x for p, x in before.items() if _is_public(p) and is_plain_kind(x)}
+        # What is known of the changes goes back with them. What has been said stays said.
         own = ("_outlines", "_arrays", "_has_seen_step")
         undo = Snapshot().attributes((self, name) for name in own)
         known = self._changed.copy(), self.by_steps.copy(), self._rebound.copy()
@@ -282,6 +304,17 @@ class Variables:
         for contents in self._hold(plain).values():
             undo.on_restore(contents.restore)
         return undo.on_restore(rebind)
+
+    def private_snapshot(self) -> Snapshot:
+        """For a trial. Generators go on, so that their noise shows as noise."""
+        undo = Snapshot()
+        for path, owner in self._owners().items():
+            for name in owner.names():
+                value = owner.attributes[name]
+                if _is_private((path, name)) and type(value) not in GENERATORS:
+                    undo.on_restore(owner.attributes.__setitem__, name, value)
+                    hold(value, undo, at_any_size=False)
+        return undo
 
     @contextlib.contextmanager
     def noting_writes(self, places: Collection[Place] | None, undo: Snapshot) -> Iterator[None]:
