@@ -15,8 +15,19 @@ from torch.nn.utils import prune
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from tests.distributed.ranks import run_cases
-from tests.support import Augmented, Regression, distance, hook, loader, make, mlp, points, stop_at
-from treadle import ConfigError
+from tests.support import (
+    QUIET,
+    Augmented,
+    Regression,
+    distance,
+    hook,
+    loader,
+    make,
+    mlp,
+    points,
+    stop_at,
+)
+from treadle import ConfigError, SupervisedTrainer
 
 
 class Absolute(Regression):
@@ -204,6 +215,16 @@ def test_run_of_several_jobs_tells_an_edit_by_its_last_validation(options):
     assert scaled(2.0, **options).fit() == result
     with pytest.raises(ConfigError, match="last validation's first loss"):
         scaled(1.0, **options).fit()
+
+
+def test_edited_loss_of_a_built_in_trainer_is_refused_though_its_model_has_no_seed():
+    def script(loss):
+        model, config = nn.Linear(4, 1).double(), QUIET | {"run_dir": "run", "max_epochs": 2}
+        return SupervisedTrainer(model, loader(), loader(), config, loss=loss).fit()
+
+    assert script(nn.MSELoss()) == script(nn.MSELoss())
+    with pytest.raises(ConfigError, match="last validation's first loss"):
+        script(nn.L1Loss())
 
 
 def unseeded(trainer):

@@ -136,10 +136,10 @@ class Variables:
             elif type(value) in (Tensor, np.ndarray, *GENERATORS):  # It may have had no seed.
                 found[place] = outline(value)
         for path, owner in owners.items():
-            private = {
-                (path, n): owner.attributes[n] for n in owner.names() if _is_private((path, n))
-            }
-            found |= {place: value for place, value in private.items() if type(value) in SCALARS}
+            for name in owner.names():
+                is_users = _is_private((path, name)) and not _TREADLES.match(name)
+                if is_users and type(owner.attributes[name]) in SCALARS:
+                    found[path, name] = owner.attributes[name]
         known = [entry for entry in found.items() if entry[1] is not None]
         return checksum(sorted(known, key=lambda entry: str(entry[0])))
 
