@@ -4,7 +4,6 @@ No sample is loaded. The figures are a length, the indices of each split, and su
 that a dataset holds in memory. Neither rounding nor the order of the samples changes the verdict.
 """
 
-import math
 import os
 import zlib
 from collections import Counter
@@ -93,35 +92,37 @@ def _arrays_and_texts(column: Any) -> tuple[list[Any], list[int]]:
     """The folders of paths are left out, since the same files may lie elsewhere for each job."""
     arrays, scalars, texts, pending = [], [], [], [column]
     for value in pending:
-        if isinstance(value, int | float | np.integer | np.floating):
+        if (kind := type(value)) in (Tensor, np.ndarray):
+            arrays.append(value)
+        elif kind in (list, tuple, dict):
+            if len(pending) + len(value) > _MOST_VALUES:
+                return [], []
+            pending += value.values() if kind is dict else value
+        elif isinstance(value, int | float | np.integer | np.floating):
             scalars.append(float(value))
         elif isinstance(value, str | os.PathLike):
             texts.append(zlib.crc32(str(value).rpartition(os.sep)[2].encode(errors="replace")))
-        elif _has_real_numbers(value):
-            arrays.append(value)
-        elif type(value) in (list, tuple, dict):
-            if len(pending) + len(value) > _MOST_VALUES:
-                return [], []
-            pending += value.values() if type(value) is dict else value
-    is_too_large = sum(math.prod(array.shape) for array in arrays) > _MOST_NUMBERS
-    return [] if is_too_large else [*arrays, np.array(scalars)], texts
+    if sum([x.numel() if type(x) is Tensor else x.size for x in arrays]) > _MOST_NUMBERS:
+        return [], texts
+    return [*arrays, np.array(scalars)], texts
 
 
-def _has_real_numbers(value: Any) -> bool:
-    if type(value) is not Tensor:
-        return type(value) is np.ndarray and value.dtype.kind in "biuf"
-    is_odd = value.is_meta or value.is_nested or value.is_quantized or value.is_complex()
-    return value.layout == torch.strided and not is_odd
+def _flat(array: Any) -> np.ndarray[Any, Any]:
+    """Its real numbers. An array that NumPy cannot read, such as a sparse tensor, gives none."""
+    try:
+        if type(array) is Tensor:
+            array = (array.float() if array.dtype is torch.bfloat16 else array).numpy(force=True)
+    except (TypeError, RuntimeError):
+        return np.zeros(0)
+    return array.ravel() if array.dtype.kind in "biuf" else np.zeros(0)
 
 
 def _blocks(arrays: list[Any]) -> Iterator[np.ndarray[Any, Any]]:
     """Their numbers in float64, a few at a time. Those that are not finite become 0."""
     pieces, count = [], 0
-    for array in arrays:
-        flat = array.reshape(-1)
+    for flat in map(_flat, arrays):
         for start in range(0, len(flat), _NUMBERS_AT_ONCE):
-            piece = flat[start : start + _NUMBERS_AT_ONCE]
-            pieces.append(piece.detach().cpu().double().numpy() if type(piece) is Tensor else piece)
+            pieces.append(piece := flat[start : start + _NUMBERS_AT_ONCE])
             if (count := count + len(piece)) >= _NUMBERS_AT_ONCE:
                 yield _joined(pieces)
                 pieces, count = [], 0
