@@ -191,10 +191,10 @@ class Store:
         if failure is not None:
             raise failure
 
-    def close_writer(self) -> None:
+    def close_writer(self, for_upload: bool = True) -> None:
         """Let it end. If it has failed, its checkpoint is simply not there."""
         with contextlib.suppress(TreadleError):
-            self.wait_alone()
+            self.wait_alone(for_upload)
 
     def close(self, for_upload: bool) -> bool:
         """No rank is waited for, and nothing is raised. Returns whether all was uploaded."""

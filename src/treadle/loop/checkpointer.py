@@ -1,6 +1,5 @@
 """A run's folder: continuing from it, and saving to it when that is due."""
 
-import contextlib
 import functools
 import logging
 import shutil
@@ -18,7 +17,7 @@ from treadle.config import Interval
 from treadle.distributed import slurm
 from treadle.distributed.watchdog import waits_are_for
 from treadle.distributed.world import World
-from treadle.errors import CheckpointError, ConfigError, TreadleError, annotate
+from treadle.errors import CheckpointError, ConfigError, annotate
 from treadle.loop.best import ScoredState
 from treadle.loop.changes import Rewind
 from treadle.loop.contents import Contents
@@ -182,15 +181,29 @@ class Checkpointer:
             return
         if self._keep_own_folder(self._world) and not self._start.mirror:
             self.ledger.forget(lambda name: name != self.ledger.name(step))
-        rows = self._run.metrics.rows
-        write_history = self.contents.history.file.take(rows) if self._world.is_main else None
+        self._write(self.ledger.name(step))
 
-        def before_writing(checkpoint: dict[str, Any]) -> None:
-            assert write_history is not None
-            write_history(self._local)
-            self._finite.check(checkpoint)
+    def _write(self, name: str, alone: bool = False, store: Store | None = None) -> None:
+        """Every checkpoint is written here. With `alone`, no other rank takes part.
 
-        self.store.save(self.ledger.name(step), self._collect(), before_writing)
+        A resume takes one under a step's name unasked, so that one is checked and gets the history.
+        """
+        run, is_ordinary = self._run, files.step_of(name) is not None
+        has_history = is_ordinary and self._world.is_main
+        write_history = self.contents.history.file.take(run.metrics.rows) if has_history else None
+        if is_ordinary and not alone:
+            run.strategy.modules.check_replicas(self._world)
+        state = self.contents.collect(alone)
+        if is_ordinary and run.strategy.sharded:
+            self._finite.check_shards(state["model"], self._state.step)
+
+        def in_background(checkpoint: dict[str, Any]) -> None:
+            if write_history:
+                write_history(self._local)
+            if is_ordinary:
+                self._finite.check(checkpoint)
+
+        (store or self.store).save(name, state, in_background, alone)
 
     def _health(self) -> Health:
         guards = [phase.context.guard for phase in self._run.phases]
@@ -210,11 +223,9 @@ class Checkpointer:
         folder = world.on_main(
             lambda: Path(tempfile.mkdtemp("", f"{run_dir.name}-", run_dir.parent))
         )
-        store, name = (
-            Store(folder, None, 0, self.ledger, world, lambda: None),
-            files.rescue_name(self._state.step),
-        )
-        store.save(name, self.contents.collect(alone=world is not self._world), lambda _: None)
+        store = Store(folder, None, 0, self.ledger, world, lambda: None)
+        name = files.rescue_name(self._state.step)
+        self._write(name, world is not self._world, store)
         store.wait()
         return (
             f"{run_dir} was moved during the run, and another job has taken its name. To go on, "
@@ -231,21 +242,12 @@ class Checkpointer:
         self._describe()
         return True
 
-    def _collect(self) -> dict[str, Any]:
-        strategy = self._run.strategy
-        strategy.modules.check_replicas(self._world)
-        checkpoint = self.contents.collect()
-        if strategy.sharded:
-            self._finite.check_shards(checkpoint["model"], self._state.step)
-        return checkpoint
-
     def rescue(self, alone: bool, hurried: bool) -> Location:
         """Save a state that may be half changed, under a name that is never picked by itself."""
         name = files.rescue_name(self._state.step)
-        with contextlib.suppress(TreadleError):
-            self.store.wait_alone(for_upload=not hurried)
+        self.store.close_writer(for_upload=not hurried)
         self._keep_own_folder(World() if alone else self._world)
-        self.store.save(name, self.contents.collect(alone), lambda _: None, alone)
+        self._write(name, alone)
         if hurried:  # The next start sends it to the store.
             self.store.wait_alone(for_upload=False)
             return self._start.home / files.CHECKPOINTS / name
@@ -262,8 +264,7 @@ class Checkpointer:
             self.ledger.keep_for_good(self.ledger.newest[0])
         elif self._config.keep_last:
             self.store.wait(for_upload=False)
-            name = f"before-skip-{self._state.step:08d}.pt"
-            self.store.save(name, self.contents.collect(), lambda _: None)
+            self._write(f"before-skip-{self._state.step:08d}.pt")
 
     def save_alone(self) -> None:
         """An ordinary checkpoint, by a rank that has lost the others."""
@@ -272,11 +273,9 @@ class Checkpointer:
         self.ledger.claim(files.name_for(step - 1))  # Another survivor may be a step behind.
         self.ledger.enter(step, self._health(), False, False)
         self._local.mkdir(parents=True, exist_ok=True)
-        if self._world.is_main:
-            self.contents.history.file.take(self._run.metrics.rows)(self._local)
         if not self._start.mirror:
             (self._local / f".{name}{files.SURVIVOR_SUFFIX}").touch()
-        self.store.save(name, self.contents.collect(alone=True), self._finite.check, alone=True)
+        self._write(name, alone=True)
         self.store.wait_alone()
 
     def call_hooks(self) -> None:
