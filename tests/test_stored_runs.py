@@ -1,6 +1,7 @@
 """Stored runs keep opening. No fixture is ever made again.
 
 `SETS` come from tests/stored.py. Each other fixture was made by its builder here, with 7 steps.
+The run `ema` of release 0.3.0 is that of release 0.2.0, taken on to step 8.
 """
 
 import copy
@@ -18,11 +19,11 @@ import treadle
 from tests import stored
 from tests.distributed.ranks import needs_fsdp, run_cases, strategy_options
 from tests.stored import X, Y, filled
-from tests.support import QUIET, assert_identical, distance, hook, make, newest, rows
+from tests.support import QUIET, assert_identical, distance, hook, make, newest, rows, signal_at
 from treadle.cli import main
 
 FIXTURES = Path(__file__).parent / "fixtures"
-SETS = ["release-0.2.0", "format-3", "release-0.3.0"]
+SETS = ["release-0.2.0", "format-3", "format-4", "release-0.3.0"]
 
 
 def plain(**config):
@@ -105,7 +106,7 @@ def test_stored_history_stays_whole_without_the_log(fixture):
     shutil.copytree(FIXTURES / fixture, "old", ignore=shutil.ignore_patterns("metrics.jsonl"))
     for steps in (10, 12):
         history = plain(run_dir="old", max_steps=steps, seed=0).fit().history
-    assert [row["step"] for row in history] == [4, 5, 7, 8, 10, 12] and newest("old")["format"] == 3
+    assert [row["step"] for row in history] == [4, 5, 7, 8, 10, 12] and newest("old")["format"] == 4
 
 
 @pytest.mark.parametrize("fixture", ["format-1", "format-2"])
@@ -160,13 +161,33 @@ def test_interrupted_run_continues_as_it_did_in_its_own_version(made_by, name, c
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 
-@pytest.mark.parametrize("made_by", SETS[:2])
+@pytest.mark.parametrize("made_by", SETS[:3])
 @pytest.mark.slow
 def test_interrupted_runs_of_two_ranks_continue_as_they_did(made_by, tmp_path):
     shutil.copytree(FIXTURES / made_by, tmp_path, dirs_exist_ok=True)
     cases = {name: (stored.ending, name) for name in stored.ON_RANKS}
     for name, (first, _) in run_cases(2, cases, tmp_path).items():
         assert_ends_as_it_did(made_by, name, first)
+
+
+@pytest.mark.parametrize("made_by", ["release-0.2.0", "release-0.3.0"])
+def test_run_keeps_its_early_defaults_through_later_jobs(made_by):
+    shutil.copytree(FIXTURES / made_by / "ema", "ema")
+    with pytest.raises(SystemExit):
+        trainer = stored.build("ema")
+        trainer.callbacks.append(signal_at(11))
+        trainer.fit()
+    assert newest("ema")["format"] == 4
+    assert trainer.config.ema.warmup is False and trainer.config.read_ahead is True
+    assert_ends_as_it_did(made_by, "ema", stored.ending("ema"))
+
+
+def test_option_that_is_set_overrules_an_early_default():
+    shutil.copytree(FIXTURES / "release-0.2.0" / "ema", "ema")
+    trainer = stored.build("ema", read_ahead=False)
+    trainer.config.ema.warmup = True
+    trainer.fit()
+    assert trainer.config.ema.warmup is True and trainer.config.read_ahead is False
 
 
 def test_stored_run_that_goes_on_with_another_setting_ends_otherwise():

@@ -43,9 +43,6 @@ class Link:
     length: RunLength | None = None
     optimizers: Sequence[OptimizerAdapter] = ()
     monitored: Monitored | None = None
-    #: Whether the run was begun by 0.2.0 or earlier. It goes on as it began, whatever has since
-    #: become the default or is now refused.
-    has_old_defaults: bool = False
     earlier: EarlierJobs = field(default_factory=EarlierJobs)
     #: Whether `check_trainer` has replaced the run's limits, so that no length can match them.
     is_shortened: bool = False

@@ -13,7 +13,7 @@ from treadle.errors import CheckpointError
 from treadle.system.retrying import retry
 
 T = TypeVar("T")
-FORMAT = 3
+FORMAT = 4
 CHECKPOINTS = "checkpoints"
 INDEX = "index.json"
 RESCUES = f"rescue-{'[0-9]' * 8}.pt"

@@ -12,6 +12,8 @@ from treadle.errors import ConfigError
 from treadle.secrets import masked
 
 Checkpoint = dict[str, Any]
+#: The entry of format 3's identity that marks a run which 0.2.0 or 0.1.0 began.
+_BEGUN_BEFORE_FORMAT_3 = "has_old_defaults"
 
 
 def migrate(checkpoint: Checkpoint) -> Checkpoint:
@@ -138,7 +140,7 @@ def _describe_run(old: Checkpoint) -> None:
     """Its digests of the data are of another kind, so the first job to continue it is believed."""
     config = old.get("config", {})
     source = {"source": config["init_from"], "digest": None} if config.get("init_from") else None
-    old["identity"] = {"stages": [], "init_from": source, "has_old_defaults": True}
+    old["identity"] = {"stages": [], "init_from": source, _BEGUN_BEFORE_FORMAT_3: True}
     params = [
         n for one in old.get("optimizers", {}).values() for names in one["names"] for n in names
     ]
@@ -170,4 +172,36 @@ def _curves(old: Checkpoint) -> dict[str, list[Any]]:
     return found
 
 
-_STEPS = {1: _from_format_1, 2: _from_format_2}
+# Format 3 to 4
+
+
+def _from_format_3(old: Checkpoint) -> Checkpoint:
+    for optimizer in old.get("optimizers", {}).values():
+        optimizer["is_edited"] = False
+    for guard in old.get("guards", {}).values():
+        guard.setdefault("bad", (0, 0.0))
+    for entries in (old, *old.get("ranks", ())):
+        entries.get("loop", {}).get("variables", {})["in_place"] = []
+    if "identity" in old:  # More spellings count as secrets now.
+        identity = old["identity"] = masked(old["identity"]) | {"has_edits": False, "losses": {}}
+        if identity.pop(_BEGUN_BEFORE_FORMAT_3, False) and "config" in old:
+            _keep_early_defaults(old)
+    return old
+
+
+def _keep_early_defaults(old: Checkpoint) -> None:
+    """Write them as a hook's edits, which hold until the user sets that option."""
+    config = old["config"]
+    if source := old["identity"]["init_from"]:
+        source["ema"] = False
+    old.setdefault("config_edits", {})
+    for edits in [x["config_edits"] for x in (old, *old.get("ranks", ())) if "config_edits" in x]:
+        ema = edits.get("ema", config["ema"])
+        if ema and ema.get("warmup") is None and not ema.get("start"):
+            edits["ema"] = ema | {"warmup": False}
+        if config["read_ahead"] is not False:
+            edits["read_ahead"] = True
+    config["read_ahead"] = config["read_ahead"] and None  # True was the default, and not a choice.
+
+
+_STEPS = {1: _from_format_1, 2: _from_format_2, 3: _from_format_3}

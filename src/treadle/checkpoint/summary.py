@@ -34,6 +34,9 @@ def read(path: Location) -> dict[str, Any] | None:
                 content = _Reader(archive.open(name)).load()
         except Exception:
             return None
-    if files.is_checkpoint(content) and content["format"] != files.FORMAT:
-        return files.read_checkpoint(path)
-    return content if files.is_checkpoint(content) else None
+    if not files.is_checkpoint(content):
+        return None
+    # The migration from the first two formats computes with tensors.
+    return (
+        files.read_checkpoint(path) if content["format"] < 3 else files.check_format(content, path)
+    )

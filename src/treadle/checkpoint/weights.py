@@ -5,7 +5,7 @@ import logging
 import re
 import weakref
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -19,11 +19,18 @@ from treadle.system import devices
 log = logging.getLogger(__name__)
 #: Gives a later number at each call.
 moment = itertools.count().__next__
-# When `load_weights` was last called on a module.
-_loaded: "weakref.WeakKeyDictionary[nn.Module, int]" = weakref.WeakKeyDictionary()
-_companions: "weakref.WeakKeyDictionary[nn.Module, dict[str, Any]]" = weakref.WeakKeyDictionary()
-_sources: "weakref.WeakKeyDictionary[nn.Module, int]" = weakref.WeakKeyDictionary()
 _TRAINED = "_treadle_trained"
+
+
+class Load(NamedTuple):
+    """A call of `load_weights`."""
+
+    moment: int = -1
+    #: The rest of the checkpoint that it read, until the model's trainer has taken that.
+    companions: dict[str, Any] | None = None
+
+
+_latest: "weakref.WeakKeyDictionary[nn.Module, Load]" = weakref.WeakKeyDictionary()
 
 
 def load_weights(
@@ -51,25 +58,39 @@ def load_weights(
             "in init_from instead, and the trainer fills the model."
         )
     content = read_source(source, which)
-    _check_adapter(content, model, source)
-    weights = select_weights(content, str(source), ema, part)
-    report = load_into(model, matching_part(weights, model), str(source), strict)
-    _loaded[model] = moment()
+    report = load_into(model, resolve(content, model, source, ema, part), str(source), strict)
     mark_as_trained(model)
-    _companions.pop(model, None)
-    if part is None and "config" in content:
-        rest = {key: x for key, x in content.items() if key.startswith(files.ATTRIBUTE)}
-        if any(map(keys.holds_tensors, rest.values())):
-            rest |= {key: content[key] for key in ("config", "trained") if key in content}
-            _companions[model] = rest | {"loaded_at": _loaded[model]}
+    rest = {key: x for key, x in content.items() if key.startswith(files.ATTRIBUTE)}
+    has_more = part is None and "config" in content and any(map(keys.holds_tensors, rest.values()))
+    rest |= {key: content[key] for key in ("config", "trained") if key in content}
+    _latest[model] = Load(moment(), rest if has_more else None)
     return report
 
 
-def _check_adapter(content: Mapping[str, Any], model: nn.Module, source: WeightsPath) -> None:
+def resolve(
+    content: Mapping[str, Any],
+    model: nn.Module,
+    source: WeightsPath,
+    ema: bool | None = None,
+    part: str | None = None,
+) -> dict[str, Any]:
+    """The weights that `content` has for `model`, under its own keys. Every load goes by it."""
+    weights = select_weights(content, str(source), ema, part)
+    own = {k: None if nn.parameter.is_lazy(v) else v for k, v in module_state(model).items()}
     if "adapter" in content:
         from treadle.checkpoint import hugging_face
 
         hugging_face.check_adapter(content["adapter"], model, str(source))
+    if own.keys() - weights.keys() and hasattr(model, "save_pretrained"):
+        from treadle.checkpoint import hugging_face
+
+        weights = hugging_face.converted(keys.moved(weights, lambda head: head), model)
+    matching = keys.matching_part(weights, own, getattr(model, "base_model_prefix", ""))
+    found = keys.wrapped_like(matching, own, dict(model.named_modules()))
+    for pattern in getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ():
+        for key in [key for key in found if key not in own and re.search(pattern, key)]:
+            del found[key]
+    return found
 
 
 def mark_as_trained(model: nn.Module) -> None:
@@ -85,24 +106,18 @@ def is_trained(model: nn.Module) -> bool:
     return any(_TRAINED in vars(network) for network in networks)
 
 
-def has_companions(model: nn.Module) -> bool:
-    return model in _companions
+def latest_load(module: nn.Module) -> Load:
+    return _latest.get(module, Load())
 
 
-def take_companions(model: nn.Module) -> dict[str, Any] | None:
-    """The rest of the checkpoint that `load_weights` read, for the model's trainer."""
-    return _companions.pop(model, None)
+def drop_companions(model: nn.Module) -> None:
+    _latest[model] = Load(_latest[model].moment)
 
 
 def digest_of(content: Mapping[str, Any]) -> int:
     """Tells one source of weights from another, by a little of it."""
     tensors = [value for value in content["model"].values() if isinstance(value, Tensor)]
     return digest([content.get("step"), *tensors[:: 1 + len(tensors) // 8]])
-
-
-def source_digest(model: nn.Module) -> int | None:
-    """Of the `init_from` that it was given."""
-    return _sources.get(model)
 
 
 def initialize(
@@ -115,15 +130,13 @@ def initialize(
 ) -> None:
     """Load `init_from`'s `content`. What `load_weights` has loaded `since` that moment stays."""
     model = roots["model"]
-    _check_adapter(content, model, source)
-    weights = matching_part(select_weights(content, str(source), ema, None), model)
+    weights = resolve(content, model, source, ema)
     for path, module in model.named_modules():
-        if _loaded.get(module, -1) > since:
+        if latest_load(module).moment > since:
             head = f"{path}." if path else ""
             weights.update({head + key: value for key, value in module_state(module).items()})
     load_into(model, weights, str(source), strict)
     load_trained_modules(roots, content, since)
-    _sources[model] = digest_of(content)
 
 
 def load_trained_modules(
@@ -136,22 +149,7 @@ def load_trained_modules(
         fits = saved.keys() == own.keys() and all(
             shape in (None, getattr(own[key], "shape", None)) for key, shape in shapes.items()
         )
-        if fits and not any(_loaded.get(one, -1) > since for one in roots[name].modules()):
+        if fits and not any(latest_load(one).moment > since for one in roots[name].modules()):
             load_into(roots[name], saved, f"'{name}'")
         elif not fits:
             log.info("self.%s is not like the one that was trained, and stays as it is.", name)
-
-
-def matching_part(weights: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
-    """Under the model's own keys, and without those that a Hugging Face model says to ignore."""
-    own = {k: None if nn.parameter.is_lazy(v) else v for k, v in module_state(model).items()}
-    if own.keys() - weights.keys() and hasattr(model, "save_pretrained"):
-        from treadle.checkpoint import hugging_face
-
-        weights = hugging_face.converted(keys.moved(weights, lambda head: head), model)
-    part = keys.matching_part(weights, own, getattr(model, "base_model_prefix", ""))
-    found = keys.wrapped_like(part, own, dict(model.named_modules()))
-    for pattern in getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ():
-        for key in [key for key in found if key not in own and re.search(pattern, key)]:
-            del found[key]
-    return found

@@ -15,6 +15,8 @@ class EarlierJobs(NamedTuple):
     pass_steps: int | None = None
     #: Whether the last job was set to split its steps.
     has_split: bool = False
+    #: False if the run took the live weights of `init_from`, and not the averaged ones.
+    init_from_ema: bool | None = None
 
     @staticmethod
     def of(checkpoint: Mapping[str, Any]) -> "EarlierJobs":
@@ -35,4 +37,5 @@ class EarlierJobs(NamedTuple):
             or config.get("global_batch")
             or config.get("accumulate", 1) * ranks > 1
         )
-        return EarlierJobs(schedulers, modes, pass_steps, bool(has_split))
+        source = checkpoint.get("identity", {}).get("init_from") or {}
+        return EarlierJobs(schedulers, modes, pass_steps, bool(has_split), source.get("ema"))

@@ -40,8 +40,6 @@ class DataStream:
         self.reader = reader
         self._config, self._state, self._world = config, state, world
         self._batch_weight, self._overlaps = batch_weight, overlaps
-        #: A run that 0.2.0 began reads every kind of loader ahead.
-        self.has_old_defaults = False
         self._drops_last = config.drop_last_step
         self._own_share = deal(config, reader, world)
         self._is_counted = is_counted(world)
@@ -152,7 +150,7 @@ class DataStream:
     @property
     def _may_read_ahead(self) -> bool:
         chosen = self._config.read_ahead
-        return self.has_old_defaults or self.reader.may_read_ahead if chosen is None else chosen
+        return self.reader.may_read_ahead if chosen is None else chosen
 
     def _reads_ahead(self) -> bool:
         """Never into the next epoch, since `on_epoch_start` may change the data."""

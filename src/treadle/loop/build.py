@@ -68,7 +68,9 @@ def open_loop(session: Session, rewind: Rewind | None) -> Iterator[Loop]:
 
         stack.push(functools.partial(_leave_if_signalled, run))
         stack.enter_context(run.control.signals.watching())
-        identity = Identity(run, start, session.torch_seed, session.prepare_plugins)
+        identity = Identity(
+            run, start, session.torch_seed, session.weights.source_digest, session.prepare_plugins
+        )
         checkpointer = Checkpointer(run, start, identity, rewind)
         stack.callback(identity.note_ending)
         session.weights.were_overtaken = identity.is_overtaken
@@ -117,7 +119,6 @@ def _place_for_fit(session: Session, start: Start, rewinds: bool, stack: ExitSta
         )
     # What a checkpoint has left out may have come from `init_from`.
     own.loaded |= path is not None and not start.saved.get("frozen")
-    task._treadle.has_old_defaults = start.saved.get("identity", {}).get("has_old_defaults", False)
     task._treadle.earlier = EarlierJobs.of(start.saved)
     session.set_dtypes()
     strategy = session.place_modules(
@@ -156,11 +157,8 @@ def build_run(
         task.model.train()
 
     reader = session.open_train_reader()
-    if link.has_old_defaults and not reader.shared:
-        reader.is_dealt = False
     slicer = slicer_of(task)
     data = DataStream(reader, config, state, world.data, slicer.batch_weight, strategy.queues)
-    data.has_old_defaults = link.has_old_defaults
     stack.callback(data.close)
     opening.check_not_empty(reader, world.data)
     source = task.build_source(data, strategy, session.seed)
@@ -171,9 +169,7 @@ def build_run(
     monitored = link.monitored = Monitored(config, sets, _known_modes(task), earlier.modes)
     phases = _build_phases(task, strategy)
     own_step = task.step_scheduler if overrides(task, "step_scheduler") else None
-    rules = SchedulerRules(
-        own_step, length, monitored, earlier, link.is_shortened, link.has_old_defaults
-    )
+    rules = SchedulerRules(own_step, length, monitored, earlier, link.is_shortened)
     adapters = _adapt_optimizers(phases, rules, strategy, stack)
     optimizers = link.optimizers = list(dict.fromkeys(adapters))
     schedules = Schedules(config.schedules, length, optimizers, task.scheduled)
@@ -184,7 +180,7 @@ def build_run(
 
     for_plateaus = [s.metric for one in optimizers for s in one.schedulers if s.on_plateau]
     if valid_sets or task.valid_loader is None:  # A trial does without the sets.
-        checks.check_validation(config, length, monitored, for_plateaus, link.has_old_defaults)
+        checks.check_validation(config, length, monitored, for_plateaus)
     control = Control(config, state, world, Monitor(config, monitored, for_plateaus))
     link.requests = control.requests
     link.metrics.watch(control.monitor.training_values)
@@ -224,10 +220,8 @@ def build_run(
             seeds=PhaseSeeds(session.seed, state, (index, len(phases)), task.device),
             metrics=link.metrics,
             flags=control.flags,
-            has_old_defaults=link.has_old_defaults,
             may_log=functools.partial(control.may_log, length),
         )
-        context.guard.minds_share = not link.has_old_defaults
         runners.append(PhaseRunner(context, *compose(context, job, hook), state))
 
     upkeep = Upkeep(task, strategy, hooks, runners, schedules, length, ema)
@@ -279,22 +273,17 @@ def _known_modes(task: Task) -> dict[str, str]:
 
 
 def _build_phases(task: Task, strategy: Strategy) -> list[Phase]:
-    passed, is_strict, phases = (
-        task._treadle.passed,
-        not task._treadle.has_old_defaults,
-        list[Phase](),
-    )
+    passed, phases = task._treadle.passed, list[Phase]()
     passed.reset_attributes()
     sections = factory.with_frequencies(task.config.scheduler)
-    with idle.checking_options(task, phases) if is_strict else contextlib.nullcontext():
+    with idle.checking_options(task, phases):
         phases += checks.check_phases(task.phases(), task.config, task.world)
         if len(phases) == 1:
             passed.keep_edits(phases[0].optimizer)
         attach_schedulers(phases, task.build_scheduler, sections, task._treadle.earlier)
-    passed.check_used(phases, is_strict)
-    if is_strict:
-        idle.check_methods(task)
-        idle.check_attributes(task, phases)
+    passed.check_used(phases)
+    idle.check_methods(task)
+    idle.check_attributes(task, phases)
     if len(phases) == 1:
         own = [one.scheduler for one in phases[0].schedulers]
         task.optimizer, task.scheduler = (
@@ -340,4 +329,4 @@ def _build_ema(task: Task) -> Ema | None:
         return None
     chosen = [plugin.ema_module(task) for plugin in plugins_of(task)]
     part = next((module for module in chosen if module is not None), task.model)
-    return Ema(task.config.ema, task.model, part, not task._treadle.has_old_defaults)
+    return Ema(task.config.ema, task.model, part)

@@ -137,7 +137,6 @@ def check_validation(
     length: RunLength,
     monitored: Monitored,
     for_plateaus: Sequence[str | None],
-    has_old_defaults: bool,
 ) -> None:
     sets, plateau = monitored.sets, bool(for_plateaus)
     for name in config.validation:
@@ -156,7 +155,7 @@ def check_validation(
     own = config.validation.get(monitored.owner(monitored.main or "") or "", SetConfig())
     by_epochs = Interval.parse(own.every or config.validate_every).unit == "epochs" or not sets
     by_epochs |= any((metric or "").startswith("train/") for metric in for_plateaus)
-    may_be_endless = not (length.epoch_steps or config.max_epochs or has_old_defaults)
+    may_be_endless = not (length.epoch_steps or config.max_epochs)
     if (config.patience or plateau) and by_epochs and may_be_endless:
         raise ConfigError(
             "patience and plateau schedulers wait for an epoch's end, and train_loader may have "

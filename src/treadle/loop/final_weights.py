@@ -1,4 +1,4 @@
-"""The one resolver of which weights `validate`, `test`, `predict` and `eval_weights` use."""
+"""Which weights `validate`, `test`, `predict` and `eval_weights` use."""
 
 import contextlib
 import copy
@@ -91,7 +91,7 @@ def _load(session: Session, content: dict[str, Any], undo: Snapshot, lent: bool)
         undo.on_restore(parts.snapshot().restore)
     for plugin in plugins_of(task):
         plugin.on_init_from(task, dict(content))
-    model = weights.matching_part(finding.select_weights(content, origin, None, None), task.model)
+    model = weights.resolve(content, task.model, origin)
     saved = finding.rank_state(content, task.world.rank) | {"model": model}
     parts.load_state_dict(saved)
     user.lend_values(saved, undo)

@@ -52,6 +52,7 @@ class Identity:
         run: Run,
         start: Start,
         torch_seed: int | None,
+        source_digest: int | None = None,
         prepare: Callable[[], None] = lambda: None,
     ) -> None:
         self._run, self._start, self._config = run, start, run.task.config
@@ -63,10 +64,10 @@ class Identity:
         #: Whether a later fit of the same script has edited the weights, and taken the run on.
         self.is_overtaken = False
         self.state: dict[str, Any] = {"stages": [self._stage], "init_from": None}
-        self.state |= {"has_old_defaults": False, "losses": self.losses.state}
+        self.state |= {"has_edits": False, "losses": self.losses.state}
         if self._config.init_from:
-            digest = weights.source_digest(run.task.model)
-            self.state["init_from"] = {"source": masked(self._config.init_from), "digest": digest}
+            source = masked(self._config.init_from)
+            self.state["init_from"] = {"source": source, "digest": source_digest}
 
     # Describing
 
@@ -116,11 +117,9 @@ class Identity:
 
     def continue_from(self, saved: Mapping[str, Any], is_chosen: bool) -> list[str]:
         """Refuse another run's state, unless it `is_chosen`. Returns the loaders that differ."""
-        earlier = saved["identity"]
-        # An earlier release may have left a secret in them.
-        stages = [one | {"settings": masked(one["settings"])} for one in earlier["stages"]]
+        earlier, stages = saved["identity"], saved["identity"]["stages"]
         stage, self.is_finished = self._stage, self._is_finished(saved)
-        if earlier.get("has_edits") and self.is_finished:
+        if earlier["has_edits"] and self.is_finished:
             whole = [x for x in limits(self._config) if x[1] in ("steps", "epochs")]
             is_past = any(saved[COUNTER_OF_UNIT[unit]] > most for _, unit, most in whole)
             self.is_overtaken = is_past or (
@@ -131,8 +130,8 @@ class Identity:
         if not is_chosen and self.is_finished and stages:
             if all(found := [self._differences(one, saved) for one in stages]):
                 self.refuse(found[-1], would_extend=not _other_data(stages[-1], stage))
-            self.losses.state |= earlier.get("losses", {})
-            self.state = earlier | {"stages": stages, "losses": self.losses.state}
+            self.losses.state |= earlier["losses"]
+            self.state = earlier | {"losses": self.losses.state}
             data = [(stages[-1]["data"].get(name, {}), x) for name, x in stage["data"].items()]
             self._compares_losses = not (found[-1] or any(are_reordered(*pair) for pair in data))
             self._refuse_other_loss(self.losses.first_step_difference)
@@ -188,7 +187,7 @@ class Identity:
     def _check_source(self, earlier: Mapping[str, Any] | None) -> None:
         """The same weights may lie in another place, and the option may have been dropped."""
         source = self._config.init_from
-        if source is None or (earlier and masked(earlier["source"]) == masked(source)):
+        if source is None or (earlier and earlier["source"] == masked(source)):
             return
         with contextlib.suppress(TreadleError):
             if earlier and earlier["digest"] == weights.digest_of(read_source(source)):

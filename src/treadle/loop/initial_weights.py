@@ -37,6 +37,8 @@ class InitialWeights:
         self.loaded = False
         #: That option, once it has had its effect.
         self.loaded_with: dict[str, Any] = {}
+        #: Of the weights that it gave.
+        self.source_digest: int | None = None
         #: Of the parameters: as the trainer got them, and as its latest fit left them.
         self._as_built = self._checksums() if task.world.is_main else []
         self._as_left: list[float] | None = None
@@ -107,7 +109,7 @@ class InitialWeights:
 
     def are_settled(self) -> bool:
         """Whether the next call would load nothing."""
-        return self.loaded and not weights.has_companions(self._task.model)
+        return self.loaded and not weights.latest_load(self._task.model).companions
 
     @contextlib.contextmanager
     def loading(
@@ -140,14 +142,17 @@ class InitialWeights:
         if config.init_from and not self.loaded:
             content = read_source(config.init_from, world=task.world)
             self._tell_plugins(content)
-            ema = False if task._treadle.has_old_defaults else None
+            ema = task._treadle.earlier.init_from_ema
             weights.initialize(
                 roots, content, config.init_from, config.init_strict, ema, self._made_at
             )
+            self.source_digest = weights.digest_of(content)
         self.loaded, self.loaded_with = True, {"init_from": config.init_from}
-        if companions := weights.take_companions(task.model):
+        since, companions = weights.latest_load(task.model)
+        if companions:
+            weights.drop_companions(task.model)
             self._tell_plugins(companions)
-            weights.load_trained_modules(roots, companions, since=companions["loaded_at"])
+            weights.load_trained_modules(roots, companions, since)
         for copy in _copies(roots):
             copy.on_weights_loaded(begins_run=False)
 

@@ -90,7 +90,6 @@ def replay(session: Session, step: int, debug: bool) -> Replay:
         undo.attributes([(session, "seed")]).entries(vars(task._treadle))
         vars(config).update(changed)
         session.seed = saved["config"]["seed"]
-        task._treadle.has_old_defaults = saved["identity"].get("has_old_defaults", False)
         task._treadle.earlier = EarlierJobs.of(saved)
         run = stack.enter_context(trials.building(session, validates=True))
         if (before := saved["facts"]["global_batch"]) != run.length.step_samples:

@@ -144,7 +144,7 @@ class Session:
         task, roots = self.task, modules_of(self.task)
         if task.config.precision == "bf16-true":
             widening.make_bf16(task.model)
-        elif not task._treadle.has_old_defaults:
+        else:
             meant = [task.model, *(m for n, m in roots.items() if n[0] != "_" and is_training(m))]
             trainable = (p for root in meant for p in root.parameters() if p.requires_grad)
             widening.widen(Modules(roots).submodules.values(), trainable)
@@ -188,8 +188,8 @@ class Session:
         loader, reader = self.task.train_loader, self._train_reader
         if not (isinstance(loader, Iterator) and reader and reader.loader is loader):
             reader = opening.open_training(loader, self.task.world.data, self.seed)
-        config, is_new = self.task.config, not self.task._treadle.has_old_defaults
-        reader.deals_in_blocks = bool(config.deterministic and config.global_batch and is_new)
+        config = self.task.config
+        reader.deals_in_blocks = bool(config.deterministic and config.global_batch)
         self._train_reader = reader
         return reader
 

@@ -75,7 +75,7 @@ def _follow_length(run: Run) -> None:
     is_scheduled = task.config.schedules or any(
         s.spans_run for o in run.optimizers for s in o.schedulers
     )
-    if is_scheduled and run.upkeep.usual_steps and not task._treadle.has_old_defaults:
+    if is_scheduled and run.upkeep.usual_steps:
         length = opening.measure_run(task.config, run.data.reader, task.world.data)
         now = run.source.measure(length).epoch_steps
         run.schedules.pace = run.upkeep.usual_steps / (now or run.upkeep.usual_steps)

@@ -46,13 +46,11 @@ class Upkeep:
         self.usual_steps = length.epoch_steps if length.ends_with_epochs() else None
         #: The rates to go back to after this step, if a hook within it has edited them.
         self.edited_for_step: dict[OptimizerAdapter, list[Any]] = {}
-        self._is_on = not task._treadle.has_old_defaults
         self._idle = idle.IdleParameters(task, strategy.modules, self._optimizers)
-        if self._is_on:
-            self._modes = Modes(strategy.modules, self._networks(), self._optimised)
-            has_schedule = "lr" in map(str.lower, task.config.schedules)
-            self._scheduled = [o for o in self._optimizers if has_schedule or o.schedulers[0].raw]
-            hooks.before_each = self._before_hook
+        self._modes = Modes(strategy.modules, self._networks(), self._optimised)
+        has_schedule = "lr" in map(str.lower, task.config.schedules)
+        self._scheduled = [o for o in self._optimizers if has_schedule or o.schedulers[0].raw]
+        hooks.before_each = self._before_hook
         self.follow_parameters()
         for phase in phases:
             phase.on_start.append(self.follow_groups)
@@ -130,7 +128,7 @@ class Upkeep:
         """Some may have been thawed, replaced, or given to an optimiser."""
         config, modules = self._task.config, self._strategy.modules
         thawed = [p for p in self._optimised() if p.requires_grad and widening.is_narrow(p)]
-        if thawed and self._is_on and config.precision != "bf16-true":
+        if thawed and config.precision != "bf16-true":
             if config.precision == "fp32":
                 raise ConfigError(
                     "16-bit parameters were thawed, and their updates would round to nothing. Set "
@@ -140,7 +138,7 @@ class Upkeep:
         self.copies = copies.among(modules.submodules.values())
         for copy in self.copies:
             copy.stop_sharing()
-        unclaimed = self._idle.suspects() if self._is_on else {}
+        unclaimed = self._idle.suspects()
         for phase in self._phases:
             phase.refresh(unclaimed)
 

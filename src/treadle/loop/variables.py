@@ -248,7 +248,7 @@ class Variables:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._changed, self.by_steps = set(state["values"]), set(state["by_steps"])
-        in_place = set(state.get("in_place", ()))
+        in_place = set(state["in_place"])
         self._without_owner = self._assign(state["values"], in_place)
         self.forget_changes()
         self._rebound = self._changed - in_place

@@ -47,8 +47,7 @@ class OptimizerAdapter:
         given = phase.schedulers or [Stepped(None)]
         self.schedulers = [SchedulerAdapter(one, self.raw, rules) for one in given]
         self.rates = Rates(self.raw, self.schedulers)
-        if not rules.has_old_defaults:
-            self.rates.apply_scales()
+        self.rates.apply_scales()
         self.rates.join_courses()
         #: Those with a `zero_grad` of their own, which may clear more than the gradients.
         self.own_zero_grad = [
@@ -132,8 +131,8 @@ class OptimizerAdapter:
 
     def regroup(self, saved: Mapping[str, Any]) -> None:
         """Have just those added groups that a saved state has."""
-        was_edited = self._is_edited or saved.get("is_edited")
-        self._is_edited = saved.get("is_edited", False)
+        was_edited = self._is_edited or saved["is_edited"]
+        self._is_edited = saved["is_edited"]
         if self.has_changed():  # A repeated starting hook may have swapped a parameter again.
             self._find_names()
         if saved["names"] == self.names == _names(self.raw, self._known):
@@ -151,7 +150,7 @@ class OptimizerAdapter:
                 if was_edited and self._known.keys() >= set(names):
                     group["params"][:] = [self._known[name] for name in names]
             self.follow(BEFORE_EPOCHS)
-        self.added, self._is_edited = list(saved["added"]), saved.get("is_edited", False)
+        self.added, self._is_edited = list(saved["added"]), saved["is_edited"]
 
     def drop_added_groups(self) -> None:
         built = len(self.initial) - len(self.added)

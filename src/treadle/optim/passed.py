@@ -76,7 +76,7 @@ class Passed:
                 assign(group, "lr", edits[index][1])
                 self._edits[index] = edits[index]
 
-    def check_used(self, phases: Sequence[Phase], is_strict: bool) -> None:
+    def check_used(self, phases: Sequence[Phase]) -> None:
         if self.scheduler is not None and all(phase.scheduler is None for phase in phases):
             raise ConfigError(
                 "the scheduler belongs to an optimiser that the run does not use. Give the two "
@@ -85,7 +85,7 @@ class Passed:
         # By its groups, which a wrapper such as Lookahead shares.
         used = [one.param_groups for phase in phases for one in members_of(phase.optimizer)]
         own = getattr(members_of(self.optimizer)[0], "param_groups", None)
-        if is_strict and own is not None and not any(own is groups for groups in used):
+        if own is not None and not any(own is groups for groups in used):
             raise ConfigError(
                 "an optimiser was passed, but build_optimizer or phases makes another. Keep one."
             )

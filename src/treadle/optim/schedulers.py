@@ -31,7 +31,6 @@ class SchedulerRules(NamedTuple):
     earlier: EarlierJobs
     #: Whether `check_trainer` has replaced the run's limits.
     is_shortened: bool
-    has_old_defaults: bool
 
 
 def is_timms(scheduler: Any) -> bool:
@@ -93,9 +92,8 @@ class SchedulerAdapter:
         if monitor and not self.on_plateau:
             raise ConfigError(f"{self} takes no metric, so it has no use for a monitor.")
         #: Whether its length is the run's, which it then follows if epochs change their length.
-        self.spans_run = False
-        if scheduler is not None and not rules.has_old_defaults:
-            self.spans_run = self.frequency == "step" and _spans(scheduler, rules.length)
+        self.spans_run = self.frequency == "step" and _spans(scheduler, rules.length)
+        if scheduler is not None:
             self._check(frequency)
         self.initial, self.steps = self.state(), passed.steps_taken(scheduler)
         #: What a plateau scheduler has done to each group's rate, as a factor.

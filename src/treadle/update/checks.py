@@ -52,7 +52,7 @@ class Checks:
         has_own = strategy.sharded or strategy.modules.synced_norms
         # A compiled run takes only its very first step eagerly, or a resume would differ.
         is_compiled = context.config.compile == "step" and owner.state.step
-        if self._world.size == 1 or has_own or is_compiled or context.has_old_defaults:
+        if self._world.size == 1 or has_own or is_compiled:
             return False
         return len({*self._world.gather(context.feeder.count_passes(window))}) > 1 or (
             data.may_be_uneven(owner.total_steps) if data else not context.config.drop_last_step

@@ -92,8 +92,7 @@ class CacheEmbeddings:
                 f"but gave {batches.describe(output)}."
             )
         is_stacked = len(found) == 1 and micro_batch.samples not in (0, len(found[0]))
-        is_checked = micro_batch.is_guess and not self._context.has_old_defaults
-        if is_stacked and is_checked and not self._is_whole:
+        if is_stacked and micro_batch.is_guess and not self._is_whole:
             raise ConfigError(
                 f"embed gave {len(found[0])} rows for {micro_batch.samples:.0f} samples, and the "
                 "step has several pieces, whose rows joint_loss would pair wrongly. Return a "

@@ -111,8 +111,8 @@ class Guard:
         self.scale = LossScale(config.grad_scaler) if config.precision == "fp16" else None
         self._norms: deque[float] = deque(maxlen=self._spikes.window if self._spikes else 0)
         self.bad_in_a_row = self.bad = 0
-        #: Among the latest updates. A run that 0.2.0 began does not mind it.
-        self._bad_share, self.minds_share = 0.0, True
+        #: Among the latest updates.
+        self._bad_share = 0.0
         self.level = LossLevel()
         self._or_buffers = ", or a buffer is not" if has_buffers else ""
 
@@ -170,7 +170,7 @@ class Guard:
             if self.bad_in_a_row >= self._config.max_bad_steps:
                 count = f"{self.bad_in_a_row} updates in a row were skipped (max_bad_steps)"
                 self._give_up(step, f"{count}, the last because {skip_reason}")
-            if self._bad_share > 0.5 and self.minds_share:
+            if self._bad_share > 0.5:
                 self._give_up(step, f"most updates are skipped, the last because {skip_reason}")
 
     @property
@@ -179,7 +179,7 @@ class Guard:
 
     def check_whole_run(self, step: int) -> None:
         """A run may end before the share of its latest updates shows."""
-        if self.minds_share and self.bad > max(self.level.updates, self._config.max_bad_steps // 4):
+        if self.bad > max(self.level.updates, self._config.max_bad_steps // 4):
             self._give_up(
                 step, f"{self.bad} of its {self.bad + self.level.updates} updates were skipped"
             )
@@ -205,6 +205,6 @@ class Guard:
         self._norms.clear()
         self._norms.extend(state["norms"])
         self.bad_in_a_row = state["bad_in_a_row"]
-        self.bad, self._bad_share = state.get("bad", (0, 0.0))
+        self.bad, self._bad_share = state["bad"]
         vars(self.level).update(state["loss_level"])
         self.level.recent = deque(self.level.recent, maxlen=_RECENT)

@@ -103,9 +103,6 @@ class PhaseContext:
     metrics: MetricLogger
     #: This rank's stops, signals and clock, which are summed along with the gradients.
     flags: Callable[[], Tally]
-
-    #: Whether the run was begun by 0.2.0 or earlier, and so goes on without later refusals.
-    has_old_defaults: bool
     #: Whether the step that is running may be followed by a row of the log; and what adds to that.
     may_log: Callable[[], bool]
     figures: list[Callable[[], dict[str, float]]] = field(default_factory=list)
