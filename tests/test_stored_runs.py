@@ -178,16 +178,50 @@ def test_run_keeps_its_early_defaults_through_later_jobs(made_by):
         trainer.callbacks.append(signal_at(11))
         trainer.fit()
     assert newest("ema")["format"] == 4
-    assert trainer.config.ema.warmup is False and trainer.config.read_ahead is True
     assert_ends_as_it_did(made_by, "ema", stored.ending("ema"))
 
 
-def test_option_that_is_set_overrules_an_early_default():
-    shutil.copytree(FIXTURES / "release-0.2.0" / "ema", "ema")
-    trainer = stored.build("ema", read_ahead=False)
-    trainer.config.ema.warmup = True
+def test_early_defaults_hold_for_a_second_fit_and_for_no_other_run():
+    def build(run_dir, **config):
+        trainer = stored.build("ema", run_dir=run_dir, **config)
+        # A warm-up shows under a high decay, and a schedule would follow the limit.
+        trainer.config.ema.decay, trainer.config.schedules = 0.99, {}
+        return trainer
+
+    def average(trainer):
+        return newest(trainer.fit().run_dir)["ema"]
+
+    for name in ("twice", "once", "warmed"):
+        shutil.copytree(FIXTURES / "release-0.2.0" / "ema", name)
+    (trainer := build("twice", max_steps=10)).fit()
+    trainer.config.max_steps = 11
     trainer.fit()
-    assert trainer.config.ema.warmup is True and trainer.config.read_ahead is False
+    (warming := build("warmed")).config.ema.warmup = True
+    twice, once, warmed = map(average, [build("twice"), build("once"), warming])
+    assert distance(twice, once) < 1e-9 < distance(once, warmed)
+
+    trainer.config.run_dir = "other"
+    trainer.fit()
+    assert trainer.config.ema.warmup is None and newest("other")["identity"]["defaults"] == {}
+
+
+def test_early_run_is_not_refused_for_what_was_idle_all_along():
+    def build(run_dir):
+        trainer = stored.build("plain", run_dir=run_dir)
+        trainer.__class__ = type("WithTestStep", (type(trainer),), {"test_step": lambda *_: None})
+        return trainer
+
+    shutil.copytree(FIXTURES / "release-0.2.0" / "plain", "old")
+    assert build("old").fit().steps == 14
+    with pytest.raises(treadle.ConfigError, match="test_step would never be called"):
+        build("new").fit()
+
+
+def test_checkpoint_whose_entries_were_set_to_none_gives_its_weights():
+    saved = newest(FIXTURES / "format-3" / "plain")
+    torch.save(saved | dict.fromkeys(["optimizers", "guards", "loop", "ranks"]), "slim.pt")
+    treadle.load_weights(model := stored.normed(), "slim.pt")
+    assert distance(model, saved["model"]) == 0
 
 
 def test_stored_run_that_goes_on_with_another_setting_ends_otherwise():

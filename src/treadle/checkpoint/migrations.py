@@ -174,34 +174,30 @@ def _curves(old: Checkpoint) -> dict[str, list[Any]]:
 
 # Format 3 to 4
 
+_EARLY_DEFAULTS = {
+    "ema_warms_up": False,
+    "init_from_ema": False,
+    "read_ahead": True,
+    "deals_batches": False,
+    "refuses_idle": False,
+}
+
 
 def _from_format_3(old: Checkpoint) -> Checkpoint:
+    for name in ("optimizers", "guards", "loop", "ranks", "identity"):
+        if old.get(name) is None:
+            old.pop(name, None)
     for optimizer in old.get("optimizers", {}).values():
         optimizer["is_edited"] = False
     for guard in old.get("guards", {}).values():
         guard.setdefault("bad", (0, 0.0))
     for entries in (old, *old.get("ranks", ())):
         entries.get("loop", {}).get("variables", {})["in_place"] = []
-    if "identity" in old:  # More spellings count as secrets now.
-        identity = old["identity"] = masked(old["identity"]) | {"has_edits": False, "losses": {}}
-        if identity.pop(_BEGUN_BEFORE_FORMAT_3, False) and "config" in old:
-            _keep_early_defaults(old)
+    if "identity" in old:
+        identity = masked(old["identity"])  # More spellings count as secrets now.
+        defaults = _EARLY_DEFAULTS.copy() if identity.pop(_BEGUN_BEFORE_FORMAT_3, False) else {}
+        old["identity"] = identity | {"has_edits": False, "losses": {}, "defaults": defaults}
     return old
-
-
-def _keep_early_defaults(old: Checkpoint) -> None:
-    """Write them as a hook's edits, which hold until the user sets that option."""
-    config = old["config"]
-    if source := old["identity"]["init_from"]:
-        source["ema"] = False
-    old.setdefault("config_edits", {})
-    for edits in [x["config_edits"] for x in (old, *old.get("ranks", ())) if "config_edits" in x]:
-        ema = edits.get("ema", config["ema"])
-        if ema and ema.get("warmup") is None and not ema.get("start"):
-            edits["ema"] = ema | {"warmup": False}
-        if config["read_ahead"] is not False:
-            edits["read_ahead"] = True
-    config["read_ahead"] = config["read_ahead"] and None  # True was the default, and not a choice.
 
 
 _STEPS = {1: _from_format_1, 2: _from_format_2, 3: _from_format_3}

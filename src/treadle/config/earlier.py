@@ -4,6 +4,24 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 
+class Defaults(NamedTuple):
+    """What a run does where its config is silent. It keeps those that held when it began."""
+
+    ema_warms_up: bool = True
+    #: False takes the live weights of `init_from`, and None takes the averaged ones if it has any.
+    init_from_ema: bool | None = None
+    #: None leaves it to the kind of loader.
+    read_ahead: bool | None = None
+    #: Whether a list or a stream that is the same on all ranks is dealt out among them.
+    deals_batches: bool = True
+    #: Whether an option, a method or a parameter that could have no effect is refused.
+    refuses_idle: bool = True
+
+    @staticmethod
+    def of(checkpoint: Mapping[str, Any]) -> "Defaults":
+        return Defaults(**checkpoint.get("identity", {}).get("defaults", {}))
+
+
 class EarlierJobs(NamedTuple):
     """A resumed run keeps these answers, so that a requeued job is asked nothing new."""
 
@@ -15,8 +33,7 @@ class EarlierJobs(NamedTuple):
     pass_steps: int | None = None
     #: Whether the last job was set to split its steps.
     has_split: bool = False
-    #: False if the run took the live weights of `init_from`, and not the averaged ones.
-    init_from_ema: bool | None = None
+    defaults: Defaults = Defaults()
 
     @staticmethod
     def of(checkpoint: Mapping[str, Any]) -> "EarlierJobs":
@@ -37,5 +54,4 @@ class EarlierJobs(NamedTuple):
             or config.get("global_batch")
             or config.get("accumulate", 1) * ranks > 1
         )
-        source = checkpoint.get("identity", {}).get("init_from") or {}
-        return EarlierJobs(schedulers, modes, pass_steps, bool(has_split), source.get("ema"))
+        return EarlierJobs(schedulers, modes, pass_steps, bool(has_split), Defaults.of(checkpoint))

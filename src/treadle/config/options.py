@@ -155,7 +155,7 @@ class TrainConfig:
     drop_last_step: bool = False
     micro_batch: Count | None = option(local=True)
     check_split: bool = True
-    read_ahead: bool | None = option(live=True, defines_run=False)
+    read_ahead: bool | None = option(defines_run=False)
     grad_clip: Positive | None = option(live=True)
     # These two may hold classes and functions, which cannot be sent to another rank.
     optimizer: OptimizerSection = option(DEFAULT_OPTIMIZER.copy, local=True)

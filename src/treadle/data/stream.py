@@ -24,7 +24,10 @@ log = logging.getLogger(__name__)
 
 
 class DataStream:
-    """The `Source` for a loader. `overlaps` says that it may load while the device computes."""
+    """The `Source` for a loader.
+
+    `overlaps` says that it may load while the device computes. `read_ahead` is the run's default.
+    """
 
     differs_by_rank = True
 
@@ -36,10 +39,12 @@ class DataStream:
         world: World,
         batch_weight: Callable[[Any], Any] | None,
         overlaps: bool,
+        read_ahead: bool | None = None,
     ) -> None:
         self.reader = reader
         self._config, self._state, self._world = config, state, world
         self._batch_weight, self._overlaps = batch_weight, overlaps
+        self._usually_reads_ahead = read_ahead
         self._drops_last = config.drop_last_step
         self._own_share = deal(config, reader, world)
         self._is_counted = is_counted(world)
@@ -150,7 +155,7 @@ class DataStream:
     @property
     def _may_read_ahead(self) -> bool:
         chosen = self._config.read_ahead
-        return self.reader.may_read_ahead if chosen is None else chosen
+        return self._usually_reads_ahead or self.reader.may_read_ahead if chosen is None else chosen
 
     def _reads_ahead(self) -> bool:
         """Never into the next epoch, since `on_epoch_start` may change the data."""

@@ -156,16 +156,26 @@ def build_run(
     if not task.model.training:  # Otherwise its submodules keep the modes they were given.
         task.model.train()
 
-    reader = session.open_train_reader()
+    reader, earlier = session.open_train_reader(), link.earlier
+    if not (earlier.defaults.deals_batches or reader.shared):
+        reader.is_dealt = False
     slicer = slicer_of(task)
-    data = DataStream(reader, config, state, world.data, slicer.batch_weight, strategy.queues)
+    data = DataStream(
+        reader,
+        config,
+        state,
+        world.data,
+        slicer.batch_weight,
+        strategy.queues,
+        earlier.defaults.read_ahead,
+    )
     stack.callback(data.close)
     opening.check_not_empty(reader, world.data)
     source = task.build_source(data, strategy, session.seed)
     length = link.length = source.measure(opening.measure_run(config, reader, world.data))
     task.total_steps = length.total("steps")
 
-    sets, earlier = list(valid_sets), link.earlier
+    sets = list(valid_sets)
     monitored = link.monitored = Monitored(config, sets, _known_modes(task), earlier.modes)
     phases = _build_phases(task, strategy)
     own_step = task.step_scheduler if overrides(task, "step_scheduler") else None
@@ -180,7 +190,9 @@ def build_run(
 
     for_plateaus = [s.metric for one in optimizers for s in one.schedulers if s.on_plateau]
     if valid_sets or task.valid_loader is None:  # A trial does without the sets.
-        checks.check_validation(config, length, monitored, for_plateaus)
+        checks.check_validation(
+            config, length, monitored, for_plateaus, earlier.defaults.refuses_idle
+        )
     control = Control(config, state, world, Monitor(config, monitored, for_plateaus))
     link.requests = control.requests
     link.metrics.watch(control.monitor.training_values)
@@ -276,14 +288,16 @@ def _build_phases(task: Task, strategy: Strategy) -> list[Phase]:
     passed, phases = task._treadle.passed, list[Phase]()
     passed.reset_attributes()
     sections = factory.with_frequencies(task.config.scheduler)
-    with idle.checking_options(task, phases):
+    refuses_idle = task._treadle.earlier.defaults.refuses_idle
+    with idle.checking_options(task, phases) if refuses_idle else contextlib.nullcontext():
         phases += checks.check_phases(task.phases(), task.config, task.world)
         if len(phases) == 1:
             passed.keep_edits(phases[0].optimizer)
         attach_schedulers(phases, task.build_scheduler, sections, task._treadle.earlier)
-    passed.check_used(phases)
-    idle.check_methods(task)
-    idle.check_attributes(task, phases)
+    if refuses_idle:
+        passed.check_used(phases)
+        idle.check_methods(task)
+        idle.check_attributes(task, phases)
     if len(phases) == 1:
         own = [one.scheduler for one in phases[0].schedulers]
         task.optimizer, task.scheduler = (
@@ -329,4 +343,4 @@ def _build_ema(task: Task) -> Ema | None:
         return None
     chosen = [plugin.ema_module(task) for plugin in plugins_of(task)]
     part = next((module for module in chosen if module is not None), task.model)
-    return Ema(task.config.ema, task.model, part)
+    return Ema(task.config.ema, task.model, part, task._treadle.earlier.defaults.ema_warms_up)

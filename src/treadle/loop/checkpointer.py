@@ -179,7 +179,7 @@ class Checkpointer:
         self._best_when_saved = self.ledger.index()["best"]
         if not self.ledger.enter(step, self._health(), for_good, bool(control.stop_reason())):
             return
-        if self._keep_own_folder(self._world) and not self._start.mirror:
+        if self._keep_own_folder() and not self._start.mirror:
             self.ledger.forget(lambda name: name != self.ledger.name(step))
         self._write(self.ledger.name(step))
 
@@ -210,14 +210,14 @@ class Checkpointer:
         healthy = not any(guard.bad_in_a_row or guard.level.has_jumped() for guard in guards)
         return Health(healthy, steady=not any(guard.level.has_risen() for guard in guards))
 
-    def _keep_own_folder(self, world: World) -> bool:
+    def _keep_own_folder(self, alone: bool = False) -> bool:
         """Returns whether it had been deleted. If it is another job's now, this one ends."""
-        held = self._start.lock
+        held, world = self._start.lock, World() if alone else self._world
         if world.on_main(lambda: held is not None and held.is_anothers()):
-            raise CheckpointError(self._save_elsewhere(world))
+            raise CheckpointError(self._save_elsewhere(world, alone))
         return world.on_main(self._make_folder_again)
 
-    def _save_elsewhere(self, world: World) -> str:
+    def _save_elsewhere(self, world: World, alone: bool) -> str:
         run_dir = self._start.run_dir
         self._run.metrics.loggers.close()
         folder = world.on_main(
@@ -225,7 +225,7 @@ class Checkpointer:
         )
         store = Store(folder, None, 0, self.ledger, world, lambda: None)
         name = files.rescue_name(self._state.step)
-        self._write(name, world is not self._world, store)
+        self._write(name, alone, store)
         store.wait()
         return (
             f"{run_dir} was moved during the run, and another job has taken its name. To go on, "
@@ -246,7 +246,7 @@ class Checkpointer:
         """Save a state that may be half changed, under a name that is never picked by itself."""
         name = files.rescue_name(self._state.step)
         self.store.close_writer(for_upload=not hurried)
-        self._keep_own_folder(World() if alone else self._world)
+        self._keep_own_folder(alone)
         self._write(name, alone)
         if hurried:  # The next start sends it to the store.
             self.store.wait_alone(for_upload=False)

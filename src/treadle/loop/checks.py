@@ -137,6 +137,7 @@ def check_validation(
     length: RunLength,
     monitored: Monitored,
     for_plateaus: Sequence[str | None],
+    refuses_idle: bool,
 ) -> None:
     sets, plateau = monitored.sets, bool(for_plateaus)
     for name in config.validation:
@@ -156,7 +157,7 @@ def check_validation(
     by_epochs = Interval.parse(own.every or config.validate_every).unit == "epochs" or not sets
     by_epochs |= any((metric or "").startswith("train/") for metric in for_plateaus)
     may_be_endless = not (length.epoch_steps or config.max_epochs)
-    if (config.patience or plateau) and by_epochs and may_be_endless:
+    if (config.patience or plateau) and by_epochs and may_be_endless and refuses_idle:
         raise ConfigError(
             "patience and plateau schedulers wait for an epoch's end, and train_loader may have "
             "none. Give validate_every in steps, or set steps_per_epoch. If it does end, set "

@@ -64,7 +64,7 @@ class Identity:
         #: Whether a later fit of the same script has edited the weights, and taken the run on.
         self.is_overtaken = False
         self.state: dict[str, Any] = {"stages": [self._stage], "init_from": None}
-        self.state |= {"has_edits": False, "losses": self.losses.state}
+        self.state |= {"has_edits": False, "defaults": {}, "losses": self.losses.state}
         if self._config.init_from:
             source = masked(self._config.init_from)
             self.state["init_from"] = {"source": source, "digest": source_digest}

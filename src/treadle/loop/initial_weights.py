@@ -142,7 +142,7 @@ class InitialWeights:
         if config.init_from and not self.loaded:
             content = read_source(config.init_from, world=task.world)
             self._tell_plugins(content)
-            ema = task._treadle.earlier.init_from_ema
+            ema = task._treadle.earlier.defaults.init_from_ema
             weights.initialize(
                 roots, content, config.init_from, config.init_strict, ema, self._made_at
             )

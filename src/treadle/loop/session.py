@@ -15,6 +15,7 @@ from treadle.compute import precision, widening
 from treadle.compute.modules import Modules, is_training
 from treadle.compute.strategy import Strategy
 from treadle.config import make_config
+from treadle.config.earlier import Defaults, EarlierJobs
 from treadle.config.traits import traits_of
 from treadle.data import opening
 from treadle.data.readers import Reader
@@ -174,6 +175,8 @@ class Session:
     ) -> Evaluator:
         """A call outside any fit. `content` is to be loaded, and `overtakes` init_from for good."""
         task, own = self.task, stack.enter_context(self.call(trains=False))
+        if content and content.get("frozen"):  # It needs what `init_from` gave to its run.
+            task._treadle.earlier = EarlierJobs(defaults=Defaults.of(content))
         self.weights.loaded |= bool(overtakes and content and not content.get("frozen"))
         strategy = self.place_modules(own, None if content is None else lambda: content)
         if self.ema and task.world.max([self.weights.were_edited()])[0]:

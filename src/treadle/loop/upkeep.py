@@ -138,7 +138,8 @@ class Upkeep:
         self.copies = copies.among(modules.submodules.values())
         for copy in self.copies:
             copy.stop_sharing()
-        unclaimed = self._idle.suspects()
+        refuses_idle = self._task._treadle.earlier.defaults.refuses_idle
+        unclaimed = self._idle.suspects() if refuses_idle else {}
         for phase in self._phases:
             phase.refresh(unclaimed)
 

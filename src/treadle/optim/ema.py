@@ -30,8 +30,11 @@ class _Entry(NamedTuple):
 class Ema:
     """Averages `part`, which is `model` or one of its submodules. Keys are the model's."""
 
-    def __init__(self, config: EmaConfig, model: nn.Module, part: nn.Module) -> None:
-        self._config, self._part = config, part
+    def __init__(
+        self, config: EmaConfig, model: nn.Module, part: nn.Module, warms_up: bool
+    ) -> None:
+        """`warms_up` holds unless the config says."""
+        self._config, self._part, self._warms_up = config, part, warms_up
         self._prefix = next(name for name, module in model.named_modules() if module is part)
         self.updates = 0
         self._restart()
@@ -117,7 +120,7 @@ class Ema:
         else:
             ramp = config.rampup * samples if config.rampup else config.half_life
             decay = 0.5 ** (batch / max(min(config.half_life, ramp), 1e-8))
-        usual = not config.rampup or config.start > 0
+        usual = (self._warms_up and not config.rampup) or config.start > 0
         if usual if config.warmup is None else config.warmup:
             decay = min(decay, (2 + self.updates) / (11 + self.updates))
         return decay
