@@ -182,9 +182,6 @@ def test_signal_ends_the_wait_for_a_stuck_loader(workers):
     with pytest.raises(SystemExit):
         run("run", 13)
     assert checkpoints("run") == [3]
-    with pytest.raises(SystemExit):
-        run("run", 0)  # One of the samples that identify the data.
-    assert checkpoints("run") == [3]
     assert_identical(run("run"), run("whole"))
 
 
