@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.utils.checkpoint
-from torch.utils.data import DataLoader, random_split
+from torch.utils.data import DataLoader, Dataset, random_split
 
 from tests.distributed.ranks import FSDP, STRATEGIES, needs_fsdp, run_cases, strategy_options, whole
 from tests.optim.test_guards import exhaust
@@ -163,6 +163,20 @@ def unseeded_split():
     make(train=DataLoader(random_split(points(), [16, 4])[0], 4)).fit()
 
 
+class OwnShardOnDisk(Dataset):
+    """Nothing that it holds in memory tells the ranks' shards apart."""
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return points()[index + 8 * int(os.environ["RANK"])]
+
+
+def own_shards_on_disk():
+    make(train=DataLoader(OwnShardOnDisk(), 4)).fit()
+
+
 def scorer_on_one_rank():
     def set_up(trainer):
         if trainer.world.is_main:
@@ -202,7 +216,7 @@ def found(folder):
         cases |= {(case, strategy): (case, strategy) for strategy in STRATEGIES}
     singles = [odd_keys, stop_on_one_rank, signal_in_validation, time_limit, diverged_replica]
     singles += [unsaveable_on_one_rank, sync_batchnorm, wrapped, synced_norm_with_one_batch]
-    singles += [other_limits_on_each_rank]
+    singles += [other_limits_on_each_rank, own_shards_on_disk]
     singles += [unseeded_split, scorer_on_one_rank, *([overflowing_shard] if FSDP else [])]
     return run_cases(2, cases | {case: (case,) for case in singles}, folder)
 
@@ -291,6 +305,7 @@ def test_signal_to_one_rank_ends_an_endless_validation(found, folder):
         (diverged_replica, "TreadleError", "diverged from rank 0 in model.2.bias"),
         (unsaveable_on_one_rank, "CheckpointError", "extra.odd"),
         (unseeded_split, "ConfigError", "different datasets or splits for train_loader"),
+        (own_shards_on_disk, "ConfigError", "different datasets or splits for train_loader"),
         (sync_batchnorm, "ConfigError", "needs CUDA"),
         (wrapped, "ConfigError", "already wrapped in DistributedDataParallel"),
     ],
