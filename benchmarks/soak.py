@@ -110,6 +110,7 @@ class Victim(SupervisedTrainer):
 
 def train(place, steps, fault, delay, ripe):
     os.setsid()  # A group of its own, so that a signal takes its worker too and nothing else.
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, a run would ignore it.
     logging.disable()
     torch.set_num_threads(1)
     torch.manual_seed(0)
