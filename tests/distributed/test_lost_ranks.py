@@ -100,6 +100,27 @@ def doomed(kind, victim, place, step, phase=None):
     trainer.fit()
 
 
+def losing_a_rank_after_a_hook():
+    """Rank 0 learns of a loss within a collective, in which rank 1 goes on waiting."""
+
+    def fail(*arguments, **options):
+        dist.all_reduce = all_reduce
+        raise RuntimeError("Connection closed by peer")
+
+    def plant(trainer):
+        if trainer.state.step == 2 and trainer.world.is_main:
+            dist.all_reduce = fail
+
+    trainer, all_reduce = build("plain", "run"), dist.all_reduce
+    trainer.callbacks.append(hook(on_step_end=plant))
+    trainer.fit()
+
+
+def test_rank_that_knows_of_a_loss_enters_no_other_collective():
+    on_ranks(2, losing_a_rank_after_a_hook)
+    assert checkpoints("run") == [2]
+
+
 def finish(kind, run_dir):
     trainer = build(kind, run_dir)
     history = trainer.fit().history

@@ -38,6 +38,8 @@ class World:
         self._control = control
         #: The ranks as the data sees them: each tensor-parallel group is one.
         self.data = self
+        #: The error of a collective that has failed for want of a rank, if that was put off.
+        self.lost: RuntimeError | None = None
 
     def __repr__(self) -> str:
         return f"World(rank={self.rank}, size={self.size})"
@@ -51,6 +53,7 @@ class World:
     def _reduce(self, values: Sequence[float], operation: str) -> list[float]:
         if self.size == 1:
             return list(values)
+        raise_if_lost()
         tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
         with waiting:
             dist.all_reduce(tensor, getattr(dist.ReduceOp, operation), group=self._control)
@@ -60,6 +63,7 @@ class World:
         """Every rank's value, on every rank, in rank order."""
         if self.size == 1:
             return [value]
+        raise_if_lost()
         values: list[Any] = [None] * self.size
         with waiting:
             dist.all_gather_object(values, value, group=self._control)
@@ -68,6 +72,7 @@ class World:
     def broadcast(self, value: T, source: int = 0) -> T:
         if self.size == 1:
             return value
+        raise_if_lost()
         box = [value if self.rank == source else None]
         with waiting:
             dist.broadcast_object_list(box, source, group=self._control)
@@ -190,12 +195,19 @@ def is_lost_rank(error: BaseException) -> bool:
 
 @contextlib.contextmanager
 def unless_lost() -> Iterator[None]:
-    """For a collective that leaves the state half done if it raises. The next one fails too."""
+    """For a collective that leaves the state half done if it raises. The next one raises for it."""
     try:
         yield
     except RuntimeError as error:
         if not is_lost_rank(error):
             raise
+        current().lost = error
+
+
+def raise_if_lost() -> None:
+    """Another rank may still wait in the collective that failed, so a new one could hang."""
+    if (error := current().lost) is not None:
+        raise error
 
 
 def before_fork() -> None:
@@ -213,6 +225,7 @@ def sum_by_name(world: World, values: dict[str, float]) -> dict[str, float]:
 
 def start_sum(world: World, values: Sequence[float]) -> Callable[[], list[float]]:
     """`world.sum`, which travels while the caller goes on. The result waits for it."""
+    raise_if_lost()
     tensor = torch.tensor(values, dtype=torch.float64, device="cpu") * is_counted(world)
     work = dist.all_reduce(tensor, group=host_group(), async_op=True)
 

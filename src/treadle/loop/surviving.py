@@ -11,7 +11,7 @@ from torch import Tensor
 
 from treadle.checkpoint import files
 from treadle.checkpoint.comparing import outline
-from treadle.distributed.world import talks_over_gloo
+from treadle.distributed.world import raise_if_lost, talks_over_gloo
 from treadle.errors import listing
 from treadle.loop.checkpointer import Checkpointer
 from treadle.loop.run import Run
@@ -35,6 +35,7 @@ class Survivor:
         #: The outline of each object with a `state_dict`, when attributes were last looked at.
         self._objects: dict[str, Any] = {}
         self._looks, self._has_said = -1, False
+        run.before_step.append(raise_if_lost)
         if not run.task.config.keep_last:
             return
         if run.strategy.sharded or not talks_over_gloo():
