@@ -7,7 +7,7 @@ trainer does for the objects of `valid_metrics`.
 import numbers
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,8 +26,17 @@ def _sum_over_ranks(tensor: Tensor | None) -> Tensor | None:
     return torch.stack(found).sum(0) if found else None
 
 
-#: During a validation: the batch's place among those of all ranks, and its dataset indices.
-position: ContextVar[tuple[int, Sequence[Any] | None]] = ContextVar("position", default=(0, None))
+class Position(NamedTuple):
+    """Of the batch that a validation has come to."""
+
+    #: Its place among the batches of all ranks.
+    number: int = 0
+    indices: Sequence[Any] | None = None
+    #: Of the part that the step has been given, if the loader tells.
+    samples: int | None = None
+
+
+position = ContextVar("position", default=Position())  # noqa: B039
 
 
 class Gathered:
@@ -35,6 +44,7 @@ class Gathered:
 
     `update` takes one or more tensors or lists with an entry for each sample, and `function` gets
     as many, in dataset order. Tensors whose other dimensions differ become a list of their rows.
+    Those of 16 bits become float32.
     """
 
     def __init__(self, function: Callable[..., Any] = torch.median) -> None:
@@ -42,7 +52,7 @@ class Gathered:
         self.reset()
 
     def reset(self) -> None:
-        self._rows: list[tuple[tuple[int, Sequence[Any] | None], list[Any]]] = []
+        self._rows: list[tuple[Position, list[Any]]] = []
 
     def update(self, *columns: Any) -> None:
         self._rows.append((position.get(), list(map(_on_host, columns))))
@@ -50,9 +60,9 @@ class Gathered:
     def values(self) -> list[Any]:
         """Each column, from all ranks."""
         rows = [row for theirs in world.current().data.gather(self._rows) for row in theirs]
-        rows.sort(key=lambda row: row[0][0])
+        rows.sort(key=lambda row: row[0].number)
         columns = [_joined(parts) for parts in zip(*(parts for _, parts in rows), strict=True)]
-        indices = [n for own in dict(place for place, _ in rows).values() for n in own or ()]
+        indices = [n for own in dict(place[:2] for place, _ in rows).values() for n in own or ()]
         if not all(isinstance(index, numbers.Integral) for index in indices):
             return columns
         order = sorted(range(len(indices)), key=indices.__getitem__)
@@ -64,9 +74,15 @@ class Gathered:
 
 def _on_host(column: Any) -> Any:
     if isinstance(column, Tensor | np.ndarray):
-        return torch.atleast_1d(torch.as_tensor(column).detach()).to("cpu", copy=True)
+        return _kept(torch.atleast_1d(torch.as_tensor(column)))
     entries = list(column) if isinstance(column, list | tuple) else [column]
-    return trees.map_tensors(lambda x: x.detach().to("cpu", copy=True), entries)
+    return trees.map_tensors(_kept, entries)
+
+
+def _kept(tensor: Tensor) -> Tensor:
+    """NumPy has no bfloat16, and a sum of many 16-bit numbers is wrong."""
+    is_narrow = tensor.dtype in (torch.float16, torch.bfloat16)
+    return tensor.detach().to("cpu", torch.float32 if is_narrow else tensor.dtype, copy=True)
 
 
 def _joined(parts: Sequence[Any]) -> Any:

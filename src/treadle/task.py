@@ -175,7 +175,7 @@ class Task:
         """In eval mode, with the EMA weights if there are any."""
 
     def on_valid_end(self, metrics: dict[str, float]) -> None:
-        """What you add to `metrics` is logged, and can be monitored."""
+        """What you add to `metrics` or `log` joins this validation, and can be monitored."""
 
     def on_epoch_end(self) -> None:
         """After the epoch's last step, and any validation that is due."""

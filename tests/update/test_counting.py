@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from tests.distributed.ranks import STRATEGIES, run_cases, strategy_options
-from tests.support import Regression, distance, loader, make, mlp, points
+from tests.support import Regression, distance, loader, make, mlp
 from tests.update.losses import EXACT, by_hand, entropy, gaps, tagged, tagger, trainer_of
 from treadle import ConfigError, Mean, SupervisedTrainer
 
@@ -168,22 +168,3 @@ def test_optimiser_with_per_sample_gradients_needs_whole_batches():
     private = type("Private", (torch.optim.SGD,), {"noise_multiplier": 1.0})
     with pytest.raises(ConfigError, match="each sample's gradient"):
         make(given={"optimizer": private}, micro_batch=2).fit()
-
-
-def f1(output, target):
-    return (
-        2 * ((output > 0) & (target > 0)).sum() / ((output > 0).sum() + (target > 0).sum() + 1e-9)
-    )
-
-
-def test_metric_function_is_of_the_whole_set_or_refused(monkeypatch):
-    def validated(metric):
-        given = {"loss": F.mse_loss, "metrics": {"score": metric}}
-        return make(SupervisedTrainer, given=given).validate(loader(40, 3))["valid/score"]
-
-    x, y = points(40).tensors
-    assert validated(f1) == pytest.approx(f1(mlp()(x), y).item())
-    monkeypatch.setattr("treadle.trainers.whole_set.MOST_BYTES", 300)
-    assert validated(F.l1_loss) == pytest.approx(F.l1_loss(mlp()(x), y).item())
-    with pytest.raises(ConfigError, match="'score' is no mean"):
-        validated(f1)

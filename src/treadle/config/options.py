@@ -169,6 +169,7 @@ class TrainConfig:
     keep_every: Every = option("never", defines_run=False)
     monitor: str | None = None
     mode: Literal["min", "max"] | None = option(defines_run=False)  # The monitor refuses a change.
+    monitor_from: Every | None = None
     patience: Count | None = option(live=True)
     min_delta: NonNegative = option(0.0, live=True)
     top_k: Keep = option(1, defines_run=False)

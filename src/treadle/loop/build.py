@@ -193,7 +193,7 @@ def build_run(
         checks.check_validation(
             config, length, monitored, for_plateaus, earlier.defaults.refuses_idle
         )
-    control = Control(config, state, world, Monitor(config, monitored, for_plateaus))
+    control = Control(config, state, world, Monitor(config, state, monitored, for_plateaus))
     link.requests = control.requests
     link.metrics.watch(control.monitor.training_values)
     hooks = Hooks(task, session.seed, control.sync)

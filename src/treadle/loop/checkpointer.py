@@ -169,7 +169,9 @@ class Checkpointer:
         self._run.upkeep.follow_groups()
         self.call_hooks()  # Now, since this save may displace what they are to be told of.
         asked = control.keep_requested or (control.save_requested and not self._config.keep_last)
-        for_good = asked or control.keep.due()
+        # A run that ends before `monitor_from` has no best, and may keep no other checkpoint.
+        is_only = not (self._monitor.has_begun or self._config.keep_last) and control.stop_reason()
+        for_good = bool(asked or control.keep.due() or (is_only and self._config.top_k))
         if control.save_requested:
             control.requests.save = control.requests.keep = False
             control.save_requested = control.keep_requested = False

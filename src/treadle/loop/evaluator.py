@@ -23,16 +23,16 @@ from treadle.data.pieces import Piece
 from treadle.data.readers import Loaded, Reader
 from treadle.distributed.lockstep import CollectiveError, watching_collectives
 from treadle.distributed.watchdog import waits_are_for
-from treadle.distributed.world import raise_together
+from treadle.distributed.world import World, raise_together
 from treadle.errors import ConfigError, annotate, left_state_whole
 from treadle.loop import joining
 from treadle.loop.hooks import Hooks, overrides, plugins_of, slicer_of
 from treadle.loop.predictions import Predictions
 from treadle.loop.set_scores import SetScores
-from treadle.metrics import position
+from treadle.metrics import Position, position
 from treadle.optim.ema import Ema
 from treadle.optim.optimizers import OptimizerAdapter, evaluation_weights
-from treadle.reporting.metrics import scalar
+from treadle.reporting.metrics import Means, scalar
 from treadle.system import devices, seeding
 from treadle.system.signals import Interrupted, Signals, interruptible, until_signalled
 from treadle.system.snapshot import Snapshot
@@ -108,8 +108,22 @@ class Evaluator:
             known = self.metrics.latest | metrics
             metrics |= self._means_over_sets(known, readers, own_sets or list(readers))
             self._reseed(_END)
-            self.hooks.call("on_valid_end", metrics)
+            if "on_valid_end" in self.hooks:
+                self._call_end_hooks(metrics, own_sets or list(readers))
         return joining.agreed(joining.flatten("", metrics), self._world)
+
+    def _call_end_hooks(self, metrics: dict[str, float], sets: Sequence[str]) -> None:
+        """What one logs is among the next one's metrics. The ranks' values are then averaged."""
+        prefix, logged = f"{sets[0]}/" if len(sets) == 1 else "", Means(totals_sums=True)
+
+        def take_logged() -> None:
+            for name, value in self.metrics.take_captured():
+                logged.add(prefix + name.removeprefix(prefix), value, 1.0)
+            metrics.update(logged.compute(World()))
+
+        with self.metrics.capture():
+            self.hooks.call("on_valid_end", metrics, after_each=take_logged)
+        metrics.update(logged.compute(self._world))
 
     @contextlib.contextmanager
     def noting_first_batch(self) -> Iterator[dict[str, Any]]:
@@ -378,7 +392,7 @@ class Evaluator:
 
     def _visit(self, visit: Visit, piece: Piece) -> None:
         """Dropping a batch would bias the metrics, so `on_oom: skip` splits here too."""
-        token = position.set((piece.loaded.number, piece.loaded.indices))
+        token = position.set(Position(piece.loaded.number, piece.loaded.indices, piece.samples))
         try:
             return visit(piece)
         except (RuntimeError, MemoryError) as error:

@@ -59,7 +59,13 @@ class Hooks:
     def __contains__(self, name: str) -> bool:
         return name in self._methods
 
-    def call(self, name: str, *arguments: Any, sync: bool = True) -> None:
+    def call(
+        self,
+        name: str,
+        *arguments: Any,
+        sync: bool = True,
+        after_each: Callable[[], None] | None = None,
+    ) -> None:
         """Between steps, all ranks get the same seed, since a hook may change the weights."""
         if name not in self._methods:
             return
@@ -72,6 +78,8 @@ class Hooks:
                 following = self.before_each(name)
                 for method in self._methods[name]:
                     method(*arguments)
+                    if after_each:
+                        after_each()
                 for follow in following:
                     follow()
             except Exception as error:

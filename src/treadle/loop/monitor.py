@@ -6,11 +6,11 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from treadle.checkpoint.ledger import Ledger
-from treadle.config import TrainConfig
+from treadle.config import Interval, TrainConfig
 from treadle.config.monitored import Monitored, metric_of
 from treadle.errors import ConfigError, annotate, listing
 from treadle.reporting.metrics import MetricLogger
-from treadle.state import State
+from treadle.state import COUNTER_OF_UNIT, State
 
 log = logging.getLogger(__name__)
 
@@ -24,11 +24,16 @@ class Monitor:
     """`main` is the metric behind patience, plateau schedulers and the run's best checkpoint."""
 
     def __init__(
-        self, config: TrainConfig, monitored: Monitored, for_schedulers: Collection[str | None]
+        self,
+        config: TrainConfig,
+        state: State,
+        monitored: Monitored,
+        for_schedulers: Collection[str | None],
     ) -> None:
         """`for_schedulers` are the metrics that plateau schedulers need."""
         self._config, self.sets, self.owner = config, monitored.sets, monitored.owner
         self.main, self.mode = monitored.main, monitored.mode(monitored.main)
+        self._state, self._from = state, Interval.parse(config.monitor_from or "0 steps")
         self._watches: dict[str, Watch] = {}
         #: The metrics on which something depends that the user asked for.
         self._required = set(filter(None, for_schedulers))
@@ -55,6 +60,12 @@ class Monitor:
         self.latest: float | None = None
         self._warned = False
 
+    @property
+    def has_begun(self) -> bool:
+        """Before `monitor_from`, a value counts for neither the best checkpoints nor patience."""
+        counter = COUNTER_OF_UNIT.get(self._from.unit)
+        return counter is not None and getattr(self._state, counter) >= self._from.amount
+
     def modes(self) -> dict[str, str]:
         return {metric: watch.mode for metric, watch in self._watches.items()}
 
@@ -76,6 +87,8 @@ class Monitor:
                 log.warning("The default %s Set monitor to keep best checkpoints.", found)
 
     def rank(self, metrics: Mapping[str, float], step: int) -> None:
+        if not self.has_begun:
+            return
         value, batches = metrics.get(self.main or "", math.nan), self._batches(self.main or "")
         if math.isfinite(value) and (batches or math.inf) > (self._best_batches or math.inf):
             self.best, self._to_beat, self.waited = None, None, 0  # They were of less of the set.
@@ -100,6 +113,7 @@ class Monitor:
         own = {k: x for k, x in metrics.items() if sets and self.owner(k) in (*sets, None)}
         if (value := own.get(self.main or "")) is not None:
             self.latest = value
+        if value is not None and self.has_begun:
             self.waited += 1
             if self._beats(value, self._to_beat, self._config.min_delta):
                 self._to_beat, self.waited = value, 0

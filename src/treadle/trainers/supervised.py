@@ -20,12 +20,14 @@ from treadle.compute.watching import count_labels
 from treadle.config.loading import ConfigSource
 from treadle.data import batches
 from treadle.errors import ConfigError, listing, suggest
+from treadle.metrics import position
 from treadle.optim import factory
 from treadle.plugins import Weighted
 from treadle.system.snapshot import Snapshot
 from treadle.task import Loader, ValidLoaders
 from treadle.trainer import Trainer
 from treadle.trainers import targets
+from treadle.trainers.held_batches import Held, are_classes
 from treadle.trainers.options import SupervisedConfig
 from treadle.trainers.whole_set import WholeSet
 from treadle.values import Mean, Sum
@@ -40,8 +42,8 @@ class SupervisedTrainer(Trainer):
     """Trains on `(x, y)` or dict batches.
 
     `loss(output, target)` is one function, or a dict of them or of `(function, weight)`. Without
-    one, the model must return its own loss. `metrics` are functions that give a batch's mean, or
-    objects with `update`, `compute` and `reset`.
+    one, the model must return its own loss. `metrics` are functions of a whole set's outputs and
+    targets, or objects with `update`, `compute` and `reset`.
     """
 
     config_class = SupervisedConfig
@@ -87,9 +89,8 @@ class SupervisedTrainer(Trainer):
             if hasattr(metric, "update") and hasattr(metric, "compute")
         }
         functions = {n: f for n, f in self.__metrics.items() if n not in self.__aggregates}
-        scores = {name: functools.partial(targets.score, f) for name, f in functions.items()}
-        self.__whole_set = WholeSet(scores, self.world)
-        self.__functions = functions
+        self.__whole_set = WholeSet(functions, names_keys=isinstance(metrics, Mapping))
+        self.__has_functions = bool(functions)
 
     def train_step(self, batch: Any) -> Any:
         return Weighted(self.__losses(*self.__forward(batch)), factors=self.__factors())
@@ -101,15 +102,16 @@ class SupervisedTrainer(Trainer):
         values = self.__losses(output, target) if has_loss else {}
         for metric in self.__aggregates.values():
             metric.update(self.__prediction(output), target)
-        scores = {name: self.__score(f, output, target) for name, f in self.__functions.items()}
-        weight = self.__metric_weight(target) if scores else None
-        if scores and not any(isinstance(x, Mean | Sum) for x in scores.values()):
-            self.__whole_set.add(self.__prediction(output), target, scores, weight)
-        weights: dict[str, Any] = {} if weight is None else dict.fromkeys(scores, weight)
+        if self.__has_functions:
+            number, _, samples = position.get()
+            samples = samples or batches.sample_count(batch)
+            held = Held(self.__prediction(output), target, samples, self.__ignored(), number)
+            self.__whole_set.add(held.widened())
+        weights: dict[str, Any] = {}
         if len(self.losses) == 1 and inherits(self.batch_weight, SupervisedTrainer):
             count = _labels(next(iter(self.losses.values())), target)
-            weights |= {} if count is None else dict.fromkeys(values, count)
-        return Weighted(values | scores, weights, self.__factors())
+            weights = {} if count is None else dict.fromkeys(values, count)
+        return Weighted(values, weights, self.__factors())
 
     def batch_weight(self, batch: Any) -> Any:
         """The samples. Several losses get a count each, if one is a sum or a cross-entropy."""
@@ -132,12 +134,10 @@ class SupervisedTrainer(Trainer):
     def __target_key(self, batch: Mapping[str, Any]) -> str:
         return self.config.target_key or next((k for k in _TARGET_KEYS if k in batch), "y")
 
-    def __metric_weight(self, target: Any) -> Any:
-        """A metric is a mean over the labels that are not ignored, whatever their classes."""
-        ignored = [_settings(loss).get("ignore_index", _IGNORED) for loss in self.losses.values()]
-        if not (_are_classes(target) and inherits(self.batch_weight, SupervisedTrainer)):
-            return None
-        return (target != next((x for x in ignored if x != _IGNORED), _IGNORED)).sum()
+    def __ignored(self) -> int:
+        """The label that stands for padding."""
+        given = [_settings(loss).get("ignore_index", _IGNORED) for loss in self.losses.values()]
+        return next((label for label in given if label != _IGNORED), _IGNORED)
 
     def __factors(self) -> dict[str, float]:
         return self.__weights | self.config.loss_weights
@@ -254,14 +254,10 @@ def _sums(loss: Any) -> bool:
     return bool(_settings(loss).get("reduction") == "sum")
 
 
-def _are_classes(target: Any) -> bool:
-    return isinstance(target, Tensor) and not (target.is_floating_point() or target.is_complex())
-
-
 def _labels(loss: Any, target: Any) -> Tensor | None:
     """What one of torch's cross-entropies will divide by. None for any other loss."""
     function = getattr(type(loss), "forward", getattr(loss, "func", loss))
-    if function not in _CROSS_ENTROPIES or _sums(loss) or not _are_classes(target):
+    if function not in _CROSS_ENTROPIES or _sums(loss) or not are_classes(target):
         return None
     return count_labels(target, _settings(loss))
 
