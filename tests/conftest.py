@@ -31,3 +31,9 @@ if sys.platform == "linux":
 def _in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def toys_are_left_out(monkeypatch):
+    """Has `save_frozen: false` treat a toy's tensors like large ones."""
+    monkeypatch.setattr("treadle.checkpoint.frozen.FEWEST_LEFT_OUT", 0)

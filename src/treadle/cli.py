@@ -1,6 +1,7 @@
 """The `treadle` command. Torch is imported only by the commands that read weights."""
 
 import argparse
+import contextlib
 import json
 import sys
 from collections.abc import Sequence
@@ -13,7 +14,8 @@ from treadle.checkpoint.history import earlier_rows, logged_rows
 from treadle.checkpoint.remote import locate
 from treadle.checkpoint.storage import Local, Location
 from treadle.errors import CheckpointError, ConfigError, TreadleError, listing
-from treadle.reporting import jsonl
+from treadle.reporting import jsonl, table
+from treadle.secrets import masked
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -21,8 +23,9 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="command")
 
-    show = commands.add_parser("show", help="a run's state, checkpoints and latest metrics")
-    show.add_argument("run", type=str, metavar="RUN")
+    show = commands.add_parser("show", help="a run's state and metrics, or a table of several runs")
+    show.add_argument("runs", type=str, nargs="+", metavar="RUN", help="a run or a folder of runs")
+    show.add_argument("--json", action="store_true", help="print the table's rows as JSON")
     show.set_defaults(action=_show)
 
     plot = commands.add_parser("plot", help="draw the curves of one or more runs to a PNG file")
@@ -42,7 +45,9 @@ def make_parser() -> argparse.ArgumentParser:
     export = commands.add_parser("export", help="write weights as a plain state dict")
     export.add_argument("run", type=str, metavar="RUN", help="a run folder or a checkpoint")
     export.add_argument("out", type=str, metavar="OUT", help="a .pt or a .safetensors file")
-    export.add_argument("--which", default="best", help="best (default), last, a set or a metric")
+    export.add_argument(
+        "--which", default="best", help="best (default), last, average, a set or a metric"
+    )
     either = argparse.BooleanOptionalAction
     export.add_argument("--ema", action=either, help="the averaged weights; default: if it has any")
     export.add_argument("--partial", action="store_true", help="without what it did not save")
@@ -93,13 +98,50 @@ def _rows(run: Location) -> list[dict[str, Any]]:
 
 
 def _show(options: argparse.Namespace) -> None:
-    run = locate(options.run)
+    named = [locate(run) for run in options.runs]
+    runs = [run for place in named for run in _runs_in(place)]
+    if len(named) == 1 and runs == named and not options.json:
+        return _show_one(named[0])
+    rows = table.compared([_row(run) for run in runs])
+    print(table.as_json(rows) if options.json else table.as_text(rows))
+
+
+def _runs_in(place: Location) -> list[Location]:
+    """The runs in a folder of runs. Any other place stands for itself."""
+    with contextlib.suppress(OSError):
+        if not _is_run(place):
+            return sorted(filter(_is_run, place.matching("*")), key=str) or [place]
+    return [place]
+
+
+def _row(run: Location) -> table.Row:
+    """Nothing that is wrong with one run keeps the others from being shown."""
+    folder = run / files.CHECKPOINTS
+    try:
+        paths = files.newest_first(folder)
+        for path in paths:
+            if saved := summary.as_stored(path):
+                state = _ending(saved) + ", newest checkpoint damaged" * (path is not paths[0])
+                return table.row_of(str(run), state, saved | {"config": masked(saved["config"])})
+        if paths or (folder / files.INDEX).kind():
+            return table.Row(str(run), "damaged")
+        return table.Row(str(run), "no checkpoint yet" if _is_run(run) else "not a run")
+    except (TreadleError, OSError):
+        return table.Row(str(run), "unreadable")
+    except (KeyError, TypeError, AttributeError):  # Entries have been taken out of it.
+        return table.Row(str(run), "damaged")
+
+
+def _ending(saved: dict[str, Any]) -> str:
+    return f"finished ({saved['stop_reason']})" if saved["stop_reason"] else "not finished"
+
+
+def _show_one(run: Location) -> None:
     rows, folder = _rows(run), run / files.CHECKPOINTS
     print(f"run      {run}")
     if found := _newest(run):
         saved = found[1]
-        ending = f"finished ({saved['stop_reason']})" if saved["stop_reason"] else "not finished"
-        print(f"state    {ending}, saved at step {saved['step']}, epoch {saved['epoch']}")
+        print(f"state    {_ending(saved)}, saved at step {saved['step']}, epoch {saved['epoch']}")
         work = f"{saved['samples']} samples in {saved['seconds']:.0f} s"
         print(f"         {work}, {saved['skipped_steps']} skipped steps")
         for name in saved["ledger"]["newest"][:1]:
@@ -199,7 +241,7 @@ def _export(options: argparse.Namespace) -> None:
     if options.part is None:  # The EMA is wider than a 16-bit model.
         widened = export.narrow_dtypes(content.get("model", {})) | widened
     count = export.write(weights, out, options.dtype, buffers, widened)
-    step = f" of step {content['step']}" if "step" in content else ""
+    step = f" of {finding.described(content)}" if "step" in content else ""
     averaged = (
         " from the EMA"
         if content.get("ema") and options.ema is not False and not options.part

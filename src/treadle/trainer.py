@@ -1,13 +1,12 @@
 """The class to subclass. It joins the user's side, in `task.py`, to the loop, in `loop/loop.py`."""
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from treadle.checkpoint.remote import locate
 from treadle.config import Interval, make_config
 from treadle.config.loading import ConfigSource
 from treadle.data import opening
@@ -91,8 +90,8 @@ class Trainer(Task):
     ) -> dict[str, float]:
         """The metrics of a loader or a dict of loaders. By default, of `valid_loader`.
 
-        `weights` is "best", "last", "current" or a path. By default they are the current ones; or
-        the run's best, if the model has been neither fitted, loaded nor edited.
+        `weights` is "best", "last", "average", "current" or a path. By default they are the current
+        ones; or the run's best, if the model has been neither fitted, loaded nor edited.
         """
         loaders = self.valid_loader if loader is None else loader
         with (
@@ -126,27 +125,37 @@ class Trainer(Task):
     ) -> dict[str, float]:
         """Score the run's best checkpoint under `test/`, and log that to the run.
 
-        `weights` may also be "last", "current" or a path, and `which` a set or a metric with best
-        checkpoints of its own. It is a validation in all else. The live weights stay as they were.
+        `weights` may also be "last", "average", "current" or a path, and `which` a set or a metric
+        with best checkpoints of its own. It is a validation in all else. The model stays as it was.
         """
         return scores.score(self._treadle_session, loader, weights or "best", which)
 
-    def eval_weights(self, weights: Choice = None) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def eval_weights(self, weights: Choice = None) -> Iterator[None]:
         """A block in which the model has the weights that validation uses, whole, in eval mode."""
-        return final_weights.lent(self._treadle_session, weights)
+        with final_weights.lent(self._treadle_session, weights):
+            yield
 
     def save_pretrained(
-        self, folder: str | Path, merge: bool = False, *, weights: Choice = None
+        self,
+        folder: str | Path,
+        merge: bool = False,
+        *,
+        weights: Choice = None,
+        tokenizer: Any = None,
     ) -> None:
-        """Write a Hugging Face folder, with `weights` as for `validate`. All ranks must call it.
+        """Write a Hugging Face folder. All ranks must call it.
 
-        Of a PEFT model that is the adapter; or with `merge`, the whole model with that folded in.
+        By default it has the run's best weights, which `test` scores, or the last if there is no
+        best. Weights that you have loaded or edited are written as they stand, and so are those of
+        a fit that is running. Of a PEFT model it writes the adapter; or with `merge`, the whole
+        model with that folded in.
+
+        `tokenizer` may also be a processor, or False for none. By default it is the collator's.
         """
-        from treadle.checkpoint import hugging_face
+        from treadle.loop.publishing import save_pretrained
 
-        hugging_face.check_savable(self.model, merge)
-        with self.eval_weights(weights):
-            self.world.on_main(lambda: hugging_face.save(self.model, locate(folder), merge))
+        save_pretrained(self._treadle_session, folder, merge, weights, tokenizer)
 
     def dry_run(self) -> "DryRun":
         """Take two steps, validate, save and reload, with every hook. It leaves no trace."""

@@ -4,7 +4,10 @@ import torch
 from tests.distributed.ranks import STRATEGIES, run_cases, strategy_options, whole
 from tests.support import distance, hook, make, mlp, newest, stop_at
 from treadle import CheckpointError, load_weights
+from treadle.checkpoint import frozen
 from treadle.cli import main
+
+pytestmark = pytest.mark.usefixtures("toys_are_left_out")
 
 
 def tuned(seed=0, callbacks=(), **config):
@@ -47,6 +50,7 @@ def test_another_base_is_refused_by_name_unless_init_from_brings_the_right_one()
 
 
 def on_ranks(strategy):
+    frozen.FEWEST_LEFT_OUT = 0
     (trainer := tuned(run_dir=strategy, **strategy_options(strategy))).fit()
     return whole(trainer.model)
 

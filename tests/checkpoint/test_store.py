@@ -48,7 +48,7 @@ def test_checkpoint_opens_without_treadle_and_has_plain_keys():
     path = trainer.fit().last_checkpoint
     script = "import sys, torch; c = torch.load(sys.argv[1], weights_only=True);"
     script += "assert 'treadle' not in sys.modules; print(c['format'], *c['model'])"
-    assert succeed("-c", script, path).stdout.split() == ["3", *trainer.model.state_dict()]
+    assert succeed("-c", script, path).stdout.split() == ["4", *trainer.model.state_dict()]
     index = json.loads(Path("run/checkpoints/index.json").read_text())
     assert index["newest"] == ["step-00000010.pt", "step-00000008.pt"]
     assert index["best"]["valid/loss"][0]["score"] == trainer.validate()["valid/loss"]
@@ -136,7 +136,7 @@ def test_damaged_newest_is_passed_over(damage, caplog):
 
 
 def test_no_flipped_bit_loads_as_other_values():
-    path, good = Path("small.pt"), {"format": 3, "model": {"w": torch.arange(9.0)}}
+    path, good = Path("small.pt"), {"format": files.FORMAT, "model": {"w": torch.arange(9.0)}}
     files.write_checkpoint(Local(path), good)
     chooser = random.Random(0)
     for offset in range(path.stat().st_size):

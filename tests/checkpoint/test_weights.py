@@ -27,7 +27,7 @@ def test_best_last_and_a_file():
         load_weights(model := mlp(seed=5), *arguments)
         assert distance(model, expected) == 0
     assert distance(best, last) > 0
-    with pytest.raises(ConfigError, match="best, last, valid/loss"):
+    with pytest.raises(ConfigError, match="best, last, average, valid/loss"):
         load_weights(mlp(), result.run_dir, "worst")
 
 

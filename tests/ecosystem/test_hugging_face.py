@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 import transformers as hf
+from torch.utils.data import DataLoader
 
 import treadle
 from tests.distributed.ranks import strategy_options
@@ -124,6 +125,88 @@ def test_saved_folder_gives_the_same_outputs(name, ranks):
     for model in loaded:
         torch.testing.assert_close(logits(model), wanted)
     assert (logits(built(name)) - wanted).abs().max() > 1e-3
+
+
+def overfitted(**config):
+    tuned = trainer(built("classifier"), max_steps=5, run_dir="run", **config)
+    tuned.valid_loader = [BATCH | {"labels": 1 - IDS[:, 0] % 2}]
+    tuned.fit()
+    return tuned
+
+
+def published_loss(tuned):
+    tuned.save_pretrained("folder")
+    loaded = hf.LlamaForSequenceClassification.from_pretrained("folder")
+    return loaded(**tuned.valid_loader[0]).loss.item()
+
+
+def test_folder_has_the_weights_that_were_tested(caplog):
+    caplog.set_level("INFO", "treadle")
+    tuned = overfitted()
+    tested, last = tuned.test(tuned.valid_loader)["test/loss"], tuned.validate()["valid/loss"]
+    assert published_loss(tuned) == pytest.approx(tested) != last
+    assert "Wrote the best weights, of step 1, to folder" in caplog.text
+    assert published_loss(overfitted()) == pytest.approx(tested)
+    again = trainer(built("classifier"), run_dir="run")
+    again.valid_loader = tuned.valid_loader
+    assert again.test(again.valid_loader)["test/loss"] == pytest.approx(published_loss(again))
+
+
+@pytest.mark.parametrize("cause", ["loaded", "edited", "no best"])
+def test_other_weights_are_written_as_they_stand(cause, caplog):
+    caplog.set_level("INFO", "treadle")
+    tuned = overfitted(top_k=0 if cause == "no best" else 1)
+    if cause == "loaded":
+        treadle.load_weights(tuned.model, "run", "last")
+    if cause == "edited":
+        tuned.model.score.weight.data.mul_(2)
+    assert published_loss(tuned) == pytest.approx(tuned.validate()["valid/loss"])
+    assert ("last weights, of step 5" if cause == "no best" else "as they stand") in caplog.text
+
+
+def test_tokenizer_is_the_one_passed_or_the_collators_or_is_missed(caplog):
+    def tokenizer(word):
+        return hf.BertTokenizer(vocab={x: n for n, x in enumerate(["[PAD]", "[UNK]", word])})
+
+    (tuned := trainer(built("llama"))).save_pretrained("without", tokenizer=False)
+    assert "tokenizer" not in caplog.text
+    tuned.save_pretrained("without")
+    assert "has no tokenizer" in caplog.text
+    tuned.train_loader = DataLoader([0], collate_fn=hf.DataCollatorWithPadding(tokenizer("its")))
+    for word, passed in [("its", None), ("passed", tokenizer("passed"))]:
+        tuned.save_pretrained(word, tokenizer=passed)
+        assert hf.AutoTokenizer.from_pretrained(word).get_vocab()[word] == 2
+    with pytest.raises(treadle.ConfigError, match="must be a tokenizer"):
+        tuned.save_pretrained("named", tokenizer="bert-base-cased")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"trainable_token_indices": [3, 4]}, {"modules_to_save": ["lm_head"]}, {"use_dora": True}],
+    ids=str,
+)
+def test_merged_folder_lacks_no_key_and_the_model_stays_as_it_was(options):
+    (tuned := trainer(adapted(**options))).fit()
+    before = copy.deepcopy(tuned.model)
+    tuned.save_pretrained("folder", merge=True, weights="current")
+    loaded, report = hf.AutoModelForCausalLM.from_pretrained("folder", output_loading_info=True)
+    assert not (report["missing_keys"] or report["unexpected_keys"])
+    assert str(tuned.model) == str(before) and distance(tuned.model, before) == 0
+    assert tuned.model.get_nb_trainable_parameters() == before.get_nb_trainable_parameters()
+    torch.testing.assert_close(logits(loaded), logits(before))
+    assert torch.equal(logits(tuned.model), logits(before))
+
+
+@pytest.mark.usefixtures("toys_are_left_out")
+def test_unseeded_head_resumes_without_the_frozen_base():
+    built("llama").save_pretrained("base")
+    for steps in (2, 3):
+        torch.manual_seed(steps)
+        base = hf.AutoModelForSequenceClassification.from_pretrained("base", pad_token_id=0)
+        model = peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS"))
+        assert (
+            trainer(model, max_steps=steps, run_dir="run", save_frozen=False).fit().steps == steps
+        )
 
 
 def test_export_of_an_adapter_names_the_method(capsys):

@@ -217,6 +217,7 @@ def test_the_timm_example_learns():
     assert float(re.search(r"accuracy (\S+)", done.stdout)[1]) > 0.5
 
 
+@pytest.mark.usefixtures("toys_are_left_out")
 def test_a_lora_checkpoint_is_little_more_than_the_adapter_and_its_moments():
     def adapted():
         torch.manual_seed(0)

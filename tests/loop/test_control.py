@@ -10,8 +10,8 @@ from treadle.state import State
 
 def control(**options):
     config = TrainConfig(max_steps=9, **options)
-    monitor = Monitor(config, Monitored(config, ["valid"], {}, {}), [])
-    return Control(config, State(), World(), monitor)
+    monitor = Monitor(config, state := State(), Monitored(config, ["valid"], {}, {}), [])
+    return Control(config, state, World(), monitor)
 
 
 def test_trigger_stays_due_until_it_is_done():

@@ -195,6 +195,7 @@ def wander(trainer):
     os.chdir("elsewhere")
 
 
+@pytest.mark.usefixtures("toys_are_left_out")
 @pytest.mark.parametrize("save_frozen", [True, False])
 @pytest.mark.parametrize("change", [unfreeze, thaw, wander])
 def test_rewind_to_before_what_a_hook_has_changed(change, save_frozen, tmp_path):

@@ -41,6 +41,7 @@ def start():
     return {"init_from": "start.pt", "seed": 0}
 
 
+@pytest.mark.usefixtures("toys_are_left_out")
 @pytest.mark.parametrize("save_frozen", [True, False])
 @pytest.mark.parametrize(
     ("make_copy", "where"),
@@ -264,6 +265,7 @@ def test_model_without_a_switch_is_told_to_name_its_blocks():
         make(activation_checkpointing=True).fit()
 
 
+@pytest.mark.usefixtures("toys_are_left_out")
 @pytest.mark.parametrize("save_frozen", [True, False])
 @pytest.mark.parametrize("device", ["meta", "cpu"])
 def test_second_models_resume_whatever_the_new_model_holds(device, save_frozen):

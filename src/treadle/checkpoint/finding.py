@@ -3,10 +3,10 @@
 import copy
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from treadle.checkpoint import files, foreign
+from treadle.checkpoint import averaging, files, foreign
 from treadle.checkpoint.frozen import mark_omitted
 from treadle.checkpoint.keys import children, holds_tensors, unwrapped, within
 from treadle.checkpoint.remote import locate
@@ -17,18 +17,29 @@ from treadle.errors import CheckpointError, ConfigError, listing, suggest
 
 log = logging.getLogger(__name__)
 WeightsPath = str | os.PathLike[str]
+Found = tuple[Location, dict[str, Any]]
+AVERAGE = "average"
 
 
 def read_source(
-    source: WeightsPath, which: str = "best", world: World | None = None
+    source: WeightsPath, which: str = "best", world: World | None = None, averages: bool = False
 ) -> dict[str, Any]:
     """A checkpoint, whose tensors are read as they are used. Other files are dressed as one.
 
-    With a `world`, only its rank 0 reads all of the files, for their checksums.
+    With a `world`, only its rank 0 reads all of the files, for their checksums. With `averages`,
+    or if `which` is "average", it holds the average of the best checkpoints.
     """
     if not isinstance(source, str | os.PathLike):
         raise ConfigError(f"weights come from a checkpoint's or a run's path, not from {source!r}.")
     world, read = world or World(), {}
+
+    def read_unchecked(path: Location) -> dict[str, Any]:
+        return complete(files.read_checkpoint(path, verify=False, load=foreign.mapped), path)
+
+    if averages or which == AVERAGE:
+        ranking = "best" if which == AVERAGE else which
+        paths = world.on_main(lambda: _to_average(locate(source), ranking))
+        return world.jointly(lambda: averaging.average(paths, read_unchecked))
 
     def choose() -> Location:
         path, read[0] = _read_checked(locate(source), which)
@@ -105,37 +116,82 @@ def saved_modules(content: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def _choose(run_dir: Location, which: str) -> tuple[Location, dict[str, Any]]:
+def _choose(run_dir: Location, which: str) -> Found:
     """The best or the last of a run's checkpoints that is not damaged."""
-    folder = files.folder_of(run_dir)
-    if not (names := [path.name for path in files.newest_first(folder)]):
+    folder, newest = _folder_with_checkpoints(run_dir), None
+    if which not in ("last", "newest"):
+        names, newest = _ranking(folder, which)
+        if newest and names[:1] == [newest[0].name]:
+            return newest
+        if names:
+            for found in _undamaged(folder, names):
+                return found
+            raise CheckpointError(
+                f"the best checkpoints of {run_dir} are damaged. Try which='last'."
+            )
+        log.warning("%s has no best checkpoint, so its newest is used.", run_dir)
+    newest = newest or newest_good(folder, foreign.mapped)
+    assert newest is not None
+    return newest
+
+
+def _to_average(run_dir: Location, which: str) -> list[Location]:
+    if files.reading(run_dir, run_dir.kind) != "folder":
+        raise ConfigError(f"an average is of a run's best checkpoints, but {run_dir} is no folder.")
+    folder = _folder_with_checkpoints(run_dir)
+    paths = [path for path, _ in _undamaged(folder, _ranking(folder, which)[0])]
+    if len(paths) < 2:
+        raise ConfigError(
+            f"an average needs two or more best checkpoints, but {run_dir} has {len(paths)}. "
+            "Train with a top_k of 2 or more, and as many validations."
+        )
+    return paths
+
+
+def _folder_with_checkpoints(run_dir: Location) -> Location:
+    if not files.newest_first(folder := files.folder_of(run_dir)):
         raise CheckpointError(
             f"{run_dir} has no checkpoint, and no file such as model.safetensors."
         )
-    index, newest = None if isinstance(folder, Local) else files.read_index(folder), None
+    return folder
+
+
+def has_best(run_dir: WeightsPath) -> bool:
+    folder = locate(run_dir) / files.CHECKPOINTS
+    return bool(files.reading(folder, lambda: files.newest_first(folder)) and _ranking(folder)[0])
+
+
+def _ranking(folder: Location, which: str = "best") -> tuple[list[str], Found | None]:
+    """The names of the best checkpoints, and the newest checkpoint if that had to be read."""
+    newest, index = None, None if isinstance(folder, Local) else files.read_index(folder)
     # The newest checkpoint has the truth. The index saves fetching that, if it is up to date.
-    if which in ("last", "newest") or not index or index["newest"][:1] != [names[0]]:
+    if not index or index["newest"][:1] != [files.newest_first(folder)[0].name]:
         newest = newest_good(folder, foreign.mapped)
         assert newest is not None
-        if which in ("last", "newest"):
-            return newest
         index = newest[1]["ledger"]
     ranked = {metric: top for metric, top in index["best"].items() if top}
     if which == "best" and not ranked:
-        log.warning("%s has no best checkpoint, so its newest is used.", run_dir)
-        return _choose(run_dir, "last")
+        return [], newest
     wanted = index["monitor"] if which == "best" and index["monitor"] in ranked else which
     metrics = [m for m in ranked if wanted in (m, "best")]
     if not (metrics := metrics or [m for m in ranked if m.startswith(f"{wanted}/")]):
-        raise ConfigError(f"which={which!r} is not one of: {listing(['best', 'last', *ranked])}.")
-    for entry in ranked[metrics[0]]:
+        choices = listing(["best", "last", AVERAGE, *ranked])
+        raise ConfigError(f"which={which!r} is not one of: {choices}.")
+    return [entry["name"] for entry in ranked[metrics[0]]], newest
+
+
+def _undamaged(folder: Location, names: list[str]) -> Iterator[Found]:
+    for path in (folder / name for name in names):
         try:
-            path = folder / entry["name"]
-            if newest and newest[0].name == path.name:
-                return newest
-            return path, files.read_checkpoint(path, load=foreign.mapped)
+            yield path, files.read_checkpoint(path, load=foreign.mapped)
         except CheckpointError as error:
-            if (folder / entry["name"]).kind() and not isinstance(error, files.DamagedError):
+            if path.kind() and not isinstance(error, files.DamagedError):
                 raise
             log.warning("Passing over a checkpoint: %s", error)
-    raise CheckpointError(f"the best checkpoints of {run_dir} are damaged. Try which='last'.")
+
+
+def described(content: Mapping[str, Any]) -> str:
+    """Which step's weights it has, in words."""
+    if steps := content.get("averaged_steps"):
+        return f"the average of steps {listing(map(str, steps), 10)}"
+    return f"step {content['step']}" if "step" in content else "no run"

@@ -15,6 +15,9 @@ from treadle.distributed.world import World
 from treadle.system.snapshot import Snapshot
 from treadle.system.torch_private import local
 
+#: A frozen tensor with fewer numbers is saved, since it may be a new layer with random values.
+FEWEST_LEFT_OUT = 2**16
+
 
 def checksums_of(tensor: Tensor) -> list[int]:
     """The same on any number of ranks. The second tells the same rows in another order."""
@@ -34,6 +37,8 @@ class Frozen:
             (root, unwrapped(name)): (param, int(checksum(local(param))))
             for root, module in roots.items()
             for name, param in module.named_parameters(remove_duplicate=False)
+            # Beside a head that it trains, peft keeps the one that was drawn at random.
+            if param.numel() >= FEWEST_LEFT_OUT and ".original_module." not in name
         }
         #: A second model's parameter can be left out only while the model still has its value.
         self._originals = {
@@ -42,6 +47,8 @@ class Frozen:
             for _, own, live in copy.named_pairs()
         }
         self._whole: dict[int, list[int]] = {}
+        #: What `unchanged` gave before a hook, while the state from before it is being saved.
+        self.as_before: set[int] | None = None
         #: Those that a rewind may need as they began, and the ones of them that have been thawed.
         self._uncopied = {param for param, _ in self._began.values()}
         self._cold = {param for param in self._uncopied if not param.requires_grad}
@@ -63,7 +70,8 @@ class Frozen:
         names = {(root, unwrapped(key)) for root in left_out for key in left_out[root]}
         self._began = {name: entry for name, entry in self._began.items() if name in names}
 
-    def leave_out(self, checkpoint: dict[str, Any], alone: bool) -> None:
+    def unchanged(self, alone: bool = False) -> set[int]:
+        """The ids of the parameters that a checkpoint would leave out now."""
         changed = [
             param.requires_grad or int(checksum(local(param))) != began
             for param, began in self._began.values()
@@ -71,14 +79,20 @@ class Frozen:
         anywhere = changed if alone else self._world.max(changed)
         params = [param for param, _ in self._began.values()]
         same = {id(param) for param, moved in zip(params, anywhere, strict=True) if not moved}
+        same = {one for one in same if self._originals.get(one, one) in same}
+        for param in params:
+            if id(param) in same and id(param) not in self._whole:
+                self._whole[id(param)] = checksums_of(param)
+        return same
+
+    def leave_out(self, checkpoint: dict[str, Any], alone: bool) -> None:
+        same = self.unchanged(alone) if self.as_before is None else self.as_before
         frozen: dict[str, dict[str, list[int]]] = {}
         keys = {
             (r, unwrapped(k)): k for r in {r for r, _ in self._began} for k in checkpoint.get(r, ())
         }
         for name, (param, _) in self._began.items():
-            if name in keys and {id(param), self._originals.get(id(param), id(param))} <= same:
-                if id(param) not in self._whole:
-                    self._whole[id(param)] = checksums_of(param)
+            if name in keys and id(param) in same:
                 frozen.setdefault(name[0], {})[keys[name]] = self._whole[id(param)]
         for state, key, _ in _places(checkpoint, frozen):
             state.pop(key, None)

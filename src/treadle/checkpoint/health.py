@@ -54,4 +54,6 @@ def _refuse(keys: list[Key], step: int) -> None:
 def _is_finite(value: Any) -> bool:
     plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
     # Torch cannot ask this of a float8 tensor.
-    return not plain or value.is_meta or value.element_size() == 1 or bool(value.isfinite().all())
+    if not plain or value.is_meta or value.element_size() == 1:
+        return True
+    return bool(value.detach().sum().isfinite() or value.isfinite().all())  # A sum needs no memory.

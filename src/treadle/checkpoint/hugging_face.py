@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from treadle.checkpoint.remote import Remote
 from treadle.checkpoint.state_dicts import module_state
 from treadle.checkpoint.storage import Location
+from treadle.compute.modules import Modules
 from treadle.errors import CheckpointError, ConfigError
+from treadle.system.rollback import Rollback
 from treadle.system.snapshot import Snapshot
 
 State = dict[str, Any]
@@ -124,25 +126,23 @@ def check_savable(model: Any, merge: bool) -> None:
         raise ConfigError("a learned prompt cannot be merged into the weights. Leave merge out.")
 
 
-def save(model: Any, folder: Location, merge: bool) -> None:
-    with tempfile.TemporaryDirectory() as scratch, Snapshot(on_host=True) as undo:
+def save(model: Any, folder: Location, merge: bool, tokenizer: Any) -> None:
+    if folder.kind() == "file":  # transformers would only log that.
+        raise ConfigError(f"{folder} is a file, and save_pretrained writes a folder.")
+    with tempfile.TemporaryDirectory() as scratch, Snapshot() as undo:
         local = scratch if isinstance(folder, Remote) else str(folder)
-        if merge and hasattr(model, "get_base_model"):
-            _save_merged(model, local, undo)
-        else:
-            model.save_pretrained(local)
+        merges = merge and hasattr(model, "get_base_model")
+        (_merged(model, undo) if merges else model).save_pretrained(local)
+        if tokenizer not in (None, False):
+            tokenizer.save_pretrained(local)
         for path in Path(scratch).rglob("*") if isinstance(folder, Remote) else ():
             if path.is_file():
                 (folder / path.relative_to(scratch).as_posix()).upload(path)  # type: ignore[attr-defined]
 
 
-def _save_merged(model: Any, folder: str, undo: Snapshot) -> None:
-    layers: list[nn.Module] = [
-        one.base_layer for one in model.modules() if "base_layer" in dir(one)
-    ]
-    undo.values(param for layer in layers for param in layer.parameters())  # Unmerging rounds.
-    model.merge_adapter()
-    undo.on_restore(model.unmerge_adapter)
-    own = module_state(model)
-    plain = _base_keys(model, own, _adapter_keys(model, own))
-    model.get_base_model().save_pretrained(folder, state_dict={plain[k]: own[k] for k in plain})
+def _merged(model: Any, undo: Snapshot) -> Any:
+    """Peft merges within the model itself, and `undo` gives that its layers and values back."""
+    modules, rollback = Modules({"model": model}), Rollback([model])
+    undo.on_restore(modules.set_flags, modules.flags()).on_restore(rollback.restore)
+    with rollback:
+        return model.merge_and_unload()

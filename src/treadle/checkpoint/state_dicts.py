@@ -74,6 +74,28 @@ def load_into(module: nn.Module, saved: Mapping[str, Any], origin: str, strict: 
     return report
 
 
+def would_change(module: nn.Module, saved: Mapping[str, Any], among: set[int]) -> list[Tensor]:
+    """Those of its parameters, `among` these ids, to which `saved` may give other values."""
+
+    def is_same(param: Tensor, value: Any) -> bool:
+        is_whole = type(value) is Tensor and value.shape == param.shape
+        return isinstance(value, Omitted) or (is_whole and torch.equal(param, value.to(param)))
+
+    named = module.named_parameters(remove_duplicate=False)
+    return [p for key, p in named if id(p) in among and not is_same(p, saved.get(key))]
+
+
+def before_pruning(module: nn.Module, saved: Mapping[str, Any]) -> Snapshot:
+    """Of the layers that loading will prune, or whose pruned weights it will compute anew."""
+    masks = (key for key in (*saved, *dict(module.named_buffers())) if key.endswith("_mask"))
+    layers, undo = dict(module.named_modules(remove_duplicate=False)), Snapshot()
+    for path in layers.keys() & {key.rpartition(".")[0] for key in masks}:
+        for entries in (own := vars(layers[path]), *own.values()):
+            if isinstance(entries, dict):
+                undo.entries(entries)
+    return undo
+
+
 def _advice(report: Any, weights: Mapping[str, Any], own: Mapping[str, Any]) -> str:
     """Taking only what fits suits a new head, and not layers that the file has by other names."""
     unused = [getattr(weights.get(key), "shape", None) for key in report.unexpected_keys]

@@ -25,8 +25,8 @@ class _Reader(pickle.Unpickler):
         return None
 
 
-def read(path: Location) -> dict[str, Any] | None:
-    """None if it is damaged. Its tensors are not checked."""
+def as_stored(path: Location) -> dict[str, Any] | None:
+    """In the format that it has. None if it is damaged. Its tensors are not checked."""
     with files.reading(path, path.open) as file:
         try:
             with zipfile.ZipFile(file) as archive:
@@ -34,9 +34,12 @@ def read(path: Location) -> dict[str, Any] | None:
                 content = _Reader(archive.open(name)).load()
         except Exception:
             return None
-    if not files.is_checkpoint(content):
+    return content if files.is_checkpoint(content) else None
+
+
+def read(path: Location) -> dict[str, Any] | None:
+    """In the present format. The migration from the first two computes with tensors."""
+    if (content := as_stored(path)) is None:
         return None
-    # The migration from the first two formats computes with tensors.
-    return (
-        files.read_checkpoint(path) if content["format"] < 3 else files.check_format(content, path)
-    )
+    is_early = content["format"] < 3
+    return files.read_checkpoint(path) if is_early else files.check_format(content, path)

@@ -42,7 +42,7 @@ def load_weights(
     *,
     part: str | None = None,
 ) -> Any:
-    """Load a run's `best` or `last` weights, a checkpoint, or another program's weights.
+    """Load a run's `best`, `last` or `average` weights, a checkpoint, or another program's.
 
     `source` may be a state dict's file, safetensors, a Hugging Face folder or a Lightning file.
 

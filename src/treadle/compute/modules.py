@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -70,11 +70,15 @@ class Modules:
                 if not is_same:
                     undo.on_restore(snapshot.restore)
 
-    def snapshot(self) -> Snapshot:
-        """The parameters, their gradients, the buffers, any extra state and the flags."""
+    def snapshot(self, spared: Container[int] = ()) -> Snapshot:
+        """The parameters, their gradients, the buffers, any extra state and the flags.
+
+        The values of the parameters whose ids are `spared` are not copied.
+        """
         params = self.parameters.values()
         snapshot = Snapshot(on_host=True).on_restore(self.set_flags, self.flags())
-        snapshot.attributes((param, "grad") for param in params).values(params)
+        snapshot.attributes((param, "grad") for param in params)
+        snapshot.values(param for param in params if id(param) not in spared)
         for module in self.submodules.values():
             if type(module).set_extra_state is not nn.Module.set_extra_state:
                 snapshot.on_restore(module.set_extra_state, copy.deepcopy(module.get_extra_state()))
@@ -164,6 +168,38 @@ def _unique(named: Iterable[tuple[str, Any]]) -> dict[str, Tensor]:
 def _bits(tensor: Tensor | None) -> Any:
     is_plain = tensor is not None and tensor.layout == torch.strided and not is_sharded(tensor)
     return checksum(tensor) if tensor is not None and is_plain else 0
+
+
+def has_own_modes(module: nn.Module) -> bool:
+    """Such a layer may fold an adapter into its weight in eval mode, as loralib's do."""
+    return type(module).train is not nn.Module.train
+
+
+def is_frozen(module: nn.Module, param: Tensor) -> bool:
+    """Whether one of a module's own parameters is changed by neither updates nor modes."""
+    is_plain = type(param) is nn.Parameter and not param.is_meta
+    return is_plain and not (param.requires_grad or has_own_modes(module))
+
+
+def frozen_parameters(modules: Mapping[str, nn.Module]) -> dict[str, Tensor]:
+    return _unique(
+        (name, param)
+        for path, module in modules.items()
+        for name, param in nn.Module.named_parameters(module, path, recurse=False)
+        if is_frozen(module, param)
+    )
+
+
+def unfolded(model: nn.Module) -> Snapshot:
+    """Put a model that is in eval mode into training mode, in which a run saves its weights.
+
+    A layer may have folded an adapter into its weight. The snapshot has the modes.
+    """
+    if is_training(model):
+        return Snapshot()
+    modes = [(module, is_training(module)) for module in model.modules()]
+    model.train()
+    return Snapshot().on_restore(set_modes, modes)
 
 
 def is_training(module: nn.Module) -> bool:

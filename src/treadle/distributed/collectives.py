@@ -107,8 +107,10 @@ def checksum(tensor: Tensor) -> Tensor:
     flat = tensor.detach().resolve_conj().contiguous().reshape(-1)
     flat = flat.as_strided(flat.shape, (1,))  # With one element or none, it may have any stride.
     words = flat.view(_WORDS.get(flat.element_size(), torch.int32))
-    # In pieces, since summing first widens all that it is given to 64 bits.
-    return torch.stack([piece.sum() for piece in words.split(2**20)]).sum()
+    # In pieces, since summing first widens all that it is given to 64 bits. On a CPU,
+    # small ones stay in its cache.
+    size = 2**17 if words.is_cpu else 2**20
+    return torch.stack([piece.sum() for piece in words.split(size)]).sum()
 
 
 def gather_rows(rows: Tensor, counts: Sequence[int]) -> list[Tensor]:

@@ -39,7 +39,7 @@ class World:
         #: The ranks as the data sees them: each tensor-parallel group is one.
         self.data = self
         #: The error of a collective that has failed for want of a rank, if that was put off.
-        self.lost: RuntimeError | None = None
+        self._lost: RuntimeError | None = None
 
     def __repr__(self) -> str:
         return f"World(rank={self.rank}, size={self.size})"
@@ -201,12 +201,12 @@ def unless_lost() -> Iterator[None]:
     except RuntimeError as error:
         if not is_lost_rank(error):
             raise
-        current().lost = error
+        current()._lost = error
 
 
 def raise_if_lost() -> None:
     """Another rank may still wait in the collective that failed, so a new one could hang."""
-    if (error := current().lost) is not None:
+    if (error := current()._lost) is not None:
         raise error
 
 

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from treadle.checkpoint.frozen import Frozen
 from treadle.checkpoint.parts import Parts
 from treadle.compute.modules import checksums
 from treadle.loop.run import Run
@@ -15,9 +16,15 @@ from treadle.system.snapshot import Snapshot
 class ScoredState:
     """A best checkpoint has the weights that were scored. Any others of its step get a new name."""
 
-    def __init__(self, run: Run, save: Callable[[], None], is_saved: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        run: Run,
+        frozen: Frozen | None,
+        save: Callable[[], None],
+        is_saved: Callable[[], bool],
+    ) -> None:
         self._run, self._ledger = run, run.control.monitor.ledger
-        self._save, self._is_saved = save, is_saved
+        self._frozen, self._save, self._is_saved = frozen, save, is_saved
         #: Parts that a closing validation has changed, as they were before it.
         self._before_closing: tuple[Parts, Snapshot] | None = None
 
@@ -28,13 +35,18 @@ class ScoredState:
         if hook not in run.hooks or not self._ledger.is_among_best(step):
             yield
             return
-        parts, before = self._small_parts() | run.user.weights(), self._checksums()
+        # What the checkpoint leaves out needs no copy, even if the hook then changes it.
+        left_out = self._frozen.unchanged() if self._frozen and not self._is_saved() else set()
+        parts, before = self._small_parts() | run.user.weights(left_out), self._checksums()
         scored = None if self._is_saved() else parts.snapshot()
         yield
         if self._have_changed(before):
             if scored is not None:
                 run.upkeep.follow_groups()  # So that the snapshot is of any new layers.
-                with parts.snapshot():
+                with parts.snapshot() as undo:
+                    if self._frozen:
+                        undo.attributes([(self._frozen, "as_before")])
+                        self._frozen.as_before = left_out
                     scored.restore()
                     self._save()
             self._ledger.revise(step)

@@ -50,7 +50,7 @@ class Checkpointer:
             self._local, start.mirror, patience, self.ledger, self._world, on_failure
         )
         self._finite = FiniteWeights({}, self._world)
-        self.scored = ScoredState(run, self.save, self._is_saved)
+        self.scored = ScoredState(run, self.contents.frozen, self.save, self._is_saved)
 
         self._restored = None if start.checkpoint is None else self._restore(rewind)
         self._done_when_saved = self._done()

@@ -57,12 +57,12 @@ class Contents:
         self.history = History(run.metrics, start, self._world)
         #: The step that each of the run's rewinds went back to.
         self.rewinds: list[int] = []
-        self._frozen = None
+        self.frozen = None
         if not run.task.config.save_frozen:
-            self._frozen = frozen.Frozen(run.user.saved_modules(), self._world)
+            self.frozen = frozen.Frozen(run.user.saved_modules(), self._world)
             if run.task.config.on_diverge == "rewind":
                 for phase in run.phases:
-                    phase.on_start.append(self._frozen.copy_thawed)
+                    phase.on_start.append(self.frozen.copy_thawed)
 
     def _record(self) -> Parts:
         """The parts that tell of the run's folder, which nothing ever puts back."""
@@ -84,8 +84,8 @@ class Contents:
             state["model_in_training"] = state["model"]
             with evaluation_weights(run.optimizers):
                 state["model"] = _copied(module_state(run.task.model))
-        if self._frozen:
-            self._frozen.leave_out(state, alone)
+        if self.frozen:
+            self.frozen.leave_out(state, alone)
         if alone:  # The other ranks' loaders cannot take this one's state, and replay instead.
             state["loop.data"] |= {"loader": None, "finished": False}
             state["loop.data"] |= {} if self._world.is_main else {"fingerprints": {}}
@@ -147,8 +147,8 @@ class Contents:
         self._variables.restore()
         for optimizer in self._run.optimizers:
             optimizer.drop_added_groups()
-        if self._frozen:
-            self._frozen.put_back_thawed()
+        if self.frozen:
+            self.frozen.put_back_thawed()
 
     def _own_state(self) -> dict[str, Any]:
         run, path, world = self._run, self._start.checkpoint, self._world
@@ -167,8 +167,8 @@ class Contents:
             rest = {key: value for key, value in saved.items() if key not in read_by_owner}
             saved |= shards.read_beside(rest, run.strategy.modules.parameters.values())
         frozen.mark_omitted(saved)
-        if self._frozen:
-            self._frozen.resume(saved)
+        if self.frozen:
+            self.frozen.resume(saved)
         saved["model"] = saved.pop("model_in_training", saved["model"])
         if not saved.get("ema"):
             saved.pop("ema", None)

@@ -13,7 +13,7 @@ from treadle.checkpoint import files, weights
 from treadle.checkpoint.finding import read_source
 from treadle.checkpoint.state_dicts import load_into, module_state
 from treadle.compute import copies, meta
-from treadle.compute.modules import Modules, checksums
+from treadle.compute.modules import Modules, checksums, has_own_modes
 from treadle.loop import references
 from treadle.loop.hooks import modules_of, plugins_of
 from treadle.optim.optimizers import OptimizerAdapter
@@ -42,6 +42,7 @@ class InitialWeights:
         #: Of the parameters: as the trainer got them, and as its latest fit left them.
         self._as_built = self._checksums() if task.world.is_main else []
         self._as_left: list[float] | None = None
+        self._left_at = -1
         self._modules_as_left: dict[str, tuple[list[float], list[float]]] = {}
         #: Whether the latest fit has only loaded what a later fit of an earlier job had trained.
         self.were_overtaken = False
@@ -53,7 +54,22 @@ class InitialWeights:
         return checksums(self._task.model.parameters())
 
     def are_as_built(self) -> bool:
-        return self._as_built == self._checksums()
+        return self._are_still(self._as_built)
+
+    def _are_still(self, before: list[float]) -> bool:
+        """A change of mode is no edit, though a layer may fold an adapter into its weight then."""
+        model = self._task.model
+        if (now := self._checksums()) == before or len(now) != len(before):
+            return now == before
+        may_fold = {
+            id(param)
+            for module in model.modules()
+            if has_own_modes(module)
+            for param in module.parameters(recurse=False)
+            if not param.requires_grad
+        }
+        sums = zip(model.parameters(), before, now, strict=False)
+        return all(old == new or id(param) in may_fold for param, old, new in sums)
 
     def _of_each_module(self) -> dict[str, tuple[list[float], list[float]]]:
         """The checksums of the parameters and of the buffers."""
@@ -62,7 +78,7 @@ class InitialWeights:
 
     def note_as_left(self, optimizers: Sequence[OptimizerAdapter]) -> None:
         self._modules_as_left = self._of_each_module()
-        self._as_left = self._modules_as_left["model"][0]
+        self._as_left, self._left_at = self._modules_as_left["model"][0], weights.moment()
         self._optimised = {
             name: param
             for optimizer in optimizers
@@ -100,7 +116,12 @@ class InitialWeights:
 
     def were_edited(self) -> bool:
         """Since the latest fit. A forward changes buffers, and is no edit."""
-        return self._as_left is not None and self._as_left != self._checksums()
+        return self._as_left is not None and not self._are_still(self._as_left)
+
+    def are_as_left(self) -> bool:
+        """Whether the model has been neither edited nor given to `load_weights` since a fit."""
+        loads = (weights.latest_load(module).moment for module in self._task.model.modules())
+        return max(loads) < self._left_at and not self.were_edited()
 
     def take_earlier_copies(self) -> list[str]:
         """The names of the modules that equalled the model before it got `init_from`."""

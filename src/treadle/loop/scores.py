@@ -37,7 +37,7 @@ def score(
     if session.run:
         session.run.metrics.add(metrics)
         session.run.metrics.flush()
-    elif choice in ("best", "last"):  # Any other weights need not be the run's.
+    elif choice in final_weights.OF_THE_RUN:  # Any other weights need not be the run's.
         try:
             _add_to_logs(session, metrics)
         except CheckpointError as error:

@@ -14,6 +14,7 @@ from treadle.data import opening
 from treadle.errors import ConfigError, DivergedError
 from treadle.loop import checks, starting
 from treadle.loop.build import build_run
+from treadle.loop.frozen_in_trials import FrozenInTrial
 from treadle.loop.hooks import modules_of
 from treadle.loop.run import Run
 from treadle.loop.session import Session
@@ -29,7 +30,12 @@ log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def building(session: Session, validates: bool = False, measures: bool = False) -> Iterator[Run]:
+def building(
+    session: Session,
+    validates: bool = False,
+    measures: bool = False,
+    frozen: FrozenInTrial | None = None,
+) -> Iterator[Run]:
     """A run without a folder. Afterwards the trainer is as it was.
 
     If it `measures`, each phase's first update measures a split, whatever the loss and the config.
@@ -45,7 +51,8 @@ def building(session: Session, validates: bool = False, measures: bool = False) 
         for owner in (task, task.state, task._treadle.passed):
             before.entries(vars(owner))
         before.entries(task.scheduled).on_restore(passed.keeping_notes().restore)
-        stack.enter_context(UserState(task, strategy.modules).all_weights().snapshot())
+        spared = stack.enter_context(frozen.protecting(strategy)) if frozen else ()
+        stack.enter_context(UserState(task, strategy.modules).all_weights(spared=spared).snapshot())
         sets = opening.open_sets(task.valid_loader if validates else None, task.world.data)
         run = build_run(session, strategy, stack.enter_context(sets), stack, measures)
         stack.enter_context(run.parts(weights=False).snapshot())

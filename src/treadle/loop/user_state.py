@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from treadle.checkpoint import attributes, files
 from treadle.checkpoint.parts import Field, Part, Parts
-from treadle.checkpoint.state_dicts import load_into, module_state
+from treadle.checkpoint.state_dicts import before_pruning, load_into, module_state, would_change
 from treadle.checkpoint.torchmetrics import MetricCounts
-from treadle.compute.modules import Modules
+from treadle.compute.modules import Modules, frozen_parameters
 from treadle.config.edits import ConfigEdits
 from treadle.loop.hooks import overrides
 from treadle.loop.variables import Variables
@@ -54,8 +54,11 @@ class UserState:
         modules = self.saved_modules() if weights else {}
         return Parts(before_weights) | self._weights(modules, origin) | Parts(after)
 
-    def all_weights(self, origin: str = "") -> Parts:
-        """Those of private modules too, which no checkpoint holds."""
+    def all_weights(self, origin: str = "", spared: Container[int] = ()) -> Parts:
+        """Those of private modules too, which no checkpoint holds. `spared` is as in `Weights`."""
+        return self._weights(self._all_modules(), origin, spared)
+
+    def _all_modules(self) -> dict[str, nn.Module]:
         found = attributes.find_modules(vars(self._task), self._task.callbacks)
         inner = set(self._task.model.modules())
         private = {
@@ -63,7 +66,7 @@ class UserState:
             for n, root in found.items()
             if n[0] == "_" and root not in inner
         }
-        return self._weights(self.saved_modules() | private, origin)
+        return self.saved_modules() | private
 
     def save_too(self, keys: Collection[str]) -> None:
         """Those private modules that a checkpoint of the run has held."""
@@ -71,12 +74,22 @@ class UserState:
             if name[0] == "_" and files.ATTRIBUTE + name in keys:
                 vars(module)["_treadle_saved"] = True
 
-    def weights(self) -> Parts:
-        return self._weights(self.saved_modules(), "")
+    def weights(self, spared: Container[int] = ()) -> Parts:
+        return self._weights(self.saved_modules(), "", spared)
 
     def scoring_parts(self, origin: str) -> Parts:
         """The modules and stateful objects that a step may use."""
         return self.all_weights(origin) | self.objects()
+
+    def before_loading(self, saved: Mapping[str, Any]) -> Snapshot:
+        """Of all that loading `saved` into the scoring parts would change."""
+        roots, undo = self._all_modules(), Snapshot()
+        spared = set(map(id, frozen_parameters(Modules(roots).submodules).values()))
+        for key in roots.keys() & saved.keys():
+            spared -= set(map(id, would_change(roots[key], saved[key], spared)))
+            undo.on_restore(before_pruning(roots[key], saved[key]).restore)
+        values = (self.all_weights(spared=spared) | self.objects()).snapshot()
+        return Snapshot().on_restore(values.restore).on_restore(undo.restore)
 
     def objects(self) -> Parts:
         """The trainer's stateful attributes, other than modules."""
@@ -102,13 +115,17 @@ class UserState:
             yield
         objects.restore()
 
-    def _weights(self, modules: Mapping[str, nn.Module], origin: str) -> Parts:
+    def _weights(
+        self, modules: Mapping[str, nn.Module], origin: str, spared: Container[int] = ()
+    ) -> Parts:
         def place(key: str) -> str:
             return (
                 origin if key == "model" else f"'{key.removeprefix(files.ATTRIBUTE)}' in {origin}"
             )
 
-        return Parts({k: Weights(m, place(k), self._task.device) for k, m in modules.items()})
+        return Parts(
+            {k: Weights(m, place(k), self._task.device, spared) for k, m in modules.items()}
+        )
 
     def attributes(self) -> dict[str, Any]:
         """The stateful attributes and callbacks, by their keys in a checkpoint."""
@@ -142,6 +159,8 @@ class Weights:
     module: nn.Module
     origin: str
     device: torch.device
+    #: The ids of parameters that will not change, so that a snapshot need not copy them.
+    spared: Container[int] = ()
 
     def state_dict(self) -> dict[str, Any]:
         return module_state(self.module)
@@ -161,7 +180,7 @@ class Weights:
         return (
             Snapshot()
             .on_restore(self._fill_replacements, before)
-            .on_restore(modules.snapshot().restore)
+            .on_restore(modules.snapshot(self.spared).restore)
         )
 
     def _fill_replacements(self, before: Mapping[str, Tensor]) -> None:

@@ -1,13 +1,13 @@
 """An exponential moving average of a module's weights."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from treadle.compute.copies import move_towards
-from treadle.compute.modules import checksums
+from treadle.compute.modules import checksums, is_frozen, unfolded
 from treadle.config.options import EmaConfig
 from treadle.distributed.stored import Omitted, realised
 from treadle.optim.spectral import fit_spectral_norms
@@ -28,7 +28,10 @@ class _Entry(NamedTuple):
 
 
 class Ema:
-    """Averages `part`, which is `model` or one of its submodules. Keys are the model's."""
+    """Averages `part`, which is `model` or one of its submodules. Keys are the model's.
+
+    A parameter that has never trained is its own average, and is not copied.
+    """
 
     def __init__(
         self, config: EmaConfig, model: nn.Module, part: nn.Module, warms_up: bool
@@ -46,23 +49,41 @@ class Ema:
         """Take in the model's new parameters, and keep the averages of the others."""
         self._restart(keeping=list(self._entries.values()))
 
-    def _restart(self, only: Collection[str] | None = None, keeping: Iterable[_Entry] = ()) -> None:
-        """Begin from the live weights. A buffer that is still to be filled is left to itself."""
+    def follow_thawed(self) -> None:
+        """Before they first train."""
+        if any([param.requires_grad for _, _, param in self._frozen]):
+            self.follow_model()
+
+    def _restart(
+        self,
+        only: Collection[str] | None = None,
+        keeping: Iterable[_Entry] = (),
+        trained: Container[int] = (),
+    ) -> None:
+        """Begin from the live weights. A buffer that is still to be filled is left to itself.
+
+        `trained` has the ids of frozen parameters that need an average all the same.
+        """
         kept = {
             id(old.param) if old.param is not None else (old.module, old.key): old
             for old in keeping
         }
         self._entries: dict[int, _Entry] = {}
         self._weights: dict[str, Tensor] = {}
+        self._frozen: list[tuple[nn.Module, str, Tensor]] = []
         for path, module in self._part.named_modules(prefix=self._prefix, remove_duplicate=False):
             params = dict(module.named_parameters(recurse=False, remove_duplicate=False))
             for key in [*params, *torch_private.buffer_names(module)]:
                 name, tensor = f"{path}.{key}" if path else key, getattr(module, key)
                 if tensor is None or not tensor.numel() or (only and name not in only):
                     continue
+                old = kept.get(id(tensor)) or kept.get((module, key))
+                if is_frozen(module, tensor) and not (old or id(tensor) in trained):
+                    self._frozen.append((module, key, tensor))
+                    self._weights[name] = tensor
+                    continue
                 if id(tensor) not in self._entries:
                     entry = self._entry(module, key, key not in params)
-                    old = kept.get(id(tensor)) or kept.get((module, key))
                     if old and old.average.shape == tensor.shape:
                         entry = entry._replace(average=old.average)
                     self._entries[id(tensor)] = entry
@@ -95,11 +116,14 @@ class Ema:
 
     def weights(self) -> dict[str, Tensor]:
         """By their keys in the model's state dict. Tied weights share one."""
+        if any(getattr(module, key, None) is not param for module, key, param in self._frozen):
+            self.follow_model()
         self._pairs()
         fit_spectral_norms({(e.module, e.key): e.average for e in self._entries.values()})
         return self._weights
 
     def follows(self, params: Iterable[Tensor]) -> bool:
+        self.follow_thawed()  # The step itself may have thawed some.
         return not self._entries.keys().isdisjoint(map(id, params))
 
     @torch.no_grad()
@@ -125,9 +149,12 @@ class Ema:
             decay = min(decay, (2 + self.updates) / (11 + self.updates))
         return decay
 
-    @torch.no_grad()
     def copy_back(self) -> None:
         self.weights()
+        self._copy_back()
+
+    @torch.no_grad()
+    def _copy_back(self) -> None:
         for average, live, _ in self._pairs():
             live.copy_(average)
 
@@ -136,21 +163,45 @@ class Ema:
 
         What a hook writes to a buffer meanwhile stays, and becomes the average's value too.
         """
-        self._pairs()
+        modes = unfolded(self._part)
+        self.weights()
         entries = list(self._entries.values())
         live = Snapshot().tensors([(entry.module, entry.key) for entry in entries])
-        self.copy_back()
-        return Snapshot().on_restore(_restore_keeping_writes, live, entries)
+        self._copy_back()
+        return (
+            Snapshot().on_restore(modes.restore).on_restore(_restore_keeping_writes, live, entries)
+        )
 
     def state_dict(self) -> dict[str, Tensor]:
-        return dict(self.weights())
+        return {name: tensor.detach() for name, tensor in self.weights().items()}
+
+    def snapshot(self) -> Snapshot:
+        """By key, since a hook may put a new layer under an old name."""
+        weights, averages = self.weights(), [entry.average for entry in self._entries.values()]
+        frozen = self._frozen_ids()
+        state = {name: Omitted([]) if id(x) in frozen else x for name, x in weights.items()}
+        return Snapshot(on_host=True).on_restore(self.load_state_dict, state).values(averages)
+
+    def _frozen_ids(self) -> set[int]:
+        return {id(param) for _, _, param in self._frozen}
 
     @torch.no_grad()
     def load_state_dict(self, weights: Mapping[str, Any]) -> None:
         self._restart(only=weights)  # Restoring the model may have filled a buffer.
-        for name, average in self._weights.items():
-            if not isinstance(weights[name], Omitted):  # Its average is the weight itself.
-                local(average).copy_(local(realised(weights[name], average)))
+        saved = [name for name in self._weights if not isinstance(weights[name], Omitted)]
+
+        def value_of(name: str) -> Tensor:
+            return local(realised(weights[name], self._weights[name]))
+
+        ids = self._frozen_ids()
+        frozen = {name: self._weights[name] for name in saved if id(self._weights[name]) in ids}
+        # One that was frozen in the course of the run has an average of its own.
+        trained = {id(x) for n, x in frozen.items() if not local(x).equal(value_of(n).to(local(x)))}
+        if trained:
+            self._restart(only=weights, trained=trained)
+        for name in saved:
+            if name not in frozen or id(frozen[name]) in trained:
+                local(self._weights[name]).copy_(value_of(name))
 
 
 @torch.no_grad()

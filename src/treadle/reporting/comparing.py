@@ -5,7 +5,7 @@ from typing import Any
 
 Rows = Sequence[Mapping[str, Any]]
 #: They differ between two runs of one thing.
-_PLACES = {"run_dir", "local_dir", "resume", "command"}
+PLACES = {"run_dir", "local_dir", "resume", "command"}
 _TIMINGS = ("_per_second", "/data_wait", "/seconds_left", "memory_mb")
 _ABSENT = "(absent)"
 
@@ -15,7 +15,7 @@ def settings(first: Mapping[str, Any], second: Mapping[str, Any], path: str = ""
         ours, theirs = first.get(key, _ABSENT), second.get(key, _ABSENT)
         if isinstance(ours, dict) and isinstance(theirs, dict):
             yield from settings(ours, theirs, f"{path}{key}.")
-        elif repr(ours) != repr(theirs) and ours != theirs and f"{path}{key}" not in _PLACES:
+        elif repr(ours) != repr(theirs) and ours != theirs and f"{path}{key}" not in PLACES:
             yield f"{path}{key}: {ours} -> {theirs}"
 
 

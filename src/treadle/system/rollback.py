@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from treadle.system import torch_private, trees
+from treadle.system import torch_private
+from treadle.system.copy_on_write import memory_of, written_by
 from treadle.system.snapshot import Snapshot
 
 #: NumPy tells of no writes, so its arrays must be copied beforehand. They get this many bytes.
@@ -48,7 +49,9 @@ class Rollback(torch_private.DispatchMode):
             if type(value) not in (int, float, str) and id(value) not in self._seen:
                 self._seen.add(id(value))
                 pending += self._remember(value)
-        self._memories = {_memory(torch_private.local(data)) for _, data in self._tensors} - {None}
+        self._memories = {memory_of(torch_private.local(data)) for _, data in self._tensors} - {
+            None
+        }
 
     def _undo(self) -> Snapshot:
         return self._objects if len(self._seen) <= _NEAREST else self._at_the_end
@@ -93,10 +96,8 @@ class Rollback(torch_private.DispatchMode):
     def __torch_dispatch__(
         self, operator: Any, types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
-        writes = torch_private.arguments_of(operator)
-        given = dict(zip(writes, arguments, strict=False)) | (options or {})
-        written = trees.leaves([value for name, value in given.items() if writes[name]])
-        self._values.values(x.detach() for x in written if _memory(x) in self._memories)
+        written = written_by(operator, arguments, options or {})
+        self._values.values(x.detach() for x in written if memory_of(x) in self._memories)
         return operator(*arguments, **(options or {}))
 
     def restore_tensors(self) -> None:
@@ -104,7 +105,7 @@ class Rollback(torch_private.DispatchMode):
         values.restore()
         self._values = Snapshot(on_host=True)  # It has been told of those writes too.
         for tensor, data in self._tensors:
-            if _memory(tensor) not in (None, _memory(data)):
+            if memory_of(tensor) not in (None, memory_of(data)):
                 tensor.data = data
 
     def restore_for_next_call(self) -> None:
@@ -115,11 +116,6 @@ class Rollback(torch_private.DispatchMode):
     def restore(self) -> None:
         self.restore_for_next_call()
         self._at_the_end.restore()
-
-
-def _memory(tensor: Any) -> int | None:
-    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
-    return tensor.untyped_storage().data_ptr() if is_plain else None
 
 
 def refill(container: Any, saved: Any) -> None:

@@ -61,7 +61,7 @@ def address(tensor: Any) -> tuple[Any, ...]:
 
 def arguments_of(operator: Any) -> dict[str, bool]:
     """The names of an aten operator's arguments, each with whether it writes to that."""
-    arguments = operator._schema.arguments
+    arguments = operator._schema.arguments if hasattr(operator, "_schema") else ()
     return {one.name: bool(one.alias_info and one.alias_info.is_write) for one in arguments}
 
 

@@ -110,7 +110,7 @@ def _hold_samples(parts: list[Any], counts: list[int | None], roughly: bool) -> 
         return False
     columns = zip(*parts, strict=True) if len(set(counts)) == 1 else ()
     lengths = ({x.shape[:1] for x in trees.leaves(one) if isinstance(x, Tensor)} for one in columns)
-    if {(counts[0],)} not in lengths:
+    if not any(found == {torch.Size([len(parts[0])])} for found in lengths):
         return True
     if type(parts[0]) is list and not roughly:  # As for `predict`, a tuple stands for heads.
         raise UnjoinableError
