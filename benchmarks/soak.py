@@ -91,6 +91,8 @@ class Victim(SupervisedTrainer):
     def on_step_end(self):
         self._taken += 1
         self.reach("hook")
+        if self._fault == "killed worker" and self._taken > self._delay + 5:
+            raise Planted  # It had loaded its last batch, so the run has lost nothing.
         if self._taken == self._delay:
             self._ripe.send(True)
             self.train_loader.dataset.raises.value = self._fault == "loader"
