@@ -142,7 +142,7 @@ def test_export_says_what_it_took_and_what_it_left(capsys):
     ("arguments", "message"),
     [
         (["show", "nowhere"], "not a run folder"),
-        (["plot", "."], "holds these: run"),
+        (["diff", ".", "run"], "holds these: run"),
         (["export", "run", "out.pt", "--part", "head"], "no part 'head'. Choose from: 0, 2"),
         (["plot", "run", "-m", "valid/acc"], "valid/loss"),
         (["export", "run", "run/checkpoints/step-00000010.pt"], "would overwrite"),
@@ -150,5 +150,5 @@ def test_export_says_what_it_took_and_what_it_left(capsys):
     ],
 )
 def test_errors_are_one_line(result, arguments, message, capsys):
-    assert main(arguments) == 1
+    assert main(arguments) == (2 if arguments[0] == "diff" else 1)
     assert message in (error := capsys.readouterr().err) and error.count("\n") == 1

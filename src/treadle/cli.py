@@ -167,8 +167,9 @@ def _show_one(run: Location) -> None:
 def _plot(options: argparse.Namespace) -> None:
     from treadle.reporting.plots import plot_runs
 
-    runs = {run: _rows(locate(run)) for run in options.runs}
-    index = files.read_index(locate(options.runs[0]) / files.CHECKPOINTS) or {}
+    places = [run for name in options.runs for run in _runs_in(locate(name))]
+    runs = {str(run): _rows(run) for run in places}
+    index = files.read_index(places[0] / files.CHECKPOINTS) or {}
     left_out = plot_runs(runs, options.out, options.metric, index.get("monitor"))
     print(f"Wrote {options.out}")
     if left_out:

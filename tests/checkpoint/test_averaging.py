@@ -92,6 +92,14 @@ def test_one_checkpoint_is_in_memory_at_a_time():
     assert found["count"] == 1
 
 
+def test_only_the_mask_of_a_pruned_weight_is_the_best_ones():
+    def read(n):
+        names = ("weight_orig", "weight_mask", "learned_mask")
+        return {"step": n, "model": {name: torch.tensor(float(n)) for name in names}}
+
+    assert list(averaging.average([1, 3], read)["model"].values()) == [2, 1, 2]
+
+
 def test_checkpoints_of_two_shapes_are_refused():
     with pytest.raises(treadle.CheckpointError, match="do not all hold weights alike"):
         averaging.average([1, 2], lambda n: {"step": n, "model": {"weights": torch.ones(n)}})

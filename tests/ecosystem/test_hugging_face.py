@@ -152,7 +152,7 @@ def test_folder_has_the_weights_that_were_tested(caplog):
     assert again.test(again.valid_loader)["test/loss"] == pytest.approx(published_loss(again))
 
 
-@pytest.mark.parametrize("cause", ["loaded", "edited", "no best"])
+@pytest.mark.parametrize("cause", ["loaded", "edited", "reordered", "no best"])
 def test_other_weights_are_written_as_they_stand(cause, caplog):
     caplog.set_level("INFO", "treadle")
     tuned = overfitted(top_k=0 if cause == "no best" else 1)
@@ -160,8 +160,16 @@ def test_other_weights_are_written_as_they_stand(cause, caplog):
         treadle.load_weights(tuned.model, "run", "last")
     if cause == "edited":
         tuned.model.score.weight.data.mul_(2)
+    if cause == "reordered":
+        tuned.model.score.weight.data = tuned.model.score.weight.data.flip(0)
     assert published_loss(tuned) == pytest.approx(tuned.validate()["valid/loss"])
     assert ("last weights, of step 5" if cause == "no best" else "as they stand") in caplog.text
+
+
+def test_within_a_block_the_lent_weights_are_written():
+    last = (tuned := overfitted()).validate()["valid/loss"]
+    with tuned.eval_weights("last"):
+        assert published_loss(tuned) == pytest.approx(last)
 
 
 def test_tokenizer_is_the_one_passed_or_the_collators_or_is_missed(caplog):

@@ -16,6 +16,7 @@ from tests.support import (
     hook,
     loader,
     make,
+    mlp,
     newest,
     signal_at,
 )
@@ -112,21 +113,22 @@ def test_dry_run_takes_back_a_write_to_the_base(name, write):
     assert distance(trainer.model, Tuned()) == 0 and not trainer.model.base.requires_grad
 
 
-@pytest.mark.parametrize("first", [0, 1])
-def test_dry_run_takes_back_a_steps_write_or_says_that_it_cannot(first):
+def test_dry_run_takes_back_a_steps_write():
     class Writing(Regression):
         def train_step(self, batch):
-            if self.state.step >= first and self.model.training:
-                self.model.base.data.mul_(0.5)
+            self.model.base.data.mul_(0.5 if self.state.step else 1)
             return super().train_step(batch)
 
-    trainer = make(Writing, Tuned())
-    if first:
-        with pytest.raises(treadle.TreadleError, match=r"has changed model\.base"):
-            trainer.dry_run()
-    else:
-        trainer.dry_run()
-        assert distance(trainer.model, Tuned()) == 0
+    (trainer := make(Writing, Tuned(), save_frozen=False)).dry_run()
+    assert distance(trainer.model, Tuned()) == 0
+
+
+def test_dry_run_says_if_numpy_has_written_to_a_base_of_which_it_has_no_copy():
+    writes = hook(on_step_end=lambda t: t.model.base.numpy().fill(1))
+    (trainer := tuner(writes, save_frozen=True)).dry_run()
+    assert distance(trainer.model, Tuned()) == 0
+    with pytest.raises(treadle.TreadleError, match=r"has changed model\.base"):
+        tuner(writes).dry_run()
 
 
 def test_best_checkpoint_has_the_base_from_before_a_hook_that_writes_to_it():
@@ -186,8 +188,10 @@ def test_scoring_a_pruned_checkpoint_leaves_the_model_unpruned():
     assert list(trainer.model.state_dict()) == list(before.state_dict())
 
 
-def test_new_trainer_lends_the_best_weights_after_a_test():
-    result = make(valid=loader(), run_dir="run").fit()
-    (trainer := make(run_dir="run")).test(loader())
+@pytest.mark.parametrize("source", [None, "start.pt"])
+def test_new_trainer_lends_the_best_weights_after_a_test(source):
+    torch.save(mlp(5).state_dict(), "start.pt")
+    result = make(valid=loader(), run_dir="run", init_from=source).fit()
+    (trainer := make(run_dir="run", init_from=source)).test(loader())
     with trainer.eval_weights():
         assert distance(trainer.model, torch.load(result.best_checkpoint)["model"]) == 0

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from sklearn.metrics import f1_score
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from tests.distributed.ranks import run_cases
 from tests.support import QUIET, checkpoints, hook, loader, make
@@ -134,16 +134,61 @@ def test_pictures_of_several_sizes_are_cut_to_measure_the_function(size):
     wanted = sum(psnr(*batch) for batch in pictures(size)) / 6
     assert scored(pictures(size), psnr) == pytest.approx(wanted.item())
     with pytest.raises(ConfigError, match="'m' is no mean"):
-        scored(pictures(size), lambda output, target: (output - target).abs().max())
+        scored(pictures(size), lambda output, target: psnr(output, target) ** 8)
+
+
+def dice(output, target):
+    return (2 * ((output > 0) & (target > 0)).sum() + 1) / ((output > 0).sum() + target.sum() + 1)
+
+
+def masks(sizes):
+    """Only the later ones have an object, in their middle, and every other one is missed."""
+    found = [torch.zeros(2, size, size) for size in sizes]
+    for mask in found[len(found) // 2 :]:
+        mask[:, 4:7, 4:7] = 1
+    return [(mask * torch.tensor([1, n % 2])[:, None, None], mask) for n, mask in enumerate(found)]
+
+
+def test_function_of_single_pixels_gets_those_of_all_sizes():
+    batches = masks([3, 8, 9, 12, 10, 8])
+    true = dice(*(torch.cat([batch[side].flatten() for batch in batches]) for side in (0, 1)))
+    assert scored(batches, dice) == true
+
+
+def test_set_whose_first_batches_show_nothing_is_measured_to_its_end(monkeypatch):
+    monkeypatch.setattr(LIMIT, 3000)
+    with pytest.raises(ConfigError, match=r"exceed .* 'm' is no mean"):
+        scored(masks([8] * 12), dice)
+
+
+def test_function_of_whole_rows_is_a_mean_over_those():
+    batches = [(tagger()(row[None]).detach(), row[None]) for row in sentences()]
+    assert scored(batches, exact_match) == pytest.approx(true_value(exact_match))
+
+
+OUTPUTS = {
+    "a shared tensor": (lambda x: (x, torch.eye(2)), lambda output: output[0] @ output[1]),
+    "a scalar": (lambda x: {"logits": None, "x": x, "aux": x.mean()}, lambda output: output["x"]),
+    "stacked heads": (lambda x: torch.stack([-x, x]), lambda output: output[-1]),
+}
+
+
+@pytest.mark.parametrize("name", OUTPUTS)
+def test_outputs_are_joined_along_their_samples(name):
+    (make_output, pick), rows = OUTPUTS[name], TensorDataset(torch.randn(20, 2), torch.randn(20, 2))
+    model = type("Model", (nn.Module,), {"forward": lambda _, x: make_output(x)})()
+    found = scored(DataLoader(rows, 8), lambda output, y: (pick(output) * y).median(), model)
+    assert found == torch.mul(*rows.tensors).median()
 
 
 def test_function_that_cannot_be_measured_is_refused_unless_it_declares_a_mean():
-    def of_fixed_area(output, target):
-        return output.reshape(len(output), -1)[:, 30].mean()
+    class Gaussian(nn.Module):
+        def forward(self, x):
+            return torch.distributions.Normal(x, 1)
 
-    with pytest.raises(ConfigError, match="cannot be told"):
-        scored(pictures(2), of_fixed_area)
-    found = scored(pictures(2), lambda output, _: Mean(output.mean(), output.numel()))
+    with pytest.raises(ConfigError, match=r"hold a Normal; .* cannot be told"):
+        scored(pictures(2), lambda output, _: output.loc.mean(), Gaussian())
+    found = scored(pictures(2), lambda output, y: Mean(output.loc.mean(), y.numel()), Gaussian())
     assert found == pytest.approx(torch.cat([x.flatten() for x, _ in pictures(2)]).mean().item())
 
 
@@ -191,6 +236,12 @@ def test_what_on_valid_end_logs_joins_that_validation():
     assert seen == [-1, 0, -1] and result.best_metric == 0 and "train/score" not in result.metrics
     assert "test/score" in trainer.test(loader())
     assert "score" in trainer.validate({"a": loader(), "b": loader()})
+
+
+def test_run_that_monitors_such_a_value_as_a_training_value_goes_on_ranking():
+    logs = hook(on_valid_end=lambda t, _: t.log("score", t.state.epoch))
+    config = {"max_epochs": 3, "monitor": "train/score", "mode": "max"}
+    assert make(valid=loader(), callbacks=[logs], **config).fit().best_metric == 3
 
 
 def on_ranks(limit, count):

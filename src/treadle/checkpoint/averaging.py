@@ -8,7 +8,7 @@ from torch import Tensor
 
 from treadle.checkpoint import files
 from treadle.checkpoint.storage import Location
-from treadle.distributed.stored import Omitted, realised
+from treadle.distributed.stored import realised
 from treadle.errors import CheckpointError, listing
 
 Checkpoint = dict[str, Any]
@@ -21,16 +21,22 @@ def average(paths: Sequence[Location], read: Callable[[Location], Checkpoint]) -
 
     It is read last, so that only one is ever in memory beside the means.
     """
-    means: dict[Place, Any] = {}
-    steps = []
+    means: dict[Place, Tensor] = {}
+    steps, first_forms = [], None
     for count, path in enumerate(reversed(paths), 1):
         checkpoint = {}  # The one before must go first.
         checkpoint = read(path)
         steps.append(checkpoint["step"])
+        first_forms = first_forms or _forms(checkpoint)
+        if odd := {key for (_, key), _ in first_forms ^ _forms(checkpoint)}:
+            raise CheckpointError(
+                "the best checkpoints cannot be averaged, since they do not all hold "
+                f"{listing(sorted(odd), 3)} alike. The model was edited between them, or "
+                "save_frozen: false has left out a layer that was thawed later. Use the best."
+            )
         _add(means, _weights_of(checkpoint), count)
-    for (root, key), value in _weights_of(checkpoint).items():
-        if isinstance(mean := means[root, key], Tensor):
-            checkpoint[root][key] = mean.to(realised(value).dtype)
+    for (root, key), mean in means.items():
+        checkpoint[root][key] = mean.to(realised(checkpoint[root][key]).dtype)
     return checkpoint | {"averaged_steps": sorted(steps)}
 
 
@@ -40,27 +46,21 @@ def _weights_of(checkpoint: Checkpoint) -> dict[Place, Any]:
     return {(root, key): x for root in roots for key, x in (checkpoint.get(root) or {}).items()}
 
 
-def _add(means: dict[Place, Any], weights: dict[Place, Any], count: int) -> None:
-    odd = list(means.keys() ^ weights.keys()) if count > 1 else []
-    for place, saved in weights.items():
-        value, mean = realised(saved), means.get(place)
-        # A pruning mask must stay one of zeros and ones.
-        is_averaged = _is_inexact(value) and not place[1].endswith("_mask")
-        if count == 1:
-            wide = torch.promote_types(value.dtype, torch.float32) if is_averaged else None
-            means[place] = value.to(wide, copy=True) if wide else isinstance(value, Omitted)
-        elif is_averaged and isinstance(mean, Tensor) and mean.shape == value.shape:
-            value = value.to(mean.dtype)
-            if not torch.equal(mean, value):  # A mask of infinities would become NaN.
-                mean.lerp_(value, 1 / count)
-        elif is_averaged or mean is not isinstance(value, Omitted):
-            odd.append(place)
-    if odd:
-        raise CheckpointError(
-            f"the best checkpoints cannot be averaged, since they do not all hold "
-            f"{listing(sorted({key for _, key in odd}), 3)} alike. The model was edited between "
-            "them, or save_frozen: false has left out a layer that was thawed later. Use the best."
-        )
+def _forms(checkpoint: Checkpoint) -> set[tuple[Place, Any]]:
+    return {(place, getattr(x, "shape", None)) for place, x in _weights_of(checkpoint).items()}
+
+
+def _add(means: dict[Place, Tensor], weights: dict[Place, Any], count: int) -> None:
+    """Take the `count`th checkpoint into the running means."""
+    for (root, key), saved in weights.items():
+        # The mask of a pruned weight must stay one of zeros and ones.
+        is_mask = key.endswith("_mask") and (root, key.removesuffix("mask") + "orig") in weights
+        if is_mask or not _is_inexact(value := realised(saved)):
+            continue
+        value = value.to(torch.promote_types(value.dtype, torch.float32), copy=count == 1)
+        mean = means.setdefault((root, key), value)
+        if not torch.equal(mean, value):  # Infinities would become NaN.
+            mean.lerp_(value, 1 / count)
 
 
 def _is_inexact(value: Any) -> bool:

@@ -162,7 +162,8 @@ def _take_omitted(
         raise CheckpointError(
             f"{origin} has only the weights that trained (save_frozen: false), and this model has "
             f"other values for {listing(key for key in omitted if key not in same)}. Build it from "
-            "the same base weights, in the same dtype."
+            "the same base weights, in the same dtype. If they have trained since, load that "
+            'checkpoint into a new model, or choose weights="last".'
         )
     return set(same)
 

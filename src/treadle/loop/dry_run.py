@@ -16,7 +16,6 @@ from treadle.checkpoint.folder import find_start
 from treadle.errors import listing
 from treadle.loop import announcing, trials
 from treadle.loop.checkpointer import Checkpointer
-from treadle.loop.frozen_in_trials import FrozenInTrial
 from treadle.loop.identity import Identity
 from treadle.loop.loop import Loop
 from treadle.loop.run import Run
@@ -95,14 +94,13 @@ class _Watcher:
 
 
 def dry_run(session: Session) -> DryRun:
-    task, watcher, frozen = session.task, _Watcher(), FrozenInTrial()
+    task, watcher = session.task, _Watcher()
     with contextlib.ExitStack() as stack:
         stack.enter_context(Snapshot().attributes([(task, "callbacks")]))
         task.callbacks = [*task.callbacks, watcher]
         run = watcher._run = stack.enter_context(
-            trials.building(session, validates=True, measures=True, frozen=frozen)
+            trials.building(session, validates=True, measures=True, spares_frozen=True)
         )
-        frozen.leave_untimed(run, _STEPS - 1)
         run.evaluator.most_batches = _BATCHES
         scratch = task.world.broadcast(stack.enter_context(tempfile.TemporaryDirectory()))
         config = dataclasses.replace(task.config, run_dir=scratch, resume=True)

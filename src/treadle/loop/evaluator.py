@@ -119,6 +119,9 @@ class Evaluator:
         def take_logged() -> None:
             for name, value in self.metrics.take_captured():
                 logged.add(prefix + name.removeprefix(prefix), value, 1.0)
+                # A run cannot change its monitor, and a stored one may follow it under this name.
+                if f"train/{name}" in self.metrics.means.passing_on:
+                    self.metrics.means.add(f"train/{name}", value, 1.0)
             metrics.update(logged.compute(World()))
 
         with self.metrics.capture():

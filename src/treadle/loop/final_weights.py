@@ -69,14 +69,22 @@ def _is_untrained(session: Session) -> bool:
 
 
 def to_publish(session: Session) -> Choice:
-    """The run's best weights, unless the user has given the model others since its fit."""
+    """The run's best weights, unless the user has given the model others. None is those."""
     task, home = session.task, session.home
-    if session.evaluator is not None or home is None:
+    if session.evaluator is not None or session.is_lending or home is None:
         return None
-    if not weights.is_trained(task.model):
+    if not session.weights.has_had_fit:
         return "best" if _is_untrained(session) else None
-    is_own = not task.world.max([not session.weights.are_as_left()])[0]
-    return "best" if is_own and task.world.on_main(lambda: finding.has_best(home)) else None
+    if not task.world.on_main(lambda: finding.has_best(home)):
+        return None
+    if not task.world.max([not session.weights.are_as_left()])[0]:
+        return "best"
+    if task.world.is_main:
+        log.warning(
+            "The model has changed since its fit, so its weights are written as they stand. For "
+            'the best ones, which test scores, pass weights="best".'
+        )
+    return None
 
 
 def _read(session: Session, choice: Choice, which: str) -> dict[str, Any] | None:
@@ -146,6 +154,8 @@ def lent(session: Session, choice: Choice) -> Iterator[str]:
         for holder in filter(None, (session, session.evaluator)):
             stack.enter_context(Snapshot().attributes([(holder, "ema")]))
             vars(holder)["ema"] = None
+        stack.enter_context(Snapshot().attributes([(session, "is_lending")]))
+        session.is_lending = True
         if sharded:
             stack.enter_context(sharded.whole())
         elif has_others:

@@ -4,10 +4,11 @@ import contextlib
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from treadle.checkpoint import files, weights
 from treadle.checkpoint.finding import read_source
@@ -18,14 +19,30 @@ from treadle.loop import references
 from treadle.loop.hooks import modules_of, plugins_of
 from treadle.optim.optimizers import OptimizerAdapter
 from treadle.system import seeding
+from treadle.system.torch_private import local
 from treadle.task import Task
 
 log = logging.getLogger(__name__)
 Roots = Mapping[str, nn.Module]
+#: So many of a tensor's numbers tell their order.
+_ORDERED_NUMBERS = 2**12
 
 
 def _copies(roots: Roots) -> list[copies.Copy]:
     return copies.among(module for root in roots.values() for module in root.modules())
+
+
+def _marks(tensors: Iterable[Tensor]) -> list[float]:
+    """A checksum of each, which also changes if its rows are put into another order."""
+    real = [local(x).detach() for x in tensors if not (x.is_meta or nn.parameter.is_lazy(x))]
+
+    def by_place(tensor: Tensor) -> Tensor:
+        if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.itemsize == 1:
+            return tensor
+        some = tensor.reshape(-1)[:: (1 + tensor.numel() // _ORDERED_NUMBERS) | 1]
+        return some * torch.arange(2.0, len(some) + 2, dtype=torch.float32, device=some.device)
+
+    return [a + b for a, b in zip(checksums(real), checksums(map(by_place, real)), strict=True)]
 
 
 class InitialWeights:
@@ -42,7 +59,7 @@ class InitialWeights:
         #: Of the parameters: as the trainer got them, and as its latest fit left them.
         self._as_built = self._checksums() if task.world.is_main else []
         self._as_left: list[float] | None = None
-        self._left_at = -1
+        self._left_at, self._buffers_as_left = -1, list[float]()
         self._modules_as_left: dict[str, tuple[list[float], list[float]]] = {}
         #: Whether the latest fit has only loaded what a later fit of an earlier job had trained.
         self.were_overtaken = False
@@ -51,7 +68,7 @@ class InitialWeights:
         self._earlier_copies: list[str] = []
 
     def _checksums(self) -> list[float]:
-        return checksums(self._task.model.parameters())
+        return _marks(self._task.model.parameters())
 
     def are_as_built(self) -> bool:
         return self._are_still(self._as_built)
@@ -74,11 +91,12 @@ class InitialWeights:
     def _of_each_module(self) -> dict[str, tuple[list[float], list[float]]]:
         """The checksums of the parameters and of the buffers."""
         roots = modules_of(self._task).items()
-        return {name: (checksums(x.parameters()), checksums(x.buffers())) for name, x in roots}
+        return {name: (_marks(x.parameters()), checksums(x.buffers())) for name, x in roots}
 
     def note_as_left(self, optimizers: Sequence[OptimizerAdapter]) -> None:
         self._modules_as_left = self._of_each_module()
         self._as_left, self._left_at = self._modules_as_left["model"][0], weights.moment()
+        self._buffers_as_left = self._of_saved_buffers()
         self._optimised = {
             name: param
             for optimizer in optimizers
@@ -118,10 +136,18 @@ class InitialWeights:
         """Since the latest fit. A forward changes buffers, and is no edit."""
         return self._as_left is not None and not self._are_still(self._as_left)
 
+    @property
+    def has_had_fit(self) -> bool:
+        return self._as_left is not None
+
     def are_as_left(self) -> bool:
         """Whether the model has been neither edited nor given to `load_weights` since a fit."""
         loads = (weights.latest_load(module).moment for module in self._task.model.modules())
-        return max(loads) < self._left_at and not self.were_edited()
+        has_same_buffers = self._buffers_as_left == self._of_saved_buffers()
+        return max(loads) < self._left_at and has_same_buffers and not self.were_edited()
+
+    def _of_saved_buffers(self) -> list[float]:
+        return checksums(Modules({"model": self._task.model}).buffers().values())
 
     def take_earlier_copies(self) -> list[str]:
         """The names of the modules that equalled the model before it got `init_from`."""
@@ -163,11 +189,14 @@ class InitialWeights:
         if config.init_from and not self.loaded:
             content = read_source(config.init_from, world=task.world)
             self._tell_plugins(content)
+            was_as_built = task.world.is_main and self.are_as_built()
             ema = task._treadle.earlier.defaults.init_from_ema
             weights.initialize(
                 roots, content, config.init_from, config.init_strict, ema, self._made_at
             )
             self.source_digest = weights.digest_of(content)
+            if was_as_built:  # The option is a part of building it, and no edit.
+                self._as_built = self._checksums()
         self.loaded, self.loaded_with = True, {"init_from": config.init_from}
         since, companions = weights.latest_load(task.model)
         if companions:

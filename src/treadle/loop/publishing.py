@@ -46,8 +46,9 @@ def _collators_own(task: Task) -> Any:
     own = task.train_loader
     for loader in [*(own.values() if isinstance(own, dict) else [own]), *loaders]:
         collator = getattr(loader, "collate_fn", None)
-        owner = getattr(collator, "__self__", collator)  # As of `tokenizer.pad`.
         given = getattr(collator, "keywords", {})  # As of a `functools.partial`.
+        function = getattr(collator, "func", collator)
+        owner = getattr(function, "__self__", function)  # As of `tokenizer.pad`.
         held = [given.get(name, getattr(owner, name, None)) for name in ("processor", "tokenizer")]
         for one in [*held, owner]:
             if hasattr(one, "save_pretrained"):

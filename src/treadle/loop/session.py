@@ -62,6 +62,8 @@ class Session:
         self.run: Run | None = None
         self.evaluator: Evaluator | None = None
         self.finish_saving: Callable[[], None] | None = None
+        #: Whether the model has the weights of a block of `eval_weights`.
+        self.is_lending = False
 
     @property
     def run_dir(self) -> Path | None:

@@ -14,7 +14,7 @@ from treadle.data import opening
 from treadle.errors import ConfigError, DivergedError
 from treadle.loop import checks, starting
 from treadle.loop.build import build_run
-from treadle.loop.frozen_in_trials import FrozenInTrial
+from treadle.loop.frozen_in_trials import protecting_frozen
 from treadle.loop.hooks import modules_of
 from treadle.loop.run import Run
 from treadle.loop.session import Session
@@ -34,11 +34,12 @@ def building(
     session: Session,
     validates: bool = False,
     measures: bool = False,
-    frozen: FrozenInTrial | None = None,
+    spares_frozen: bool = False,
 ) -> Iterator[Run]:
     """A run without a folder. Afterwards the trainer is as it was.
 
     If it `measures`, each phase's first update measures a split, whatever the loss and the config.
+    If it `spares_frozen`, it copies less, but each of torch's operations takes a little longer.
     """
     task = session.task
     with session.call() as stack:
@@ -51,7 +52,7 @@ def building(
         for owner in (task, task.state, task._treadle.passed):
             before.entries(vars(owner))
         before.entries(task.scheduled).on_restore(passed.keeping_notes().restore)
-        spared = stack.enter_context(frozen.protecting(strategy)) if frozen else ()
+        spared = stack.enter_context(protecting_frozen(strategy)) if spares_frozen else ()
         stack.enter_context(UserState(task, strategy.modules).all_weights(spared=spared).snapshot())
         sets = opening.open_sets(task.valid_loader if validates else None, task.world.data)
         run = build_run(session, strategy, stack.enter_context(sets), stack, measures)

@@ -106,7 +106,10 @@ def _colours(count: int) -> list[Any]:
 
 
 def _run_labels(runs: list[str]) -> list[str]:
-    labels = [_label(name, _RUN) for name in _without_shared_parts(runs)[:_MOST_NAMED]]
+    names = _without_shared_parts(runs)[:_MOST_NAMED]
+    labels = [_label(name, _RUN) for name in names]
+    if len(set(labels)) < len(labels):  # They differ only in the middle.
+        labels = [_label(name, len(name)) for name in names]
     return labels + [f"{len(runs) - _MOST_NAMED} more"] * (len(runs) > _MOST_NAMED)
 
 
@@ -114,7 +117,11 @@ def _without_shared_parts(names: list[str]) -> list[str]:
     """Without the folders that all begin with. Long names lose the words that they share too."""
     marks = "/" if max(map(len, names)) <= _LABEL else "/-_,"
     shared = os.path.commonprefix([name.rstrip(marks) for name in names])  # noqa: RUF071
-    return [name[max(map(shared.rfind, marks)) + 1 :] for name in names]
+    rests = [name[max(map(shared.rfind, marks)) + 1 :] for name in names]
+    if max(map(len, rests)) <= _LABEL:
+        return rests
+    ending = os.path.commonprefix([rest[:0:-1] for rest in rests])  # noqa: RUF071
+    return [rest[: len(rest) - max(map(ending.rfind, marks)) - 1] for rest in rests]
 
 
 def _label(text: str, most: int) -> str:

@@ -15,28 +15,19 @@ class CopyOnWrite(torch_private.DispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, tensors: Iterable[Tensor] = ()) -> None:
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._values = Snapshot(on_host=True)
         #: Each tensor with the memory that it has now, since code may assign its `.data`.
         self._tensors = [(tensor, tensor.data) for tensor in tensors]
-        self._unwritten = self._by_memory()
+        self._unwritten: dict[int | None, list[Tensor]] = {}
+        for _, data in self._tensors:
+            self._unwritten.setdefault(memory_of(data), []).append(data)
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         """Otherwise torch would not compile a part of the model that the user has compiled."""
         return True
-
-    def _by_memory(self) -> dict[int | None, list[Tensor]]:
-        found: dict[int | None, list[Tensor]] = {}
-        for _, data in self._tensors:
-            found.setdefault(memory_of(torch_private.local(data)), []).append(data)
-        found.pop(None, None)
-        return found
-
-    @property
-    def has_copied(self) -> bool:
-        return len(self._unwritten) < len(self._by_memory())
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, arguments: Any = (), options: Any = None

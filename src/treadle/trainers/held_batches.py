@@ -10,12 +10,14 @@ from torch import Tensor
 from treadle.compute.widening import is_narrow
 from treadle.system import trees
 
-#: A measurement that has fewer batches than this cuts each into so many parts.
-PARTS = 8
+#: What a function may be a mean over.
+BASES = ("labels", "labels after each row's first", "samples")
+#: A measurement cuts a batch into so many parts.
+_PARTS = 8
 
 
 class UnjoinableError(Exception):
-    """No one batch could hold them all."""
+    """No one batch could hold them all. Its message says why."""
 
 
 class Held(NamedTuple):
@@ -33,7 +35,7 @@ class Held(NamedTuple):
         return self.samples or 1
 
     def row_bytes(self) -> int:
-        tensors = [x for x in trees.leaves((self.output, self.target)) if isinstance(x, Tensor)]
+        tensors = _tensors((self.output, self.target))
         return sum(x.numel() * x.element_size() for x in tensors) // self.rows
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Held":
@@ -50,21 +52,23 @@ class Held(NamedTuple):
     def to(self, device: torch.device) -> "Held":
         return self.map(lambda x: x.to(device))
 
-    def counts(self) -> list[float]:
-        """Its labels, those after each row's first, and its samples. Empty if it has no label."""
-        if not are_classes(self.target):
-            return [float(self.rows)] * 3
-        counted = self.target != self.ignored
+    def counts(self) -> dict[str, float]:
+        """For each of the `BASES`. It is empty if all the labels are padding."""
+        if not isinstance(self.target, Tensor):
+            return dict.fromkeys(BASES, float(self.rows))
+        counted = (
+            self.target != self.ignored if self.target.is_signed() else torch.ones_like(self.target)
+        )
         later = counted[:, 1:] if counted.ndim == 2 else counted
-        labels = float(counted.sum())
-        return [labels, float(later.sum()), float(self.rows)] if labels else []
+        counts = [float(counted.sum()), float(later.sum()), float(self.rows)]
+        return dict(zip(BASES, counts, strict=True)) if counts[0] else {}
 
     def parts(self) -> list["Held"]:
         """It is its own only part, unless both sides are tensors with a row for each sample."""
         pair = self.output, self.target
         if not all(isinstance(x, Tensor) and x.shape[:1] == (self.samples,) for x in pair):
             return [self]
-        chunks = zip(self.output.chunk(PARTS), self.target.chunk(PARTS), strict=True)
+        chunks = zip(self.output.chunk(_PARTS), self.target.chunk(_PARTS), strict=True)
         return [self._replace(output=x, target=y, samples=len(y)) for x, y in chunks]
 
 
@@ -72,66 +76,91 @@ def are_classes(target: Any) -> bool:
     return isinstance(target, Tensor) and not (target.is_floating_point() or target.is_complex())
 
 
-def join(held: Sequence[Held], roughly: bool = False) -> Held:
-    """As one batch. For a measurement, `roughly` also joins what has no row for each sample."""
+def join(held: Sequence[Held]) -> Held:
+    """As one batch would have them."""
     if len(held) == 1:
         return held[0]
-    held, counts = _padded(held) or held, [one.samples for one in held]
-    output = _join([one.output for one in held], counts, roughly)
-    target = _join([one.target for one in held], counts, roughly)
+    held = _padded(held) or held
+    output, target = (_join([one[side] for one in held], held) for side in (0, 1))
     return held[0]._replace(output=output, target=target, samples=sum(one.rows for one in held))
 
 
-def _join(parts: list[Any], counts: list[int | None], roughly: bool) -> Any:
+def _join(parts: list[Any], held: Sequence[Held]) -> Any:
+    """`parts` has one entry of the output or of the target, from each of the `held` batches."""
     first = parts[0]
     if len({type(part) for part in parts}) > 1:
-        raise UnjoinableError
-    if isinstance(first, Tensor) and len({(x.ndim, x.shape[1:]) for x in parts}) == 1:
-        if first.ndim:
-            return torch.cat(parts)
-        if roughly:
-            rows = [count or 1 for count in counts]
-            return sum(part * n for part, n in zip(parts, rows, strict=True)) / sum(rows)
-    if type(first) in (list, tuple) and _hold_samples(parts, counts, roughly):
+        raise UnjoinableError("they differ in their types")
+    if isinstance(first, Tensor):
+        return _join_tensors(parts, held)
+    if type(first) in (list, tuple) and _hold_samples(parts, held):
         return type(first)(entry for part in parts for entry in part)
-    if (children := trees.children_of(first)) is not None:
-        others = [trees.children_of(part) or {} for part in parts]
-        if all(theirs.keys() == children.keys() for theirs in others):
-            columns = {key: [theirs[key] for theirs in others] for key in children}
-            return trees.rebuild(first, {k: _join(x, counts, roughly) for k, x in columns.items()})
-    elif first is None or (roughly and not isinstance(first, Tensor)):
-        return first
-    raise UnjoinableError
+    if (children := trees.children_of(first)) is None:
+        if first is None or (isinstance(first, int | float | str) and len(set(parts)) == 1):
+            return first
+        raise UnjoinableError(f"they hold a {type(first).__name__}")
+    others = [trees.children_of(part) or {} for part in parts]
+    if any(theirs.keys() != children.keys() for theirs in others):
+        raise UnjoinableError("they differ in their entries")
+    return trees.rebuild(first, {key: _join([x[key] for x in others], held) for key in children})
 
 
-def _hold_samples(parts: list[Any], counts: list[int | None], roughly: bool) -> bool:
-    """Whether these sequences have an entry for each sample, and not one for each head."""
-    if [len(part) for part in parts] != counts:
+def _join_tensors(parts: list[Tensor], held: Sequence[Held]) -> Tensor:
+    pairs = list(zip(parts, held, strict=True))
+    if len({part.ndim for part in parts}) > 1:
+        raise UnjoinableError("they differ in shape")
+    if not parts[0].ndim:  # Such as an auxiliary loss.
+        return torch.stack([x * one.rows for x, one in pairs]).sum() / sum(x.rows for x in held)
+    axes = [n for n in range(parts[0].ndim) if all(x.shape[n] == one.samples for x, one in pairs)]
+    # The rows may also be a graph's nodes or packed tokens, each with its target.
+    if all(x.shape[:1] == getattr(one.target, "shape", ())[:1] for x, one in pairs):
+        axes.append(0)
+    for axis in axes:
+        if len({(x.shape[:axis], x.shape[axis + 1 :]) for x in parts}) == 1:
+            return torch.cat(parts, axis)
+    if all(torch.equal(part, parts[0]) for part in parts):  # Such as a parameter of the model.
+        return parts[0]
+    raise UnjoinableError("they differ in shape" if axes else "a tensor has no axis of samples")
+
+
+def _hold_samples(parts: list[Any], held: Sequence[Held]) -> bool:
+    """Whether these lists or tuples have an entry for each sample, and not one for each head."""
+    entries = [entry for part in parts for entry in part]
+    kinds = {(type(entry), getattr(entry, "ndim", None)) for entry in entries}
+    if len(kinds) > 1 or any(len(x) != one.samples for x, one in zip(parts, held, strict=True)):
         return False
-    columns = zip(*parts, strict=True) if len(set(counts)) == 1 else ()
-    lengths = ({x.shape[:1] for x in trees.leaves(one) if isinstance(x, Tensor)} for one in columns)
-    if not any(found == {torch.Size([len(parts[0])])} for found in lengths):
+    # Heads have a row for each sample. They look like samples if there are as many of each.
+    sizes = {len(part) for part in parts}
+    if len(sizes) > 1 or {getattr(x, "shape", ())[:1] for x in entries} != {(*sizes,)}:
         return True
-    if type(parts[0]) is list and not roughly:  # As for `predict`, a tuple stands for heads.
-        raise UnjoinableError
+    if type(parts[0]) is list:  # As for `predict`, a tuple stands for heads.
+        raise UnjoinableError("a list in them could have an entry for each sample or for each head")
     return False
 
 
 def _padded(held: Sequence[Held]) -> list[Held] | None:
     """To the widest of them. None unless their labels are padded already, and the outputs alike."""
-    if not all(isinstance(one.output, Tensor) and are_classes(one.target) for one in held):
+    if not all(isinstance(one.target, Tensor) and one.target.is_signed() for one in held):
         return None
-    gaps = [_gaps([one.output for one in held]), _gaps([one.target for one in held])]
-    if not (all(gaps) and any(map(any, gaps[1]))):
+    wanted = _gaps([one.target for one in held])
+    if not (any(map(any, wanted)) and any((one.target == one.ignored).any() for one in held)):
         return None
-    if any([*filter(None, a)] != [*filter(None, b)] for a, b in zip(*gaps, strict=True)):
-        return None
-    if not any((one.target == one.ignored).any() for one in held):
-        return None
+    padded = {}
+    for column in zip(*(_tensors(one.output) for one in held), strict=False):
+        for tensor, own, labels in zip(column, _gaps(list(column)), wanted, strict=False):
+            if any(own) and [*filter(None, own)] != [*filter(None, labels)]:
+                return None
+            padded[id(tensor)] = _pad(tensor, own, 0) if any(own) else tensor
     return [
-        one._replace(output=_pad(one.output, own, 0), target=_pad(one.target, labels, one.ignored))
-        for one, own, labels in zip(held, *gaps, strict=True)
+        one._replace(
+            output=trees.map_tensors(lambda x: padded.get(id(x), x), one.output),
+            target=_pad(one.target, gaps, one.ignored),
+        )
+        for one, gaps in zip(held, wanted, strict=True)
     ]
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in trees.leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _gaps(tensors: list[Tensor]) -> list[list[int]]:
@@ -146,17 +175,29 @@ def _pad(tensor: Tensor, gaps: list[int], value: int) -> Tensor:
     return F.pad(tensor, [n for gap in reversed(gaps) for n in (0, gap)], value=value)
 
 
+def by_positions(batch: Held) -> Held:
+    """With each token or pixel as a sample of its own. The classes stay on their axis."""
+    output, target = batch.output, batch.target
+    ones = [1] * (target.ndim - 1)
+    if output.shape == target.shape:
+        output = output.reshape(-1, *ones)
+    elif output.shape[:-1] == target.shape:
+        output = output.reshape(-1, *ones, output.shape[-1])
+    elif output.shape[:1] + output.shape[2:] == target.shape:
+        output = output.movedim(1, -1).reshape(-1, output.shape[1], *ones)
+    else:
+        raise UnjoinableError("the outputs and the targets have other positions")
+    return batch._replace(output=output, target=target.reshape(-1, *ones), samples=len(output))
+
+
 def made_alike(held: Sequence[Held]) -> list[Held]:
     """Batches that can be joined, for a measurement. Unless they can be padded, they are cut."""
     if _padded(held):
         return list(held)
-    leaves = [
-        [x for x in trees.leaves((one.output, one.target)) if isinstance(x, Tensor)] for one in held
-    ]
-    if len(set(map(len, leaves))) > 1:
-        return list(held)
     cut: dict[int, Tensor] = {}
-    for column in zip(*leaves, strict=True):
-        smallest = [slice(min(sizes)) for sizes in zip(*(x.shape[1:] for x in column), strict=True)]
-        cut |= {id(x): x[(..., *smallest)] for x in column}
-    return [one.map(lambda x: cut[id(x)]) for one in held]
+    for column in zip(*(_tensors((one.output, one.target)) for one in held), strict=False):
+        if all(x.shape[:1] == (one.samples,) for x, one in zip(column, held, strict=True)):
+            sizes = zip(*(x.shape[1:] for x in column), strict=True)
+            smallest = [slice(min(along)) for along in sizes]
+            cut |= {id(x): x[(..., *smallest)] for x in column}
+    return [one.map(lambda x: cut.get(id(x), x)) for one in held]
