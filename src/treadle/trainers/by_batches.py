@@ -36,7 +36,8 @@ class ByBatches:
         self._seen: dict[str, set[float]] = defaultdict(set)
         self._need_layout: set[str] = set()
 
-    def add(self, batch: Held) -> None:
+    def add(self, batch: Held, is_held: bool) -> None:
+        """If the set `is_held`, its positions may be joined, so all of those must be tried."""
         if not (counts := batch.counts()):
             return
         values = self._call(batch)
@@ -46,22 +47,23 @@ class ByBatches:
                 self._means[basis].add(name, value, count)
         if not plain:
             return
-        flat = self._values_or_none(lambda: held_batches.by_positions(batch))
+        parts = [part for part in batch.parts() if part.counts()]
         for name, value in plain.items():
             self._seen[name].add(value)
-            if flat is None or error_of(value, flat.get(name, math.nan)) > _TOLERANCE:
-                self._need_layout.add(name)
-        parts = [part for part in batch.parts() if part.counts()]
+        if plain.keys() - self._need_layout:
+            self._try_positions(*((batch, plain) if is_held else (parts[0], None)))
         # Until each function has been measured, any sample may be the one that tells.
         chosen = parts[:1] if all(self._errors.get(name) for name in plain) else parts
         self.measure([self._previous, *chosen] if self._previous else chosen)
         self._previous = parts[-1].copy()
 
-    def _values_or_none(self, make: Callable[[], Held]) -> dict[str, Any] | None:
-        """A function need not take a batch that Treadle has made for a measurement."""
-        with contextlib.suppress(Exception):
-            return self._call(make())
-        return None
+    def _try_positions(self, batch: Held, values: dict[str, Any] | None) -> None:
+        try:
+            values, flat = values or self._call(batch), self._call(held_batches.by_positions(batch))
+            same = {n for n in self._seen if error_of(values[n], flat[n]) <= _TOLERANCE}
+        except Exception:  # A function need not take a batch that was made for a measurement.
+            same = set()
+        self._need_layout |= self._seen.keys() - same
 
     def measure(self, batches: Sequence[Held]) -> None:
         with contextlib.suppress(Exception):

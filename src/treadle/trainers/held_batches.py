@@ -192,8 +192,8 @@ def by_positions(batch: Held) -> Held:
 
 def made_alike(held: Sequence[Held]) -> list[Held]:
     """Batches that can be joined, for a measurement. Unless they can be padded, they are cut."""
-    if _padded(held):
-        return list(held)
+    if padded := _padded(held):
+        return padded
     cut: dict[int, Tensor] = {}
     for column in zip(*(_tensors((one.output, one.target)) for one in held), strict=False):
         if all(x.shape[:1] == (one.samples,) for x, one in zip(column, held, strict=True)):

@@ -48,8 +48,8 @@ class WholeSet(Plugin[Task]):
         if self._rows * self._row_bytes <= MOST_BYTES:
             return self._held.append(batch.copy())
         if self._too_large is None:
-            self._too_large, self._held = self._by_batches(), []
-        self._too_large.add(batch)
+            self._too_large, self._held = self._by_batches(is_held=False), []
+        self._too_large.add(batch, is_held=False)
 
     def compute(self) -> dict[str, float]:
         try:
@@ -67,7 +67,7 @@ class WholeSet(Plugin[Task]):
             cause = str(error)
         if whole is not None:
             return world.jointly(lambda: _numbers(self._call(whole)))
-        apart = world.jointly(lambda: self._too_large or self._by_batches())
+        apart = world.jointly(lambda: self._too_large or self._by_batches(is_held=True))
         # Batches of any shape can be joined for a function that treats each position by itself.
         need_layout, known = apart.needing_layout(world), {}
         with contextlib.suppress(Exception):
@@ -82,10 +82,10 @@ class WholeSet(Plugin[Task]):
         held = [one for theirs in self._world.gather(own) for one in theirs]
         return [one.to(self._device) for one in sorted(held, key=lambda one: one.number)]
 
-    def _by_batches(self) -> ByBatches:
+    def _by_batches(self, is_held: bool) -> ByBatches:
         found = ByBatches(self._call)
         for batch in self._held:
-            found.add(batch)
+            found.add(batch, is_held)
         found.measure(self._held)
         return found
 
