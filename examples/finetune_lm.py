@@ -14,8 +14,7 @@ import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
-from treadle import Trainer, load_config
-from treadle.samplers import BudgetBatchSampler
+from treadle import ByLength, Trainer, load_config
 
 try:
     import transformers
@@ -25,7 +24,6 @@ except ImportError:
 PADDING = -100
 DEFAULTS = {
     "max_steps": 40,
-    "accumulate": 2,
     "grad_clip": 1,
     "optimizer": {
         "lr": 2e-4,
@@ -36,8 +34,14 @@ DEFAULTS = {
     "log_every": "10 steps",
     "validate_every": "20 steps",
     "save_every": "10 steps",
-    "validation": {"valid": {"at_start": True, "max_batches": 10}},
-    "extra": {"model": "distilbert/distilgpt2", "text": None, "longest": 128, "budget": 256},
+    "validation": {"valid": {"at_start": True, "max_batches": 4}},
+    "extra": {
+        "model": "distilbert/distilgpt2",
+        "text": None,
+        "longest": 128,
+        "batch_size": 16,
+        "piece_tokens": 512,
+    },
 }
 
 
@@ -46,9 +50,6 @@ class LanguageModel(Trainer):
         # Padding is on the right, where a causal model's real tokens never look.
         logits = self.model(tokens[:, :-1].clamp(min=0), use_cache=False).logits
         return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten(), ignore_index=PADDING)
-
-    def batch_weight(self, tokens):
-        return (tokens[:, 1:] != PADDING).sum()
 
     def on_valid_end(self, metrics):
         metrics["valid/perplexity"] = math.exp(metrics["valid/loss"])
@@ -72,9 +73,10 @@ def pad(sequences):
     return pad_sequence(sequences, batch_first=True, padding_value=PADDING)
 
 
-def batches(sequences, budget):
-    sampler = BudgetBatchSampler(map(len, sequences), budget, padded=True)
-    return DataLoader(sequences, batch_sampler=sampler, collate_fn=pad)
+def batches(sequences, options):
+    """Each runs in pieces of similar length, so that little of it is padding."""
+    collate = ByLength(pad, max_tokens=options["piece_tokens"])
+    return DataLoader(sequences, options["batch_size"], shuffle=True, collate_fn=collate)
 
 
 def main():
@@ -83,9 +85,7 @@ def main():
     sequences = paragraphs(config.extra)
     if (cut := len(sequences) // 10) == 0:
         raise SystemExit("The text is too short: it needs ten or more paragraphs.")
-    loaders = (
-        batches(part, config.extra["budget"]) for part in (sequences[:-cut], sequences[-cut:])
-    )
+    loaders = (batches(part, config.extra) for part in (sequences[:-cut], sequences[-cut:]))
     model = transformers.AutoModelForCausalLM.from_pretrained(config.extra["model"])
     trainer = LanguageModel(model, *loaders, config)
     result = trainer.fit()

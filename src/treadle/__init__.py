@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from treadle.checkpoint.weights import load_weights
     from treadle.compute.copies import Averaged, Frozen
     from treadle.config import TrainConfig, load_config
+    from treadle.data.by_length import ByLength
     from treadle.distributed.launch import launch
     from treadle.errors import CheckpointError, ConfigError, DivergedError, TreadleError
     from treadle.optim.phase import Phase
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Averaged",
+    "ByLength",
     "CheckpointError",
     "ConfigError",
     "ContrastiveTrainer",
@@ -52,7 +54,7 @@ __all__ = [
 # Names load on first use, so that the command line starts without torch. The quick ones come first.
 _HOMES = (
     *("errors", "config", "state", "values", "checkpoint.weights", "distributed.launch"),
-    *("compute.copies", "trainer"),
+    *("data.by_length", "compute.copies", "trainer"),
     *("trainers.options", "trainers.supervised", "trainers.gan", "trainers.operator"),
     *("trainers.contrastive", "trainers.on_policy"),
 )

@@ -4,8 +4,7 @@ Call `update` for each batch. `compute` joins the ranks, so all of them must cal
 trainer does for the objects of `valid_metrics`.
 """
 
-import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -39,6 +38,14 @@ class Position(NamedTuple):
 position = ContextVar("position", default=Position())  # noqa: B039
 
 
+def dataset_order(batches: Iterable[tuple[int, Sequence[Any] | None]]) -> list[int]:
+    """What sorts the samples of these numbered batches. Empty if they are sorted, or unnumbered."""
+    indices = [index for own in dict(batches).values() for index in own or ()]
+    is_numbered = all([hasattr(index, "__index__") for index in indices])
+    order = sorted(range(len(indices)), key=indices.__getitem__) if is_numbered else []
+    return order if order != list(range(len(order))) else []
+
+
 class Gathered:
     """Keeps per-sample values on the CPU, and applies `function` to all of them.
 
@@ -62,11 +69,8 @@ class Gathered:
         rows = [row for theirs in world.current().data.gather(self._rows) for row in theirs]
         rows.sort(key=lambda row: row[0].number)
         columns = [_joined(parts) for parts in zip(*(parts for _, parts in rows), strict=True)]
-        indices = [n for own in dict(place[:2] for place, _ in rows).values() for n in own or ()]
-        if not all(isinstance(index, numbers.Integral) for index in indices):
-            return columns
-        order = sorted(range(len(indices)), key=indices.__getitem__)
-        return [_reordered(x, order) if len(x) == len(order) else x for x in columns]
+        order = dataset_order(place[:2] for place, _ in rows)
+        return [_reordered(x, order) if order and len(x) == len(order) else x for x in columns]
 
     def compute(self) -> Any:
         return self._function(*columns) if (columns := self.values()) else float("nan")

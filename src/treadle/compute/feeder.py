@@ -9,6 +9,7 @@ import torch
 
 from treadle.compute.strategy import Strategy
 from treadle.data import batches
+from treadle.data.by_length import parts_of
 from treadle.data.pieces import Piece, Slicer, whole
 from treadle.data.source import Source, Window
 from treadle.distributed.reducers import Reducer
@@ -40,6 +41,8 @@ class MicroBatch(NamedTuple):
     samples: float = 0.0
     #: Whether the weight gives way to a count that is found in the loss.
     is_guess: bool = False
+    #: As in `Piece`.
+    rows: list[int] | None = None
 
 
 class Split(NamedTuple):
@@ -108,7 +111,9 @@ class Feeder:
         weighed, tokens = self._weigh(window)
         count, passes = len(weighed), self._reducer.passes(len(weighed))
         micro_batches = [
-            MicroBatch(one.batch, weight, n == passes, one.place, None, one.samples or 0, guess)
+            MicroBatch(
+                one.batch, weight, n == passes, one.place, None, one.samples or 0, guess, one.rows
+            )
             for n, (one, weight, guess) in enumerate(weighed, 1)
         ]
         with_terms = [weight for _, weight, _ in weighed if type(weight) is dict]
@@ -137,10 +142,9 @@ class Feeder:
         most, slicer = self.micro_batch, self.slicer
         if most not in self._slices:
             pairs = zip(window.loaded, window.turns, strict=False)
-            pieces = [whole(one, turn) for one, turn in pairs if one.samples != 0]
-            self._slices[most] = (
-                pieces if most is None else [x for one in pieces for x in slicer.slices(one, most)]
-            )
+            self._slices[most] = [
+                piece for one, turn in pairs for piece in slicer.slices(whole(one, turn), most)
+            ]
         weighed, tokens = [], 0.0
         for piece in self._slices[most]:
             weight, is_guess = slicer.weigh(piece)
@@ -196,7 +200,7 @@ class Feeder:
         following = self._source.prefetch() if self._strategy.queues else None
         runs_whole = self.micro_batch is None and self._config.on_oom == "raise"
         if following and runs_whole and not self._placed_ahead:
-            batch = following.batch
+            batch = parts_of(following.batch)[0]
             self._placed_ahead[id(batch)] = batch, self._strategy.place(batch)
 
     def free_device(self) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treadle.data.by_length import Pieces
 from treadle.errors import ConfigError, listing
 from treadle.system.trees import children_of, leaves, map_leaves, rebuild
 
@@ -54,6 +55,8 @@ def possible_counts(node: Any, is_batch: bool = False) -> list[int] | None:
     """
     if has_rows(node):  # A leading 1 may be something that the samples share, such as a grid.
         return None if len(node) == 1 else [len(node)]
+    if type(node) is Pieces:
+        return [node.sample_count()]
     if isinstance(graphs := getattr(node, "num_graphs", None), int):
         return [graphs]
     children = [] if is_column(node) else list((children_of(node) or {}).values())

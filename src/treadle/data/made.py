@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from treadle.data import batches
+from treadle.data.by_length import refuse_pieces
 from treadle.data.indexed import IndexedReader
 from treadle.data.readers import Loaded, Reader
 from treadle.distributed.world import World
@@ -69,6 +70,8 @@ class JointReader(Reader):
                 samples = (
                     batches.sample_count(first.batch) if first.samples is None else first.samples
                 )
+                for loaded in parts.values():
+                    refuse_pieces(loaded.batch, "A dict of training loaders")
                 batch = {key: loaded.batch for key, loaded in parts.items()}
                 is_default = all(loaded.has_default_collate for loaded in parts.values())
                 yield Loaded(batch, 1, samples, index * size + rank, first.indices, is_default)

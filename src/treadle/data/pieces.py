@@ -1,11 +1,13 @@
 """A batch or a slice of one, with its samples and its weight."""
 
+import itertools
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
 from treadle.data import batches, slicing
+from treadle.data.by_length import Pieces
 from treadle.data.readers import Loaded
 from treadle.data.slicing import Layout
 from treadle.errors import ConfigError
@@ -18,6 +20,8 @@ class Piece(NamedTuple):
     loaded: Loaded
     #: In training, its batch's turn in the step, and which slice of that it is.
     place: tuple[int, int]
+    #: The places of its samples in the loader's batch, if `ByLength` has put them in another order.
+    rows: list[int] | None = None
 
 
 #: The one that a trainer's method is being asked about, since that gets only its batch.
@@ -41,6 +45,23 @@ def whole(loaded: Loaded, turn: int = 0) -> Piece:
     return Piece(loaded.batch, samples, loaded, (turn, 0))
 
 
+def _pieces_of(piece: Piece) -> list[Piece]:
+    """Of a batch of `ByLength`. Their indices follow their order, and sort them back.
+
+    Samples that have no index are numbered by their batch and their place in it.
+    """
+    pieces, loaded = piece.batch, piece.loaded
+    keys = loaded.indices
+    if not (keys and len(keys) == piece.samples and hasattr(keys[0], "__index__")):
+        keys = [(loaded.number << 32) + row for row in range(pieces.sample_count())]
+    pairs = [pair for pair in zip(pieces.batches, pieces.rows, strict=True) if pair[0] is not None]
+    loaded = loaded._replace(indices=[keys[row] for _, rows in pairs for row in rows])
+    return [
+        Piece(batch, batches.survivors(batch, len(rows)), loaded, piece.place, rows)
+        for batch, rows in pairs
+    ]
+
+
 @dataclass(frozen=True)
 class Slicer:
     #: None for the default, which gives the samples.
@@ -55,6 +76,9 @@ class Slicer:
     def slices(self, piece: Piece, size: int | None) -> list[Piece]:
         """None at all for a batch that the loader has given as None."""
         samples = piece.samples
+        if type(piece.batch) is Pieces:
+            found = [one for part in _pieces_of(piece) for one in self.slices(part, size)]
+            return [one._replace(place=(piece.place[0], n)) for n, one in enumerate(found)]
         if size is None or (samples is not None and samples <= size):
             return [] if piece.loaded.samples == 0 else [piece]
         found = list(self._ask(piece, self.split_batch, size))
@@ -63,9 +87,11 @@ class Slicer:
             counts = [rows.stop - rows.start for rows in slicing.even_slices(samples, size)]
         elif samples and sum(filter(None, counts)) != samples and len(found) == -(-samples // size):
             counts = [min(size, samples - start) for start in range(0, samples, size)]
+        left = iter(piece.rows or ())
+        rows = [[*itertools.islice(left, count or 0)] or None for count in counts]
         return [
-            Piece(one, count, piece.loaded, (piece.place[0], index))
-            for index, (one, count) in enumerate(zip(found, counts, strict=True))
+            Piece(one, count, piece.loaded, (piece.place[0], index), own)
+            for index, (one, count, own) in enumerate(zip(found, counts, rows, strict=True))
         ]
 
     def can_slice(self, piece: Piece) -> bool:

@@ -15,6 +15,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from treadle.data import batches, digests, slicing
+from treadle.data.by_length import ByLength
 from treadle.data.order import PassStarter, epoch_listeners, length_of, nested_samplers
 from treadle.distributed.world import World, before_fork, block_of
 from treadle.errors import ConfigError
@@ -64,6 +65,8 @@ class Reader:
         self._world, self._seed = world, seed
         size = getattr(loader, "batch_size", None)
         self.batch_size = size if isinstance(size, int) else None
+        collate = getattr(loader, "collate_fn", None)
+        self.by_length = collate if isinstance(collate, ByLength) else None
         #: What says where the loader stands: the loader itself, its dataset, or nothing.
         self._holder = loader if _has_state(loader) else own_state_holder(loader)
         self.stateful = self._holder is not None

@@ -5,6 +5,7 @@ from typing import Any
 
 from treadle.data import batches
 from treadle.data.batches import has_rows, is_column
+from treadle.data.by_length import refuse_pieces
 from treadle.errors import ConfigError
 from treadle.system.trees import leaves, map_leaves
 
@@ -31,6 +32,7 @@ def split(batch: Any, most: int, samples: int | None, layout: Layout | None) -> 
 
 def take(batch: Any, rows: slice, samples: int | None, layout: Layout | None) -> Any:
     """Some of a batch's samples. A tensor with one row is shared by all of them."""
+    refuse_pieces(batch, "A resume at another batch_size, within a pass of a stream,")
     places, was_cut = itertools.count(), list[bool]()
 
     def cut(node: Any) -> Any:

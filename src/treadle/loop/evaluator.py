@@ -17,6 +17,7 @@ import torch
 from treadle.compute.calling import advise
 from treadle.compute.strategy import Step, Strategy
 from treadle.data import batches, pieces
+from treadle.data.by_length import parts_of
 from treadle.data.digests import digest
 from treadle.data.opening import named_sets
 from treadle.data.pieces import Piece
@@ -145,11 +146,13 @@ class Evaluator:
         ):
             self._state.valid_set = name
             visit = functools.partial(self._valid_step, scores=scores)
-            self._visit_all(reader, visit, self._world.size, None, self._slices_of(name))
+            self._visit_all(reader, visit, self._world.size, None, self._cutter(name))
         return first
 
     def predict(self, reader: Reader, name: str | None, seed: int) -> Any:
-        predictions, step = Predictions(self._world, reader.is_listed), self.task.predict_step
+        # Pieces must be sorted back. For a listed order, `_load` has them numbered as they come.
+        keeps_order = reader.is_listed and not reader.by_length
+        predictions, step = Predictions(self._world, keeps_order), self.task.predict_step
 
         def visit(piece: Piece) -> None:
             predictions.fetch()  # Only now, so that the loading was done while the device worked.
@@ -157,13 +160,13 @@ class Evaluator:
 
         with self._evaluating(seeding.derive(seed, "prediction", name or "")):
             self._state.valid_set = name
-            self._visit_all(reader, visit, None, None, self._micro_batch_of(name))
+            self._visit_all(reader, visit, None, None, self._cutter(name, predicts=True))
         return predictions.join()
 
     def draw_training(self, window: Sequence[Loaded]) -> None:
         if self._draws and (first := self._world.broadcast(window[:1])):
             with self._evaluating(self._seeds) as undo, self.strategy.modules.noting_writes(undo):
-                self._draw(first[0].batch, "train")
+                self._draw(parts_of(first[0].batch)[0], "train")
 
     @contextlib.contextmanager
     def _evaluating(self, seeds: int, abandonable: bool = False) -> Iterator[Snapshot]:
@@ -192,14 +195,13 @@ class Evaluator:
                     annotate(error, f"in evaluation, at step {self._state.step}", True)
                 raise
 
-    def _micro_batch_of(self, name: str | None) -> int | None:
+    def _cutter(self, name: str | None, predicts: bool = False) -> Callable[[Piece], list[Piece]]:
         """Training's `micro_batch` has no say, since slices would change a score such as a rank."""
+        if not predicts and any(plugin.whole_batches for plugin in plugins_of(self.task)):
+            return lambda piece: [piece] * (piece.loaded.samples != 0)
         own = self._config.validation.get(name or "")
-        return self._smaller.get(name) or (own.micro_batch if own else None)
-
-    def _slices_of(self, name: str) -> int | None:
-        needs_whole = any(plugin.whole_batches for plugin in plugins_of(self.task))
-        return None if needs_whole else self._micro_batch_of(name)
+        size = self._smaller.get(name) or (own.micro_batch if own else None)
+        return functools.partial(self._slicer.slices, size=size)
 
     def _reseed(self, number: int) -> None:
         seeding.seed_all(seeding.nth(self._seeds, number), self.strategy.device)
@@ -233,14 +235,14 @@ class Evaluator:
                     self._state.epoch, f", validating {name} {loaded.number + 1}{total}"
                 )
             draws = loaded.number in drawn and loaded.number not in to_draw
-            as_loaded = batches.clone(loaded.batch) if draws else None
+            as_loaded = batches.clone(parts_of(loaded.batch)[0]) if draws else None
             values = self._valid_step(piece, scores)
             if draws:
                 sketched = isinstance(values, Illustrated)
                 to_draw[loaded.number] = values.sketch() if sketched else as_loaded
 
         with joining.recording(objects, self._world) as updates:
-            self._visit_all(reader, visit, limit, signals, self._slices_of(name))
+            self._visit_all(reader, visit, limit, signals, self._cutter(name))
         progress.describe(self._state.epoch)
         found = scores.compute(self._world)
         for metric in unnamed:
@@ -303,14 +305,14 @@ class Evaluator:
         visit: Visit,
         limit: int | None,
         signals: Signals | None,
-        size: int | None,
+        cut: Callable[[Piece], list[Piece]],
     ) -> None:
         """The ranks meet about once a second, so that all see a signal or one rank's exception.
 
         With a sharded model they meet for each batch, since all must lend their shards to it.
         """
         loads = map(pieces.whole, self._load(reader, limit, signals))
-        slices = (part for piece in loads for part in self._slicer.slices(piece, size))
+        slices = (part for piece in loads for part in cut(piece))
         reader.share_out()
         self._failure = None
         # Until it is known that the step can run alone, they meet before each batch near the end.
@@ -378,13 +380,13 @@ class Evaluator:
 
         After a signal there are no more.
         """
-        source = reader.batches(0)
+        source, drops_indices = reader.batches(0), reader.is_listed and reader.by_length
         with contextlib.suppress(Interrupted):
             for loaded in until_signalled(source) if signals else source:
                 if limit is not None and loaded.number >= limit:
                     return
                 self._reseed(loaded.number)
-                yield loaded
+                yield loaded._replace(indices=None) if drops_indices else loaded
 
     def _check(self, reader: Reader, anyone_has_one: bool) -> None:
         was_read = reader.name in self._read_before

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.data import batches
+from treadle.data.by_length import parts_of
 from treadle.data.readers import Loaded
 from treadle.distributed.lockstep import watching_collectives
 from treadle.distributed.world import World
@@ -126,7 +127,7 @@ class Share:
         for loaded in self._load():
             if loaded.samples != 0:
                 self._samples += loaded.samples or batches.sample_count(loaded.batch) or 1
-                yield self._place(loaded.batch)
+                yield from map(self._place, parts_of(loaded.batch))
 
     def average(self, values: dict[str, float], world: World) -> dict[str, float]:
         """Of what each rank made of its share, by the samples in that."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from treadle.checkpoint import hugging_face
 from treadle.checkpoint.remote import locate
+from treadle.data.by_length import ByLength
 from treadle.data.opening import named_sets
 from treadle.errors import ConfigError
 from treadle.loop import final_weights
@@ -46,6 +47,7 @@ def _collators_own(task: Task) -> Any:
     own = task.train_loader
     for loader in [*(own.values() if isinstance(own, dict) else [own]), *loaders]:
         collator = getattr(loader, "collate_fn", None)
+        collator = collator.collate_fn if isinstance(collator, ByLength) else collator
         given = getattr(collator, "keywords", {})  # As of a `functools.partial`.
         function = getattr(collator, "func", collator)
         owner = getattr(function, "__self__", function)  # As of `tokenizer.pad`.

@@ -20,6 +20,7 @@ from treadle.checkpoint.storage import Local, Location
 from treadle.checkpoint.weights import is_trained
 from treadle.config.earlier import EarlierJobs
 from treadle.data import batches
+from treadle.data.by_length import Pieces
 from treadle.data.source import Window
 from treadle.errors import CheckpointError, ConfigError, DivergedError, listing
 from treadle.loop import trials
@@ -183,6 +184,10 @@ def _watch(run: Run, stack: contextlib.ExitStack, debug: bool) -> None:
 
 
 def _nonfinite_rows(batch: Any, indices: list[Any]) -> list[Any]:
+    if type(batch) is Pieces and indices:
+        pieces = zip(batch.batches, batch.rows, strict=True)
+        rows = sorted(row for piece, own in pieces for row in _nonfinite_rows(piece, own))
+        return [indices[row] for row in rows]
     tensors = [x for x in _tensors(batch) if x.ndim and len(x) == len(indices)]
     return [index for row, index in enumerate(indices) if any(_is_bad(x[row]) for x in tensors)]
 

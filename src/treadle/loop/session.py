@@ -18,6 +18,7 @@ from treadle.config import make_config
 from treadle.config.earlier import Defaults, EarlierJobs
 from treadle.config.traits import traits_of
 from treadle.data import opening
+from treadle.data.by_length import parts_of
 from treadle.data.readers import Reader
 from treadle.data.transfer import Transfer
 from treadle.distributed.failing import is_without_the_others
@@ -218,7 +219,7 @@ class Session:
         with contextlib.closing(reader), reader.snapshot():
             reader.share_out()
             for loaded in signals.until_signalled(itertools.islice(reader.batches(0), count)):
-                yield loaded.number, place(loaded.batch)
+                yield from ((loaded.number, place(part)) for part in parts_of(loaded.batch))
 
     def prediction_seed(self) -> int:
         """New for each call. In a hook it follows from the position, which a resume repeats."""

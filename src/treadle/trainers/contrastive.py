@@ -7,6 +7,7 @@ from torch import Tensor
 
 from treadle.checkpoint.attributes import find_modules
 from treadle.compute.calling import inherits
+from treadle.data.by_length import Pieces, parts_of, sorted_back
 from treadle.errors import ConfigError
 from treadle.optim import factory
 from treadle.optim.phase import Phase
@@ -38,9 +39,14 @@ class ContrastiveTrainer(Trainer):
         """The joint loss within one of the loader's batches, which is embedded in slices."""
         own = self.config.validation.get(self.state.valid_set or "")
         size = (own and own.micro_batch) or self.config.micro_batch
-        parts = [self.embed(part) for part in (self.split_batch(batch, size) if size else [batch])]
-        rows = [part if isinstance(part, tuple | list) else (part,) for part in parts]
-        return self.joint_loss(*map(torch.cat, zip(*rows, strict=True)))
+        pieces = parts_of(batch)
+        slices = [x for one in pieces for x in self.split_batch(one, size)] if size else pieces
+        parts = [x if isinstance(x, tuple | list) else (x,) for x in map(self.embed, slices)]
+        columns = map(torch.cat, zip(*parts, strict=True))
+        if type(batch) is Pieces:
+            places = [row for rows in batch.rows for row in rows]
+            return self.joint_loss(*(sorted_back(column, places) for column in columns))
+        return self.joint_loss(*columns)
 
     def predict_step(self, batch: Any) -> Any:
         output = self.embed(batch)

@@ -29,6 +29,8 @@ class Held(NamedTuple):
     ignored: int
     #: Its place among the batches of all ranks.
     number: int
+    #: Those of its loader's whole batch.
+    indices: Sequence[Any] | None
 
     @property
     def rows(self) -> int:
@@ -173,6 +175,30 @@ def _gaps(tensors: list[Tensor]) -> list[list[int]]:
 
 def _pad(tensor: Tensor, gaps: list[int], value: int) -> Tensor:
     return F.pad(tensor, [n for gap in reversed(gaps) for n in (0, gap)], value=value)
+
+
+def _are_heads(entries: Sequence[Any]) -> bool:
+    return all(getattr(x, "shape", ())[:1] == (len(entries),) for x in entries)
+
+
+def in_order(batch: Held, order: list[int]) -> Held:
+    """Its samples in another order. It stays as it is unless every entry has a row for each."""
+
+    def has_rows(node: Any) -> bool:
+        is_listed = type(node) in (list, tuple) and len(node) == len(order) and not _are_heads(node)
+        return is_listed or getattr(node, "shape", ())[:1] == (len(order),)
+
+    def take(node: Any) -> Any:
+        if not has_rows(node):
+            return node
+        return node[order] if isinstance(node, Tensor) else type(node)(node[row] for row in order)
+
+    pair = {"output": batch.output, "target": batch.target}
+    if not order or any(
+        getattr(x, "ndim", 0) and not has_rows(x) for x in trees.leaves(pair, has_rows)
+    ):
+        return batch
+    return batch._replace(**trees.map_leaves(take, pair, has_rows))
 
 
 def by_positions(batch: Held) -> Held:

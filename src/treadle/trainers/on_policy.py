@@ -7,6 +7,7 @@ import torch
 
 from treadle.compute.calling import inherits
 from treadle.compute.strategy import Strategy
+from treadle.data.by_length import refuse_pieces
 from treadle.data.experience import Experience
 from treadle.data.source import Source, Window
 from treadle.data.stream import DataStream
@@ -57,6 +58,7 @@ class OnPolicyTrainer(Trainer):
         with strategy.modules.eval(), torch.no_grad(), strategy.autocast():
             try:
                 for loaded, turn in zip(window.loaded, window.turns, strict=False):
+                    refuse_pieces(loaded.batch, "OnPolicyTrainer")
                     stream = seeding.derive(seed, "collect", turn, attempt)
                     seeding.seed_all(seeding.nth(stream, step), self.device)
                     collect = self.collect if loaded.samples != 0 else lambda batch: None

@@ -19,6 +19,7 @@ from treadle.compute.calling import (
 from treadle.compute.watching import count_labels
 from treadle.config.loading import ConfigSource
 from treadle.data import batches
+from treadle.data.by_length import parts_of
 from treadle.errors import ConfigError, listing, suggest
 from treadle.metrics import position
 from treadle.optim import factory
@@ -103,9 +104,11 @@ class SupervisedTrainer(Trainer):
         for metric in self.__aggregates.values():
             metric.update(self.__prediction(output), target)
         if self.__has_functions:
-            number, _, samples = position.get()
+            number, indices, samples = position.get()
             samples = samples or batches.sample_count(batch)
-            held = Held(self.__prediction(output), target, samples, self.__ignored(), number)
+            held = Held(
+                self.__prediction(output), target, samples, self.__ignored(), number, indices
+            )
             self.__whole_set.add(held.widened())
         weights: dict[str, Any] = {}
         if len(self.losses) == 1 and inherits(self.batch_weight, SupervisedTrainer):
@@ -182,7 +185,7 @@ class SupervisedTrainer(Trainer):
         loader = self.train_loader
         if self.__labelled_length is None and isinstance(loader, DataLoader | list):
             with Snapshot().generators(self.device):  # A finished run has shown no batch.
-                first = next(iter(loader), None)
+                first = parts_of(next(iter(loader), None))[0]
             self.__labelled_length = len(first) if isinstance(first, list | tuple) else None
         if self.__labelled_length is not None:
             is_shorter = length < self.__labelled_length

@@ -9,6 +9,7 @@ import torch
 from treadle.distributed.world import World
 from treadle.errors import ConfigError
 from treadle.loop.joining import flatten
+from treadle.metrics import dataset_order
 from treadle.plugins import Plugin
 from treadle.task import Task
 from treadle.trainers import held_batches, targets
@@ -66,6 +67,8 @@ class WholeSet(Plugin[Task]):
         except UnjoinableError as error:
             cause = str(error)
         if whole is not None:
+            order = dataset_order((one.number, one.indices) for one in held)
+            whole = held_batches.in_order(whole, order)
             return world.jointly(lambda: _numbers(self._call(whole)))
         apart = world.jointly(lambda: self._too_large or self._by_batches(is_held=True))
         # Batches of any shape can be joined for a function that treats each position by itself.

@@ -1,5 +1,6 @@
 """A `Gradient` for a loss that compares all samples of a step, in one micro-batch's memory."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from treadle.compute.calling import advise
 from treadle.compute.feeder import MicroBatch
 from treadle.data import batches
+from treadle.data.by_length import sorted_back
 from treadle.data.source import Window
 from treadle.distributed.collectives import gather_rows
 from treadle.errors import ConfigError
@@ -58,9 +60,9 @@ class CacheEmbeddings:
         if context.config.on_oom != "raise":
             check_other_ranks(self._world)
 
-        joined, places, weight = self._join(micro_batches, embedded)
+        joined, places, samples, weight = self._join(micro_batches, embedded)
         with capture() as logged:
-            loss = self._differentiate(joined)
+            loss = self._differentiate(joined, samples)
         weighted = [(name, value, own / weight, False) for name, value, own in logs]
         weighted += [(name, getattr(x, "value", x), share, False) for name, x in logged]
         gradients = [
@@ -111,15 +113,20 @@ class CacheEmbeddings:
                 last = index + 1 == len(micro_batches)
                 self._backward(self._embed(micro_batch), gradients[index], last)
 
-    def _differentiate(self, joined: list[Tensor]) -> Any:
-        """The joint loss, whose gradient is left on the embeddings."""
+    def _differentiate(self, joined: list[Tensor], samples: list[tuple[int, int]]) -> Any:
+        """The joint loss, whose gradient is left on the embeddings.
+
+        If `ByLength` has sorted them, `samples` has each one's batch and its place in that.
+        """
         context = self._context
         context.seeds.seed_alike()
         if not joined:
             return None
         with self._strategy.autocast():
             # Copies, which it is free to normalise in place.
-            output = self._loss_step([column.clone() for column in joined])
+            output = self._loss_step(
+                [sorted_back(x, samples) if samples else x.clone() for x in joined]
+            )
             loss = read_output(output, context.metrics.log)
             loss = getattr(loss, "value", loss)  # It is the whole step's, whatever it is over.
         # Parameters of the loss itself, such as a temperature, get a share from each rank.
@@ -128,14 +135,15 @@ class CacheEmbeddings:
 
     def _join(
         self, micro_batches: list[MicroBatch], embedded: list[Embeddings]
-    ) -> tuple[list[Tensor], list[list[slice]], float]:
-        """All ranks' rows in the order of one big batch, this rank's places, and the weight."""
+    ) -> tuple[list[Tensor], list[list[slice]], list[tuple[int, int]], float]:
+        """All ranks' rows, this rank's places in them, their samples, and the weight."""
         own = [
             (m.place, [len(x) for x in xs]) for m, xs in zip(micro_batches, embedded, strict=True)
         ]
         forms = {tuple((x.shape[1:], x.dtype) for x in xs) for xs in embedded if xs}
-        everyones = self._world.gather((own, forms, sum(m.weight for m in micro_batches)))
-        layouts, all_forms, weights = zip(*everyones, strict=True)
+        moved = [(m.place, row) for m in micro_batches for row in m.rows or ()]
+        everyones = self._world.gather((own, forms, moved, sum(m.weight for m in micro_batches)))
+        layouts, all_forms, all_moved, weights = zip(*everyones, strict=True)
         if len(forms := set().union(*all_forms)) > 1:
             raise ConfigError(f"embed must give rows of one shape and dtype, but gave {forms}.")
         order = sorted(
@@ -162,7 +170,8 @@ class CacheEmbeddings:
                 start += sizes[rank][index]
             whole = torch.cat([parts[rank][index] for _, rank, index in order])
             joined.append(whole.requires_grad_(whole.is_floating_point() or whole.is_complex()))
-        return joined, places, sum(weights) or 1.0
+        moved = sorted(itertools.chain(*all_moved), key=lambda sample: sample[0])
+        return joined, places, [(turn, row) for (turn, _), row in moved], sum(weights) or 1.0
 
     def _backward(self, embeddings: Embeddings, gradients: list[Tensor | None], last: bool) -> None:
         """Through a scalar whose gradient by the embeddings is the cached one."""

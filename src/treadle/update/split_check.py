@@ -46,6 +46,8 @@ class Findings(NamedTuple):
     has_other_terms: float
     #: Whether it may be a mean over a count that differs from batch to batch.
     may_count: float
+    #: Whether neither the step nor `batch_weight` has said what it is over.
+    is_undeclared: float
 
 
 class SplitCheck:
@@ -68,9 +70,13 @@ class SplitCheck:
         #: The result of the measurement, once there has been one.
         self.verdict: Any = None
 
+    @property
+    def _is_by_length(self) -> bool:
+        return bool(self._job.data and self._job.data.reader.by_length)
+
     def is_due(self, window: Window) -> bool:
         may_split = len(window.loaded) > 1 or self._context.feeder.micro_batch
-        return bool(may_split) and not self._is_settled
+        return not self._is_settled and bool(may_split or self._is_by_length)
 
     def __call__(self, gradient: Gradient, window: Window) -> Reduced:
         context, job, setting = self._context, self._job, self._setting(window)
@@ -79,7 +85,8 @@ class SplitCheck:
                 "the optimiser clips each sample's gradient, which it takes from the backward of "
                 f"one whole batch. Do without {setting}."
             )
-        self._is_settled |= bool(job.is_declared or context.phase.joint_loss)
+        is_joint = context.phase.joint_loss and not self._is_by_length
+        self._is_settled |= bool(job.is_declared or is_joint)
         if (setting and not self._is_settled) or (job.always_measures and not self.verdict):
             return self._check(gradient, window, setting)
         return reduced_gradient(context, gradient, window)
@@ -91,6 +98,7 @@ class SplitCheck:
         if len(window.turns) > 1 and (ranks > 1 or len(window.loaded) > 1):
             name = "global_batch" if config.global_batch else "accumulate"
             settings.insert(0, f"{name}={getattr(config, name)}")
+        settings += ["ByLength"] * self._is_by_length
         most = self._job.data and self._job.data.reader.batch_size
         if feeder.micro_batch != config.micro_batch:
             settings.append("on_oom: split")
@@ -108,7 +116,10 @@ class SplitCheck:
         if not self._config.check_split:
             self._weigher.basis = "alike" if found.is_unusual else "labels"
             return reduced
-        if not (found.has_loss and (found.is_unusual or job.always_measures)):
+        # ByLength changes the padding, on which a plain loss may depend too.
+        is_repadded = self._is_by_length and found.is_undeclared
+        is_doubtful = found.is_unusual or is_repadded
+        if not (found.has_loss and (is_doubtful or job.always_measures)):
             return reduced
 
         bases: list[Basis] = ["labels", "samples"] if found.has_count else ["samples"]
@@ -117,8 +128,9 @@ class SplitCheck:
         trials = split.draw_trials(context, reader, window, joins, bool(found.may_count))
         verdict, basis = split.measure(context, job.owner, trials, bases, job.requests)
         asks = bool(found.is_unusual and found.has_other_terms)
+        asks |= bool(is_repadded and not context.phase.joint_loss)
         self.verdict = split.explained(verdict, setting, asks)
-        if not (setting and found.is_unusual):  # A tool has asked, and will report the verdict.
+        if not (setting and is_doubtful):  # A tool has asked, and will report the verdict.
             return reduced
         if self.verdict.problem:
             self._refuse_or_warn(self.verdict.problem)
@@ -133,12 +145,14 @@ class SplitCheck:
         from treadle.update.checking.form import Form
 
         form, step = Form(self._context.strategy), self._eager.train_step
+        undeclared = [True] if self._context.phase.joint_loss else []
 
         def watched_step(batch: Any) -> Any:
             with form.watching():
                 return step(batches.clone(batch))  # The batch may be needed again.
 
         def observe(loss: Tensor, samples: float) -> None:
+            undeclared.append(True)
             form.add(loss, samples)
             if not (form.is_plain or self._config.check_split):
                 self._weigher.basis = "alike"
@@ -151,6 +165,7 @@ class SplitCheck:
             is_unusual=not (form.is_plain or self._job.is_declared),
             has_other_terms=not form.ends_in_means,
             may_count=form.may_count,
+            is_undeclared=bool(undeclared) and not self._job.is_declared,
         )
         return reduced, Findings(*self._world.max(list(own)))
 

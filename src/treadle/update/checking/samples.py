@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from treadle.data import batches, generators, pieces, slicing
+from treadle.data.by_length import Pieces
 from treadle.data.indexed import IndexedReader
 from treadle.data.pieces import Piece, Slicer
 from treadle.data.readers import Loaded
@@ -51,6 +52,19 @@ class Samples:
             draws = seeding.host_state() != generator or generators.find([collate])
             is_sliced = draws or not self._joins
             yield self._sliced(pieces.whole(together)) if is_sliced else Trial(together, apart)
+
+    def extremes(self, window: Sequence[Loaded], collate: Any) -> Iterator[Trial]:
+        """The longest and the shortest of the samples that `ByLength` has sorted."""
+        found = [one.batch.extremes for one in window if type(one.batch) is Pieces]
+        pairs = [pair for one in found for pair in zip(one.lengths, one.samples, strict=True)]
+        (_, shortest), *_, (_, longest) = sorted(pairs, key=lambda pair: pair[0])
+        generator = seeding.host_state()
+        together, *apart = (
+            Loaded(collate(copy.deepcopy(samples)), 1, len(samples), 0, None)
+            for samples in ([longest, shortest], [longest], [shortest])
+        )
+        draws = seeding.host_state() != generator or generators.find([collate])
+        yield self._sliced(pieces.whole(together)) if draws else Trial(together, apart)
 
     def sliced(self, listed: Sequence[Any]) -> Iterator[Trial]:
         """From batches that are `Loaded`, or from those in the user's list."""

@@ -27,6 +27,10 @@ _FOR_NOISE = (
     "If it is a mean over the samples, and only their noise depends on the batch, as in mixup or "
     "with paired time steps, write `return treadle.Mean(loss, batch_size)`. "
 )
+_FOR_PADDING = (
+    "Padding must have no effect: give the model its attention mask, and leave padded places out "
+    "of any pooling. "
+)
 _REMEDIES = (
     "If the loss is a mean over something other than the samples, such as tokens, write "
     "`return treadle.Mean(loss, count)`, and leave any padding out of both. If it is a sum, write "
@@ -125,7 +129,9 @@ def draw_trials(
     ways = [samples.sliced(reader.loader if reader and is_list else window.loaded)]
     # A batch sampler may keep like samples together, which matters unless batches are joined.
     may_load = context.config.read_ahead is not False and reader and (joins or reader.batch_size)
-    if may_load and isinstance(reader, IndexedReader):
+    if reader and reader.by_length:
+        ways.insert(0, samples.extremes(window.loaded, reader.by_length.collate_fn))
+    elif may_load and isinstance(reader, IndexedReader):
         ways.insert(0, samples.collated(reader))
     for way in ways:
         trials = []
@@ -150,6 +156,7 @@ def explained(verdict: Verdict, setting: str, asks: bool) -> Verdict:
             else "to one that is not finite"
         )
         remedy = _FOR_A_SUM if verdict.is_sum else _FOR_NOISE * verdict.has_noise + _REMEDIES
+        remedy = _FOR_PADDING * ("ByLength" in setting and not verdict.is_sum) + remedy
         problem = (
             f"{setting} changes this loss's gradient {change}, as measured on {verdict.detail}. "
             f"{remedy} {_OTHERWISE}"
