@@ -7,12 +7,23 @@ import platform
 
 import torch
 
-from benchmarks import attributes, contrastive, costs, paths, ranks, sharding, steps, whole_step
+from benchmarks import (
+    attributes,
+    contrastive,
+    costs,
+    paths,
+    ranks,
+    sharding,
+    steps,
+    texts,
+    whole_step,
+)
 
 BENCHMARKS = [steps.overhead, steps.defaults, steps.models, steps.gan, ranks.ranks, costs.pause]
 BENCHMARKS += [costs.importing, costs.growth, costs.late_resume, steps.compiling]
 BENCHMARKS += [contrastive.contrastive, sharding.sharded_memory, sharding.sharded_step]
 BENCHMARKS += [whole_step.whole_step, paths.paths, paths.scaling, attributes.untouched_attributes]
+BENCHMARKS += [texts.uneven_texts]
 
 
 def main():

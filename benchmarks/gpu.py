@@ -5,6 +5,7 @@ python -m benchmarks.gpu [PART ...] [--device cuda] [--toy] [--no-peers]
 
 import argparse
 import functools
+import importlib.util
 import os
 import platform
 import statistics
@@ -16,7 +17,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import gpu_loops
+from benchmarks import gpu_loops, texts
 from benchmarks.gpu_jobs import jobs
 from treadle.system import backends, devices
 
@@ -82,8 +83,16 @@ def checkpoint(job, device):
     print(f"{'checkpoint':13} the first costs {lost:.2f} s{verdict(lost, CHECKPOINT_GOAL)}")
 
 
+def uneven_texts(device, toy):
+    packages = ("transformers", "peft", "accelerate")
+    if toy or not all(map(importlib.util.find_spec, packages)):
+        print(f"{'texts':13} left out: it needs {', '.join(packages)} and two pretrained models")
+    else:
+        texts.uneven_texts(argparse.Namespace(device=str(device), repeats=3))
+
+
 def main():
-    parts = [*TESTS, *jobs(toy=False), "checkpoint"]
+    parts = [*TESTS, *jobs(toy=False), "checkpoint", "texts"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu")
     parser.add_argument("parts", nargs="*", metavar="PART", help=" ".join(parts))
     parser.add_argument("--device", default="cuda")
@@ -102,6 +111,8 @@ def main():
                 test(part, device)
             elif part == "checkpoint":
                 checkpoint(known["gpt2"], device)
+            elif part == "texts":
+                uneven_texts(device, options.toy)
             elif not compare(
                 part, known[part], device, 1 if options.toy else 3, not options.no_peers
             ):

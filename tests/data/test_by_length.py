@@ -265,6 +265,43 @@ def test_loss_that_depends_on_the_padding_is_refused_before_any_update(cls, data
     assert fitted(cls, loader(0, data)) and fitted(cls, loader(1, data), check_split=False)
 
 
+def test_padding_is_checked_though_the_first_batch_has_none_or_loses_its_shortest():
+    with pytest.raises(ConfigError, match="ByLength changes"):
+        fitted(WithoutMask, loader(1, [row[:4] for row in texts(8)] + texts()))
+
+    def long_enough(rows):
+        return pad(kept) if (kept := [row for row in rows if len(row) > 1]) else None
+
+    data = [torch.ones(1, dtype=torch.long), *texts()]
+    with pytest.raises(ConfigError, match="ByLength changes"):
+        fitted(WithoutMask, DataLoader(data, 8, collate_fn=ByLength(long_enough, BUDGET)))
+
+
+def test_collation_that_draws_gets_a_warning(caplog):
+    fitted(
+        Language,
+        DataLoader(texts(), 8, collate_fn=ByLength(lambda x: pad(x) * (torch.rand(1) < 2), BUDGET)),
+    )
+    assert "whether padding changes the loss cannot be measured" in caplog.text
+
+
+def test_pieces_keep_their_weights_without_the_check():
+    class Scaled(Classifier):
+        def train_step(self, tokens):
+            return super().train_step(tokens) * 0.5
+
+    assert_alike(*(fitted(Scaled, loader(x), check_split=False) for x in (1, 0)))
+
+
+def test_joint_loss_that_means_nothing_for_two_samples_is_not_refused():
+    class Standardised(Neighbours):
+        def joint_loss(self, rows):
+            rows = (rows - rows.mean(0)) / rows.std(0)
+            return (rows.T @ rows / len(rows)).square().mean()
+
+    assert_alike(*(fitted(Standardised, loader(x)) for x in (1, 0)))
+
+
 def test_length_may_be_a_key_a_place_or_a_function():
     rows = ByLength(pad, BUDGET)(texts()).rows
     assert ByLength(list, BUDGET, "ids")([{"ids": x} for x in texts()]).rows == rows
@@ -279,6 +316,7 @@ def test_length_may_be_a_key_a_place_or_a_function():
         ((9, [3, 4]), [1], "length must be a function"),
         ((9,), {"input_ids": [1]}, "length='input_ids'"),
         ((9,), (torch.ones(3), 1), "length=0"),
+        *[((9,), pair, "length=0") for pair in (("text", 1), ("query", "doc"), [[1, 2], 0])],
         ((9, "input_id"), {"input_ids": [1]}, "length, 'input_id'.*'input_ids'"),
         ((9, "label"), {"label": 1}, "length, 'label', gives no whole number"),
         ((9, lambda _: 1.5), [1], "length, '<lambda>', gives no whole number"),

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from treadle.config.quantities import parse_count
-from treadle.errors import ConfigError, suggest
+from treadle.errors import ConfigError, listing, suggest
 from treadle.system import trees
 
 #: One more piece costs about as much time as this share of `max_tokens` does in padding.
@@ -17,11 +17,11 @@ _COST_OF_A_PIECE = 1 / 32
 
 
 class Extremes:
-    """A batch's longest and shortest samples, before collation. The check of a split uses them."""
+    """A batch's longest, middle and shortest samples before collation, for the check of a split."""
 
-    def __init__(self, samples: list[Any], lengths: list[int]) -> None:
+    def __init__(self, samples: list[Any]) -> None:
         # Copies, since a worker would send all the memory that a view lies in.
-        self.samples, self.lengths = trees.map_tensors(Tensor.clone, samples), lengths
+        self.samples = trees.map_tensors(Tensor.clone, samples)
 
 
 class Pieces(NamedTuple):
@@ -74,16 +74,16 @@ class ByLength:
         self.collate_fn, self.length = collate_fn, length
 
     def __call__(self, samples: Sequence[Any]) -> Pieces:
-        lengths = list(map(self._length_of, samples))
+        lengths = list(map(self.length_of, samples))
         order = sorted(range(len(samples)), key=lambda row: -lengths[row])
-        ends = [order[0], order[-1]][: len(order)]
-        extremes = Extremes([samples[row] for row in ends], [lengths[row] for row in ends])
+        ends = [*dict.fromkeys([order[0], order[len(order) // 2], order[-1]])]
+        extremes = Extremes([samples[row] for row in ends])
         cuts = best_cuts([lengths[row] for row in order], self.max_tokens)
         rows = [order[start:end] for start, end in itertools.pairwise(cuts)]
         batches = [self.collate_fn([samples[row] for row in own]) for own in rows]
         return Pieces(batches, rows, extremes)
 
-    def _length_of(self, sample: Any) -> int:
+    def length_of(self, sample: Any) -> int:
         length = self.length
         if length is len and _has_fields(sample):
             key = repr(next(iter(sample))) if isinstance(sample, Mapping) else 0
@@ -106,10 +106,12 @@ class ByLength:
 
 
 def _has_fields(sample: Any) -> bool:
-    is_pair = isinstance(sample, tuple) and any(
-        isinstance(x, Sized) and getattr(x, "ndim", 1) and not isinstance(x, str) for x in sample
-    )
-    return is_pair or isinstance(sample, Mapping)
+    """As a dict or a pair of a text and its label has, and a sequence of tokens has not."""
+    if not isinstance(sample, tuple | list):
+        return isinstance(sample, Mapping)
+    if isinstance(sample, list) and len(set(map(type, sample[:1] + sample[-1:]))) < 2:
+        return False
+    return any(isinstance(entry, Sized) and getattr(entry, "ndim", 1) for entry in sample)
 
 
 def best_cuts(lengths: list[int], max_tokens: int) -> list[int]:
@@ -135,15 +137,19 @@ def parts_of(batch: Any) -> list[Any]:
     return batch.batches if type(batch) is Pieces else [batch]
 
 
-def sorted_back(rows: Tensor, places: Sequence[Any]) -> Tensor:
-    """In the order of their samples' `places`. Each sample may have several rows."""
-    if not places or len(rows) % len(places):
+def sorted_back(columns: Sequence[Tensor], places: Sequence[Any]) -> list[Tensor]:
+    """Embeddings, in the order of their samples' `places`.
+
+    A sample may have several rows in one of several tensors, as its hard negatives do.
+    """
+    count, order = len(places), sorted(range(len(places)), key=places.__getitem__)
+    if any(len(x) % count for x in columns) or [len(x) > count for x in columns] == [True]:
         raise ConfigError(
-            f"embed gave {len(rows)} rows for {len(places)} samples, so they cannot be put back in "
-            "the order that ByLength has changed. Give each sample as many rows."
+            f"embed gave {listing(str(len(x)) for x in columns)} rows for the {count} samples that "
+            "ByLength has sorted, so they cannot be sorted back. Return a tensor for each view, "
+            "with a row for each sample, and drop no samples in the collation."
         )
-    order = sorted(range(len(places)), key=places.__getitem__)
-    return rows.reshape(len(places), -1, *rows.shape[1:])[order].flatten(0, 1)
+    return [x.reshape(count, -1, *x.shape[1:])[order].flatten(0, 1) for x in columns]
 
 
 def refuse_pieces(batch: Any, user: str) -> None:

@@ -129,7 +129,7 @@ class DataStream:
                 size and (reader.sample_count() or 1) % size == 0
             )
             last = self._world.rank if is_ragged or last is None else last
-        last = self._world.rank if reader.by_length else last
+        last = self._world.rank if reader.by_length else last  # Its pieces follow the lengths.
         return len({*self._world.gather((len(turns), last))}) > 1
 
     def _is_short(self) -> bool:

@@ -159,8 +159,8 @@ class Predictions:
             return [rows[i] for i in self._order] if isinstance(rows, list) else rows[self._order]
         if self._order:
             raise ConfigError(
-                "the loader shuffles, and an output without one row for each sample cannot be "
-                "put back in dataset order. Predict from a loader that does not shuffle."
+                "the loader shuffles or has ByLength, and an output without one row for each "
+                "sample cannot be put back in dataset order. Predict from a loader with neither."
             )
         return rows
 

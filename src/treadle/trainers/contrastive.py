@@ -42,10 +42,9 @@ class ContrastiveTrainer(Trainer):
         pieces = parts_of(batch)
         slices = [x for one in pieces for x in self.split_batch(one, size)] if size else pieces
         parts = [x if isinstance(x, tuple | list) else (x,) for x in map(self.embed, slices)]
-        columns = map(torch.cat, zip(*parts, strict=True))
+        columns = list(map(torch.cat, zip(*parts, strict=True)))
         if type(batch) is Pieces:
-            places = [row for rows in batch.rows for row in rows]
-            return self.joint_loss(*(sorted_back(column, places) for column in columns))
+            columns = sorted_back(columns, [row for rows in batch.rows for row in rows])
         return self.joint_loss(*columns)
 
     def predict_step(self, batch: Any) -> Any:

@@ -125,7 +125,7 @@ class CacheEmbeddings:
         with self._strategy.autocast():
             # Copies, which it is free to normalise in place.
             output = self._loss_step(
-                [sorted_back(x, samples) if samples else x.clone() for x in joined]
+                sorted_back(joined, samples) if samples else [x.clone() for x in joined]
             )
             loss = read_output(output, context.metrics.log)
             loss = getattr(loss, "value", loss)  # It is the whole step's, whatever it is over.

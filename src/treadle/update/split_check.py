@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -74,6 +75,11 @@ class SplitCheck:
     def _is_by_length(self) -> bool:
         return bool(self._job.data and self._job.data.reader.by_length)
 
+    @property
+    def _averages_alike(self) -> bool:
+        """Never the pieces of `ByLength`, whose rows differ by design."""
+        return not (self._config.check_split or self._is_by_length)
+
     def is_due(self, window: Window) -> bool:
         may_split = len(window.loaded) > 1 or self._context.feeder.micro_batch
         return not self._is_settled and bool(may_split or self._is_by_length)
@@ -114,7 +120,7 @@ class SplitCheck:
         reduced, found = self._look_at_form(gradient, window)
         self._is_settled = bool(job.is_declared or (setting and found.has_loss))
         if not self._config.check_split:
-            self._weigher.basis = "alike" if found.is_unusual else "labels"
+            self._weigher.basis = "alike" if found.is_unusual and self._averages_alike else "labels"
             return reduced
         # ByLength changes the padding, on which a plain loss may depend too.
         is_repadded = self._is_by_length and found.is_undeclared
@@ -126,10 +132,16 @@ class SplitCheck:
         joins = not setting or len(window.loaded) > 1 or self._world.data.size > 1
         reader = job.data.reader if job.data else None
         trials = split.draw_trials(context, reader, window, joins, bool(found.may_count))
-        verdict, basis = split.measure(context, job.owner, trials, bases, job.requests)
+        measured = split.without_joint_loss(context) if is_repadded else context
+        verdict, basis = split.measure(measured, job.owner, trials, bases, job.requests)
         asks = bool(found.is_unusual and found.has_other_terms)
-        asks |= bool(is_repadded and not context.phase.joint_loss)
-        self.verdict = split.explained(verdict, setting, asks)
+        self.verdict = split.explained(verdict, setting, asks, bool(is_repadded))
+        if is_repadded and math.isnan(verdict.error) and not asks and self._world.is_main:
+            log.warning(
+                "Whether padding changes the loss cannot be measured, since %s. Under ByLength it "
+                "must not: mask it in the model and in the loss.",
+                verdict.detail,
+            )
         if not (setting and is_doubtful):  # A tool has asked, and will report the verdict.
             return reduced
         if self.verdict.problem:
@@ -145,16 +157,17 @@ class SplitCheck:
         from treadle.update.checking.form import Form
 
         form, step = Form(self._context.strategy), self._eager.train_step
-        undeclared = [True] if self._context.phase.joint_loss else []
+        is_undeclared = bool(self._context.phase.joint_loss)  # Which cannot be declared.
 
         def watched_step(batch: Any) -> Any:
             with form.watching():
                 return step(batches.clone(batch))  # The batch may be needed again.
 
         def observe(loss: Tensor, samples: float) -> None:
-            undeclared.append(True)
+            nonlocal is_undeclared
+            is_undeclared = True
             form.add(loss, samples)
-            if not (form.is_plain or self._config.check_split):
+            if self._averages_alike and not form.is_plain:
                 self._weigher.basis = "alike"
 
         with self._eager.observed(watched_step, observe):
@@ -165,7 +178,7 @@ class SplitCheck:
             is_unusual=not (form.is_plain or self._job.is_declared),
             has_other_terms=not form.ends_in_means,
             may_count=form.may_count,
-            is_undeclared=bool(undeclared) and not self._job.is_declared,
+            is_undeclared=is_undeclared and not self._job.is_declared,
         )
         return reduced, Findings(*self._world.max(list(own)))
 

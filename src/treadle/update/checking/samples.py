@@ -1,6 +1,8 @@
 """A few samples of the training data, as one batch and as several."""
 
+import contextlib
 import copy
+import logging
 import random
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -9,9 +11,10 @@ from treadle.data import batches, generators, pieces, slicing
 from treadle.data.by_length import Pieces
 from treadle.data.indexed import IndexedReader
 from treadle.data.pieces import Piece, Slicer
-from treadle.data.readers import Loaded
+from treadle.data.readers import Loaded, Reader
 from treadle.system import seeding
 
+log = logging.getLogger(__name__)
 _MOST_SAMPLES = 9
 
 
@@ -53,18 +56,36 @@ class Samples:
             is_sliced = draws or not self._joins
             yield self._sliced(pieces.whole(together)) if is_sliced else Trial(together, apart)
 
-    def extremes(self, window: Sequence[Loaded], collate: Any) -> Iterator[Trial]:
+    def extremes(self, window: Sequence[Loaded], reader: Reader) -> Iterator[Trial]:
         """The longest and the shortest of the samples that `ByLength` has sorted."""
-        found = [one.batch.extremes for one in window if type(one.batch) is Pieces]
-        pairs = [pair for one in found for pair in zip(one.lengths, one.samples, strict=True)]
-        (_, shortest), *_, (_, longest) = sorted(pairs, key=lambda pair: pair[0])
+        assert reader.by_length is not None
+        collate, length_of = reader.by_length.collate_fn, reader.by_length.length_of
+        found = [
+            x for one in window if type(one.batch) is Pieces for x in one.batch.extremes.samples
+        ]
+        if len(set(map(length_of, found))) == 1 and isinstance(reader, IndexedReader):
+            found += reader.load_samples([_spread(reader.order.some_indices(), 16, 0)])[0]
+
+        def collated(*samples: Any) -> Loaded:
+            batch = collate(copy.deepcopy(list(samples)))
+            return Loaded(batch, 1, batches.survivors(batch, len(samples)), 0, None)
+
+        def is_kept(sample: Any) -> bool:
+            with contextlib.suppress(Exception):  # A collation may drop it, and fail on nothing.
+                return bool(collated(sample).samples)
+            return False
+
+        shortest, *_, longest = sorted(filter(is_kept, found), key=length_of)
         generator = seeding.host_state()
-        together, *apart = (
-            Loaded(collate(copy.deepcopy(samples)), 1, len(samples), 0, None)
-            for samples in ([longest, shortest], [longest], [shortest])
+        together = collated(longest, shortest)
+        if seeding.host_state() == generator and not generators.find([collate]):
+            yield Trial(together, [collated(longest), collated(shortest)])
+            return
+        log.warning(
+            "The collation draws random numbers, so whether padding changes the loss cannot be "
+            "measured. Under ByLength it must not: mask it in the model and in the loss."
         )
-        draws = seeding.host_state() != generator or generators.find([collate])
-        yield self._sliced(pieces.whole(together)) if draws else Trial(together, apart)
+        yield self._sliced(pieces.whole(together))
 
     def sliced(self, listed: Sequence[Any]) -> Iterator[Trial]:
         """From batches that are `Loaded`, or from those in the user's list."""

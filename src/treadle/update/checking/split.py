@@ -1,12 +1,15 @@
 """Takes the measurement on all ranks, and puts its result into words."""
 
 import contextlib
+import copy
+import dataclasses
 import logging
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from treadle.data.indexed import IndexedReader
 from treadle.data.readers import Reader
@@ -29,7 +32,7 @@ _FOR_NOISE = (
 )
 _FOR_PADDING = (
     "Padding must have no effect: give the model its attention mask, and leave padded places out "
-    "of any pooling. "
+    "of any pooling or softmax. "
 )
 _REMEDIES = (
     "If the loss is a mean over something other than the samples, such as tokens, write "
@@ -117,6 +120,18 @@ def pass_again(
             return passes()
 
 
+def without_joint_loss(context: PhaseContext) -> PhaseContext:
+    """Padding shows in the embeddings. A joint loss of two rows may be no more than rounding."""
+
+    def weighted_sum(*columns: Tensor) -> Any:
+        weights = (torch.arange(x.numel(), device=x.device).cos().view(x.shape) for x in columns)
+        return sum((x * own).sum() for x, own in zip(columns, weights, strict=True))
+
+    phase = copy.copy(context.phase)
+    phase.joint_loss = phase.joint_loss and weighted_sum
+    return dataclasses.replace(context, phase=phase)
+
+
 def draw_trials(
     context: PhaseContext, reader: Reader | None, window: Window, joins: bool, may_count: bool
 ) -> Iterator[list[Trial]]:
@@ -130,7 +145,7 @@ def draw_trials(
     # A batch sampler may keep like samples together, which matters unless batches are joined.
     may_load = context.config.read_ahead is not False and reader and (joins or reader.batch_size)
     if reader and reader.by_length:
-        ways.insert(0, samples.extremes(window.loaded, reader.by_length.collate_fn))
+        ways.insert(0, samples.extremes(window.loaded, reader))
     elif may_load and isinstance(reader, IndexedReader):
         ways.insert(0, samples.collated(reader))
     for way in ways:
@@ -140,7 +155,7 @@ def draw_trials(
         yield trials * 2 if len(trials) == 1 else trials  # The last is held in reserve.
 
 
-def explained(verdict: Verdict, setting: str, asks: bool) -> Verdict:
+def explained(verdict: Verdict, setting: str, asks: bool, is_repadded: bool) -> Verdict:
     """With its `problem`. If there is no verdict, that `asks` the user or else is empty."""
     setting, problem = setting or "accumulating or using several ranks", ""
     if math.isnan(verdict.error) and asks:
@@ -156,7 +171,7 @@ def explained(verdict: Verdict, setting: str, asks: bool) -> Verdict:
             else "to one that is not finite"
         )
         remedy = _FOR_A_SUM if verdict.is_sum else _FOR_NOISE * verdict.has_noise + _REMEDIES
-        remedy = _FOR_PADDING * ("ByLength" in setting and not verdict.is_sum) + remedy
+        remedy = _FOR_PADDING * (is_repadded and not verdict.is_sum) + remedy
         problem = (
             f"{setting} changes this loss's gradient {change}, as measured on {verdict.detail}. "
             f"{remedy} {_OTHERWISE}"
