@@ -5,7 +5,7 @@ python -m benchmarks.gpu [PART ...] [--device cuda] [--toy] [--no-peers]
 
 import argparse
 import functools
-import importlib.util
+import importlib
 import os
 import platform
 import statistics
@@ -84,11 +84,15 @@ def checkpoint(job, device):
 
 
 def uneven_texts(device, toy):
-    packages = ("transformers", "peft", "accelerate")
-    if toy or not all(map(importlib.util.find_spec, packages)):
-        print(f"{'texts':13} left out: it needs {', '.join(packages)} and two pretrained models")
-    else:
-        texts.uneven_texts(argparse.Namespace(device=str(device), repeats=3))
+    if toy:
+        return print(f"{'texts':13} left out: it has no toy size")
+    try:
+        importlib.import_module("accelerate")
+        for name in texts.MODELS.values():
+            texts.prepared(texts.Job(name, str(device)))
+    except (ImportError, OSError) as error:
+        return print(f"{'texts':13} left out, for want of a package or a model: {error}")
+    texts.uneven_texts(argparse.Namespace(device=str(device), repeats=3))
 
 
 def main():

@@ -12,7 +12,8 @@ from treadle.config.quantities import parse_count
 from treadle.errors import ConfigError, listing, suggest
 from treadle.system import trees
 
-#: One more piece costs about as much time as this share of `max_tokens` does in padding.
+#: One more piece costs about as much time as this share of `max_tokens` does in padding. On a
+#: CPU, anything from 1/16 to 1/256 is within 4% of the best.
 _COST_OF_A_PIECE = 1 / 32
 
 
