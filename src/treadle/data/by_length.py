@@ -75,7 +75,7 @@ class ByLength:
         self.collate_fn, self.length = collate_fn, length
 
     def __call__(self, samples: Sequence[Any]) -> Pieces:
-        lengths = list(map(self.length_of, samples))
+        lengths = [measure(sample, self.length) for sample in samples]
         order = sorted(range(len(samples)), key=lambda row: -lengths[row])
         ends = [*dict.fromkeys([order[0], order[len(order) // 2], order[-1]])]
         extremes = Extremes([samples[row] for row in ends])
@@ -84,26 +84,27 @@ class ByLength:
         batches = [self.collate_fn([samples[row] for row in own]) for own in rows]
         return Pieces(batches, rows, extremes)
 
-    def length_of(self, sample: Any) -> int:
-        length = self.length
-        if length is len and _has_fields(sample):
-            key = repr(next(iter(sample))) if isinstance(sample, Mapping) else 0
-            raise ConfigError(
-                f"ByLength's length would count the fields of a {type(sample).__name__}. Name the "
-                f"entry to measure, as in length={key}, or give a function of a sample."
-            )
-        try:
-            found = operator.index(length(sample) if callable(length) else len(sample[length]))
-        except (TypeError, LookupError) as error:
-            is_absent = isinstance(sample, Mapping) and isinstance(length, str)
-            advice = suggest(length, sample) if is_absent and length not in sample else ""
-            raise ConfigError(
-                f"ByLength's length, {getattr(length, '__name__', length)!r}, gives no whole "
-                f"number for a sample ({type(error).__name__}: {error}). {advice}".strip()
-            ) from error
-        if found < 0:
-            raise ConfigError(f"ByLength's length cannot be negative, but gave {found}.")
-        return found
+
+def measure(sample: Any, length: Any) -> int:
+    """A sample's length, by the argument that `ByLength` was given."""
+    if length is len and _has_fields(sample):
+        key = repr(next(iter(sample))) if isinstance(sample, Mapping) else 0
+        raise ConfigError(
+            f"ByLength's length would count the fields of a {type(sample).__name__}. Name the "
+            f"entry to measure, as in length={key}, or give a function of a sample."
+        )
+    try:
+        found = operator.index(length(sample) if callable(length) else len(sample[length]))
+    except (TypeError, LookupError) as error:
+        is_absent = isinstance(sample, Mapping) and isinstance(length, str)
+        advice = suggest(length, sample) if is_absent and length not in sample else ""
+        raise ConfigError(
+            f"ByLength's length, {getattr(length, '__name__', length)!r}, gives no whole "
+            f"number for a sample ({type(error).__name__}: {error}). {advice}".strip()
+        ) from error
+    if found < 0:
+        raise ConfigError(f"ByLength's length cannot be negative, but gave {found}.")
+    return found
 
 
 def _has_fields(sample: Any) -> bool:

@@ -2,13 +2,14 @@
 
 import contextlib
 import copy
+import functools
 import logging
 import random
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from treadle.data import batches, generators, pieces, slicing
-from treadle.data.by_length import Pieces
+from treadle.data.by_length import Pieces, measure
 from treadle.data.indexed import IndexedReader
 from treadle.data.pieces import Piece, Slicer
 from treadle.data.readers import Loaded, Reader
@@ -59,7 +60,8 @@ class Samples:
     def extremes(self, window: Sequence[Loaded], reader: Reader) -> Iterator[Trial]:
         """The longest and the shortest of the samples that `ByLength` has sorted."""
         assert reader.by_length is not None
-        collate, length_of = reader.by_length.collate_fn, reader.by_length.length_of
+        collate = reader.by_length.collate_fn
+        length_of = functools.partial(measure, length=reader.by_length.length)
         found = [
             x for one in window if type(one.batch) is Pieces for x in one.batch.extremes.samples
         ]
