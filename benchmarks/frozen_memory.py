@@ -6,7 +6,6 @@ python -m benchmarks.frozen_memory. It needs the `tuning` extra, and Linux.
 import contextlib
 import io
 import multiprocessing
-import resource
 import tempfile
 
 import peft
@@ -14,6 +13,7 @@ import torch
 import transformers as hf
 
 from treadle import SupervisedTrainer
+from treadle.system import devices
 
 SIZES = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536}
 SIZES |= {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3}
@@ -40,7 +40,7 @@ def peak_mb(case):
             trainer.test(data)
         if "export" in case:
             trainer.save_pretrained(f"{folder}/adapter", weights="best")
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return devices.peak_process_memory_mb()
 
 
 def main():

@@ -76,10 +76,14 @@ def _is_run(path: Location) -> bool:
     return not {files.CHECKPOINTS, jsonl.NAME}.isdisjoint(path.list())
 
 
+def _runs_within(folder: Location) -> list[Location]:
+    return sorted(filter(_is_run, folder.matching("*")), key=str)
+
+
 def _check_run(run: Location) -> Location:
     if _is_run(run):
         return run
-    if inside := sorted(map(str, filter(_is_run, run.matching("*")))):
+    if inside := [str(one) for one in _runs_within(run)]:
         raise CheckpointError(f"{run} is not a run, but holds these: {listing(inside, 20)}.")
     raise CheckpointError(f"{run} is not a run folder: it has no checkpoints or {jsonl.NAME}.")
 
@@ -110,7 +114,7 @@ def _runs_in(place: Location) -> list[Location]:
     """The runs in a folder of runs. Any other place stands for itself."""
     with contextlib.suppress(OSError):
         if not _is_run(place):
-            return sorted(filter(_is_run, place.matching("*")), key=str) or [place]
+            return _runs_within(place) or [place]
     return [place]
 
 

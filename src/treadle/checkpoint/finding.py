@@ -118,9 +118,9 @@ def saved_modules(content: Mapping[str, Any]) -> list[str]:
 
 def _choose(run_dir: Location, which: str) -> Found:
     """The best or the last of a run's checkpoints that is not damaged."""
-    folder, newest = _folder_with_checkpoints(run_dir), None
+    (folder, last), newest = _folder_and_last_name(run_dir), None
     if which not in ("last", "newest"):
-        names, newest = _ranking(folder, which)
+        names, newest = _ranking(folder, last, which)
         if newest and names[:1] == [newest[0].name]:
             return newest
         if names:
@@ -138,8 +138,8 @@ def _choose(run_dir: Location, which: str) -> Found:
 def _to_average(run_dir: Location, which: str) -> list[Location]:
     if files.reading(run_dir, run_dir.kind) != "folder":
         raise ConfigError(f"an average is of a run's best checkpoints, but {run_dir} is no folder.")
-    folder = _folder_with_checkpoints(run_dir)
-    paths = [path for path, _ in _undamaged(folder, _ranking(folder, which)[0])]
+    folder, last = _folder_and_last_name(run_dir)
+    paths = [path for path, _ in _undamaged(folder, _ranking(folder, last, which)[0])]
     if len(paths) < 2:
         raise ConfigError(
             f"an average needs two or more best checkpoints, but {run_dir} has {len(paths)}. "
@@ -148,24 +148,25 @@ def _to_average(run_dir: Location, which: str) -> list[Location]:
     return paths
 
 
-def _folder_with_checkpoints(run_dir: Location) -> Location:
-    if not files.newest_first(folder := files.folder_of(run_dir)):
+def _folder_and_last_name(run_dir: Location) -> tuple[Location, str]:
+    if not (paths := files.newest_first(folder := files.folder_of(run_dir))):
         raise CheckpointError(
             f"{run_dir} has no checkpoint, and no file such as model.safetensors."
         )
-    return folder
+    return folder, paths[0].name
 
 
 def has_best(run_dir: WeightsPath) -> bool:
     folder = locate(run_dir) / files.CHECKPOINTS
-    return bool(files.reading(folder, lambda: files.newest_first(folder)) and _ranking(folder)[0])
+    paths = files.reading(folder, lambda: files.newest_first(folder))
+    return bool(paths and _ranking(folder, paths[0].name)[0])
 
 
-def _ranking(folder: Location, which: str = "best") -> tuple[list[str], Found | None]:
+def _ranking(folder: Location, last: str, which: str = "best") -> tuple[list[str], Found | None]:
     """The names of the best checkpoints, and the newest checkpoint if that had to be read."""
     newest, index = None, None if isinstance(folder, Local) else files.read_index(folder)
     # The newest checkpoint has the truth. The index saves fetching that, if it is up to date.
-    if not index or index["newest"][:1] != [files.newest_first(folder)[0].name]:
+    if not index or index["newest"][:1] != [last]:
         newest = newest_good(folder, foreign.mapped)
         assert newest is not None
         index = newest[1]["ledger"]

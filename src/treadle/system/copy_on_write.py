@@ -39,9 +39,14 @@ class CopyOnWrite(torch_private.DispatchMode):
     def restore(self) -> None:
         self._unwritten = {}
         self._values.restore()
-        for tensor, data in self._tensors:
-            if memory_of(tensor) not in (None, memory_of(data)):
-                tensor.data = data
+        give_memory_back(self._tensors)
+
+
+def give_memory_back(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+    """Undo assignments to `.data`. Each pair is a tensor and the `.data` that it had."""
+    for tensor, data in pairs:
+        if memory_of(tensor) not in (None, memory_of(data)):
+            tensor.data = data
 
 
 def written_by(operator: Any, arguments: Any, options: dict[str, Any]) -> Iterator[Any]:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from treadle.system import torch_private
-from treadle.system.copy_on_write import memory_of, written_by
+from treadle.system.copy_on_write import give_memory_back, memory_of, written_by
 from treadle.system.snapshot import Snapshot
 
 #: NumPy tells of no writes, so its arrays must be copied beforehand. They get this many bytes.
@@ -104,9 +104,7 @@ class Rollback(torch_private.DispatchMode):
         values, self._values = self._values, Snapshot(on_host=True)
         values.restore()
         self._values = Snapshot(on_host=True)  # It has been told of those writes too.
-        for tensor, data in self._tensors:
-            if memory_of(tensor) not in (None, memory_of(data)):
-                tensor.data = data
+        give_memory_back(self._tensors)
 
     def restore_for_next_call(self) -> None:
         """The user's own generators go on, so that their noise shows as noise."""

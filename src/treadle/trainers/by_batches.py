@@ -60,7 +60,7 @@ class ByBatches:
     def _try_positions(self, batch: Held, values: dict[str, Any] | None) -> None:
         try:
             values, flat = values or self._call(batch), self._call(held_batches.by_positions(batch))
-            same = {n for n in self._seen if error_of(values[n], flat[n]) <= _TOLERANCE}
+            same = {n for n in self._seen if _error_of(values[n], flat[n]) <= _TOLERANCE}
         except Exception:  # A function need not take a batch that was made for a measurement.
             same = set()
         self._need_layout |= self._seen.keys() - same
@@ -78,7 +78,7 @@ class ByBatches:
                 for basis in BASES:
                     weights = [one[basis] for one in counts]
                     total = sum(x * weight for x, weight in zip(values, weights, strict=True))
-                    error = error_of(total / (sum(weights) or math.nan), true)
+                    error = _error_of(total / (sum(weights) or math.nan), true)
                     self._errors[name][basis] = max(error, self._errors[name].get(basis, 0))
 
     def needing_layout(self, world: World) -> set[str]:
@@ -103,7 +103,7 @@ class ByBatches:
         return found
 
 
-def error_of(value: float, true: float) -> float:
+def _error_of(value: float, true: float) -> float:
     if value == true or not (math.isfinite(value) or math.isfinite(true)):
         return 0.0  # A model that has diverged is no fault of the metric.
     error = abs(value - true) / max(abs(true), 1e-3)

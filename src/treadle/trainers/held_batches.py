@@ -74,10 +74,6 @@ class Held(NamedTuple):
         return [self._replace(output=x, target=y, samples=len(y)) for x, y in chunks]
 
 
-def are_classes(target: Any) -> bool:
-    return isinstance(target, Tensor) and not (target.is_floating_point() or target.is_complex())
-
-
 def join(held: Sequence[Held]) -> Held:
     """As one batch would have them."""
     if len(held) == 1:

@@ -28,7 +28,7 @@ from treadle.system.snapshot import Snapshot
 from treadle.task import Loader, ValidLoaders
 from treadle.trainer import Trainer
 from treadle.trainers import targets
-from treadle.trainers.held_batches import Held, are_classes
+from treadle.trainers.held_batches import Held
 from treadle.trainers.options import SupervisedConfig
 from treadle.trainers.whole_set import WholeSet
 from treadle.values import Mean, Sum
@@ -260,7 +260,7 @@ def _sums(loss: Any) -> bool:
 def _labels(loss: Any, target: Any) -> Tensor | None:
     """What one of torch's cross-entropies will divide by. None for any other loss."""
     function = getattr(type(loss), "forward", getattr(loss, "func", loss))
-    if function not in _CROSS_ENTROPIES or _sums(loss) or not are_classes(target):
+    if function not in _CROSS_ENTROPIES or _sums(loss) or not _are_classes(target):
         return None
     return count_labels(target, _settings(loss))
 
@@ -288,3 +288,7 @@ def _refuse_no_loss(output: Any) -> NoReturn:
         f"{_described(output)}. Pass loss=, such as torch.nn.functional.cross_entropy. To validate "
         "a model that has a loss only in training mode, pass metrics=."
     )
+
+
+def _are_classes(target: Any) -> bool:
+    return isinstance(target, Tensor) and not (target.is_floating_point() or target.is_complex())
