@@ -277,6 +277,24 @@ def test_padding_is_checked_though_the_first_batch_has_none_or_loses_its_shortes
         fitted(WithoutMask, DataLoader(data, 8, collate_fn=ByLength(long_enough, BUDGET)))
 
 
+@pytest.mark.parametrize(("lengths", "more_calls"), [([3] * 8, False), ([3] * 7 + [2], True)])
+def test_plain_loss_is_measured_only_if_there_is_padding(lengths, more_calls):
+    rows = []
+
+    class Counting(Language):
+        def train_step(self, batch):
+            rows.append(len(batch["x"]))
+            return F.mse_loss(self.model(batch["x"][:, 0]), torch.ones(len(batch["x"]), 1))
+
+    def collate(samples):
+        return {"x": pad(samples)}
+
+    data = [torch.randn(length, 2) for length in lengths]
+    train = DataLoader(data, 8, collate_fn=treadle.ByLength(collate, 100))
+    build(Counting, train, model=nn.Linear(2, 1), max_steps=1).fit()
+    assert (sum(rows) > 8) == more_calls
+
+
 def test_collation_that_draws_gets_a_warning(caplog):
     fitted(
         Language,

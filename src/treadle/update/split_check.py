@@ -133,7 +133,8 @@ class SplitCheck:
         reader = job.data.reader if job.data else None
         trials = split.draw_trials(context, reader, window, joins, bool(found.may_count))
         measured = split.without_joint_loss(context) if is_repadded else context
-        verdict, basis = split.measure(measured, job.owner, trials, bases, job.requests)
+        is_sound = not (found.is_unusual or job.always_measures)  # But for any padding.
+        verdict, basis = split.measure(measured, job.owner, trials, bases, job.requests, is_sound)
         asks = bool(found.is_unusual and found.has_other_terms)
         self.verdict = split.explained(verdict, setting, asks, bool(is_repadded))
         if is_repadded and math.isnan(verdict.error) and not asks and self._world.is_main:

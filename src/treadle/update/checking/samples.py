@@ -8,12 +8,14 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from treadle.data import batches, generators, pieces, slicing
 from treadle.data.by_length import Pieces, measure
 from treadle.data.indexed import IndexedReader
 from treadle.data.pieces import Piece, Slicer
 from treadle.data.readers import Loaded, Reader
-from treadle.system import seeding
+from treadle.system import seeding, trees
 
 log = logging.getLogger(__name__)
 _MOST_SAMPLES = 9
@@ -22,6 +24,13 @@ _MOST_SAMPLES = 9
 class Trial(NamedTuple):
     together: Loaded
     apart: list[Loaded]
+
+    def is_padded(self) -> bool:
+        """False only if its batches hold just tensors, which differ in nothing but their rows."""
+        whole, *parts = (list(trees.leaves(one.batch)) for one in (self.together, *self.apart))
+        return not all(isinstance(leaf, Tensor) for leaf in whole) or any(
+            [x.shape[1:] for x in part] != [x.shape[1:] for x in whole] for part in parts
+        )
 
 
 class Samples:

@@ -49,19 +49,25 @@ def measure(
     trials: Iterator[list[Trial]],
     bases: list[Basis],
     requests: Requests,
+    is_for_padding: bool,
 ) -> tuple[Verdict, Basis]:
     """The worst rank's verdict on the basis that suits the loss best. All ranks must call it.
 
-    It takes the first of the `trials` that gives a verdict, and leaves no trace.
+    It takes the first of the `trials` that gives a verdict, and leaves no trace. If it
+    `is_for_padding` alone, samples that are collated without any need no call of the step.
     """
-    world, strategy = context.strategy.world, context.strategy
-    if world.is_main:
-        log.info("Calling the step on a few samples, to check that it can be split.")
+    world, strategy, has_said = context.strategy.world, context.strategy, False
     verdict = Verdict(math.nan, "its batches can be neither collated again nor sliced")
     # Autocast is left off if it can be, since its rounding could pass for a change.
     precisions = [True] if context.config.precision == "fp32" else [True, False]
     with _leaving_no_trace(context, owner, requests, for_trials=True) as rollback:
         for few in trials:
+            is_even = few and not any(map(Trial.is_padded, few))
+            if is_for_padding and all(world.gather(bool(is_even))):
+                return Verdict(0.0, "samples of one length"), bases[0]
+            if world.is_main and not has_said:
+                log.info("Calling the step on a few samples, to check that it can be split.")
+            has_said = True
             shapes = world.gather([len(trial.apart) for trial in few])
             # The ranks of a sharded model must all make as many passes.
             for in_fp32 in precisions if (all(shapes) if strategy.sharded else any(shapes)) else ():
