@@ -29,6 +29,13 @@ class Plugin(Generic[T]):
     def set_metric(self, trainer: T) -> Any:
         """An object like those of `valid_metrics`, whose `compute` gives a dict of metrics."""
 
+    def branches(self, trainer: T) -> tuple[bool, ...]:
+        """What the step decides from the counters. `cuda_graph` records each outcome apart.
+
+        A plugin that gives any answers for all of its attributes, which are then not watched.
+        """
+        return ()
+
     def ema_module(self, trainer: T) -> nn.Module | None:
         """The submodule of the model that `ema` follows, if not the whole model."""
         return None

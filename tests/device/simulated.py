@@ -122,6 +122,10 @@ class Graph:
         for storage in self.made.values():
             storage.fill_(255)
 
+    def reset(self):
+        self.tape = None
+        self.pool.graphs.discard(self)
+
     def replay(self):
         _refuse_while_recording()
         machine.replays += 1
@@ -353,6 +357,12 @@ def _module():
             CUDAGraph=Graph,
             graph=_record,
             graph_pool_handle=Pool,
+            empty_cache=lambda: None,
+            memory_reserved=lambda: 0,
+            memory_allocated=lambda: 0,
+            mem_get_info=lambda: (2**40, 2**40),
+            get_sync_debug_mode=lambda: 0,
+            set_sync_debug_mode=lambda mode: None,
             default_generators=[Generator()],
             manual_seed=lambda seed: machine.generator.manual_seed(seed),
             get_rng_state=lambda device=None: machine.generator.get_state(),

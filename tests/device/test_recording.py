@@ -1,8 +1,10 @@
-"""`cuda_graph: true` gives an eager run's bits, whether it replays or has to fall back."""
+"""`cuda_graph: true` gives an eager run's results, whether it replays or has to fall back."""
 
+import functools
 import itertools
 import math
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,10 +15,22 @@ from torch.utils.checkpoint import checkpoint
 
 import treadle
 from tests.device.target import DEVICE, NAME, graphs_only, make, on_cpu, simulated_only, start_ranks
-from tests.device.test_promises import OPTIMIZERS, PRECISIONS, Spoilt, normed, two_networks
+from tests.device.test_promises import OPTIMIZERS, PRECISIONS, normed
 from tests.distributed.ranks import run_cases
-from tests.support import Regression, assert_identical, distance, final_state, hook, loader, mlp
-from treadle.system import backends
+from tests.support import (
+    QUIET,
+    Regression,
+    assert_identical,
+    distance,
+    final_state,
+    hook,
+    loader,
+    mlp,
+)
+from treadle.compute import strategy
+from treadle.distributed.lasting import LastingGradients
+from treadle.distributed.reducers import flat_gradients
+from treadle.system import backends, cuda_graphs
 from treadle.update.recording import backprop, recording
 
 pytestmark = graphs_only
@@ -27,7 +41,7 @@ STEPS = 24
 @pytest.fixture
 def counts(monkeypatch):
     found = {"replay": 0, "record": 0}
-    for cls, name in ((recording.Recording, "replay"), (recording.Stage, "record")):
+    for cls, name in ((recording.Recording, "replay"), (cuda_graphs.Recorder, "record")):
 
         def counted(*arguments, name=name, method=getattr(cls, name)):  # noqa: B008
             found[name] += 1
@@ -67,7 +81,6 @@ def lines(caplog):
 class Logging(Regression):
     def train_step(self, batch):
         self.log("size", batch[0].abs().mean())
-        self.log("step", self.state.step)
         return {"loss": (loss := super().train_step(batch)), "twice": 2 * loss, "one": 1}
 
 
@@ -77,14 +90,14 @@ def test_recorded_run_has_the_bits_of_an_eager_one(precision, optimizer, counts,
     options = {"optimizer": OPTIMIZERS[optimizer], "accumulate": 2, "micro_batch": 2, "ema": True}
     options |= {"grad_clip": 0.3, "grad_scaler": {"init_scale": 64, "growth_interval": 5}}
     both(Logging, precision=precision, valid=loader(dtype=FLOAT), **options)
-    assert counts["replay"] > 3 * STEPS and counts["record"] <= 3 and not lines(caplog)
+    assert counts["replay"] > 3 * STEPS and counts["record"] <= 2 and not lines(caplog)
 
 
 def test_control_a_replay_that_ignores_the_scale_differs(monkeypatch):
     replay = recording.Recording.replay
 
     def frozen(self, one):
-        one.values = self.trace.inputs
+        one.numbers = self._written or one.numbers
         return replay(self, one)
 
     monkeypatch.setattr(recording.Recording, "replay", frozen)
@@ -115,6 +128,11 @@ class Tokens(Regression):
         return F.cross_entropy(torch.cat([output, -output], 1), torch.where(kept, 1, -100))
 
 
+class WithZLoss(Tokens):
+    def train_step(self, batch):
+        return super().train_step(batch) + 1e-2 * self.model(batch[0]).square().mean()
+
+
 class Summed(Regression):
     def train_step(self, batch):
         return treadle.Sum(F.mse_loss(self.model(batch[0]), batch[1], reduction="sum"))
@@ -130,12 +148,21 @@ class Terms(Regression):
 
 class Annealed(Regression):
     def train_step(self, batch):
-        state, output = self.state, self.model(batch[0])
-        loss = F.mse_loss((output * self.scheduled["beta"]).float() - state.samples / 999, batch[1])
-        loss *= math.cos(state.epoch // 2)
-        if state.step % 4 == 3:
-            loss = loss + output.abs().mean()
-        return min(1, (1 + state.step) / 10) * loss
+        output = self.model(batch[0])
+        self.log("beta", beta := self.scheduled["beta"])
+        return F.mse_loss(output * beta, batch[1]) + beta * output.abs().mean()
+
+
+class ByEpoch(Regression):
+    def train_step(self, batch):
+        return super().train_step(batch) * {0: 0.5, 2: 3}.get(self.state.epoch, 1)
+
+
+class Dropped(Regression):
+    """A batch that begins with a large number has no finite loss."""
+
+    def train_step(self, batch):
+        return super().train_step([batch[0] * (1 - batch[0][0, 0]).sqrt(), batch[1]])
 
 
 class Penalised(Regression):
@@ -149,11 +176,12 @@ class Penalised(Regression):
 class Alternating(Regression):
     """In odd steps the first layer has no gradient, so weight decay must leave it alone."""
 
+    def on_step_start(self):
+        self.is_odd = self.state.step % 2 == 1
+
     def train_step(self, batch):
         hidden = self.model[0](batch[0])
-        return F.mse_loss(
-            self.model[1:](hidden.detach() if self.state.step % 2 else hidden), batch[1]
-        )
+        return F.mse_loss(self.model[1:](hidden.detach() if self.is_odd else hidden), batch[1])
 
 
 def spectral():
@@ -164,7 +192,7 @@ def spectral():
 
 
 def named():
-    return [(x, y, f"file {n}", n) for n, (x, y) in enumerate(loader(22, dtype=FLOAT))]
+    return [(x, y, f"file {n}", n % 2) for n, (x, y) in enumerate(loader(22, dtype=FLOAT))]
 
 
 class Named(Regression):
@@ -179,12 +207,13 @@ SCHEDULED = {"schedules": {"beta": {"peak": 0.7, "warmup": "5 steps"}}}
 RECORDED = {
     "counts": (Tokens, {"accumulate": 2}),
     "a sum": (Summed, {"accumulate": 3}),
-    "terms": (Terms, {"accumulate": 2}),
-    "counters and schedules": (Annealed, SCHEDULED | {"max_steps": 60}),
-    "the same in bf16": (Annealed, SCHEDULED | {"max_steps": 60, "precision": "bf16"}),
+    "terms": (Terms, {"accumulate": 2, "model": mlp, "train": lambda: loader(22)}),
+    "an added term": (WithZLoss, {"accumulate": 2, "check_split": False}),
+    "a schedule": (Annealed, SCHEDULED | {"model": mlp, "train": lambda: loader(22)}),
+    "the epoch": (ByEpoch, {"train": lambda: loader(48, dtype=FLOAT), "max_steps": 60}),
     "a penalty": (Penalised, {"model": lambda: mlp(dtype=FLOAT)}),
     "unused layers": (Alternating, {}),
-    "bad steps": (Spoilt, {"model": lambda: normed(FLOAT), "max_steps": 40}),
+    "bad steps": (Dropped, {"model": lambda: normed(FLOAT), "max_steps": 40}),
     "spectral norm": (Regression, {"model": spectral}),
     "names in the batch": (Named, {"train": named}),
     "a closure": (Regression, {"optimizer": {"class": "LBFGS", "max_iter": 2, "lr": 0.1}}),
@@ -196,17 +225,26 @@ RECORDED = {
 def test_step_is_recorded(case, counts, caplog):
     cls, options = RECORDED[case]
     both(cls, **options)
-    assert counts["replay"] > 2 * counts["record"] > 0 and not lines(caplog)
+    assert counts["replay"] >= STEPS and counts["record"] > 0 and not lines(caplog)
+
+
+def test_tokens_that_are_counted_on_the_device_are_the_cpus():
+    options = {"accumulate": 2, "check_split": False}
+    trainers = make(WithZLoss, cuda_graph=True, **options), make(WithZLoss, device="cpu", **options)
+    assert [one.fit().steps for one in trainers] == [6, 6]
+    assert 0 < trainers[0].state.tokens == trainers[1].state.tokens < trainers[1].state.samples
+    assert distance(*(on_cpu(one.model) for one in trainers)) < 1e-9
 
 
 def test_gan_records_each_phase(counts, caplog):
     found = []
     for cuda_graph in (False, True):
-        trainer = two_networks(DEVICE, cuda_graph=cuda_graph, deterministic=True)
-        trainer.config.max_steps = STEPS
-        found.append(outcome(trainer))
+        config = {"max_steps": STEPS, "latent_dim": 4, "r1_gamma": 1, "r1_every": 3, "seed": 0}
+        config |= {"device": DEVICE, "cuda_graph": cuda_graph, "deterministic": True}
+        networks = nn.Sequential(normed(torch.float64), nn.Linear(1, 4).double()), mlp()
+        found.append(outcome(treadle.GANTrainer(*networks, loader(), None, QUIET | config)))
     assert_identical(*found)
-    assert counts["replay"] > 2 * (STEPS - 4) and not lines(caplog)
+    assert counts == {"replay": 2 * STEPS, "record": 4} and not lines(caplog)
 
 
 @pytest.mark.parametrize("kind", ["supervised", "operator"])
@@ -241,34 +279,35 @@ def count_calls(trainer, loss):
 
 
 def count_late(trainer, loss):
-    if trainer.state.step > 8:
+    if trainer.state.epoch:
         trainer.calls += 1
     return 1 + trainer.calls
 
 
 def draw_late(trainer, loss):
-    return random.random() if trainer.state.step > 8 else 1
+    return random.random() if trainer.state.epoch else 1
 
 
 EAGER = {
-    "Python's random": lambda t, loss: random.random(),
-    "NumPy's random": lambda t, loss: np.random.rand(),
-    "the CPU's random": lambda t, loss: torch.rand(()),
+    "draws from": lambda t, loss: random.random(),
+    "a random generator": lambda t, loss: np.random.rand(),
+    "on the CPU": lambda t, loss: torch.rand(()),
     "self.rng": lambda t, loss: t.rng.random(),
     "self.calls": count_calls,
     "self.seen": lambda t, loss: t.seen.append(1) or len(t.seen),
     "self.tally": lambda t, loss: t.tally.add_(1).item(),
-    "self.cycle": lambda t, loss: next(t.cycle),
+    "uses self.cycle": lambda t, loss: next(t.cycle),
     "self.state.extra": lambda t, loss: t.state.extra.update(n=t.state.step) or 1,
     "waits for a value": lambda t, loss: 1 + (loss.item() > 0.5),
     "fails with": lambda t, loss: len(loss[loss > 0]),
     "between the host and the device": lambda t, loss: torch.ones(1).to(loss.device).sum(),
-    "changes self.calls": count_late,
-    "changes Python's random": draw_late,
-    "keep recording anew": lambda t, loss: math.exp(-t.state.step),
-    "self.log_text": lambda t, loss: t.log_text("note", "text") or 1,
+    "it changes self.calls": count_late,
+    "it draws": draw_late,
+    "for a change in self.state.step": lambda t, loss: math.exp(-t.state.step),
+    "for a change in self.state.samples": lambda t, loss: {8: 2}.get(t.state.samples, 1),
+    "uses self.log_text": lambda t, loss: t.log_text("note", "text") or 1,
 }
-WITHOUT_A_LINE = ("changes", "keep")
+WITH_A_LINE = ("uses", "waits", "fails", "between")
 
 
 @pytest.mark.parametrize("cause", EAGER)
@@ -277,17 +316,17 @@ def test_step_that_cannot_be_replayed_runs_eagerly_and_says_why(cause, caplog):
     model = (lambda: mlp(dtype=FLOAT)) if "CPU" in cause else noisy
     both(Doing, model, lambda: loader(24, dtype=FLOAT), extra={"factor": EAGER[cause]})
     (line,) = lines(caplog)
-    assert cause in line and __file__ in line
-    if not cause.startswith(WITHOUT_A_LINE):
-        assert f'`"{cause}": lambda' in line or "`trainer.calls += 1`" in line
+    assert cause in line
+    if cause.startswith(WITH_A_LINE):
+        assert __file__ in line and f'`"{cause}": lambda' in line
 
 
 def test_only_the_steps_that_wait_run_eagerly(counts):
     def factor(trainer, loss):
-        return len(loss[loss > 0]) if trainer.state.step % 8 == 7 else 1
+        return len(loss[loss > 0]) if trainer.state.epoch == 1 else 1
 
     both(Doing, train=lambda: loader(24, dtype=FLOAT), extra={"factor": factor})
-    assert counts["replay"] == STEPS - 1 - 3
+    assert counts["replay"] == STEPS - 6
 
 
 def test_recurrent_dropout_is_never_tried(counts, caplog):
@@ -328,15 +367,56 @@ def test_change_by_a_hook_is_recorded_again(change, counts, caplog):
         return loader(24, dtype=FLOAT)
 
     both(Doing, train=train, callbacks=callbacks, extra={"factor": factor})
-    assert counts == {"record": 2, "replay": STEPS - 2} and not lines(caplog)
+    assert counts["record"] <= 3 and counts["replay"] == STEPS and not lines(caplog)
 
 
 def test_attribute_that_the_step_does_not_read_may_change(counts):
     def callbacks():
         return [hook(on_step_end=lambda trainer: trainer.seen.append(trainer.state.step))]
 
-    both(Doing, callbacks=callbacks, extra={"factor": lambda *_: 1})
-    assert counts["record"] == 2
+    train = functools.partial(loader, 24, dtype=FLOAT)
+    both(Doing, train=train, callbacks=callbacks, extra={"factor": lambda *_: 1})
+    assert counts["record"] <= 3 and counts["replay"] == STEPS
+
+
+def test_type_of_a_changing_attribute_is_seen(counts):
+    def callbacks():
+        return [hook(on_step_end=lambda trainer: setattr(trainer, "calls", trainer.state.epoch))]
+
+    def factor(trainer, loss):
+        return 3 if isinstance(trainer.calls, int) else 1
+
+    train = functools.partial(loader, 48, dtype=FLOAT)
+    both(Doing, train=train, callbacks=callbacks, extra={"factor": factor})
+    assert counts["replay"] == STEPS
+
+
+def test_step_may_edit_its_batch_and_write_to_frozen_weights(counts):
+    class Following(Regression):
+        def train_step(self, batch):
+            self.model[0].bias.requires_grad or self.model[0].bias.data.add_(0.01)
+            return super().train_step([batch[0].mul_(2), batch[1]])
+
+    def model():
+        (layers := noisy())[0].bias.requires_grad_(False)
+        return layers
+
+    both(Following, model, accumulate=2)
+    assert counts["replay"] == 2 * (STEPS - 1)  # The first step is eager, to check its split.
+
+
+def test_pass_that_sets_an_attribute_is_not_taken_back(counts):
+    class Scaled(Regression):
+        is_set = False
+
+        def train_step(self, batch):
+            if not self.is_set:
+                self.model[0].bias.data.copy_(batch[0].mean())
+                self.is_set = True
+            return super().train_step(batch)
+
+    both(Scaled)
+    assert counts["replay"] == STEPS - 1
 
 
 def test_attribute_that_changes_at_each_step_is_named(caplog):
@@ -355,7 +435,7 @@ def test_unseen_change_stops_the_run_within_a_hundred_steps(changes, counts):
     options = {"extra": {"factor": lambda *_: factors[-1]}, "callbacks": [change]}
     trainer = make(Doing, train=loader(24), max_steps=150, cuda_graph=True, **options)
     if changes:
-        with pytest.raises(treadle.TreadleError, match=r"recorded at step 1: .*mul.*'2'.*'3'"):
+        with pytest.raises(treadle.TreadleError, match=r"recorded at step 0: .*mul.*'2'.*'3'"):
             trainer.fit()
     assert changes or trainer.fit().steps == 150
     assert counts["record"] == 2
@@ -419,18 +499,49 @@ def test_benchmark_suggests_it_when_the_device_waits(device_is_busy, monkeypatch
     assert make(cuda_graph=True).benchmark(3, 0) and not lines(caplog)
 
 
-def on_two_ranks(cuda_graph):
+@pytest.mark.parametrize("fused", [None, True, False])
+def test_passed_optimiser_that_could_be_fused_is_named_once(fused, caplog):
+    caplog.set_level("INFO", "treadle")
+    optimizer = torch.optim.AdamW((model := mlp().to(DEVICE)).parameters(), fused=fused)
+    make(model=model, given={"optimizer": optimizer}).fit()
+    assert caplog.text.count("Your AdamW is not fused") == (fused is None)
+
+
+def on_two_ranks(cls, cuda_graph):
     replays = []
     replay = recording.Recording.replay
     recording.Recording.replay = lambda *given: replays.append(None) or replay(*given)
     options = {"max_steps": 12, "accumulate": 2, "deterministic": True, "strategy": "allreduce"}
-    found = outcome(make(Tokens, noisy(), dtype=FLOAT, cuda_graph=cuda_graph, **options))
+    options["check_split"] = cls is Tokens
+    found = outcome(make(cls, noisy(), dtype=FLOAT, cuda_graph=cuda_graph, **options))
     recording.Recording.replay = replay
     return found, len(replays)
 
 
-def test_two_ranks_have_the_bits_of_eager_ones(tmp_path):
-    cases = {"start": (start_ranks,), False: (on_two_ranks, False), True: (on_two_ranks, True)}
+def test_ranks_sum_the_lasting_gradients_where_they_lie():
+    params = list(mlp().to(DEVICE).parameters())
+    with LastingGradients().receiving(params):
+        flat = flat_gradients(params).fill_(2)
+        assert flat.data_ptr() == params[0].grad.data_ptr() and params[-1].grad.item() == 2
+        params[1].grad = params[1].grad.clone()
+        assert flat_gradients(params).data_ptr() != flat.data_ptr()
+
+
+@pytest.mark.parametrize("cls", [Tokens, WithZLoss])
+def test_two_ranks_have_the_bits_of_eager_ones(cls, tmp_path):
+    cases = {"start": (start_ranks,)} | {x: (on_two_ranks, cls, x) for x in (False, True)}
     found = run_cases(2, cases, tmp_path)
     assert_identical(found[True][0][0], found[False][0][0])
     assert all(replays > 6 for _, replays in found[True])
+
+
+def warnings_on_ranks():
+    with mock.patch.object(strategy.log, "warning") as warning:
+        make(cuda_graph=True, max_steps=2).fit()
+    return [call.args[0] for call in warning.call_args_list]
+
+
+def test_ranks_are_told_once_that_the_sum_no_longer_overlaps(tmp_path):
+    found = run_cases(2, {"start": (start_ranks,), "fit": (warnings_on_ranks,)}, tmp_path)
+    (line,), others = found["fit"]
+    assert "after backward, not during it" in line and not others

@@ -10,7 +10,6 @@ from treadle.compute.modules import Modules, checksums
 from treadle.distributed.collectives import as_real, buckets, equalize
 from treadle.distributed.world import World, unless_lost
 from treadle.system import devices, torch_private
-from treadle.system.snapshot import Snapshot
 
 _LARGE_BYTES = 2**20
 _UPDATES_BETWEEN_COMPARISONS = 100
@@ -29,6 +28,7 @@ class BufferBackup:
         self._places: list[tuple[Any, str]] = []
         self._live: list[Tensor] = []
         self._copies: list[Tensor] = []
+        self._forms: list[Any] = []
         #: The versions of the constant ones, by their place in those lists.
         self._constant: dict[int, object] = {}
         self._taken = 0
@@ -38,11 +38,11 @@ class BufferBackup:
     def take(self) -> None:
         if not self._modules.buffer_places:
             return
-        self._places = self._modules.filled_buffers()
-        self._live = live = [getattr(*place) for place in self._places]
-        self._identities = Snapshot().attributes(self._places)
-        if list(map(_form, live)) != list(map(_form, self._copies)):
-            self._copies = [tensor.detach().clone() for tensor in live]
+        held = torch_private.buffers_at(places := self._modules.buffer_places.values())
+        self._places = [place for place, x in zip(places, held, strict=True) if x is not None]
+        self._live = self._taken_from = live = [tensor for tensor in held if tensor is not None]
+        if (forms := _forms(live)) != self._forms:
+            self._copies, self._forms = [tensor.detach().clone() for tensor in live], forms
             self._constant, self._taken = {}, 0
             self.finite = [index for index, tensor in enumerate(live) if _is_finite(tensor)]
         elif self._taken % _UPDATES_BETWEEN_COMPARISONS == 1:
@@ -62,6 +62,8 @@ class BufferBackup:
 
     def _changing(self) -> tuple[list[Tensor], list[Tensor]]:
         self._forget_written()
+        if not self._constant:
+            return self._live, self._copies
         chosen = [index for index in range(len(self._live)) if index not in self._constant]
         return [self._live[i] for i in chosen], [self._copies[i] for i in chosen]
 
@@ -78,7 +80,9 @@ class BufferBackup:
     def restore(self) -> None:
         if not self._live:
             return
-        self._identities.restore()
+        for place, tensor in zip(self._places, self._taken_from, strict=True):
+            if getattr(*place) is not tensor:
+                setattr(*place, tensor)
         for index in list(self._constant):
             if not self._live[index].isfinite().all():
                 del self._constant[index]
@@ -99,20 +103,21 @@ class BufferBackup:
     def nan_if_spoilt(self) -> Tensor | None:
         """Zero, or NaN if the forward has left one that was finite no longer so."""
         self._forget_written()
-        now = [getattr(*self._places[n]) for n in self.finite if n not in self._constant]
+        now = torch_private.buffers_at(
+            self._places[n] for n in self.finite if n not in self._constant
+        )
         real = [as_real(tensor.detach()) for tensor in now if tensor is not None and tensor.numel()]
         norms = devices.together(torch_private.norms(real, math.inf))
         return torch.stack(norms).max() * 0 if real else None
 
     def can_settle_on_device(self) -> bool:
         """Not if a forward has given one another shape."""
-        now = [getattr(*place) for place in self._places]
-        return list(map(_form, now)) == list(map(_form, self._copies))
+        return _forms(torch_private.buffers_at(self._places)) == self._forms
 
     @torch.no_grad()
     def settle_on_device(self, skipped: Tensor) -> None:
         """Without waiting to learn whether the update was skipped."""
-        self._live = [getattr(*place) for place in self._places]
+        self._live = torch_private.buffers_at(self._places)
         live, copies = self._changing()
         copy_of = dict(zip(map(id, live), copies, strict=True))
         for bucket in buckets(live):
@@ -134,8 +139,8 @@ def _is_finite(tensor: Tensor) -> bool:
     return inexact and _is_dense(tensor) and bool(tensor.isfinite().all())
 
 
-def _form(tensor: Tensor | None) -> tuple[Any, ...]:
-    return () if tensor is None else (tensor.shape, tensor.dtype)
+def _forms(tensors: list[Any]) -> list[Any]:
+    return [None if tensor is None else (tensor.shape, tensor.dtype) for tensor in tensors]
 
 
 @torch.no_grad()

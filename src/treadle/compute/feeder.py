@@ -44,6 +44,11 @@ class MicroBatch(NamedTuple):
     #: As in `Piece`.
     rows: list[int] | None = None
 
+    @property
+    def has_weight(self) -> bool:
+        """A recorded pass has its weight in a tensor, and always has some."""
+        return isinstance(self.weight, torch.Tensor) or bool(self.weight)
+
 
 class Split(NamedTuple):
     micro_batches: list[MicroBatch]

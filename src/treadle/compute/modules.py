@@ -14,7 +14,7 @@ from treadle.distributed.world import World
 from treadle.errors import TreadleError, listing
 from treadle.system import devices
 from treadle.system.snapshot import Snapshot
-from treadle.system.torch_private import buffer_names, is_sharded, local
+from treadle.system.torch_private import buffer_names, buffers_at, is_sharded, local
 
 
 class Modules:
@@ -54,7 +54,8 @@ class Modules:
         return _unique((name, getattr(*place, None)) for name, place in self.buffer_places.items())
 
     def filled_buffers(self) -> list[tuple[nn.Module, str]]:
-        return [place for place in self.buffer_places.values() if getattr(*place, None) is not None]
+        held = buffers_at(places := self.buffer_places.values())
+        return [place for place, tensor in zip(places, held, strict=True) if tensor is not None]
 
     @contextlib.contextmanager
     def noting_writes(self, undo: Snapshot) -> Iterator[None]:

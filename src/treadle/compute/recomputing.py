@@ -38,11 +38,13 @@ def switch_on(model: nn.Module, choice: bool | list[str]) -> Snapshot:
 
 def _use_own_switch(model: Any, undo: Snapshot) -> bool:
     """That of transformers, diffusers or timm, in the model or its outermost parts with one."""
-    if getattr(model, "is_gradient_checkpointing", False):
+    # Transformers is renaming its switch.
+    kind = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
+    if getattr(model, f"is_{kind}_checkpointing", False):
         return True
     if getattr(model, "supports_gradient_checkpointing", False):
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-        undo.on_restore(model.gradient_checkpointing_disable)
+        getattr(model, f"{kind}_checkpointing_enable")({"use_reentrant": False})
+        undo.on_restore(getattr(model, f"{kind}_checkpointing_disable"))
     elif hasattr(model, "enable_gradient_checkpointing"):
         model.enable_gradient_checkpointing()
         undo.on_restore(model.disable_gradient_checkpointing)

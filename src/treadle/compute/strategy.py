@@ -132,11 +132,12 @@ class Strategy:
             self._model, options, self.world, self.device, self._wire_dtype, parallelize, twins
         )
 
-    def start_recording(self) -> None:
+    def start_recording(self, stack: contextlib.ExitStack) -> None:
         if backends.lookup(self.device, "CUDAGraph") and not self.sharded:
             from treadle.system.cuda_graphs import Recorder
 
             self.records = Recorder(self.device)
+            stack.callback(self.records.free)
         elif self.world.is_main:
             cause = "the model is sharded" if self.sharded else f"the device is {self.device}"
             log.warning("cuda_graph is ignored, since %s.", cause)
@@ -158,6 +159,8 @@ class Strategy:
         # SyncBatchNorm communicates in backward too. A parameter that only some ranks use would
         # put DDP's buckets before that on some ranks, and after it on others.
         # A compiled or recorded step gives all its gradients at once, and past DDP's hooks.
+        if wanted and self.records and self.world.is_main:
+            log.warning("cuda_graph: the ranks sum their gradients after backward, not during it.")
         wanted &= not self.records
         if wanted and not self.modules.synced_norms and config.compile != "step":
             return DDP(self.world, self.modules.parameters)

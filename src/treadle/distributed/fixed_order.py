@@ -83,7 +83,7 @@ class FixedOrder(Reducer):
         if not losses:  # The passes may have been given up.
             self.forget()
         read = devices.read([number for pair in losses for number in pair])
-        everyones = self.world.gather((read, tally, self._used))
+        everyones = self.world.gather((read, {k: float(x) for k, x in tally.items()}, self._used))
         for group, known in zip(self._groups, self._known, strict=True):
             gather_gradients(group, self._join(group, known))
         for place, param in enumerate(params):

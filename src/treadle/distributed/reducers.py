@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Sequence
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -54,7 +54,7 @@ class Totals(NamedTuple):
 
     def read(self) -> "Totals":
         """In plain numbers, with one wait for the device. It drops gradients that no rank has."""
-        fields: dict[str, Any] = self._asdict()
+        fields: dict[str, Any] = self._asdict() | {"tokens": self.tally["tokens"]}
         unread = {name: value for name, value in fields.items() if isinstance(value, Tensor)}
         # NCCL's collectives are only queued, so this is where a rank waits for a late one.
         with contextlib.nullcontext() if self.summed is None else waiting:
@@ -64,7 +64,8 @@ class Totals(NamedTuple):
         for param, users in zip(self.unused, fields["users"] or (), strict=True):
             if not users:
                 param.grad = None  # Or weight decay and momentum would move it.
-        tally = dict(zip(self.tally, fields["summed"] or self.tally.values(), strict=True))
+        own = self.tally | {"tokens": fields["tokens"]}
+        tally = dict(zip(own, fields["summed"] or own.values(), strict=True))
         return Totals(tally, *(fields[name] for name in ("weight", "loss", "grad_norm", "unscale")))
 
 
@@ -202,8 +203,9 @@ class AllReduce(Reducer):
         if not is_counted(self.world.data):  # A NaN still comes through.
             losses = [(loss * 0, 0.0) for loss, _ in losses]
         on_device = [_weighted(losses, device), squared_shards(params, self.world)]
-        on_host, weight = [*tally.values()], _total_weight(losses)
-        on_device.append(weight) if isinstance(weight, Tensor) else on_host.insert(0, weight)
+        on_host = [_total_weight(losses), *tally.values()]
+        while any(isinstance(x, Tensor) for x in on_host):  # Such as a count of labels.
+            on_device.append(on_device[0].new_zeros(()) + on_host.pop(0))
         used = self.used(params)
         packed = packing.pack(params, self.world, torch.stack(on_device), on_host, used)
         with waiting:
@@ -234,7 +236,7 @@ class AllReduce(Reducer):
         groups = [*buckets(params), [carrier]] if narrow else buckets([*params, carrier])
         started = []
         for bucket in groups:
-            flat = as_real(gather_gradients(bucket))
+            flat = as_real(flat_gradients(bucket))
             wire = flat.to(narrow) if narrow and bucket[0] is not carrier else flat
             started.append((flat, wire, dist.all_reduce(wire, async_op=True)))
         for flat, wire, work in started:
@@ -263,3 +265,16 @@ def gather_gradients(params: Sequence[Tensor], given: Tensor | None = None) -> T
         param.grad = view
         offset += param.numel()
     return flat
+
+
+def flat_gradients(params: Sequence[Tensor]) -> Tensor:
+    """The same, without a copy if they lie in a row already, as `LastingGradients` do."""
+    grads: list[Any] = [param.grad for param in params]
+    if (
+        len(grads) > 1
+        and all(grad is not None and not grad.is_sparse for grad in grads)
+        and all(a.data_ptr() + a.nbytes == b.data_ptr() for a, b in pairwise(grads))
+        and len({grad.untyped_storage().data_ptr() for grad in grads}) == 1
+    ):
+        return torch.as_strided(grads[0], [sum(grad.numel() for grad in grads)], [1])
+    return gather_gradients(params)

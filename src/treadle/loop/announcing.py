@@ -7,6 +7,7 @@ from treadle.compute import widening
 from treadle.config.length import limits
 from treadle.errors import listing
 from treadle.loop.run import Run
+from treadle.optim import fusing
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +26,26 @@ def announce(run: Run, home: object) -> None:
         f" ({size} ranks, {run.reducer.name})" if size > 1 else "",
         home,
         "\n".join(f"  {name + ':':<11}{text}" for name, text in _decisions(run)),
+    )
+    if run.strategy.queues and (unfused := _could_be_fused(run)):
+        log.info(
+            "Your %s is not fused. With fused=True its update would take fewer kernels, and the "
+            "host could queue it without waiting for the device.",
+            unfused,
+        )
+
+
+def _could_be_fused(run: Run) -> str:
+    """The optimisers that were made without a word on `fused` or `foreach`."""
+    return " and ".join(
+        {
+            type(member).__name__: None
+            for one in run.optimizers
+            for member in one.members
+            if fusing.can_fuse(type(member), run.task.model, one.params)
+            and member.defaults["fused"] is member.defaults["foreach"] is None
+            and not (fusing.is_fused(member) or member.defaults.get("dampening"))
+        }
     )
 
 

@@ -199,7 +199,7 @@ def build_run(
     hooks = Hooks(task, session.seed, control.sync)
     one_backward = len(phases) == 1 and not phases[0].has_closure
     if config.cuda_graph:
-        strategy.start_recording()
+        strategy.start_recording(stack)
     reducer = _build_reducer(task, strategy, reader, phases, one_backward)
     stack.callback(reducer.close)
     usual_weight = length.step_samples or 1
@@ -209,6 +209,7 @@ def build_run(
     runners = []
     job = Job(
         owner=task,
+        plugins=plugins_of(task),
         requests=control.requests,
         data=data if source is data else None,
         is_at_start=lambda: (

@@ -58,6 +58,8 @@ class Loop:
         if control.steps_taken <= 2 or not control.only_logs_are_due():
             run.upkeep.follow_modules("on_step_start", "on_step_end")
             run.user.variables.note_changes(control.steps_taken)
+        if run.strategy.records and not control.only_logs_are_due():
+            run.strategy.records.make_room()
 
         # After a signal only the checkpoint is made. The rest stays due, for the resumed run.
         self._validate([name for name, trigger in control.validation.items() if trigger.due()])

@@ -131,6 +131,9 @@ class Session:
             Snapshot().generators(task.device).attributes(of_this_call).entries(vars(link)),
             devices.switched(config.matmul_precision, config.deterministic),
             torch.enable_grad(),
+            # Autograd orders its work by a counter of each thread. With a device's own thread, the
+            # sums within a second derivative would depend on what the process has run before.
+            torch.autograd.set_multithreading_enabled(False),
             waits_are_for("the start of a call"),
             ExitStack() as stack,
         ):

@@ -132,7 +132,8 @@ def benchmark(run: Run, steps: int, warmup: int) -> dict[str, float]:
         whole = timed(steps)
     metrics |= {f"{stage}_share": taken / whole for stage, taken in spent.items()}
     memory = devices.memory_metrics(device)
-    metrics["peak_memory_mb"] = memory.get("device_memory_mb", devices.peak_process_memory_mb())
+    kind = "reserved_memory_mb" if run.strategy.records else "device_memory_mb"
+    metrics["peak_memory_mb"] = memory.get(kind, devices.peak_process_memory_mb())
     if total_steps := run.task.total_steps:
         metrics["projected_seconds"] = total_steps * seconds / steps
     if world.is_main:

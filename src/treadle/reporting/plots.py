@@ -18,7 +18,7 @@ _LABEL, _TITLE, _RUN = 32, 44, 48
 _MOST_NAMED = 20
 _HOUSEKEEPING = (
     "epoch samples skipped_steps samples_per_second data_wait seconds_left memory_mb "
-    "device_memory_mb tokens tokens_per_second"
+    "device_memory_mb reserved_memory_mb tokens tokens_per_second"
 )
 
 

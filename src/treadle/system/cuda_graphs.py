@@ -1,28 +1,30 @@
-"""Every call that recording a CUDA graph takes. Their order matters."""
+"""The owner of a run's CUDA graphs, their stream and their pool of memory."""
 
 import contextlib
-import weakref
+import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
-T = TypeVar("T")
+from treadle.system import backends, devices
+
+_MOST_GRAPHS = 128
 
 
 class Recorder:
-    """A run's graphs share its stream and its memory, so a replay overwrites others' results."""
+    """No graph is ever freed alone: torch would drop the cuBLAS workspace that the others use."""
 
     def __init__(self, device: torch.device) -> None:
         self._cuda, self._device = getattr(torch, device.type), device
         self._stream = self._cuda.Stream()
-        self.is_recording = False
-        #: Those that may be replayed.
-        self.graphs: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._pool_bytes, self.is_recording = 0, False
+        #: They share their memory, so each replay overwrites the others' results.
+        self.graphs: list[Any] = []
 
     @contextlib.contextmanager
-    def warming_up(self) -> Iterator[None]:
-        """For real passes. Autograd remembers their stream, and may not use the default one."""
+    def on_stream(self) -> Iterator[None]:
+        """For eager passes. Autograd remembers their stream, and may not use the default one."""
         usual = self._cuda.current_stream()
         self._stream.wait_stream(usual)
         try:
@@ -31,27 +33,53 @@ class Recorder:
         finally:
             usual.wait_stream(self._stream)
 
-    def record(self, function: Callable[[], T]) -> tuple[Any, T]:
-        """Runs its Python and none of its kernels. If that fails, all graphs are lost."""
-        cuda, others = self._cuda, list(self.graphs)
-        if not others:  # A pool ends with its last graph.
-            self._pool = cuda.graph_pool_handle()
-        graph, usual = cuda.CUDAGraph(), cuda.current_stream()
+    def free(self) -> None:
+        if self.graphs:
+            devices.synchronize(self._device)
+            while self.graphs:
+                self.graphs.pop().reset()
+            self._cuda.empty_cache()  # Nothing else could use the pool's memory.
+
+    def make_room(self) -> None:
+        """Eager work cannot use the pool, so free the graphs unless as much again is left."""
+        if self.graphs:
+            cached = self._cuda.memory_reserved() - self._cuda.memory_allocated() - self._pool_bytes
+            if self._cuda.mem_get_info()[0] + cached < self._pool_bytes:
+                self.free()
+
+    def record(self, function: Callable[[], None]) -> Any:
+        """Runs its Python and none of its kernels, and returns the graph."""
+        if len(self.graphs) >= _MOST_GRAPHS:
+            self.free()
+        if not self.graphs:  # A pool ends with its last graph.
+            self._pool, self._pool_bytes = self._cuda.graph_pool_handle(), 0
+        cuda, usual, failure = self._cuda, self._cuda.current_stream(), None
         generator = cuda.default_generators[self._device.index]
-        untouched = generator.clone_state()
-        self.is_recording = True
+        untouched, graph = generator.clone_state(), cuda.CUDAGraph()
+        self.graphs.append(graph)
+        # thread_local lets the loader's pinning thread go on allocating meanwhile.
+        capture = cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
         try:
-            # thread_local: the loader's pinning thread goes on allocating meanwhile.
-            with cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-                result = function()
-        except BaseException:
-            # Torch leaves its stream current, and its generator and the pool recording. The other
-            # graphs go on reading the generator's old state, which no seed reaches any more.
+            with warnings.catch_warnings(), capture, contextlib.ExitStack() as stack:
+                warnings.simplefilter("ignore")  # The eager pass has given the step's own.
+                self.is_recording, reserved = True, cuda.memory_reserved()
+                if not backends.torch_is_at_least(2, 14):  # A wait would lose the pool for good.
+                    stack.callback(cuda.set_sync_debug_mode, cuda.get_sync_debug_mode())
+                    cuda.set_sync_debug_mode("error")
+                try:
+                    function()
+                except Exception as error:
+                    failure = error
+            self._pool_bytes += cuda.memory_reserved() - reserved
+        except BaseException as error:
+            # The capture did not end, so torch has left its stream current and its generator
+            # recording. The other graphs would go on reading the generator's old state.
             cuda.set_stream(usual)
             generator.graphsafe_set_state(untouched)
-            self.graphs.clear()
-            raise
+            self.free()
+            raise failure or error from None
         finally:
             self.is_recording = False
-        self.graphs.add(graph)
-        return graph, result
+        if failure:
+            raise failure
+        return graph

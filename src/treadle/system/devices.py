@@ -172,6 +172,8 @@ def memory_metrics(device: torch.device) -> dict[str, float]:
     held = backends.call(device, "max_memory_allocated", device)
     if held := held or backends.call(device, "driver_allocated_memory"):
         metrics["device_memory_mb"] = held / 1e6
+    if reserved := backends.call(device, "max_memory_reserved", device):  # With any graphs' pool.
+        metrics["reserved_memory_mb"] = reserved / 1e6
     return metrics
 
 

@@ -23,8 +23,8 @@ _NEAREST = 10_000
 #: Attributes whose names begin like this are data, or are Treadle's or torch's.
 _NOT_SEARCHED = ("_treadle", "__", "scheduled", "train_loader", "valid_loader")
 #: An object that holds one of these deals with a thread, a file or a stream, which cannot go back.
-_HANDLES = (Iterator, type(threading.Lock()), type(threading.RLock()), threading.Condition)
-_LEFT_ALONE = (*_HANDLES, ModuleType, type, DataLoader, Dataset)
+HANDLES = (Iterator, type(threading.Lock()), type(threading.RLock()), threading.Condition)
+_LEFT_ALONE = (*HANDLES, ModuleType, type, DataLoader, Dataset)
 
 
 class Rollback(torch_private.DispatchMode):
@@ -87,7 +87,7 @@ class Rollback(torch_private.DispatchMode):
             if name[:2] != "__" and hasattr(value, name)
         }
         space = getattr(value, "__dict__", {})
-        has_handle = any(isinstance(x, _HANDLES) for x in (*held.values(), *space.values()))
+        has_handle = any(isinstance(x, HANDLES) for x in (*held.values(), *space.values()))
         if has_handle and not isinstance(value, nn.Module):
             return []
         self._undo().attributes((value, name) for name in held)

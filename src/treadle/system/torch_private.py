@@ -20,6 +20,10 @@ _OPTIMIZER_MODULE: Any = importlib.import_module("torch.optim.optimizer")
 DispatchMode = TorchDispatchMode
 _COMPILED = itertools.count()
 _BOOKS = re.compile("_.*(state_dict_.*hooks|hooks_with_kwargs|hooks_always_called|buffers_set)")
+#: The dicts of the hooks that apply to every module.
+GLOBAL_HOOKS = [
+    x for name, x in vars(nn.modules.module).items() if re.match("_global.*hooks$", name)
+]
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
@@ -52,11 +56,17 @@ def version(tensor: Tensor) -> tuple[int, int] | None:
     return None if tensor.is_inference() else (id(tensor), tensor._version)
 
 
-def address(tensor: Any) -> tuple[Any, ...]:
-    """What a recorded kernel takes for granted of a tensor, whatever its values."""
-    place = tensor.data_ptr() if tensor.layout is torch.strided else id(tensor)
-    hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-    return place, tensor.requires_grad, [len(own) for own in hooks if own] if any(hooks) else None
+def addresses(tensors: Iterable[Any]) -> list[tuple[Any, ...]]:
+    """What a recorded kernel takes for granted of each tensor, whatever its values."""
+    return [
+        (
+            x.data_ptr(),
+            x.requires_grad,
+            *(x._backward_hooks or ()),
+            *(x._post_accumulate_grad_hooks or ()),
+        )
+        for x in tensors
+    ]
 
 
 def arguments_of(operator: Any) -> dict[str, bool]:
@@ -130,6 +140,8 @@ def _step_fused_adam(optimizer: Any) -> bool:
     group, *others = optimizer.param_groups
     if type(optimizer) not in (optim.Adam, optim.AdamW) or others or not group["fused"]:
         return False
+    if not all(param.is_cpu for param in group["params"][:1]):
+        return False
     params = [param for param in group["params"] if param.grad is not None]
     states = [optimizer.state.get(param) for param in params]
     kinds = {(type(param), param.is_cpu, param.dtype) for param in params}
@@ -182,6 +194,14 @@ def buffer_names(module: Any) -> list[str]:
     return [name for name, _ in module._buffers.items() if name not in transient]
 
 
+def buffers_at(places: Iterable[tuple[Any, str]]) -> list[Any]:
+    """What each module holds under each name. `getattr` takes ten times as long for a buffer."""
+    return [
+        module._buffers[name] if name in module._buffers else getattr(module, name, None)
+        for module, name in places
+    ]
+
+
 def transient_buffers(attributes: Mapping[str, Any]) -> list[tuple[str, Any]]:
     """Those that a state dict leaves out, from the `vars` of their module."""
     names = attributes.get("_non_persistent_buffers_set", ())
@@ -202,19 +222,14 @@ def forward_pre_hooks(module: Any) -> list[Any]:
     return list(getattr(module, "_forward_pre_hooks", {}).values())
 
 
-def global_hooks() -> list[Any]:
-    """The dicts of those that apply to every module."""
-    return [x for name, x in vars(nn.modules.module).items() if re.match("_global_.*hooks$", name)]
-
-
-def unread_by_forward(module: nn.Module) -> set[str]:
-    """Its books on saving and hooks, and the weights that a hook of torch's computes each time."""
-    own = vars(module)
-    books = {name for name in own if _BOOKS.fullmatch(name)}
-    if not forward_pre_hooks(module):
-        return books
-    sources = dict(module.named_parameters(recurse=False))
-    return books | {name for name in own if f"{name}_orig" in sources or f"{name}_g" in sources}
+def read_by_forward(module: nn.Module) -> dict[str, Any]:
+    """Its attributes, but for its books on saving, and weights that torch's hooks compute anew."""
+    sources = getattr(module, "_parameters", ()) if forward_pre_hooks(module) else ()
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if not (_BOOKS.fullmatch(name) or f"{name}_orig" in sources or f"{name}_g" in sources)
+    }
 
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")

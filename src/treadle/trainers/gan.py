@@ -18,6 +18,7 @@ from treadle.optim import factory, passed
 from treadle.optim.multi import as_one
 from treadle.optim.phase import Phase, stepped
 from treadle.plugins import Plugin
+from treadle.state import State
 from treadle.system import trees
 from treadle.system.torch_private import without_compiled_wrapper
 from treadle.task import Loader, ValidLoaders
@@ -69,7 +70,7 @@ class GANTrainer(Trainer):
             self.path_length = adversarial.PathLength(self.config.path_length_decay)
         self.__latents: Tensor | None = None
         self.__truncation = 1.0
-        self.__d_start: int = 0
+        self.__turns = _Turns(self.state)
 
     # Small overrides, for conditional and image-to-image GANs
 
@@ -113,7 +114,7 @@ class GANTrainer(Trainer):
         loss = adversarial.mean_over(
             adversarial.OBJECTIVES[self.config.loss].generator, fake_scores
         )
-        return torch.zeros_like(loss) if self.__is_alone() else loss
+        return torch.zeros_like(loss) if self.__turns.is_alone() else loss
 
     # The two phases
 
@@ -124,7 +125,7 @@ class GANTrainer(Trainer):
         penalised = bool(r1_every or (config.loss == "wasserstein" and config.gp_weight))
         first = self.__phase("discriminator", 1, r1_every, penalised)
         second = self.__phase("generator", config.d_steps, path_every, bool(path_every))
-        self.__d_start = start = config.d_start
+        self.__turns.d_start = start = config.d_start
         if start:
             if inherits(self.generator_loss, GANTrainer):
                 raise ConfigError(
@@ -150,9 +151,6 @@ class GANTrainer(Trainer):
                 f"the discriminator ends in a sigmoid, but the {self.config.loss} loss takes "
                 "logits. Remove it: non_saturating is then the usual binary cross-entropy."
             )
-
-    def __is_alone(self) -> bool:
-        return self.state.phase == "generator" and self.state.step < self.__d_start
 
     def __phase(self, name: str, every: int, lazy_every: int | None, penalised: bool) -> Phase:
         config, side, network = self.config, name[0], getattr(self, name)
@@ -194,11 +192,15 @@ class GANTrainer(Trainer):
             return self.__discriminator_step(batch)
         fake = self.generate(batch)
         latents, self.__latents = self.__latents, None
-        with _as_onlooker(self.discriminator) if self.__is_alone() else contextlib.nullcontext():
+        with (
+            _as_onlooker(self.discriminator)
+            if self.__turns.is_alone()
+            else contextlib.nullcontext()
+        ):
             scores = self.__scores(fake, batch)
         loss, values = loss_and_terms(self.generator_loss(scores, fake, batch), "generator_loss")
         values["loss"] = loss
-        if self.__path_length_due():
+        if self.__turns.path_length_due(self.config):
             if latents is None:
                 raise ConfigError("path_length needs generate to draw with GANTrainer's latents.")
             penalty = values["path_length"] = self.path_length.penalty(
@@ -212,10 +214,10 @@ class GANTrainer(Trainer):
         config, real = self.config, self.real(batch)
         with torch.no_grad():
             fake = _checked(self.generate(batch), real)
-        if r1_due := bool(config.r1_gamma) and self.state.step % config.r1_every == 0:
+        if r1_due := self.__turns.r1_due(config):
             real = trees.map_tensors(lambda x: x.detach().requires_grad_(), real)
         real_scores, fake_scores = self.__scores(real, batch), self.__scores(fake, batch)
-        if not torch.compiler.is_compiling() and self.state.step == config.d_start:
+        if not torch.compiler.is_compiling() and self.__turns.is_first(config):
             self.__refuse_probabilities(real_scores)
         output = self.discriminator_loss(real_scores, fake_scores)
         loss, values = loss_and_terms(output, "discriminator_loss")
@@ -286,7 +288,7 @@ class GANTrainer(Trainer):
 
     def __watched(self, drawn: Tensor) -> Tensor:
         drawn = drawn if self.__truncation == 1 else drawn * self.__truncation
-        if self.__path_length_due():
+        if self.__turns.path_length_due(self.config):
             self.__latents = drawn = (
                 drawn if drawn.requires_grad else drawn.detach().requires_grad_()
             )
@@ -300,10 +302,32 @@ class GANTrainer(Trainer):
             raise ConfigError("latent_dim is missing. Set it, or define generate(self, batch).")
         return self.config.latent_dim
 
-    def __path_length_due(self) -> bool:
-        if not self.config.path_length or self.state.phase != "generator":
+
+class _Turns(Plugin[GANTrainer]):
+    """What depends on the step's number."""
+
+    def __init__(self, state: State) -> None:
+        self.state, self.d_start = state, 0
+
+    def is_alone(self) -> bool:
+        return self.state.phase == "generator" and self.state.step < self.d_start
+
+    def is_first(self, config: GANConfig) -> bool:
+        return self.state.phase == "discriminator" and self.state.step == config.d_start
+
+    def r1_due(self, config: GANConfig) -> bool:
+        if not config.r1_gamma or self.state.phase != "discriminator":
             return False
-        return self.state.step // self.config.d_steps % self.config.path_length_every == 0
+        return self.state.step % config.r1_every == 0
+
+    def path_length_due(self, config: GANConfig) -> bool:
+        if not config.path_length or self.state.phase != "generator":
+            return False
+        return self.state.step // config.d_steps % config.path_length_every == 0
+
+    def branches(self, trainer: GANTrainer) -> tuple[bool, ...]:
+        due = self.is_first, self.r1_due, self.path_length_due
+        return self.is_alone(), *[is_due(trainer.config) for is_due in due]
 
 
 class _GeneratorPlugin(Plugin[GANTrainer]):

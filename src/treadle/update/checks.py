@@ -48,11 +48,12 @@ class Checks:
 
     def _would_hang_on_a_collective(self, window: Window) -> bool:
         """Whether some step can give one rank fewer micro-batches than another."""
-        context, (owner, data), strategy = self._context, self._job[:2], self._context.strategy
+        context, strategy = self._context, self._context.strategy
+        owner, data = self._job.owner, self._job.data
         has_own = strategy.sharded or strategy.modules.synced_norms
-        # A compiled run takes only its very first step eagerly, or a resume would differ.
-        is_compiled = context.config.compile == "step" and owner.state.step
-        if self._world.size == 1 or has_own or is_compiled:
+        # A run with graphs takes only its very first step eagerly, or a resume would differ.
+        has_graphs = (context.config.compile == "step" or strategy.records) and owner.state.step
+        if self._world.size == 1 or has_own or has_graphs:
             return False
         return len({*self._world.gather(context.feeder.count_passes(window))}) > 1 or (
             data.may_be_uneven(owner.total_steps) if data else not context.config.drop_last_step

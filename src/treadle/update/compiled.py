@@ -16,7 +16,6 @@ from treadle.system import backends, torch_private, trees
 from treadle.update.graphs import CannotCompileError, Graph
 from treadle.update.outputs import read_output
 from treadle.update.pieces import Result
-from treadle.update.recording import live
 from treadle.update.update import Eager
 from treadle.values import LikeLoss, Mean, Sum
 
@@ -65,7 +64,7 @@ class Compiled:
         self._params = [param for param in self._context.optimizer.params if param.requires_grad]
         if torch_private.has_gradient_hooks(self._params):
             self._fall_back("a parameter has a gradient hook")
-        is_eager = self._is_eager or self._eager.weigher.observe or not micro_batch.weight
+        is_eager = self._is_eager or self._eager.weigher.observe or not micro_batch.has_weight
         if is_eager or (outputs := self._run_graph(micro_batch, split, batch)) is None:
             return self._eager(micro_batch, split, batch)
         loss, grads, kind, count, names, values = outputs
@@ -118,10 +117,10 @@ class Compiled:
             if random.getstate() != generator:
                 self._fall_back("it draws from Python's random, and a graph may repeat that draw")
 
-    def _tensor(self, numbers: list[float]) -> Any:
+    def _tensor(self, numbers: list[Any]) -> Any:
         strategy = self._context.strategy
-        if strategy.records and (recorded := live.stack(numbers)) is not None:
-            return recorded
+        if isinstance(numbers[0], Tensor):  # The step is being recorded.
+            return torch.stack(numbers).double()
         tensor = torch.frombuffer(array("d", numbers), dtype=torch.float64)  # The quickest way.
         return strategy.place(tensor) if strategy.queues else tensor
 

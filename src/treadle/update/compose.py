@@ -24,7 +24,7 @@ def compose(
     if context.strategy.records:
         from treadle.update.recording.backprop import Recorded
 
-        backprop = Recorded(context, backprop, eager.weigher, owner, before_update is not None)
+        backprop = Recorded(context, backprop, eager.weigher, job, before_update is not None)
     if context.reducer.is_ordered:
         from treadle.update.leaves import AsLeaves
 

@@ -118,7 +118,8 @@ class PhaseContext:
             if type(value) is LikeLoss:
                 found.append((name, value.value, weight, False))
             elif terms and (name in terms.shares or not by_samples):
-                share = terms.shares.get(name) or next(iter(terms.shares.values())) or piece.weight
+                term = name if name in terms.counted else next(iter(terms.shares))
+                share = terms.shares[term] if term in terms.counted else piece.weight
                 found.append((name, value, share, False))
             else:
                 found.append(

@@ -24,6 +24,7 @@ class Job(NamedTuple):
     """What the checks need to know of the call of `fit`."""
 
     owner: Owner
+    plugins: list[Any]
     #: The loader's stream, unless the trainer makes its own windows.
     data: DataStream | None
     requests: Requests

@@ -121,7 +121,7 @@ class Eager:
         for param, _ in earlier:
             param.grad = None
         with context.strategy.autocast():
-            if weight:
+            if micro_batch.has_weight:
                 with weigher.watching():
                     output = self.train_step(batch)
                 loss = read_output(output, context.metrics.log, micro_batch.terms)

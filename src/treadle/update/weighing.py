@@ -79,10 +79,10 @@ class Weigher:
     ) -> Any:
         """`count` is that of a `Mean` or of a cross-entropy, or else None."""
         if self.basis == "alike" and micro_batch.is_guess and not (is_declared or split.is_whole):
-            tokens = micro_batch.weight if count is None else float(count)
+            tokens = micro_batch.weight if count is None else number(count)
             world = self._context.strategy.world.data
             split.tally["tokens"] += (tokens - micro_batch.weight) * is_counted(world)
-            return 1.0 if tokens else 0.0
+            return tokens.sign() if isinstance(tokens, Tensor) else float(bool(tokens))
         if count is not None:
             split.tally["counted"] = 1.0
             return number(count)

@@ -1,208 +1,212 @@
 """The `Backprop` that decides, for each micro-batch, whether to replay, record or run eagerly."""
 
 import contextlib
+import functools
+import itertools
 import logging
+from collections import Counter
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from treadle.compute.feeder import MicroBatch, Split
+from treadle.data import batches
+from treadle.distributed.lasting import LastingGradients
 from treadle.errors import TreadleError
-from treadle.system import places, torch_private
-from treadle.update.pieces import Backprop, Owner, PhaseContext, Result
-from treadle.update.recording import scene
-from treadle.update.recording.gradients import Gradients
+from treadle.system import devices, seeding, torch_private
+from treadle.system.copy_on_write import CopyOnWrite
+from treadle.system.snapshot import Snapshot, is_writable
+from treadle.system.tracebacks import users_line
+from treadle.update.pieces import Backprop, PhaseContext, Result
+from treadle.update.recording.attributes import Attributes
 from treadle.update.recording.operators import CannotRecordError
-from treadle.update.recording.recording import Pass, Recording, Stage
-from treadle.update.recording.surroundings import Probe
+from treadle.update.recording.recording import Pass, Recording
+from treadle.update.recording.surroundings import Surroundings
+from treadle.update.split_check import Job
 from treadle.update.weighing import Weigher
 
 log = logging.getLogger(__name__)
 MOST_SHAPES = 32
-#: For one shape: as many ways through the step's branches, and recordings that did not pay.
-_MOST_BRANCHES, _MOST_WASTED = 6, 8
+#: Beyond one for each shape, so many recordings may be in vain. Four replays make up for one.
+_MOST_WASTED = 6
 _FIRST_CHECK, _LONGEST_CHECK = 100, 1600
+_SMALL = 2**18
 
 
 @dataclass
-class _Shape:
-    #: Eager passes in a row that have changed nothing in Python.
-    quiet_passes: int = 0
-    #: What the latest one has changed, and how many have changed something.
-    written: Probe | None = None
-    writing_passes: int = 0
-    recordings: list[Recording] = field(default_factory=list)
-    wasted: float = 0.0
-    is_eager: bool = False
-    #: Where a replay finds its batch.
-    inputs: list[Tensor] | None = None
+class _Attempt:
+    """It stands for as long as its surroundings do not change."""
+
+    recording: Recording | None
+    surroundings: Surroundings
+    withheld: set[str]
+    step: int
 
 
 class Recorded:
-    """`inner` is the eager or the compiled `Backprop`, which all of this must agree with."""
+    """`inner` is the eager or the compiled `Backprop`."""
 
     def __init__(
-        self,
-        context: PhaseContext,
-        inner: Backprop,
-        weigher: Weigher,
-        owner: Owner,
-        has_hook: bool,
+        self, context: PhaseContext, inner: Backprop, weigher: Weigher, job: Job, has_hook: bool
     ) -> None:
-        self._context, self._inner, self._weigher, self._owner = context, inner, weigher, owner
-        self._recorder, self._gradients = context.strategy.records, Gradients()
-        self._stage = Stage(context, inner, owner, self._gradients)
-        self._shapes: dict[Hashable, _Shape] = {}
-        self._said: set[str] = set()
-        # Inductor still tunes kernels in its second call, and that waits for the device.
-        self._warm_up = 3 if context.strategy.is_compiled() else 1
+        self._context, self._inner, self._weigher, self._owner = context, inner, weigher, job.owner
+        self._recorder, self._attributes = (
+            context.strategy.records,
+            Attributes(job.owner, job.plugins),
+        )
+        self._kept = LastingGradients()
+        self._attempts: dict[Hashable, _Attempt] = {}
+        self._passes, self._said = Counter[Hashable](), set[str]()
+        self._wasted, self._is_eager = 0.0, False
         known = all(type(x).__module__.startswith("torch.") for x in context.optimizer.members)
         self._may_keep_gradients = has_hook or not known
-        self._checked_at, self._check_after = owner.state.step, _FIRST_CHECK
+        self._checked_at, self._check_after = job.owner.state.step, _FIRST_CHECK
         if context.phase.joint_loss:
             self._say("it has a joint loss")
 
     def __call__(self, micro_batch: MicroBatch, split: Split, batch: Any) -> Result:
-        result: Result = self._run(micro_batch, split, batch)
-        optimizer = self._context.optimizer
-        if micro_batch.last and (
-            self._may_keep_gradients or any(map(torch_private.has_step_hooks, optimizer.members))
-        ):
-            self._gradients.release(optimizer.params)
-        return result
-
-    def _run(self, micro_batch: MicroBatch, split: Split, batch: Any) -> Any:
-        if micro_batch.weight and not self._weigher.observe:
+        result = None
+        if micro_batch.weight and not (self._is_eager or self._weigher.observe):
             try:
-                one = Pass(micro_batch, split, batch, self._owner)
+                result = self._run(Pass(micro_batch, split, batch, self._owner.scheduled))
             except CannotRecordError as cause:
                 self._say(str(cause))
-            else:
-                if (shape := self._shape(one.form)) and not shape.is_eager:
-                    if recording := self._find(shape, one):
-                        return recording.replay(one)
-                    if shape.quiet_passes < self._warm_up:
-                        return self._watch(shape, one)
-        with self._recorder.warming_up():
-            return self._inner(micro_batch, split, batch)
-
-    def _shape(self, form: Hashable) -> _Shape | None:
-        if form not in self._shapes and len(self._shapes) >= 8 * MOST_SHAPES:
-            self._say("its batches keep taking new shapes. Pad them to a few")
-            return None
-        return self._shapes.get(form) or self._shapes.setdefault(form, _Shape())
-
-    def _watch(self, shape: _Shape, one: Pass) -> Any:
-        """A real pass. The first may fill a cache; one that goes on writing is not recorded."""
-        context, earlier = self._context, shape.written
-        seen = scene.Scene(self._owner, context.strategy.modules.submodules)
-        can_trace = earlier and not context.strategy.is_compiled()
-        with (
-            self._recorder.warming_up(),
-            seen.watching(False, context.config.compile == "step"),
-            places.of_change(earlier[0]) if earlier and can_trace else _nowhere() as lines,
-        ):
-            result = self._inner(one.micro_batch, one.split, one.batch)
-        shape.written = written = seen.written()
-        shape.quiet_passes = 0 if written else shape.quiet_passes + 1
-        shape.writing_passes += bool(written)
-        if written and shape.writing_passes > 2:
-            self._give_up(shape, f"it changes {written[2]}", *lines)
-        elif cause := self._obstacle():
-            self._give_up(shape, cause)
+        if result is None:
+            self._recorder.make_room()
+            with self._recorder.on_stream():
+                result = self._inner(micro_batch, split, batch)
+        members = self._context.optimizer.members
+        may_keep = self._may_keep_gradients or any(map(torch_private.has_step_hooks, members))
+        if may_keep and micro_batch.last:
+            self._kept.release()
         return result
 
+    def _key(self, one: Pass) -> Hashable:
+        needed = [tuple(x) for name, x in one.values.items() if name in self._attributes.needed]
+        return one.form, self._weigher.basis, self._attributes.flags(), *needed
+
+    def _run(self, one: Pass) -> Result | None:
+        """None if it has to run eagerly."""
+        if attempt := self._attempts.get(key := self._key(one)):
+            if not (changes := attempt.surroundings.changes()):
+                return self._replay(attempt, one)
+            self._attributes.changing |= {name for name, _ in changes}
+            del self._attempts[key], self._passes[key]
+            self._waste(f"it would keep recording anew, for a change in {changes[0][1]}")
+        elif len(self._attempts) >= MOST_SHAPES:
+            names = ", ".join(self._attributes.needed & one.values.keys())
+            cause = f"values of {names}" if names else "shapes. Pad them to a few"
+            raise CannotRecordError(f"its batches have over {MOST_SHAPES} {cause}")
+        return None if self._is_eager else self._record(one)
+
+    def _replay(self, attempt: _Attempt, one: Pass) -> Result | None:
+        if (old := attempt.recording) is None:
+            return None
+        step = self._owner.state.step
+        if old.graph not in self._recorder.graphs:
+            self._waste("the device has too little memory to keep its graphs")
+        elif step >= max(self._checked_at + self._check_after, attempt.step + _FIRST_CHECK):
+            self._checked_at, self._check_after = step, min(2 * self._check_after, _LONGEST_CHECK)
+        else:
+            self._wasted = max(0.0, self._wasted - 0.25)
+            return old.replay(one)
+        try:
+            new = self._attributes.record_without(attempt.withheld, self._maker(one))
+        except Exception as error:
+            if devices.is_out_of_memory(error):
+                return None
+            raise _stale(attempt.step, _cause(error)) from error
+        for before, now in itertools.zip_longest(old.operators, new.operators):
+            if before != now:
+                raise _stale(attempt.step, f"it had {before}, and now has {now}")
+        attempt.recording = new
+        return new.replay(one)
+
+    def _maker(self, one: Pass) -> Any:
+        return functools.partial(Recording, self._context, self._inner, self._kept, one)
+
+    def _record(self, one: Pass) -> Result:
+        """Warm up, record, and replay. The warm-up is the real pass if there is no recording."""
+        whole, drawn = self._attributes.surroundings(), seeding.host_state()
+        # Compiled code writes to tensors unseen, but a graph of it has the same kernels anyway.
+        is_compiled, tally = self._context.strategy.is_compiled(), dict(one.split.tally)
+        result, undo = self._warm_up(one, [] if is_compiled else whole.tensors)
+        self._passes[self._key(one)] += 1
+        if changes := whole.changes():  # It may only have filled a cache.
+            self._waste(f"it changes {changes[0][1]}")
+        elif seeding.host_state() != drawn:
+            self._waste("it draws from a random generator on the CPU")
+        elif cause := self._obstacle():
+            self._waste(cause, float("inf"))
+        # Inductor still tunes kernels in its second call, and that waits for the device.
+        elif self._passes[self._key(one)] >= (3 if is_compiled else 1):
+            made, withheld = self._attributes.record(self._maker(one), one.values, whole)
+            recording = made if isinstance(made, Recording) else None
+            surroundings, step = self._attributes.surroundings(withheld), self._owner.state.step
+            self._attempts[self._key(one)] = _Attempt(recording, surroundings, withheld, step)
+            if isinstance(made, Exception):
+                self._say(_cause(made))
+            elif not is_compiled:
+                undo.restore()
+                one.split.tally.update(tally)
+                return made.replay(one)
+        return result
+
+    def _warm_up(self, one: Pass, tensors: list[Any]) -> tuple[Result, Snapshot]:
+        """An eager pass, and the way to take back what it does on the device."""
+        context, params = self._context, self._context.optimizer.params
+        writes = CopyOnWrite([*tensors, *(p.grad for p in params if p.grad is not None)])
+        undo = Snapshot().generators(context.strategy.device).on_restore(writes.restore)
+        undo.attributes((param, "grad") for param in params)
+        # Torch does not tell of BatchNorm's writes to its statistics.
+        small = [x for x in tensors if x.numel() <= _SMALL and not isinstance(x, nn.Parameter)]
+        undo.values(filter(is_writable, small))
+        try:
+            with self._recorder.on_stream(), writes if tensors else contextlib.nullcontext():
+                return self._inner(one.micro_batch, one.split, batches.clone(one.batch)), undo
+        except RuntimeError as error:
+            if not (tensors and self._recorder.graphs and devices.is_out_of_memory(error)):
+                raise
+        self._recorder.free()  # Their pool has held the memory.
+        undo.restore()
+        return self._warm_up(one, tensors)
+
     def _obstacle(self) -> str | None:
-        context = self._context
-        if any(p.grad is not None and p.grad.is_sparse for p in context.optimizer.params):
+        modules = self._context.strategy.modules
+        if any(p.grad is not None and p.grad.is_sparse for p in self._context.optimizer.params):
             return "it has sparse gradients"
-        if context.strategy.modules.synced_norms:
-            return "SyncBatchNorm talks to other ranks"
-        for name, module in context.strategy.modules.submodules.items():
+        for name, module in modules.submodules.items():
             # Even an attempt would spoil that state.
             if isinstance(module, nn.RNNBase) and module.dropout and module.training:
                 return f"cuDNN keeps the state of self.{name}'s dropout to itself"
-        return None
+        return "SyncBatchNorm talks to other ranks" if modules.synced_norms else None
 
-    def _find(self, shape: _Shape, one: Pass) -> Recording | None:
-        """One that may be replayed now, which is made if the time has come."""
-        cause = "a failure to record another"
-        for recording in shape.recordings:
-            if cause := recording.trace.broken_by(one.values) or "":
-                continue
-            if changed := recording.read.change():
-                cause = changed[2]
-                shape.recordings, shape.quiet_passes, shape.writing_passes = [], 0, 0
-                self._waste(shape, cause)
-                return None
-            if recording.failed:
-                return None
-            if recording.graph in self._recorder.graphs:
-                shape.wasted = max(0.0, shape.wasted - 0.25)
-                return self._checked(shape, recording, one)
-            shape.recordings.remove(recording)
-            cause = "a failure to record another"
-            break
-        is_again = shape.inputs is not None
-        if shape.quiet_passes < self._warm_up or (is_again and self._waste(shape, cause)):
-            return None
-        if shape.inputs is None:
-            if sum(x.inputs is not None for x in self._shapes.values()) >= MOST_SHAPES:
-                self._give_up(
-                    shape, f"its batches take over {MOST_SHAPES} shapes. Pad them to a few"
-                )
-                return None
-            shape.inputs = one.new_inputs()
-        return self._record(shape, one)
+    def _waste(self, cause: str, amount: float = 1.0) -> None:
+        self._wasted += amount
+        if self._wasted > _MOST_WASTED + len(self._attempts):
+            self._is_eager, self._attempts = True, {}
+            self._recorder.free()
+            self._say(cause)
 
-    def _waste(self, shape: _Shape, cause: str) -> bool:
-        shape.wasted += 1
-        if shape.wasted > _MOST_WASTED:
-            self._give_up(shape, f"it would keep recording anew, for a change in {cause}")
-        return shape.is_eager
-
-    def _record(self, shape: _Shape, one: Pass) -> Recording | None:
-        if cause := self._obstacle():
-            self._give_up(shape, cause)
-            return None
-        assert shape.inputs is not None
-        recording = self._stage.record(one, shape.inputs)
-        shape.recordings = [recording, *shape.recordings[: _MOST_BRANCHES - 1]]
-        if recording.failed:
-            self._say(*recording.failed)
-        return None if recording.failed else recording
-
-    def _checked(self, shape: _Shape, old: Recording, one: Pass) -> Recording | None:
-        """Now and then, see whether the step's Python would still queue the same."""
-        step = self._owner.state.step
-        if step < max(self._checked_at + self._check_after, old.step + _FIRST_CHECK):
-            return old
-        self._checked_at, self._check_after = step, min(2 * self._check_after, _LONGEST_CHECK)
-        shape.recordings.remove(old)
-        new = self._record(shape, one)
-        if difference := old.difference(shape.recordings[0]) if shape.recordings else None:
-            raise TreadleError(
-                f"cuda_graph: train_step no longer does what was recorded at step {old.step}: "
-                f"{difference}. It reads something that changes unseen, such as a global or the "
-                "clock, so the steps since then may have used an old value. Keep that value in an "
-                "attribute of the trainer, or set cuda_graph: false; and go back to a checkpoint "
-                "from before the change."
-            )
-        return new
-
-    def _give_up(self, shape: _Shape, cause: str, place: str | None = None) -> None:
-        shape.is_eager, shape.recordings = True, []
-        self._say(cause, place)
-
-    def _say(self, cause: str, place: str | None = None) -> None:
+    def _say(self, cause: str) -> None:
         if cause not in self._said and self._context.strategy.world.is_main:
-            place = place or places.of_function(self._owner.train_step)
             name = self._context.phase.name
-            log.warning("cuda_graph: phase '%s' runs eagerly where %s (%s).", name, cause, place)
+            log.warning("cuda_graph: phase '%s' runs eagerly where %s.", name, cause)
         self._said.add(cause)
 
 
-def _nowhere() -> contextlib.AbstractContextManager[list[str]]:
-    return contextlib.nullcontext([])
+def _cause(error: Exception) -> str:
+    text = next(iter(str(error).splitlines()), "").rstrip(".")
+    text = text if isinstance(error, CannotRecordError) else f'recording fails with "{text:.120}"'
+    return f"{text} ({line})" if (line := users_line(error)) else text
+
+
+def _stale(step: int, difference: str) -> TreadleError:
+    return TreadleError(
+        f"cuda_graph: train_step no longer does what was recorded at step {step}: {difference}. It "
+        "reads something that changes unseen, such as a global or the clock, so the steps since "
+        "then may have used an old value. Keep that value in an attribute of the trainer, or set "
+        "cuda_graph: false; and go back to a checkpoint from before the change."
+    )

@@ -1,5 +1,6 @@
-"""The operators that a recording queues, by which two recordings are compared."""
+"""What a step may not do while it is recorded, and the list by which recordings are compared."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +14,19 @@ _PLAIN = (int, float, complex, str, torch.dtype, torch.memory_format, type(None)
 
 class CannotRecordError(Exception):
     """Its text is the cause."""
+
+
+class Withheld:
+    """Takes the place of a value that a graph must not depend on. Any use of it fails."""
+
+    def __init__(self, refuse: Callable[[], None]) -> None:
+        self._refuse = refuse
+
+
+_USES = "getattr call bool repr hash len iter next getitem setitem contains index float eq lt le gt"
+_USES += " ge neg add radd sub rsub mul rmul truediv rtruediv floordiv mod pow rpow"
+for _name in _USES.split():
+    setattr(Withheld, f"__{_name}__", lambda self, *_, **__: self._refuse())
 
 
 class Operators(torch_private.DispatchMode):
@@ -43,12 +57,11 @@ class Operators(torch_private.DispatchMode):
             devices = [x.device for x in tensors] + [x for x in given if type(x) is torch.device]
             if len({device.type for device in devices}) > 1:
                 raise CannotRecordError("it copies between the host and the device")
-        result = operator(*arguments, **options or {})
-        self.listed.append((name, *map(_described, given)))
-        return result
+        self.listed.append((name, *map(described, given)))
+        return operator(*arguments, **options or {})
 
 
-def _described(value: Any) -> Any:
+def described(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return repr(value) if isinstance(value, _PLAIN) else None
     is_constant = value.is_cpu and not value.ndim and not value.requires_grad

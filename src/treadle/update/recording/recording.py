@@ -1,203 +1,141 @@
-"""One forward and backward as a graph: making it, and replaying it."""
+"""One forward and backward as a graph: what it is given, making it, and replaying it."""
 
 import contextlib
-import itertools
+import operator
 from array import array
-from collections.abc import Hashable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from treadle.compute.feeder import MicroBatch, Split
-from treadle.system import backends, places, torch_private, trees
-from treadle.system.snapshot import Snapshot
-from treadle.update.pieces import Backprop, Owner, PhaseContext
-from treadle.update.recording import gradients, live, scene
-from treadle.update.recording.operators import CannotRecordError, Operators
-from treadle.update.recording.surroundings import Surroundings
+from treadle.distributed.lasting import LastingGradients
+from treadle.system import backends, torch_private, trees
+from treadle.update.pieces import Backprop, PhaseContext, Result
+from treadle.update.recording.operators import CannotRecordError, Operators, described
+
+#: Gives what the step is to see in the place of a plain value, which has this name.
+Shown = Callable[[str, Any], Any]
 
 
 class Pass:
-    """A micro-batch as a graph sees it: a `form` that it is made for, tensors, and live values."""
+    """A micro-batch as a graph sees it: a `form`, with tensors, numbers and plain values."""
 
-    def __init__(self, micro_batch: MicroBatch, split: Split, batch: Any, owner: Owner):
+    def __init__(self, micro_batch: MicroBatch, split: Split, batch: Any, scheduled: Any) -> None:
         self.micro_batch, self.split, self.batch = micro_batch, split, batch
-        self.tensors: list[Tensor] = []
-        self.values = scene.counters(owner)
-        self._first_own, terms = len(self.values), micro_batch.terms
-        self.values += [
-            micro_batch.weight,
-            split.scale(),
-            *(terms.shares.values() if terms else ()),
-        ]
+        self.scheduled, terms = scheduled, micro_batch.terms
+        self.numbers = [micro_batch.weight, split.scale(), *dict.values(scheduled)]
+        self.numbers += terms.shares.values() if terms else ()
+        self.tensors, self.values = list[Tensor](), dict[str, list[Any]]()
         names = terms and (tuple(terms.shares), terms.counted, terms.even)
         own = micro_batch.samples, micro_batch.is_guess, split.is_whole, names
-        self.form: Hashable = (*own, self._form(batch))
+        self.form: Hashable = (*own, self._form(batch, "batch"))
 
-    def _form(self, node: Any) -> Any:
-        if isinstance(node, Tensor) and node.layout == torch.strided and not node.is_nested:
+    def _form(self, node: Any, name: str) -> Any:
+        if isinstance(node, Tensor) and node.layout is torch.strided and not node.is_nested:
             if node.is_cpu:
-                return node.shape, node.dtype, tuple(node.flatten().tolist())
-            self.tensors.append(node)
+                self.values.setdefault(name, []).extend(node.flatten().tolist())
+            else:
+                self.tensors.append(node)
             return node.shape, node.dtype, node.stride(), node.requires_grad
         if type(node) in (int, float, str):
-            self.values.append(node)
+            self.values.setdefault(name, []).append(node)
             return type(node)
         if node is None or type(node) is bool:
             return node
         if (children := trees.children_of(node)) is None:
             raise CannotRecordError(f"its batch holds a {type(node).__name__}")
-        return type(node), *[(key, self._form(child)) for key, child in children.items()]
-
-    def new_inputs(self) -> list[Tensor]:
-        return [torch.empty_like(tensor.detach()) for tensor in self.tensors]
-
-    def staged(self, inputs: list[Tensor], trace: live.Trace) -> tuple[MicroBatch, Split, Any]:
-        """As the step gets it while it is recorded."""
-        tensors, numbers, terms = (
-            iter(inputs),
-            itertools.count(self._first_own),
-            self.micro_batch.terms,
-        )
-
-        def number(name: str) -> Any:
-            return trace.input(next(numbers), name)
-
-        def stand_in(node: Any) -> Any:
-            if isinstance(node, Tensor) and not node.is_cpu:
-                return next(tensors).detach().requires_grad_(node.requires_grad)
-            if type(node) in (int, float, str):
-                return number("a value in the batch")
-            if (children := trees.children_of(node)) is None:
-                return node
-            return trees.rebuild(node, {key: stand_in(child) for key, child in children.items()})
-
-        weight, scale = number("batch_weight"), number("the step's weight")
-        if terms:
-            shares = {name: number("batch_weight") for name in terms.shares}
-            terms = terms._replace(shares=shares, weight=weight)
-        split = self.split._replace(scale=lambda: scale, tally=dict.fromkeys(self.split.tally, 0.0))
-        return self.micro_batch._replace(weight=weight, terms=terms), split, stand_in(self.batch)
+        return type(node), *[(k, self._form(x, _entry(name, k))) for k, x in children.items()]
 
 
-@dataclass(eq=False)
+def _entry(name: str, key: Any) -> str:
+    return f"batch[{key!r}]" if name == "batch" else name
+
+
 class Recording:
-    """It holds while its trace's assumptions do, and while what it has `read` is unchanged."""
-
-    step: int
-    trace: live.Trace
-    read: Surroundings
-    inputs: list[Tensor]
-    slots: Tensor
-    #: The cause and the user's line, if the step cannot be recorded on these assumptions.
-    failed: tuple[str, str | None] | None = None
-    graph: Any = None
-    operators: list[tuple[Any, ...]] = field(default_factory=list)
-    #: The parameters that it gives a gradient, each with that gradient's memory.
-    reached: list[tuple[Tensor, Tensor]] = field(default_factory=list)
-    #: The `Backprop`'s result, and its tensors as one, which each replay fills.
-    result: Any = None
-    outputs: Tensor | None = None
-    tally: dict[str, float] = field(default_factory=dict)
-    _written: list[float] | None = None
-
-    def replay(self, one: Pass) -> Any:
-        numbers = [formula(one.values) for formula in self.trace.formulas]
-        if numbers != self._written and numbers:
-            host = torch.frombuffer(array("d", numbers), dtype=torch.float64).pin_memory()
-            self.slots[: len(numbers)].copy_(host, non_blocking=True)
-            self._written = numbers
-        with torch.no_grad():
-            for target, tensor in zip(self.inputs, one.tensors, strict=True):
-                target.copy_(tensor)
-            gradients.attach(self.reached)
-        self.graph.replay()  # It reads the generator's seed anew.
-        outputs = iter(() if self.outputs is None else self.outputs.clone().unbind())
-
-        def filled(leaf: Any) -> Any:
-            return next(outputs) if leaf is Tensor else live.formula_of(leaf)(one.values)
-
-        one.split.tally.update(self.tally)
-        return trees.map_leaves(filled, self.result)
-
-    def difference(self, new: "Recording") -> str | None:
-        if new.failed:
-            return new.failed[0]
-        for before, now in itertools.zip_longest(self.operators, new.operators):
-            if before != now:
-                return f"it had {before}, and now has {now}"
-        return None
-
-
-class Stage:
-    """Makes a phase's recordings."""
+    """Making one runs the step's Python, and none of its kernels."""
 
     def __init__(
         self,
         context: PhaseContext,
         inner: Backprop,
-        owner: Owner,
-        memory: gradients.Gradients,
+        kept: LastingGradients,
+        one: Pass,
+        shown: Shown,
     ) -> None:
-        self._context, self._inner, self._owner = context, inner, owner
-        self._recorder, self._memory = context.strategy.records, memory
+        self._context, self._kept, strategy = context, kept, context.strategy
+        self._inputs = [torch.empty_like(tensor.detach()) for tensor in one.tensors]
+        self._slots = torch.zeros(len(one.numbers), dtype=torch.float64, device=strategy.device)
+        self._written: list[float] = []
+        with kept.receiving(context.optimizer.trainable()) as self._reached:
+            self.graph = strategy.records.record(lambda: self._run(inner, one, shown))
 
-    def record(self, one: Pass, inputs: list[Tensor]) -> Recording:
-        """It leaves no trace, whether it succeeds or not."""
-        context, strategy = self._context, self._context.strategy
-        seen = scene.Scene(self._owner, strategy.modules.submodules)
-        slots = torch.zeros(live.MOST_SLOTS, dtype=torch.float64, device=strategy.device)
-        trace = live.Trace(one.values, slots)
-        made = Recording(self._owner.state.step, trace, seen.read, inputs, slots)
-        params = context.optimizer.trainable()
-        pairs = list(zip(params, self._memory.of(params), strict=True))
-        versions = [torch_private.version(kept) for _, kept in pairs]
-        with Snapshot().attributes((param, "grad") for param in context.optimizer.params):
-            for param, kept in pairs:
-                param.grad = kept
-            try:
-                with scene.make_live(self._owner, trace), context.metrics.capture():
-                    made.graph, _ = self._recorder.record(lambda: self._pass(made, one, seen))
-                if written := seen.written():
-                    raise CannotRecordError(f"it changes {written[2]}")
-            except Exception as error:  # If it is the user's own, the eager pass raises it again.
-                seen.take_back()
-                made.graph, made.failed = None, _cause(error)
-        now = [torch_private.version(kept) for _, kept in pairs]
-        made.reached = [pair for pair, a, b in zip(pairs, versions, now, strict=True) if a != b]
-        return made
+    def _run(self, inner: Backprop, one: Pass, shown: Shown) -> None:
+        context, inputs, terms = self._context, iter(self._inputs), one.micro_batch.terms
 
-    def _pass(self, made: Recording, one: Pass, seen: scene.Scene) -> None:
-        context, strategy = self._context, self._context.strategy
-        micro_batch, split, batch = one.staged(made.inputs, made.trace)
-        operators, tensors, is_compiled = Operators(), [], strategy.is_compiled()
-        can_list = backends.torch_is_at_least(2, 9) or not is_compiled
-        may_compile = is_compiled and not context.phase.double_backward
-        stance: Any = torch.compiler.set_stance
-        with (
-            stance("fail_on_recompile") if may_compile else contextlib.nullcontext(),
-            operators if can_list else contextlib.nullcontext(),
-            seen.watching(True, context.config.compile == "step"),
-        ):
-            result = self._inner(micro_batch, split, batch)
+        def staged(node: Any, name: str) -> Any:
+            if isinstance(node, Tensor) and not node.is_cpu:
+                return next(inputs).detach().requires_grad_(node.requires_grad)
+            if (children := trees.children_of(node)) is None:
+                return shown(name, node)
+            return trees.rebuild(node, {k: staged(x, _entry(name, k)) for k, x in children.items()})
 
-        def kept(leaf: Any) -> Any:
+        numbers: Any = self._slots.unbind()
+        weight, scale, *rest = numbers
+        if terms:
+            shares = dict(zip(terms.shares, rest[len(one.scheduled) :], strict=True))
+            terms = terms._replace(shares=shares, weight=weight)
+        split = one.split._replace(scale=lambda: scale, tally=dict.fromkeys(one.split.tally, 0.0))
+        dtype = torch.promote_types(context.optimizer.params[0].real.dtype, torch.float32)
+        scheduled = {
+            key: x.to(dtype, copy=True) for key, x in zip(one.scheduled, rest, strict=False)
+        }
+        versions, operators = [*map(torch_private.version, scheduled.values())], Operators()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(context.metrics.capture())
+            stack.callback(one.scheduled.update, [*dict.items(one.scheduled)])
+            one.scheduled.update(scheduled)
+            if (
+                is_compiled := context.strategy.is_compiled()
+            ) and not context.phase.double_backward:
+                stack.enter_context(torch.compiler.set_stance("fail_on_recompile"))
+            if backends.torch_is_at_least(2, 9) or not is_compiled:
+                stack.enter_context(operators)
+            micro_batch = one.micro_batch._replace(weight=weight, terms=terms)
+            result = inner(micro_batch, split, staged(one.batch, "batch")), split.tally
+        if versions != [*map(torch_private.version, scheduled.values())]:
+            raise CannotRecordError("it changes a value of self.scheduled in place")
+
+        # Each tensor in the result gives way to its place among the numbers and the outputs.
+        places, outputs = {id(x): n for n, x in enumerate(numbers)}, list[Tensor]()
+
+        def placed(leaf: Any) -> Any:
             if not isinstance(leaf, Tensor) or leaf.is_cpu:
-                operators.listed += [] if type(leaf) is live.Live else [("a result of", repr(leaf))]
+                operators.listed.append(("a result of", described(leaf)))
                 return leaf
-            tensors.append(leaf.detach().to(torch.float64))
-            return Tensor
+            if id(leaf) not in places:
+                places[id(leaf)] = len(places)
+                outputs.append(leaf.detach().to(torch.float64))
+            return operator.itemgetter(places[id(leaf)])
 
-        made.result = trees.map_leaves(kept, result, lambda node: type(node) is live.Live)
-        made.outputs = torch.stack(tensors) if tensors else None
-        made.operators, made.tally = operators.listed, {k: x for k, x in split.tally.items() if x}
+        self._result, self.operators = trees.map_leaves(placed, result), operators.listed
+        self._outputs = torch.stack(outputs) if outputs else self._slots[:0]
 
-
-def _cause(error: BaseException) -> tuple[str, str | None]:
-    while error.__context__ and not places.of_error(error):  # Ending the capture fails too.
-        error = error.__context__
-    text = next(iter(str(error).splitlines()), "").rstrip(".")
-    is_own = isinstance(error, CannotRecordError)
-    return text if is_own else f'recording it fails with "{text:.120}"', places.of_error(error)
+    def replay(self, one: Pass) -> Result:
+        if one.numbers != self._written:
+            host = torch.frombuffer(array("d", one.numbers), dtype=torch.float64).pin_memory()
+            self._slots.copy_(host, non_blocking=True)
+            self._written = one.numbers
+        for target, tensor in zip(self._inputs, one.tensors, strict=True):
+            target.copy_(tensor.detach())
+        self._kept.prepare()
+        self.graph.replay()  # It reads the generator's seed anew.
+        for param, grad in self._reached:
+            param.grad = grad
+        values = [*one.numbers, *self._outputs.clone().unbind()]
+        result, tally = trees.map_leaves(
+            lambda leaf: leaf(values) if type(leaf) is operator.itemgetter else leaf, self._result
+        )
+        one.split.tally.update({name: one.split.tally[name] + x for name, x in tally.items()})
+        return cast(Result, result)
