@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
 
-.PHONY: demo test test-slow test-ecosystem lint docs bench soak gpu gpu-packages
+.PHONY: demo test test-slow test-ecosystem test-null-cuda lint docs bench bench-host soak gpu gpu-packages
 
 demo: $(VENV)/.with-examples
 	$(BIN)/python examples/mnist.py
@@ -24,6 +24,7 @@ lint: $(VENV)/.with-dev
 
 bench: $(VENV)/.with-peers
 	$(BIN)/python -m benchmarks $(ARGS)
+	$(if $(ARGS),,$(MAKE) bench-host)
 
 soak: $(VENV)/.with-dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)
@@ -33,6 +34,14 @@ soak: $(VENV)/.with-dev
 ECOSYSTEM ?= .venv-ecosystem
 test-ecosystem: $(ECOSYSTEM)/.ready
 	TREADLE_TEST_ECOSYSTEM=1 $(ECOSYSTEM)/bin/python -m pytest -n 2 --dist worksteal tests/ecosystem
+
+# That torch is a CUDA build. These run it over a runtime that launches no kernel, and need g++.
+ON_NULL_CUDA := $(ECOSYSTEM)/bin/python -m tests.null_cuda.runtime
+test-null-cuda: $(ECOSYSTEM)/.ready
+	TREADLE_TEST_NULL_CUDA=1 $(ON_NULL_CUDA) -m pytest -n 2 --dist worksteal tests/null_cuda
+
+bench-host: $(ECOSYSTEM)/.ready
+	$(ON_NULL_CUDA) -m benchmarks.host_time
 
 $(ECOSYSTEM)/.ready: pyproject.toml Makefile
 	$(PYTHON) -m venv $(ECOSYSTEM)

@@ -18,7 +18,7 @@ with contextlib.suppress(ImportError):  # The tests of `make gpu` do without it.
     settings.load_profile("quick")
 # Each needs a process or an environment of its own.
 collect_ignore = [
-    f for f in ("device", "ecosystem") if f"TREADLE_TEST_{f.upper()}" not in os.environ
+    f for f in ("device", "ecosystem", "null_cuda") if f"TREADLE_TEST_{f.upper()}" not in os.environ
 ]
 torch.set_num_threads(1)
 os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")

@@ -1,0 +1,216 @@
+"""`cuda_graph` on torch's own CUDA code. Values mean nothing here, so tests/device has results."""
+
+import gc
+import itertools
+import warnings
+
+import peft
+import pytest
+import torch
+import torch.nn.functional as F
+import torchvision
+import transformers as hf
+from torch import nn
+from torch.utils.data import DataLoader, StackDataset, TensorDataset
+
+import treadle
+from tests.support import QUIET, hook, stop_at
+from treadle.system import backends, cuda_graphs, torch_private
+
+RECORDED = QUIET | {"device": "cuda", "cuda_graph": True, "check_split": False}
+
+
+def lines(caplog):
+    return [message for message in caplog.messages if message.startswith("cuda_graph")]
+
+
+def labelled(count, *shape, batch_size=8):
+    labels = torch.zeros(count, dtype=torch.long)
+    return DataLoader(TensorDataset(torch.zeros(count, *shape), labels), batch_size)
+
+
+class Classify(treadle.Trainer):
+    def train_step(self, batch):
+        return F.cross_entropy(self.model(batch[0]), batch[1])
+
+
+class Burgers(treadle.Trainer):
+    def train_step(self, batch):
+        u = self.model(x := batch[0].requires_grad_())
+        (slope,) = torch.autograd.grad(u.sum(), x, create_graph=True)
+        (curve,) = torch.autograd.grad(slope[:, 0].sum(), x, create_graph=True)
+        residual = slope[:, 1] + u[:, 0] * slope[:, 0] - 0.01 * curve[:, 0]
+        return residual.square().mean() + self.model(x.detach() * 0).square().mean()
+
+    def valid_step(self, batch):
+        return self.model(batch[0]).square().mean()
+
+
+def layers(*sizes):
+    pairs = itertools.pairwise(sizes)
+    return nn.Sequential(*[x for pair in pairs for x in (nn.Linear(*pair), nn.Tanh())][:-1])
+
+
+def llama():
+    sizes = {"vocab_size": 100, "hidden_size": 128, "intermediate_size": 64}
+    sizes |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    return hf.LlamaForCausalLM(hf.LlamaConfig(**sizes))
+
+
+def texts(count):
+    ids = torch.ones(count, 64, dtype=torch.long)
+    return DataLoader(StackDataset(input_ids=ids, attention_mask=ids, labels=ids), 8)
+
+
+def resnet(config, callbacks):
+    model, data = torchvision.models.resnet18(num_classes=10), labelled(403, 3, 32, 32)
+    return Classify(model, data, labelled(16, 3, 32, 32), config, callbacks=callbacks)
+
+
+def lora(config, callbacks):
+    model = peft.get_peft_model(llama(), peft.LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.1))
+    return treadle.SupervisedTrainer(model, texts(403), texts(16), config, callbacks=callbacks)
+
+
+def gan(config, callbacks):
+    config = config | {"latent_dim": 4, "r1_gamma": 1, "r1_every": 4, "ema": True}
+    parts = layers(4, 16, 6), layers(6, 16, 1), labelled(403, 6), labelled(16, 6)
+    return treadle.GANTrainer(*parts, config, callbacks=callbacks)
+
+
+def pinn(config, callbacks):
+    data = labelled(403, 2), labelled(16, 2)
+    return Burgers(layers(2, 32, 32, 1), *data, config | {"precision": "fp32"}, callbacks=callbacks)
+
+
+@pytest.mark.parametrize(("build", "phases"), [(resnet, 1), (lora, 1), (gan, 2), (pinn, 1)])
+def test_every_update_of_a_long_run_and_its_resume_is_a_sound_replay(build, phases, books, caplog):
+    """Each epoch of 51 steps ends with a short batch, a validation and a checkpoint."""
+    config = RECORDED | {"run_dir": "run", "max_epochs": 10, "precision": "bf16", "seed": 0}
+    waits = []
+    note = hook(on_step_end=lambda trainer: waits.append(books.waits))
+    assert build(config, [note, stop_at(420)]).fit().steps == 420
+    assert build(config | {"resume": True}, []).fit().steps == 510
+    assert books.replays == phases * 510 and not books.stale_replays and not lines(caplog)
+    assert {b - a for a, b in itertools.pairwise(waits[410:419])} == {phases}
+
+
+def test_control_freeing_one_graph_leaves_the_others_a_freed_workspace(books):
+    recorder, x = cuda_graphs.Recorder(torch.device("cuda", 0)), torch.ones(8, 8, device="cuda")
+    with recorder.on_stream():
+        x @ x
+    first, second = (recorder.record(lambda: x @ x) for _ in range(2))
+    first.reset()
+    torch.cuda.empty_cache()
+    second.replay()
+    recorder.free()
+    assert books.stale_replays == 1
+
+
+def wide(sizes, cls=Classify, valid=None, **options):
+    """A job whose memory is mostly activations."""
+    data = [(torch.zeros(n, 16), torch.zeros(n, dtype=torch.long)) for n in sizes]
+    config = RECORDED | {"max_epochs": 3, "keep_last": 0, "top_k": 0} | options
+    return cls(layers(16, *[1024] * 9, 10), data, valid, config)
+
+
+def test_pool_ends_with_the_fit(books):
+    gc.disable()
+    try:
+        for _ in range(3):
+            wide([32768] * 4).fit()
+            assert books.bytes < books.peak / 4
+    finally:
+        gc.enable()
+    assert books.replays == 36
+
+
+@pytest.mark.parametrize("last", [50000, 65536])
+def test_job_fits_a_device_that_cannot_hold_its_activations_twice(last, books, caplog):
+    class Greedy(Classify):
+        def valid_step(self, batch):
+            with torch.enable_grad():
+                return self.train_step(batch).detach()
+
+    sizes, valid = [65536] * 20 + [last], [(torch.zeros(65536, 16), torch.zeros(65536).long())]
+    wide(sizes, Greedy, valid, cuda_graph=False).fit()
+    gc.collect()
+    torch.cuda.empty_cache()
+    books.limit = int(1.4 * books.peak)
+    wide(sizes, Greedy, valid).fit()
+    assert books.replays == 63 and not lines(caplog)
+
+
+def test_logged_memory_has_the_pool(books):
+    def note(trainer):
+        torch.cuda.reset_peak_memory_stats()
+
+    trainer = wide([32768] * 4, max_epochs=1)
+    trainer.callbacks.append(hook(on_step_end=note))
+    row = trainer.fit().history[-1]
+    (allocated,), (reserved,) = (
+        [x for name, x in row.items() if name.endswith(kind)]
+        for kind in ("device_memory_mb", "reserved_memory_mb")
+    )
+    assert reserved > 1000 > allocated
+
+
+@pytest.mark.parametrize("is_old_torch", [False, True])
+def test_step_that_waits_runs_eagerly_and_its_memory_comes_back(
+    is_old_torch, books, caplog, monkeypatch
+):
+    class Waiting(Classify):
+        def train_step(self, batch):
+            logits = self.model(batch[0])
+            return F.cross_entropy(logits, batch[1]) * torch.equal(logits, logits + 0)
+
+    if is_old_torch:
+        monkeypatch.setattr(backends, "torch_is_at_least", lambda *version: version <= (2, 11))
+    assert wide([32768] * 4, Waiting).fit().steps == 12
+    gc.collect()
+    torch.cuda.empty_cache()
+    (line,) = lines(caplog)
+    assert "torch.equal" in line and not books.replays and books.bytes < books.peak / 4
+    assert not (is_old_torch and books.spoilt) and not torch.cuda.get_sync_debug_mode()
+    wide([8] * 4).fit()
+    assert books.replays == 12
+
+
+@pytest.mark.parametrize("cuda_graph", [False, True])
+def test_cross_entropy_with_an_added_term_waits_once_in_a_step(cuda_graph, books):
+    class WithZLoss(treadle.Trainer):
+        def train_step(self, batch):
+            logits = self.model(batch[0])
+            return F.cross_entropy(logits, batch[1]) + 1e-4 * logits.logsumexp(1).square().mean()
+
+        def on_step_end(self):
+            waits.append(books.waits)
+
+    waits, config = [], RECORDED | {"max_epochs": 1, "accumulate": 4, "cuda_graph": cuda_graph}
+    WithZLoss(nn.Linear(16, 10), labelled(320, 16), None, config).fit()
+    assert waits[7] - waits[6] == 1 and books.replays == 36 * cuda_graph
+
+
+def test_second_derivative_is_summed_in_one_order_whatever_ran_before(books):
+    class Listing(torch_private.DispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+            found[-1].append(operator)
+            return operator(*arguments, **options or {})
+
+    class Listed(Burgers):
+        def backward(self, loss):
+            found.append([])
+            with Listing():
+                loss.backward()
+
+    found, config = [], RECORDED | {"max_steps": 150, "cuda_graph": False}
+    Listed(layers(2, 32, 32, 1), labelled(400, 2), None, config).fit()
+    assert len({tuple(operators) for operators in found}) == 1
+
+
+def test_activation_checkpointing_is_recorded_without_a_warning(books, caplog):
+    config = RECORDED | {"max_epochs": 1, "activation_checkpointing": True, "precision": "bf16"}
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", FutureWarning)
+        treadle.SupervisedTrainer(llama(), texts(40), None, config).fit()
+    assert books.replays == 5 and not lines(caplog)
