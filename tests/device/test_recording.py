@@ -1,5 +1,7 @@
 """`cuda_graph: true` gives an eager run's results, whether it replays or has to fall back."""
 
+import dataclasses
+import enum
 import functools
 import itertools
 import math
@@ -36,6 +38,8 @@ from treadle.update.recording import backprop, recording
 pytestmark = graphs_only
 FLOAT = torch.float32
 STEPS = 24
+#: A global, which a recorded step cannot be seen to read or write.
+UNSEEN = []
 
 
 @pytest.fixture
@@ -106,18 +110,19 @@ def test_control_a_replay_that_ignores_the_scale_differs(monkeypatch):
 
 
 def test_replay_runs_no_python_and_waits_once():
-    calls, waits = [], []
+    waits = []
+    UNSEEN.clear()
 
     class Counting(Regression):
         def train_step(self, batch):
-            calls.append(None)
+            UNSEEN.append(None)
             return super().train_step(batch)
 
     from tests.device.simulated import machine
 
     note = hook(on_step_end=lambda trainer: waits.append(machine.waits))
     make(Counting, train=loader(80), callbacks=[note], max_steps=15, cuda_graph=True).fit()
-    assert len(calls) == 2
+    assert len(UNSEEN) == 2
     assert NAME != "sim" or {b - a for a, b in itertools.pairwise(waits[2:])} == {1}
 
 
@@ -419,6 +424,103 @@ def test_pass_that_sets_an_attribute_is_not_taken_back(counts):
     assert counts["replay"] == STEPS - 1
 
 
+class Stage(enum.Enum):
+    WARM, MAIN, FINE = range(3)
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    factor: float = 1.0
+
+
+class Staged(Regression):
+    """Its hook moves several kinds of state on in each epoch. The test's function reads one."""
+
+    def on_fit_start(self):
+        self.stage, self.slotted, self.model.epoch, self.seen = Stage.WARM, Slotted(), 0, 0
+        self.multiplier = torch.ones((), device=self.device, requires_grad=True)
+        enclosed = 1
+
+        def advance():
+            nonlocal enclosed
+            enclosed += 1
+
+        self.read, self.advance = lambda: enclosed, advance
+
+    def on_epoch_end(self):
+        self.stage, self.slotted.factor = Stage(min(2, self.state.epoch)), 1 + self.state.epoch
+        self.advance()
+
+    def on_step_end(self):
+        if self.multiplier.grad is not None:
+            self.multiplier.data += 0.1 * self.multiplier.grad
+            self.multiplier.grad = None
+
+    def train_step(self, batch):
+        return super().train_step(batch) * self.config.extra["factor"](self)
+
+
+def with_fallback(trainer):
+    try:
+        return [1, 2][trainer.state.epoch]
+    except Exception:
+        return 3
+
+
+READS = {
+    "an enum": lambda t: 3 if t.stage is Stage.FINE else 1,
+    "a slot": lambda t: t.slotted.factor,
+    "a closure": lambda t: t.read(),
+    "a tensor outside the optimiser": lambda t: t.multiplier,
+    "the epoch, within a try": with_fallback,
+    "a bit of the epoch": lambda t: 1 << (t.state.epoch & 1),
+}
+
+
+@pytest.mark.parametrize("read", READS)
+def test_state_that_a_hook_changes_is_followed(read, counts, caplog):
+    train = functools.partial(loader, 40, dtype=FLOAT)
+    both(Staged, train=train, max_steps=40, extra={"factor": READS[read]})
+    assert counts["replay"] == 40 and not lines(caplog)
+
+
+@pytest.mark.parametrize("name", ["epoch", "seen"])
+def test_step_that_stores_the_epoch_runs_eagerly(name, caplog):
+    def holder(trainer):
+        return trainer.model if name == "epoch" else trainer
+
+    trainer = both(Staged, extra={"factor": lambda t: setattr(holder(t), name, t.state.epoch) or 1})
+    assert getattr(holder(trainer), name) == 3 and "it changes" in lines(caplog)[0]
+
+
+def test_step_is_recorded_once_its_attribute_has_settled(counts):
+    def callbacks():
+        return [hook(on_step_end=lambda t: setattr(t, "calls", min(20, t.state.step)))]
+
+    options = {"callbacks": callbacks, "max_steps": 150}
+    both(Doing, extra={"factor": lambda t, _: (1 + t.calls) / 20}, **options)
+    assert counts["replay"] > 30
+
+
+def test_cache_for_each_shape_and_unread_lists_do_not_prevent_recording(counts, caplog):
+    class Caching(Named):
+        def on_fit_start(self):
+            self._ones = {}
+
+        def train_step(self, batch):
+            if (size := len(batch[0])) not in self._ones:
+                self._ones[size] = torch.ones(size, 1, device=self.device)
+            scale = 1 + batch[2]["task"]
+            return F.mse_loss(self.model(batch[0]) * self._ones[size], batch[1]) * scale
+
+    def train():
+        pairs = [next(iter(loader(12, 2 + n % 8, FLOAT))) for n in range(48)]
+        return [(*x, {"task": 1, "words": [["a"] * n, [True]]}) for n, x in enumerate(pairs)]
+
+    both(Caching, train=train, max_steps=48)
+    assert counts["replay"] == 40 and not lines(caplog)
+
+
 def test_attribute_that_changes_at_each_step_is_named(caplog):
     def callbacks():
         return [hook(on_step_end=lambda trainer: setattr(trainer, "calls", trainer.state.step))]
@@ -430,9 +532,9 @@ def test_attribute_that_changes_at_each_step_is_named(caplog):
 
 @pytest.mark.parametrize("changes", [False, True])
 def test_unseen_change_stops_the_run_within_a_hundred_steps(changes, counts):
-    factors = [2]
-    change = hook(on_step_end=lambda t: changes and t.state.step == 50 and factors.append(3))
-    options = {"extra": {"factor": lambda *_: factors[-1]}, "callbacks": [change]}
+    UNSEEN[:] = [2]
+    change = hook(on_step_end=lambda t: changes and t.state.step == 50 and UNSEEN.append(3))
+    options = {"extra": {"factor": lambda *_: UNSEEN[-1]}, "callbacks": [change]}
     trainer = make(Doing, train=loader(24), max_steps=150, cuda_graph=True, **options)
     if changes:
         with pytest.raises(treadle.TreadleError, match=r"recorded at step 0: .*mul.*'2'.*'3'"):

@@ -125,7 +125,7 @@ def test_pool_ends_with_the_fit(books):
     assert books.replays == 36
 
 
-@pytest.mark.parametrize("last", [50000, 65536])
+@pytest.mark.parametrize("last", [20000, 40000, 50000, 65536])
 def test_job_fits_a_device_that_cannot_hold_its_activations_twice(last, books, caplog):
     class Greedy(Classify):
         def valid_step(self, batch):
@@ -139,6 +139,38 @@ def test_job_fits_a_device_that_cannot_hold_its_activations_twice(last, books, c
     books.limit = int(1.4 * books.peak)
     wide(sizes, Greedy, valid).fit()
     assert books.replays == 63 and not lines(caplog)
+
+
+def test_shapes_that_do_not_fit_one_pool_are_recorded_in_turn(books, caplog):
+    wide([65536] * 4, cuda_graph=False).fit()
+    gc.collect()
+    torch.cuda.empty_cache()
+    books.limit = int(1.4 * books.peak)
+    wide([65536] * 10 + [40000]).fit()
+    assert books.replays == 33 and not lines(caplog)
+
+
+def test_validation_that_needs_more_than_a_step_gets_the_pool(books):
+    class Greedy(Classify):
+        def valid_step(self, batch):
+            return torch.empty(int(0.75 * books.limit) // 4, device="cuda")[0]
+
+    wide([32768] * 4, cuda_graph=False).fit()
+    books.limit = 3 * books.peak
+    assert wide([32768] * 8, Greedy, labelled(8, 16)).fit().steps == books.replays == 24
+
+
+def test_failed_recording_leaves_the_eager_passes_their_memory(books):
+    class Reading(Classify):
+        def train_step(self, batch):
+            (loss := super().train_step(batch)).item()
+            return loss
+
+    wide([65536] * 4, cuda_graph=False).fit()
+    gc.collect()
+    torch.cuda.empty_cache()
+    books.limit = int(1.4 * books.peak)
+    assert wide([65536] * 4, Reading).fit().steps == 12 and not books.replays
 
 
 def test_logged_memory_has_the_pool(books):

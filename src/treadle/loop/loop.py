@@ -5,6 +5,7 @@ from treadle.loop import starting
 from treadle.loop.checkpointer import Checkpointer
 from treadle.loop.run import Run
 from treadle.state import Result
+from treadle.system import devices
 from treadle.system.signals import Interrupted
 
 
@@ -112,9 +113,17 @@ class Loop:
             before.restore()
             control.sync()
             return
-        except Exception:
+        except Exception as error:
             before.restore()
-            raise
+            # The other ranks could not follow a second try.
+            has_graphs = run.task.world.size == 1 and getattr(run.strategy.records, "graphs", None)
+            if not (has_graphs and devices.is_out_of_memory(error)):
+                raise
+            metrics = None
+        if metrics is None:
+            run.strategy.records.free()
+            devices.release_memory(run.task.device)
+            return self._validate(names)
         if (counted := control.count_validation(list(due), metrics)) and run.state.step:
             run.step_schedulers("validation", counted)
         run.metrics.add(metrics)

@@ -49,37 +49,39 @@ class Recorder:
 
     def record(self, function: Callable[[], None]) -> Any:
         """Runs its Python and none of its kernels, and returns the graph."""
-        if len(self.graphs) >= _MOST_GRAPHS:
+        if not 0 < len(self.graphs) < _MOST_GRAPHS:  # A pool ends with its last graph.
             self.free()
-        if not self.graphs:  # A pool ends with its last graph.
             self._pool, self._pool_bytes = self._cuda.graph_pool_handle(), 0
-        cuda, usual, failure = self._cuda, self._cuda.current_stream(), None
+        cuda, usual = self._cuda, self._cuda.current_stream()
         generator = cuda.default_generators[self._device.index]
         untouched, graph = generator.clone_state(), cuda.CUDAGraph()
         self.graphs.append(graph)
         # thread_local lets the loader's pinning thread go on allocating meanwhile.
         capture = cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
         try:
-            with warnings.catch_warnings(), capture, contextlib.ExitStack() as stack:
-                warnings.simplefilter("ignore")  # The eager pass has given the step's own.
-                self.is_recording, reserved = True, cuda.memory_reserved()
-                if not backends.torch_is_at_least(2, 14):  # A wait would lose the pool for good.
-                    stack.callback(cuda.set_sync_debug_mode, cuda.get_sync_debug_mode())
-                    cuda.set_sync_debug_mode("error")
-                try:
-                    function()
-                except Exception as error:
-                    failure = error
-            self._pool_bytes += cuda.memory_reserved() - reserved
+            with warnings.catch_warnings(), capture, self._recording():
+                function()
         except BaseException as error:
+            if cuda.current_stream() == usual:
+                raise
             # The capture did not end, so torch has left its stream current and its generator
             # recording. The other graphs would go on reading the generator's old state.
             cuda.set_stream(usual)
             generator.graphsafe_set_state(untouched)
             self.free()
-            raise failure or error from None
-        finally:
-            self.is_recording = False
-        if failure:
-            raise failure
+            raise error.__context__ or error from None
         return graph
+
+    @contextlib.contextmanager
+    def _recording(self) -> Iterator[None]:
+        cuda, self.is_recording = self._cuda, True
+        reserved, mode = cuda.memory_reserved(), cuda.get_sync_debug_mode()
+        warnings.simplefilter("ignore")  # The eager pass has given the step's own.
+        if not backends.torch_is_at_least(2, 14):  # There a wait would lose the pool for good.
+            cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            cuda.set_sync_debug_mode(mode)
+            self._pool_bytes += cuda.memory_reserved() - reserved
+            self.is_recording = False

@@ -60,7 +60,9 @@ class Rollback(torch_private.DispatchMode):
         """Note how to put a value back, and return the values within it."""
         if isinstance(value, dict):
             self._undo().on_restore(refill, value, dict(value))
-            return [item for key, item in value.items() if not str(key).startswith(_NOT_SEARCHED)]
+            return [
+                x for k, x in value.items() if type(k) is not str or not k.startswith(_NOT_SEARCHED)
+            ]
         if isinstance(value, list | deque | set):
             self._undo().on_restore(refill, value, list(value))
         elif isinstance(value, Tensor):
@@ -80,13 +82,7 @@ class Rollback(torch_private.DispatchMode):
         return value if isinstance(value, list | deque | tuple) else ()
 
     def _remember_attributes(self, value: Any) -> list[Any]:
-        slots = [name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ())]
-        held = {
-            name: getattr(value, name)
-            for name in slots
-            if name[:2] != "__" and hasattr(value, name)
-        }
-        space = getattr(value, "__dict__", {})
+        held, space = slots_of(value), getattr(value, "__dict__", {})
         has_handle = any(isinstance(x, HANDLES) for x in (*held.values(), *space.values()))
         if has_handle and not isinstance(value, nn.Module):
             return []
@@ -114,6 +110,13 @@ class Rollback(torch_private.DispatchMode):
     def restore(self) -> None:
         self.restore_for_next_call()
         self._at_the_end.restore()
+
+
+def slots_of(value: Any) -> dict[str, Any]:
+    names = [name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ())]
+    return {
+        name: getattr(value, name) for name in names if name[:2] != "__" and hasattr(value, name)
+    }
 
 
 def refill(container: Any, saved: Any) -> None:

@@ -9,7 +9,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from treadle.compute.feeder import MicroBatch, Split
 from treadle.data import batches
@@ -18,20 +19,20 @@ from treadle.errors import TreadleError
 from treadle.system import devices, seeding, torch_private
 from treadle.system.copy_on_write import CopyOnWrite
 from treadle.system.snapshot import Snapshot, is_writable
-from treadle.system.tracebacks import users_line
 from treadle.update.pieces import Backprop, PhaseContext, Result
 from treadle.update.recording.attributes import Attributes
-from treadle.update.recording.operators import CannotRecordError
-from treadle.update.recording.recording import Pass, Recording
+from treadle.update.recording.operators import CannotRecordError, cause_of
+from treadle.update.recording.recording import Pass, Recording, Shown
 from treadle.update.recording.surroundings import Surroundings
 from treadle.update.split_check import Job
 from treadle.update.weighing import Weigher
 
 log = logging.getLogger(__name__)
 MOST_SHAPES = 32
-#: Beyond one for each shape, so many recordings may be in vain. Four replays make up for one.
+#: Beyond two for each shape, so many recordings may be in vain. Four replays make up for one.
 _MOST_WASTED = 6
 _FIRST_CHECK, _LONGEST_CHECK = 100, 1600
+#: A tensor of so many numbers is copied before a warm-up, and a larger one when it is written.
 _SMALL = 2**18
 
 
@@ -42,6 +43,8 @@ class _Attempt:
     recording: Recording | None
     surroundings: Surroundings
     withheld: set[str]
+    #: The tensors that may get a gradient.
+    leaves: list[Tensor]
     step: int
 
 
@@ -59,7 +62,7 @@ class Recorded:
         self._kept = LastingGradients()
         self._attempts: dict[Hashable, _Attempt] = {}
         self._passes, self._said = Counter[Hashable](), set[str]()
-        self._wasted, self._is_eager = 0.0, False
+        self._wasted, self._eager_until = 0.0, 0
         known = all(type(x).__module__.startswith("torch.") for x in context.optimizer.members)
         self._may_keep_gradients = has_hook or not known
         self._checked_at, self._check_after = job.owner.state.step, _FIRST_CHECK
@@ -67,8 +70,8 @@ class Recorded:
             self._say("it has a joint loss")
 
     def __call__(self, micro_batch: MicroBatch, split: Split, batch: Any) -> Result:
-        result = None
-        if micro_batch.weight and not (self._is_eager or self._weigher.observe):
+        result, is_eager = None, self._owner.state.step < self._eager_until
+        if micro_batch.weight and not (is_eager or self._weigher.observe):
             try:
                 result = self._run(Pass(micro_batch, split, batch, self._owner.scheduled))
             except CannotRecordError as cause:
@@ -84,7 +87,7 @@ class Recorded:
         return result
 
     def _key(self, one: Pass) -> Hashable:
-        needed = [tuple(x) for name, x in one.values.items() if name in self._attributes.needed]
+        needed = [x for name, x in one.values.items() if name in self._attributes.needed]
         return one.form, self._weigher.basis, self._attributes.flags(), *needed
 
     def _run(self, one: Pass) -> Result | None:
@@ -93,46 +96,63 @@ class Recorded:
             if not (changes := attempt.surroundings.changes()):
                 return self._replay(attempt, one)
             self._attributes.changing |= {name for name, _ in changes}
-            del self._attempts[key], self._passes[key]
-            self._waste(f"it would keep recording anew, for a change in {changes[0][1]}")
+            del self._attempts[key]
+            self._passes[key] = 0
+            if self._waste(f"it would keep recording anew, for a change in {changes[0][1]}"):
+                return None
         elif len(self._attempts) >= MOST_SHAPES:
             names = ", ".join(self._attributes.needed & one.values.keys())
             cause = f"values of {names}" if names else "shapes. Pad them to a few"
             raise CannotRecordError(f"its batches have over {MOST_SHAPES} {cause}")
-        return None if self._is_eager else self._record(one)
+        return self._record(one)
 
     def _replay(self, attempt: _Attempt, one: Pass) -> Result | None:
-        if (old := attempt.recording) is None:
+        if (recording := attempt.recording) is None:
             return None
         step = self._owner.state.step
-        if old.graph not in self._recorder.graphs:
-            self._waste("the device has too little memory to keep its graphs")
-        elif step >= max(self._checked_at + self._check_after, attempt.step + _FIRST_CHECK):
+        if recording.graph not in self._recorder.graphs:
+            is_hopeless = self._waste("the device has too little memory to keep its graphs")
+            return None if is_hopeless else self._record_again(attempt, recording, one)
+        if step >= max(self._checked_at + self._check_after, attempt.step + _FIRST_CHECK):
             self._checked_at, self._check_after = step, min(2 * self._check_after, _LONGEST_CHECK)
-        else:
-            self._wasted = max(0.0, self._wasted - 0.25)
-            return old.replay(one)
+            return self._record_again(attempt, recording, one)
+        self._wasted = max(0.0, self._wasted - 0.25)
+        return recording.replay(one)
+
+    def _record_again(self, attempt: _Attempt, old: Recording, one: Pass) -> Result | None:
+        """The step's Python must queue the same as before, or it reads something unseen."""
+        make = functools.partial(self._make, attempt.leaves, one)
         try:
-            new = self._attributes.record_without(attempt.withheld, self._maker(one))
+            new = self._attributes.record_without(attempt.withheld, make)
         except Exception as error:
             if devices.is_out_of_memory(error):
                 return None
-            raise _stale(attempt.step, _cause(error)) from error
+            raise _stale(attempt.step, cause_of(error)) from error
         for before, now in itertools.zip_longest(old.operators, new.operators):
             if before != now:
                 raise _stale(attempt.step, f"it had {before}, and now has {now}")
         attempt.recording = new
         return new.replay(one)
 
-    def _maker(self, one: Pass) -> Any:
-        return functools.partial(Recording, self._context, self._inner, self._kept, one)
+    def _make(self, leaves: list[Tensor], one: Pass, shown: Shown) -> Recording:
+        arguments = self._context, self._inner, self._kept, leaves, one, shown
+        if self._recorder.graphs:
+            with contextlib.suppress(torch.OutOfMemoryError):
+                return Recording(*arguments)
+            self._recorder.free()  # A new pool has no blocks of the wrong sizes.
+        return Recording(*arguments)
 
     def _record(self, one: Pass) -> Result:
         """Warm up, record, and replay. The warm-up is the real pass if there is no recording."""
         whole, drawn = self._attributes.surroundings(), seeding.host_state()
+        trained = self._context.optimizer.trainable()
+        leaves = [
+            *dict.fromkeys(x for x in trained + whole.tensors if x.requires_grad and x.is_leaf)
+        ]
+        self._may_keep_gradients |= len(leaves) > len(trained)
         # Compiled code writes to tensors unseen, but a graph of it has the same kernels anyway.
         is_compiled, tally = self._context.strategy.is_compiled(), dict(one.split.tally)
-        result, undo = self._warm_up(one, [] if is_compiled else whole.tensors)
+        result, undo = self._warm_up(one, [] if is_compiled else whole.tensors, leaves)
         self._passes[self._key(one)] += 1
         if changes := whole.changes():  # It may only have filled a cache.
             self._waste(f"it changes {changes[0][1]}")
@@ -142,24 +162,30 @@ class Recorded:
             self._waste(cause, float("inf"))
         # Inductor still tunes kernels in its second call, and that waits for the device.
         elif self._passes[self._key(one)] >= (3 if is_compiled else 1):
-            made, withheld = self._attributes.record(self._maker(one), one.values, whole)
-            recording = made if isinstance(made, Recording) else None
-            surroundings, step = self._attributes.surroundings(withheld), self._owner.state.step
-            self._attempts[self._key(one)] = _Attempt(recording, surroundings, withheld, step)
-            if isinstance(made, Exception):
-                self._say(_cause(made))
-            elif not is_compiled:
+            recording = self._attempt(one, leaves, whole)
+            if recording and not is_compiled:
                 undo.restore()
                 one.split.tally.update(tally)
-                return made.replay(one)
+                return recording.replay(one)
         return result
 
-    def _warm_up(self, one: Pass, tensors: list[Any]) -> tuple[Result, Snapshot]:
+    def _attempt(self, one: Pass, leaves: list[Tensor], whole: Surroundings) -> Recording | None:
+        make = functools.partial(self._make, leaves, one)
+        made, withheld = self._attributes.record(make, one.values, whole)
+        if isinstance(made, str):
+            self._say(made)
+        recording = None if isinstance(made, str) else made
+        watched, step = self._attributes.surroundings(withheld), self._owner.state.step
+        self._attempts[self._key(one)] = _Attempt(recording, watched, withheld, leaves, step)
+        return recording
+
+    def _warm_up(
+        self, one: Pass, tensors: list[Any], leaves: list[Tensor]
+    ) -> tuple[Result, Snapshot]:
         """An eager pass, and the way to take back what it does on the device."""
-        context, params = self._context, self._context.optimizer.params
-        writes = CopyOnWrite([*tensors, *(p.grad for p in params if p.grad is not None)])
-        undo = Snapshot().generators(context.strategy.device).on_restore(writes.restore)
-        undo.attributes((param, "grad") for param in params)
+        writes = CopyOnWrite([*tensors, *(p.grad for p in leaves if p.grad is not None)])
+        undo = Snapshot().generators(self._context.strategy.device).on_restore(writes.restore)
+        undo.attributes((leaf, "grad") for leaf in leaves)
         # Torch does not tell of BatchNorm's writes to its statistics.
         small = [x for x in tensors if x.numel() <= _SMALL and not isinstance(x, nn.Parameter)]
         undo.values(filter(is_writable, small))
@@ -170,8 +196,9 @@ class Recorded:
             if not (tensors and self._recorder.graphs and devices.is_out_of_memory(error)):
                 raise
         self._recorder.free()  # Their pool has held the memory.
+        devices.release_memory(self._context.strategy.device)
         undo.restore()
-        return self._warm_up(one, tensors)
+        return self._warm_up(one, tensors, leaves)
 
     def _obstacle(self) -> str | None:
         modules = self._context.strategy.modules
@@ -183,24 +210,21 @@ class Recorded:
                 return f"cuDNN keeps the state of self.{name}'s dropout to itself"
         return "SyncBatchNorm talks to other ranks" if modules.synced_norms else None
 
-    def _waste(self, cause: str, amount: float = 1.0) -> None:
+    def _waste(self, cause: str, amount: float = 1.0) -> bool:
+        """Count a recording that has not paid. Returns whether the phase now runs eagerly."""
         self._wasted += amount
-        if self._wasted > _MOST_WASTED + len(self._attempts):
-            self._is_eager, self._attempts = True, {}
+        if gives_up := self._wasted > _MOST_WASTED + 2 * min(len(self._passes), MOST_SHAPES):
+            self._eager_until = 2 * self._owner.state.step + _FIRST_CHECK  # It may settle down.
+            self._wasted, self._attempts, self._passes = 0.0, {}, Counter()
             self._recorder.free()
             self._say(cause)
+        return gives_up
 
     def _say(self, cause: str) -> None:
         if cause not in self._said and self._context.strategy.world.is_main:
             name = self._context.phase.name
             log.warning("cuda_graph: phase '%s' runs eagerly where %s.", name, cause)
         self._said.add(cause)
-
-
-def _cause(error: Exception) -> str:
-    text = next(iter(str(error).splitlines()), "").rstrip(".")
-    text = text if isinstance(error, CannotRecordError) else f'recording fails with "{text:.120}"'
-    return f"{text} ({line})" if (line := users_line(error)) else text
 
 
 def _stale(step: int, difference: str) -> TreadleError:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from treadle.system import torch_private
+from treadle.system.tracebacks import users_line
 from treadle.system.trees import leaves
 
 _PLAIN = (int, float, complex, str, torch.dtype, torch.memory_format, type(None))
@@ -16,6 +17,12 @@ class CannotRecordError(Exception):
     """Its text is the cause."""
 
 
+def cause_of(error: Exception) -> str:
+    text = next(iter(str(error).splitlines()), "").rstrip(".")
+    text = text if isinstance(error, CannotRecordError) else f'recording fails with "{text:.120}"'
+    return f"{text} ({line})" if (line := users_line(error)) else text
+
+
 class Withheld:
     """Takes the place of a value that a graph must not depend on. Any use of it fails."""
 
@@ -23,9 +30,11 @@ class Withheld:
         self._refuse = refuse
 
 
-_USES = "getattr call bool repr hash len iter next getitem setitem contains index float eq lt le gt"
-_USES += " ge neg add radd sub rsub mul rmul truediv rtruediv floordiv mod pow rpow"
-for _name in _USES.split():
+_USES = (
+    "getattr call bool repr hash len iter next getitem setitem contains index float round neg abs"
+)
+_BINARY = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift"
+for _name in f"{_USES} eq lt le gt ge {_BINARY} r{_BINARY.replace(' ', ' r')}".split():
     setattr(Withheld, f"__{_name}__", lambda self, *_, **__: self._refuse())
 
 

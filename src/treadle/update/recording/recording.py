@@ -27,7 +27,7 @@ class Pass:
         self.scheduled, terms = scheduled, micro_batch.terms
         self.numbers = [micro_batch.weight, split.scale(), *dict.values(scheduled)]
         self.numbers += terms.shares.values() if terms else ()
-        self.tensors, self.values = list[Tensor](), dict[str, list[Any]]()
+        self.tensors, self.values = list[Tensor](), dict[str, str]()
         names = terms and (tuple(terms.shares), terms.counted, terms.even)
         own = micro_batch.samples, micro_batch.is_guess, split.is_whole, names
         self.form: Hashable = (*own, self._form(batch, "batch"))
@@ -35,22 +35,24 @@ class Pass:
     def _form(self, node: Any, name: str) -> Any:
         if isinstance(node, Tensor) and node.layout is torch.strided and not node.is_nested:
             if node.is_cpu:
-                self.values.setdefault(name, []).extend(node.flatten().tolist())
+                self.values[name] = repr(node.tolist())
             else:
                 self.tensors.append(node)
             return node.shape, node.dtype, node.stride(), node.requires_grad
-        if type(node) in (int, float, str):
-            self.values.setdefault(name, []).append(node)
-            return type(node)
         if node is None or type(node) is bool:
             return node
+        if _is_plain(node):
+            self.values[name] = repr(node)
+            return type(node)
         if (children := trees.children_of(node)) is None:
             raise CannotRecordError(f"its batch holds a {type(node).__name__}")
-        return type(node), *[(k, self._form(x, _entry(name, k))) for k, x in children.items()]
+        return type(node), *[(k, self._form(x, f"{name}[{k!r}]")) for k, x in children.items()]
 
 
-def _entry(name: str, key: Any) -> str:
-    return f"batch[{key!r}]" if name == "batch" else name
+def _is_plain(node: Any) -> bool:
+    """Such as a list of the samples' names."""
+    is_list = type(node) in (list, tuple)
+    return all(map(_is_plain, node)) if is_list else type(node) in (int, float, str, bool)
 
 
 class Recording:
@@ -61,6 +63,7 @@ class Recording:
         context: PhaseContext,
         inner: Backprop,
         kept: LastingGradients,
+        params: list[Tensor],
         one: Pass,
         shown: Shown,
     ) -> None:
@@ -68,7 +71,7 @@ class Recording:
         self._inputs = [torch.empty_like(tensor.detach()) for tensor in one.tensors]
         self._slots = torch.zeros(len(one.numbers), dtype=torch.float64, device=strategy.device)
         self._written: list[float] = []
-        with kept.receiving(context.optimizer.trainable()) as self._reached:
+        with kept.receiving(params) as self._reached:
             self.graph = strategy.records.record(lambda: self._run(inner, one, shown))
 
     def _run(self, inner: Backprop, one: Pass, shown: Shown) -> None:
@@ -77,9 +80,11 @@ class Recording:
         def staged(node: Any, name: str) -> Any:
             if isinstance(node, Tensor) and not node.is_cpu:
                 return next(inputs).detach().requires_grad_(node.requires_grad)
-            if (children := trees.children_of(node)) is None:
+            if _is_plain(node) or (children := trees.children_of(node)) is None:
                 return shown(name, node)
-            return trees.rebuild(node, {k: staged(x, _entry(name, k)) for k, x in children.items()})
+            return trees.rebuild(
+                node, {k: staged(x, f"{name}[{k!r}]") for k, x in children.items()}
+            )
 
         numbers: Any = self._slots.unbind()
         weight, scale, *rest = numbers
