@@ -6,7 +6,6 @@ nothing to do. All figures are shares of a plain loop's step, with bf16, AdamW a
 
 import logging
 import statistics
-import sys
 import tempfile
 import time
 
@@ -21,6 +20,7 @@ from benchmarks.frozen_memory import SIZES
 from benchmarks.gpu import verdict
 from tests.null_cuda import runtime
 from treadle import Trainer
+from treadle.system.trees import map_tensors
 
 WARMUP, STEPS, ROUNDS = 10, 30, 7
 IDLE_GOAL, EAGER_GOAL = 0.05, 1.0
@@ -55,12 +55,6 @@ def loss_of(model, batch):
     return F.cross_entropy(model(batch[0]), batch[1])
 
 
-def each(function, batch):
-    if isinstance(batch, dict):
-        return {key: function(x) for key, x in batch.items()}
-    return [function(x) for x in batch]
-
-
 def now():
     return time.perf_counter(), books.idle_ns / 1e9
 
@@ -70,7 +64,7 @@ def plain(model, batch):
     optimizer = torch.optim.AdamW(params)
     for _ in range(WARMUP + STEPS):
         with torch.autocast("cuda", torch.bfloat16):
-            loss = loss_of(model, each(torch.Tensor.cuda, batch))
+            loss = loss_of(model, map_tensors(torch.Tensor.cuda, batch))
         loss.backward()
         nn.utils.clip_grad_norm_(params, 1.0)
         optimizer.step()
@@ -106,13 +100,11 @@ def per_step(marks):
 def main():
     logging.disable(logging.INFO)
     print(f"\nThe host's time as a share of a plain loop's, on torch {torch.__version__}")
-    for job in [
-        one for one in (resnet18, bert, lora) if one.__name__ in sys.argv or not sys.argv[1:]
-    ]:
+    for job in (resnet18, bert, lora):
         build, batch = job()
         with torch.device("cuda"):
             model, rounds = build(), []
-        batch = each(torch.Tensor.pin_memory, batch)
+        batch = map_tensors(torch.Tensor.pin_memory, batch)
         for _ in range(ROUNDS):
             base, _ = per_step(plain(model, batch))
             eager, _ = per_step(with_treadle(model, batch, cuda_graph=False))

@@ -230,7 +230,8 @@ RECORDED = {
 def test_step_is_recorded(case, counts, caplog):
     cls, options = RECORDED[case]
     both(cls, **options)
-    assert counts["replay"] >= STEPS and counts["record"] > 0 and not lines(caplog)
+    assert counts["replay"] > 2 * counts["record"] > 0 and not lines(caplog)
+    assert counts["replay"] >= STEPS
 
 
 def test_tokens_that_are_counted_on_the_device_are_the_cpus():

@@ -114,6 +114,15 @@ def wide(sizes, cls=Classify, valid=None, **options):
     return cls(layers(16, *[1024] * 9, 10), data, valid, config)
 
 
+def shrink_device(books, eager):
+    """To 40% more than this trainer needs."""
+    eager.fit()
+    del eager
+    gc.collect()
+    torch.cuda.empty_cache()
+    books.limit = int(1.4 * books.peak)
+
+
 def test_pool_ends_with_the_fit(books):
     gc.disable()
     try:
@@ -133,19 +142,13 @@ def test_job_fits_a_device_that_cannot_hold_its_activations_twice(last, books, c
                 return self.train_step(batch).detach()
 
     sizes, valid = [65536] * 20 + [last], [(torch.zeros(65536, 16), torch.zeros(65536).long())]
-    wide(sizes, Greedy, valid, cuda_graph=False).fit()
-    gc.collect()
-    torch.cuda.empty_cache()
-    books.limit = int(1.4 * books.peak)
+    shrink_device(books, wide(sizes, Greedy, valid, cuda_graph=False))
     wide(sizes, Greedy, valid).fit()
     assert books.replays == 63 and not lines(caplog)
 
 
 def test_shapes_that_do_not_fit_one_pool_are_recorded_in_turn(books, caplog):
-    wide([65536] * 4, cuda_graph=False).fit()
-    gc.collect()
-    torch.cuda.empty_cache()
-    books.limit = int(1.4 * books.peak)
+    shrink_device(books, wide([65536] * 4, cuda_graph=False))
     wide([65536] * 10 + [40000]).fit()
     assert books.replays == 33 and not lines(caplog)
 
@@ -166,10 +169,7 @@ def test_failed_recording_leaves_the_eager_passes_their_memory(books):
             (loss := super().train_step(batch)).item()
             return loss
 
-    wide([65536] * 4, cuda_graph=False).fit()
-    gc.collect()
-    torch.cuda.empty_cache()
-    books.limit = int(1.4 * books.peak)
+    shrink_device(books, wide([65536] * 4, cuda_graph=False))
     assert wide([65536] * 4, Reading).fit().steps == 12 and not books.replays
 
 

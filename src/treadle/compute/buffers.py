@@ -38,9 +38,9 @@ class BufferBackup:
     def take(self) -> None:
         if not self._modules.buffer_places:
             return
-        held = torch_private.buffers_at(places := self._modules.buffer_places.values())
-        self._places = [place for place, x in zip(places, held, strict=True) if x is not None]
-        self._live = self._taken_from = live = [tensor for tensor in held if tensor is not None]
+        self._held = self._modules.filled_buffers()
+        self._places, live = list(self._held), list(self._held.values())
+        self._live = live
         if (forms := _forms(live)) != self._forms:
             self._copies, self._forms = [tensor.detach().clone() for tensor in live], forms
             self._constant, self._taken = {}, 0
@@ -80,7 +80,7 @@ class BufferBackup:
     def restore(self) -> None:
         if not self._live:
             return
-        for place, tensor in zip(self._places, self._taken_from, strict=True):
+        for place, tensor in self._held.items():
             if getattr(*place) is not tensor:
                 setattr(*place, tensor)
         for index in list(self._constant):

@@ -53,9 +53,10 @@ class Modules:
     def buffers(self) -> dict[str, Tensor]:
         return _unique((name, getattr(*place, None)) for name, place in self.buffer_places.items())
 
-    def filled_buffers(self) -> list[tuple[nn.Module, str]]:
+    def filled_buffers(self) -> dict[tuple[nn.Module, str], Tensor]:
+        """By their places, without those that are None."""
         held = buffers_at(places := self.buffer_places.values())
-        return [place for place, tensor in zip(places, held, strict=True) if tensor is not None]
+        return {place: x for place, x in zip(places, held, strict=True) if x is not None}
 
     @contextlib.contextmanager
     def noting_writes(self, undo: Snapshot) -> Iterator[None]:

@@ -42,9 +42,10 @@ def _could_be_fused(run: Run) -> str:
             type(member).__name__: None
             for one in run.optimizers
             for member in one.members
-            if fusing.can_fuse(type(member), run.task.model, one.params)
+            if not fusing.is_fused(member)
+            and fusing.can_fuse(type(member), run.task.model, one.params)
             and member.defaults["fused"] is member.defaults["foreach"] is None
-            and not (fusing.is_fused(member) or member.defaults.get("dampening"))
+            and not member.defaults.get("dampening")
         }
     )
 

@@ -14,6 +14,7 @@ from treadle.checkpoint import attributes
 from treadle.checkpoint.plain_values import SCALARS
 from treadle.compute.modules import Modules
 from treadle.data.order import nested_datasets
+from treadle.system.rollback import slots_of
 from treadle.task import Task
 
 TRAINER = "self"
@@ -91,8 +92,7 @@ class _Slots(MutableMapping[str, Any]):
         self._owner = owner
 
     def __iter__(self) -> Iterator[str]:
-        members = (x for cls in type(self._owner).__mro__ for x in vars(cls).get("__slots__", ()))
-        return (name for name in members if name[:2] != "__" and hasattr(self._owner, name))
+        return iter(slots_of(self._owner))
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

@@ -3,7 +3,7 @@
 import copy
 import functools
 import random
-from collections.abc import Callable, Iterable, MutableMapping
+from collections.abc import Callable, Collection, Iterable, MutableMapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -57,7 +57,7 @@ class Snapshot(AbstractContextManager["Snapshot"]):
         copies = [t.detach().to("cpu" if to_host else t.device, copy=True) for t in live]
         return self.on_restore(_set_values, live, copies)
 
-    def tensors(self, places: list[tuple[Any, str]]) -> "Snapshot":
+    def tensors(self, places: Collection[tuple[Any, str]]) -> "Snapshot":
         """Attributes that hold a tensor or None: both the object and its numbers."""
         held = [getattr(owner, name) for owner, name in places]
         return self.attributes(places).values(tensor for tensor in held if tensor is not None)
