@@ -107,23 +107,34 @@ def predict_lists(size):
     return _predicting(batches(1000 * size), 1, lambda x: x.argmax(1).tolist())
 
 
-def validate(size, norm=False):
-    model = mlp(norm)
-    data = DataLoader(tasks.labelled(torch.randn(3200 * size, 64), tasks.Rows), 32)
+def _validating(model, samples, calls):
+    data = DataLoader(tasks.labelled(torch.randn(samples, 64), tasks.Rows), 32)
 
     @torch.no_grad()
     def by_hand(_):
-        model.eval()
-        sum(classify(model, batch).item() * len(batch[0]) for batch in data)
-        model.train()
+        for _ in range(calls):
+            model.eval()
+            sum(classify(model, batch).item() * len(batch[0]) for batch in data)
+            model.train()
 
     trainer = Classifier(model, config=QUIET)
-    found = {"by hand": by_hand, "Treadle": lambda _: trainer.validate(data)}
-    return found | from_peers("validate", model, data)
+    found = {
+        "by hand": by_hand,
+        "Treadle": lambda _: [trainer.validate(data) for _ in range(calls)],
+    }
+    return found | from_peers("validate", model, data, calls)
+
+
+def validate(size):
+    return _validating(mlp(), 3200 * size, 1)
 
 
 def validate_with_batchnorm(size):
-    return validate(size, norm=True)
+    return _validating(mlp(norm=True), 3200 * size, 1)
+
+
+def validate_five_batches_with_batchnorm(size):
+    return _validating(mlp(norm=True), 160, 20 * size)
 
 
 def _training(data, step=classify, model=mlp):
@@ -317,6 +328,7 @@ def averaged_teacher(size):
 
 
 PATHS = [show, predict_one_batch, predict, predict_lists, validate, validate_with_batchnorm]
+PATHS += [validate_five_batches_with_batchnorm]
 PATHS += [own_optimizer_and_dataset, nested_batches, tiny_gpt, fifty_logged_values]
 PATHS += [short_epochs_with_workers_and_a_hook, short_epochs_with_top_k, resume_and_one_step]
 PATHS += [operator_trainer, on_policy, averaged_teacher]

@@ -121,14 +121,17 @@ def _fit_accelerate(build, data, step, folder):
         optimizer.step()
 
 
-def _validate_ignite(model, data, folder):
+def _validate_ignite(model, data, calls, folder):
     metrics = {"loss": ignite.metrics.Loss(F.cross_entropy)}
-    ignite.engine.create_supervised_evaluator(model, metrics).run(data)
+    engine = ignite.engine.create_supervised_evaluator(model, metrics)
+    for _ in range(calls):
+        engine.run(data)
 
 
-def _validate_lightning(model, data, folder):
+def _validate_lightning(model, data, calls, folder):
     with _lightning(folder) as trainer:
-        trainer.validate(Stepping(model, None), data, verbose=False)
+        for _ in range(calls):
+            trainer.validate(Stepping(model, None), data, verbose=False)
 
 
 def _predict_ignite(model, data, output, calls, folder):

@@ -55,7 +55,8 @@ def is_secret(name: str, value: Any) -> bool:
 
 def masked(value: Any, name: str = "") -> Any:
     """A copy of text, or of plain containers, that is kept under the key `name`."""
-    known = [text for variable, text in os.environ.items() if is_secret(variable, text)]
+    variables = [variable for variable in os.environ if any(_matches(variable))]
+    known = [os.environ[x] for x in variables if is_secret(x, os.environ[x])]
     return _masked(value, name, [text for text in known if len(text) >= _SHORTEST_IN_ENVIRONMENT])
 
 

@@ -72,7 +72,7 @@ def check_trainer(make_trainer: Callable[[], Trainer], steps: int = 6) -> Report
 
         def make(name: str, callback: Any = None, **options: Any) -> Trainer:
             torch.manual_seed(0)
-            seeding.seed_host(0)
+            seeding.seed_all(0)
             trainer = make_trainer()
             if any(trainer.model is earlier.model for earlier in made):
                 raise ConfigError("make_trainer must build a new model each time it is called.")

@@ -83,9 +83,7 @@ def as_on_an_accelerator(strategy, queued):
 
     model, kinds = mlp(noisy=True), set()
     model[0].extra = nn.Parameter(torch.ones(2, dtype=torch.float64))
-    note = hook(
-        on_step_end=lambda t: kinds.add(type(t._treadle_session.run.phases[0].update.apply))
-    )
+    note = hook(on_step_end=lambda t: kinds.add(type(t._treadle_session.run.phases[0].apply)))
     options = {"grad_clip": 0.5, "accumulate": 2, "optimizer": {"eps": 1e-3}, "seed": 0}
     options |= strategy_options(strategy) | {"max_epochs": 3}
     with mock.patch.object(Strategy, "__init__", pretend):

@@ -2,8 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support import assert_identical, loader, make, mlp, weights
-from treadle.system import torch_private
+from tests.support import assert_identical, hook, loader, make, mlp, weights
+from treadle.optim.optimizers import quickest_step
 
 
 @pytest.mark.parametrize("cls", [torch.optim.Adam, torch.optim.AdamW])
@@ -27,7 +27,9 @@ def test_shortcuts_give_torchs_own_bits(cls, options):
             step(optimizer)
         return weights(model), optimizer.state_dict()
 
-    assert_identical(run(torch_private.step), run(lambda optimizer: optimizer.step()))
+    assert_identical(
+        run(lambda optimizer: quickest_step(optimizer)()), run(lambda optimizer: optimizer.step())
+    )
 
 
 def test_hooks_and_replaced_steps_still_run():
@@ -44,3 +46,20 @@ def test_hooks_and_replaced_steps_still_run():
             max_steps=2,
         ).fit()
     assert calls == ["hook", "hook", "own", "own"]
+
+
+def test_hook_or_step_that_is_set_during_a_scheduled_run_is_called():
+    def replace(trainer):
+        if trainer.state.step == 1:
+            handles.append(
+                trainer.optimizer.register_step_post_hook(lambda *_: calls.append("hook"))
+            )
+        elif trainer.state.step == 2:
+            handles.pop().remove()
+        elif trainer.state.step == 3:
+            trainer.optimizer.step = lambda: calls.append("own")
+
+    calls, handles = [], []
+    scheduler = {"class": "StepLR", "step_size": 1}
+    make(callbacks=[hook(on_step_end=replace)], scheduler=scheduler, max_steps=4).fit()
+    assert calls == ["hook", "own"]

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-_NOT_SEARCHED = ("train_loader", "valid_loader", "callbacks", "state", "scheduled")
+#: These attributes are data, or are Treadle's own and hold no state of the user's.
+_NOT_SEARCHED = {"train_loader", "valid_loader", "callbacks", "state", "scheduled", "config"}
+_NOT_SEARCHED |= {"device", "world", "_treadle", "_treadle_session"}
 _DATA = {type(None), bool, int, float, str, bytes, Tensor, np.ndarray}
 #: A longer container is taken for data, and the containers inside it are not searched.
 _MOST_NESTED = 1000
@@ -19,7 +21,7 @@ _MOST_PRIVATE = 100
 def _members(attributes: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """The modules and stateful objects among the attributes and in their containers."""
     for name, value in attributes.items():
-        if name not in _NOT_SEARCHED:
+        if name not in _NOT_SEARCHED and type(value) not in _DATA:
             yield from _search(name, value, ())
 
 

@@ -18,7 +18,7 @@ from treadle.errors import CheckpointError
 from treadle.system import backends, devices
 from treadle.system.torch_private import is_sharded
 
-_ATOMS = {type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, torch.device}
+_ATOMS = {type(None), bool, int, float, complex, str, torch.Size, torch.dtype, torch.device}
 _DICTS = (dict, OrderedDict, Counter)
 _SEQUENCES = (list, tuple, set)
 
@@ -72,7 +72,7 @@ class Staging:
 
     def _visit(self, node: Any, path: str) -> Any:
         kind = type(node)
-        if kind in _ATOMS:
+        if kind in _ATOMS or kind is bytes:
             return _NoBytes() if kind is bytes and not node else node
         if kind in (Tensor, nn.Parameter):
             if self._copying:
@@ -83,12 +83,18 @@ class Staging:
         if kind in _DICTS:
             copied: Any = kind()
             for key, value in node.items():
-                copied[self._visit(key, path)] = self._visit(value, f"{path}.{key}")
+                is_atom = type(value) in _ATOMS
+                copied[key if type(key) in _ATOMS else self._visit(key, path)] = (
+                    value if is_atom else self._visit(value, f"{path}.{key}")
+                )
             if hasattr(node, "_metadata"):  # The versions of a state dict's modules.
                 copied._metadata = self._visit(node._metadata, path)
             return copied
         if kind in _SEQUENCES:
-            return kind([self._visit(item, f"{path}.{i}") for i, item in enumerate(node)])
+            items = enumerate(node)
+            return kind(
+                [x if type(x) in _ATOMS else self._visit(x, f"{path}.{i}") for i, x in items]
+            )
         if is_sharded(node):
             self.sharded[path] = node.detach()
             return {PLACEHOLDER: path}

@@ -1,18 +1,21 @@
 """From a window to weighted micro-batches on the device."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from treadle.compute.strategy import Strategy
 from treadle.data import batches
-from treadle.data.by_length import parts_of
+from treadle.data.by_length import Pieces, parts_of
 from treadle.data.pieces import Piece, Slicer, whole
+from treadle.data.readers import Loaded
 from treadle.data.source import Source, Window
-from treadle.distributed.reducers import Reducer
+from treadle.distributed.reducers import Reducer, Tally
 from treadle.distributed.world import is_counted, start_sum
 from treadle.errors import ConfigError
 
@@ -29,40 +32,35 @@ class TermShares(NamedTuple):
     even: bool
 
 
-class MicroBatch(NamedTuple):
+@dataclass(slots=True)
+class MicroBatch:
+    """What one call of `train_step` gets, with what its loss counts for."""
+
     batch: Any
-    #: What its loss is a mean over. 0 for a pass that only keeps pace with other ranks.
-    weight: float
-    #: Whether it is this rank's last pass of the update.
-    last: bool
+    #: What its loss is a mean over. A pass that is being recorded has this in a tensor.
+    weight: Any
     #: Its batch's turn among the step's batches of all ranks, and which slice of that it is.
     place: tuple[int, int] = (0, 0)
-    terms: TermShares | None = None
     samples: float = 0.0
     #: Whether the weight gives way to a count that is found in the loss.
     is_guess: bool = False
-    #: As in `Piece`.
+    #: The places of its samples in the loader's batch, if `ByLength` has sorted them.
     rows: list[int] | None = None
-
-    @property
-    def has_weight(self) -> bool:
-        """A recorded pass has its weight in a tensor, and always has some."""
-        return isinstance(self.weight, torch.Tensor) or bool(self.weight)
+    terms: TermShares | None = None
+    #: Whether it is this rank's last pass of the update.
+    last: bool = False
+    #: Whether the pass has no batch, and only keeps pace with the other ranks.
+    is_idle: bool = False
 
 
 class Split(NamedTuple):
     micro_batches: list[MicroBatch]
     #: The factor for each weighted loss: the loss scale over the window's weight, or a guess at it.
     scale: Callable[[], float]
-    #: For the ranks to add up: the tokens, and what the passes find out about their losses.
+    #: The ranks add these up: the "tokens", and whether a loss was "counted" or "summed".
     tally: dict[str, float]
     #: Whether the step is one micro-batch on one rank.
     is_whole: bool
-
-
-def blank_tally(tokens: float) -> dict[str, float]:
-    """Besides the tokens: whether a loss has brought its own count, or was a sum."""
-    return {"tokens": tokens, "counted": 0.0, "summed": 0.0}
 
 
 class Feeder:
@@ -94,12 +92,15 @@ class Feeder:
         self.micro_batch = config.micro_batch
         #: Whether `batch_weight` gives dicts. None until the ranks have settled that.
         self._has_terms: bool | None = None
-        #: The latest window, and its slices by their size.
+        #: The latest window; and the slices of its batches, by a batch's id and their size.
         self._window: Window | None = None
-        self._slices: dict[int | None, list[Piece]] = {}
+        self._slices: dict[tuple[int, int | None], list[Piece]] = {}
         #: Batches with their copies on the device, by id: of that window, and of the next.
         self._placed: dict[int, tuple[Any, Any]] = {}
         self._placed_ahead: dict[int, tuple[Any, Any]] = {}
+        #: Moves a micro-batch to the device.
+        self.place = self._place_once if self._reuses_batches or strategy.queues else strategy.place
+        self._is_alone = strategy.world.size == 1 and not reducer.is_ordered
 
     def for_trial(self, strategy: Strategy, reducer: Reducer) -> "Feeder":
         """One that takes each batch whole, and leaves this one as it is."""
@@ -108,55 +109,69 @@ class Feeder:
         return feeder
 
     def split(self, window: Window, loss_scale: float) -> Split:
-        """The passes to make. Their scale may be by any weight, since the reducer corrects it.
+        """Cut the step's batches into micro-batches, and choose the factor for their losses.
 
-        The true one keeps fp16 gradients in range, and comes during the first forward.
+        The factor divides by an estimate of the total weight, which `Reducer.finish` corrects.
         """
-        world, modules = self._world, self._strategy.modules
-        weighed, tokens = self._weigh(window)
-        count, passes = len(weighed), self._reducer.passes(len(weighed))
-        micro_batches = [
-            MicroBatch(
-                one.batch, weight, n == passes, one.place, None, one.samples or 0, guess, one.rows
-            )
-            for n, (one, weight, guess) in enumerate(weighed, 1)
-        ]
-        with_terms = [weight for _, weight, _ in weighed if type(weight) is dict]
-        if with_terms or (world.size > 1 and self._has_terms is not False):
-            for n, terms in enumerate(self._share_terms(with_terms, count)):
-                micro_batches[n] = micro_batches[n]._replace(weight=terms.weight, terms=terms)
-        micro_batches += [MicroBatch(None, 0.0, n + 1 == passes) for n in range(count, passes)]
-        own, tally = sum([micro_batch.weight for micro_batch in micro_batches]), blank_tally(tokens)
-        if self._reducer.is_ordered:  # Nothing may depend on the ranks.
+        micro_batches, tokens = self._weigh(window)
+        tally = {"tokens": tokens, "counted": 0.0, "summed": 0.0}
+        if not self._is_alone:
+            return self._split_among_ranks(micro_batches, tally, loss_scale)
+        if self.slicer.batch_weight:
+            self._share_terms(micro_batches)
+        if micro_batches:
+            micro_batches[-1].last = True
+        scale = loss_scale / (sum([micro_batch.weight for micro_batch in micro_batches]) or 1.0)
+        return Split(micro_batches, lambda: scale, tally, len(micro_batches) <= 1)
+
+    def _split_among_ranks(
+        self, micro_batches: list[MicroBatch], tally: Tally, loss_scale: float
+    ) -> Split:
+        """Under fp16 the estimate must be good, so the ranks add up their weights meanwhile."""
+        world, modules, count = self._world, self._strategy.modules, len(micro_batches)
+        passes = self._reducer.passes(count)
+        self._share_terms(micro_batches)
+        micro_batches += [MicroBatch(None, 0.0, is_idle=True) for _ in range(count, passes)]
+        if micro_batches:
+            micro_batches[-1].last = True
+        weight = sum([micro_batch.weight for micro_batch in micro_batches])
+        if (
+            world.size == 1 and not self._reducer.is_ordered
+        ):  # All ranks are one tensor-parallel group.
+            return Split(micro_batches, lambda: loss_scale / (weight or 1.0), tally, count <= 1)
+        if self._reducer.is_ordered or not (self._has_fp16 or modules.synced_norms):
             return Split(micro_batches, lambda: loss_scale / self._usual_weight, tally, False)
-        if world.size == 1 or not (self._has_fp16 or modules.synced_norms):
-            scale = loss_scale / (own or 1.0 if world.size == 1 else self._usual_weight)
-            return Split(micro_batches, lambda: scale, tally, world.size == 1 and count <= 1)
-        sums = start_sum(world, [own, count, count**2])
+        sums = start_sum(world, [weight, count, count**2])
         if modules.synced_norms:
             # SyncBatchNorm would wait for ever for a rank that has fewer batches in this step.
             _, total, squares = sums()
             modules.sync_norms(total**2 == squares * world.size)
         return Split(micro_batches, lambda: loss_scale / (sums()[0] or 1.0), tally, False)
 
-    def _weigh(self, window: Window) -> tuple[list[tuple[Piece, Any, bool]], float]:
-        """Each slice with its weight, and whether that is a guess; and this rank's tokens."""
+    def _weigh(self, window: Window) -> tuple[list[MicroBatch], float]:
+        """The window's micro-batches, and this rank's tokens."""
         if window is not self._window:
             self._window, self._slices = window, {}
             self._placed, self._placed_ahead = self._placed_ahead, {}
-        most, slicer = self.micro_batch, self.slicer
-        if most not in self._slices:
-            pairs = zip(window.loaded, window.turns, strict=False)
-            self._slices[most] = [
-                piece for one, turn in pairs for piece in slicer.slices(whole(one, turn), most)
-            ]
-        weighed, tokens = [], 0.0
-        for piece in self._slices[most]:
-            weight, is_guess = slicer.weigh(piece)
-            if weight:  # A mean over nothing is NaN, so a slice without weight is never run.
-                weighed.append((piece, weight, is_guess))
-                tokens += weight if type(weight) is float else batches.first_weight(weight)
-        return weighed, tokens * self._is_counted
+        runs_whole = self.micro_batch is None and self.slicer.batch_weight is None
+        micro_batches, tokens = [], 0.0
+        for loaded, turn in zip(window.loaded, window.turns, strict=False):
+            if runs_whole and (count := loaded.samples) and type(loaded.batch) is not Pieces:
+                micro_batches.append(MicroBatch(loaded.batch, float(count), (turn, 0), count, True))
+                tokens += count
+                continue
+            for piece in self._slices_of(loaded, turn):
+                weight, is_guess = self.slicer.weigh(piece)
+                if weight:  # A mean over nothing is NaN, so a slice without weight is never run.
+                    facts = piece.place, piece.samples or 0, is_guess, piece.rows
+                    micro_batches.append(MicroBatch(piece.batch, weight, *facts))
+                    tokens += batches.first_weight(weight)
+        return micro_batches, tokens * self._is_counted
+
+    def _slices_of(self, loaded: Loaded, turn: int) -> list[Piece]:
+        if (key := (id(loaded), self.micro_batch)) not in self._slices:
+            self._slices[key] = self.slicer.slices(whole(loaded, turn), self.micro_batch)
+        return self._slices[key]
 
     def tokens(self, window: Window) -> float:
         return self._weigh(window)[1]
@@ -165,32 +180,36 @@ class Feeder:
         return len(self._weigh(window)[0])
 
     def largest_slice(self, window: Window) -> int:
-        """In samples. 1 if none can be sliced further."""
-        pieces = [piece for piece, _, _ in self._weigh(window)[0]]
-        return max([one.samples or 1 for one in pieces if self.slicer.can_slice(one)], default=1)
+        """The samples of the largest micro-batch that can be sliced further, or else 1."""
+        pairs = zip(window.loaded, window.turns, strict=False)
+        pieces = [piece for loaded, turn in pairs for piece in self._slices_of(loaded, turn)]
+        return max([x.samples or 1 for x in pieces if self.slicer.can_slice(x)], default=1)
 
-    def _share_terms(self, own: list[dict[str, float]], count: int) -> list[TermShares]:
-        """Terms cannot be rescaled apart after backward, so the ranks add up their weights now."""
+    def _share_terms(self, micro_batches: list[MicroBatch]) -> None:
+        """Where `batch_weight` gives dicts, give each micro-batch its share of each term.
+
+        Terms cannot be rescaled apart after backward, so the ranks add up their weights now.
+        """
+        weights = [x.weight for x in micro_batches if type(x.weight) is dict]
+        if not (weights or (self._world.size > 1 and self._has_terms is not False)):
+            return
         if self._has_terms is None:  # A rank without a batch has to know too.
-            has_terms, has_batch = self._world.max([bool(own), bool(count)])
+            has_terms, has_batch = self._world.max([bool(weights), bool(micro_batches)])
             self._has_terms = bool(has_terms) if has_batch else None
-        if len(own) != (count if self._has_terms else 0):
+        if len(weights) != (len(micro_batches) if self._has_terms else 0):
             raise ConfigError("batch_weight must return a dict for every batch, or for none.")
         totals: Counter[str] = Counter()
-        for theirs in self._world.gather(own) if self._has_terms else ():
-            for weights in theirs:
-                totals.update(weights)
-        found = []
-        for weights in own:
-            shares = {name: weight and weight / totals[name] for name, weight in weights.items()}
+        for terms in itertools.chain(*self._world.gather(weights)) if self._has_terms else ():
+            totals.update(terms)
+        for micro_batch, terms in zip(micro_batches, weights, strict=False):
+            shares = {name: weight and weight / totals[name] for name, weight in terms.items()}
             mean = sum(shares.values()) / len(+totals)
             counted = tuple(name for name in shares if shares[name])
             even = all(math.isclose(shares[name], mean) for name in counted)
-            found.append(TermShares(shares, mean, counted, even))
-        return found
+            micro_batch.weight, micro_batch.terms = mean, TermShares(shares, mean, counted, even)
 
-    def place(self, batch: Any) -> Any:
-        """A micro-batch on the device."""
+    def _place_once(self, batch: Any) -> Any:
+        """Use the copy that `prefetch` or an earlier phase has put on the device."""
         entry = self._placed.pop(id(batch), None) or (batch, self._strategy.place(batch))
         if not self._reuses_batches:
             return entry[1]

@@ -13,8 +13,15 @@ from treadle.distributed.collectives import checksum, equalize
 from treadle.distributed.world import World
 from treadle.errors import TreadleError, listing
 from treadle.system import devices
-from treadle.system.snapshot import Snapshot
-from treadle.system.torch_private import buffer_names, buffers_at, is_sharded, local
+from treadle.system.snapshot import Snapshot, set_values
+from treadle.system.torch_private import (
+    buffer_names,
+    buffers_at,
+    is_sharded,
+    local,
+    own_buffers,
+    own_parameters,
+)
 
 
 class Modules:
@@ -29,20 +36,30 @@ class Modules:
         seen: set[nn.Module] = set()
         for name, root in roots.items():
             self.submodules.update(root.named_modules(seen, prefix=name))
+        modules = self.submodules.items()
         self.parameters = _unique(
-            named
-            for path, module in self.submodules.items()
-            for named in nn.Module.named_parameters(module, path, recurse=False)
+            [
+                (f"{path}.{name}", x)
+                for path, module in modules
+                for name, x in own_parameters(module)
+            ]
         )
-        #: By owner and name, because a forward may put a new tensor in a buffer's place.
+        #: These go by owner and name, because a forward may put a new tensor in a buffer's place.
         self.buffer_places = {
             f"{path}.{name}": (module, name)
-            for path, module in self.submodules.items()
+            for path, module in modules
             for name in buffer_names(module)
         }
         self.synced_norms = [m for m in self.submodules.values() if isinstance(m, nn.SyncBatchNorm)]
         written, self.written = self.written, []
         self.count_as_buffers(written)
+
+    def outline(self) -> list[Any]:
+        """Stays the same until a module or a tensor is replaced, moved, cast, frozen or thawed."""
+        modules = self.submodules.values()
+        tensors = [*self.parameters.values(), *(x for m in modules for _, x in own_buffers(m))]
+        forms = [(id(x), x.device, x.dtype, x.requires_grad) for x in tensors if x is not None]
+        return [*self.submodules, *self.buffer_places, *map(id, modules), *forms]
 
     def count_as_buffers(self, names: Iterable[str]) -> None:
         for name in [n for n in names if n in self.parameters and n not in self.written]:
@@ -61,16 +78,18 @@ class Modules:
     @contextlib.contextmanager
     def noting_writes(self, undo: Snapshot) -> Iterator[None]:
         """Have `undo` put back those buffers that the block changes, and no others."""
-        places = self.filled_buffers()
-        before = [(Snapshot().tensors([place]), _bits(getattr(*place))) for place in places]
+        held = self.filled_buffers()
+        copies = [local(tensor).detach().clone() for tensor in held.values()]
         try:
             yield
         finally:
-            now = [_bits(getattr(*place)) for place in places]
-            same = [a == b for (_, a), b in zip(before, now, strict=True)]
-            for (snapshot, _), is_same in zip(before, devices.read(same), strict=True):
+            same = list(map(_is_same, buffers_at(held), copies))
+            for (place, tensor), values, is_same in zip(
+                held.items(), copies, devices.read(same), strict=True
+            ):
                 if not is_same:
-                    undo.on_restore(snapshot.restore)
+                    undo.on_restore(set_values, [local(tensor)], [values])
+                    undo.on_restore(setattr, *place, tensor)
 
     def snapshot(self, spared: Container[int] = ()) -> Snapshot:
         """The parameters, their gradients, the buffers, any extra state and the flags.
@@ -155,7 +174,7 @@ class Modules:
 def checksums(tensors: Iterable[Tensor]) -> list[float]:
     """Of this rank's part of each, with one wait for the device."""
     sums = [_bits(local(t)) for t in tensors if not (t.is_meta or nn.parameter.is_lazy(t))]
-    return devices.read([total % 2**52 for total in sums])
+    return devices.read([(int(x) if type(x) is int or x.is_cpu else x) % 2**52 for x in sums])
 
 
 def _unique(named: Iterable[tuple[str, Any]]) -> dict[str, Tensor]:
@@ -170,6 +189,14 @@ def _unique(named: Iterable[tuple[str, Any]]) -> dict[str, Tensor]:
 def _bits(tensor: Tensor | None) -> Any:
     is_plain = tensor is not None and tensor.layout == torch.strided and not is_sharded(tensor)
     return checksum(tensor) if tensor is not None and is_plain else 0
+
+
+def _is_same(tensor: Tensor | None, before: Tensor) -> Any:
+    """Whether a buffer has kept its values. On a device the answer is a tensor, and is queued."""
+    if tensor is None or is_sharded(tensor) or before.layout != torch.strided:
+        return tensor is not None
+    is_equal = type(tensor) is Tensor and tensor.is_cpu and before.is_cpu and tensor.equal(before)
+    return is_equal or (tensor.shape == before.shape and _bits(tensor) == _bits(before))
 
 
 def has_own_modes(module: nn.Module) -> bool:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -54,6 +55,10 @@ class Watch(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.results: list[tuple[Tensor, list[Term]]] = []
+
+    def call(self, step: Callable[[Any], Any], batch: Any) -> Any:
+        with self:
+            return step(batch)
 
     def terms_of(self, value: Any) -> list[Term]:
         """Empty if no cross-entropy is among them."""
@@ -124,13 +129,18 @@ def _count(target: Tensor, options: dict[str, Any]) -> Any:
     return count_labels(target, options)
 
 
-def count_labels(target: Tensor, options: Mapping[str, Any]) -> Tensor:
+def count_labels(target: Tensor, options: Mapping[str, Any]) -> Any:
     """What a cross-entropy with these options divides by."""
-    kept, weights = target != options.get("ignore_index", -100), options.get("weight")
+    ignored, weights = options.get("ignore_index", -100), options.get("weight")
+    if weights is None and target.is_cpu and not torch.compiler.is_compiling():
+        try:
+            return float(np.count_nonzero(target.numpy() != ignored))
+        except RuntimeError:  # A tensor within vmap has no memory to read.
+            pass
+    kept = target != ignored
     if weights is not None:  # The loss itself is the one to complain of an unknown class.
         kept = kept * weights.to(target.device)[target.long().clamp(0, len(weights) - 1)]
-    count: Tensor = kept.sum()
-    return count
+    return kept.sum()
 
 
 def counts_of(terms: list[Term], samples: float) -> list[Any]:

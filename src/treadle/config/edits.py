@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from treadle.config.options import TrainConfig
-from treadle.config.schema import convert, hints_of, leaves_of, to_plain
+from treadle.config.schema import PLAIN_TYPES, convert, hints_of, leaves_of, to_plain
 from treadle.config.traits import traits_of
 from treadle.errors import ConfigError
 from treadle.secrets import MASK, masked
@@ -25,7 +25,7 @@ class ConfigEdits:
 
     def __init__(self, config: TrainConfig) -> None:
         self._config = config
-        self.initial = as_recorded(config)
+        self.initial, self._unmasked = as_recorded(config), to_plain(config)
         self._fixed = _fixed_options(config)
 
     def check(self) -> None:
@@ -38,11 +38,14 @@ class ConfigEdits:
             )
 
     def state_dict(self) -> dict[str, Any]:
+        if to_plain(self._config) == self._unmasked:
+            return {}
         now = as_recorded(self._config)
         return {name: value for name, value in now.items() if value != self.initial[name]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        _apply(self._config, as_recorded(self._config), self.initial | dict(state))
+        if state or self.state_dict():
+            _apply(self._config, as_recorded(self._config), self.initial | dict(state))
 
     def carried_over(self, started_as: dict[str, Any], edits: dict[str, Any]) -> dict[str, Any]:
         """An earlier job's edits, but for those options that the user has since chosen anew."""
@@ -63,13 +66,17 @@ def _live_edits(node: Any, edited: Any) -> Any:
     return to_plain(node)
 
 
-def _fixed_options(node: Any) -> Any:
-    if dataclasses.is_dataclass(node):
-        traits = traits_of(node).items()
-        return {name: _fixed_options(getattr(node, name)) for name, own in traits if not own.live}
-    if isinstance(node, dict):
-        return {key: _fixed_options(value) for key, value in node.items()}
-    return to_plain(node)
+def _fixed_options(config: Any) -> Any:
+    """The options that a hook may not change, as plain values."""
+    if isinstance(config, dict):
+        entries = config
+    elif hasattr(type(config), "__dataclass_fields__"):
+        entries = {
+            n: getattr(config, n) for n, traits in traits_of(config).items() if not traits.live
+        }
+    else:
+        return to_plain(config)
+    return {k: x if type(x) in PLAIN_TYPES else _fixed_options(x) for k, x in entries.items()}
 
 
 def _apply(live: Any, before: Any, after: Any) -> Any:
@@ -105,7 +112,7 @@ def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str,
 
 def describe_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """Of the entries that both have. An option that a later version added is no change."""
-    both = [name for name in now if name in before]
+    both = [name for name in now if name in before and before[name] != now[name]]
     # An earlier release may have masked other values than this one does.
     changed = _differences(*(masked({name: one[name] for name in both}) for one in (before, now)))
     return [

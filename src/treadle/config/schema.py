@@ -8,6 +8,7 @@ import dataclasses
 import enum
 import functools
 import os
+import pickle
 import re
 import types
 import typing
@@ -23,8 +24,9 @@ from treadle.secrets import masked
 
 T = TypeVar("T")
 Keys = tuple[str, ...]
-_type_hints = functools.cache(typing.get_type_hints)
+PLAIN_TYPES = {type(None), bool, int, float, str}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
+_UNCHANGED = (bool, int, str)
 _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 
 
@@ -75,7 +77,12 @@ def clean_fields(instance: Any) -> None:
 
 
 def hints_of(cls: Any) -> dict[str, Any]:
-    hints = _type_hints(cls, include_extras=True)
+    return _hints_of(cls)
+
+
+@functools.cache
+def _hints_of(cls: Any) -> dict[str, Any]:
+    hints = typing.get_type_hints(cls, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls) if field.init}
 
 
@@ -90,7 +97,11 @@ def convert(hint: Any, value: Any, path: str) -> Any:
 
 
 def _convert(hint: Any, value: Any) -> Any:
+    if type(value) is hint and hint in _UNCHANGED:
+        return value
     origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
+    if value is None and origin in (typing.Union, types.UnionType) and type(None) in arguments:
+        return None
     if origin is Annotated:
         return arguments[1](value) if callable(arguments[1]) else _convert(arguments[0], value)
     if origin in (typing.Union, types.UnionType):
@@ -194,23 +205,31 @@ _SCALARS: dict[Any, Any] = {
 
 def to_plain(value: Any) -> Any:
     """A config as the dicts, lists and scalars that YAML and checkpoints can hold."""
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
-        return {to_plain(key): to_plain(item) for key, item in value.items()}
+    if type(value) in PLAIN_TYPES:
+        return value
+    if hasattr(type(value), "__dataclass_fields__"):
+        value = {name: getattr(value, name) for name in _field_names(value.__class__)}
     if isinstance(value, list | tuple):
         return [to_plain(item) for item in value]
-    if value is None or type(value) in (bool, int, float, str):
-        return value
+    if type(value) is dict or isinstance(value, Mapping):
+        return {
+            k if type(k) is str else to_plain(k): x if type(x) in PLAIN_TYPES else to_plain(x)
+            for k, x in value.items()
+        }
     if isinstance(value, enum.Enum):
         return value.name
     if hasattr(value, "tolist") and not isinstance(value, type):
         return to_plain(value.tolist())
     if isinstance(value, str | os.PathLike):
         return str(value)
-    # A name, since a repr may hold an address and would then differ on every resume.
+    # A repr may hold an address, and would then differ on every resume. So this takes a name.
     named = value if hasattr(value, "__qualname__") else type(value)
     return f"{named.__module__}.{named.__qualname__}"
+
+
+@functools.cache
+def _field_names(cls: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(cls)]
 
 
 def leaves_of(node: Any, path: Keys = (), into_lists: bool = False) -> Iterator[tuple[Keys, Any]]:
@@ -222,5 +241,11 @@ def leaves_of(node: Any, path: Keys = (), into_lists: bool = False) -> Iterator[
 
 
 def to_yaml(values: Mapping[str, Any]) -> str:
+    """A run writes its config both to a file and to TensorBoard, so the latest text is kept."""
+    return _dump(pickle.dumps(dict(values)))
+
+
+@functools.lru_cache(maxsize=2)
+def _dump(pickled: bytes) -> str:
     dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
-    return yaml.dump(dict(values), Dumper=dumper, sort_keys=False, allow_unicode=True)
+    return yaml.dump(pickle.loads(pickled), Dumper=dumper, sort_keys=False, allow_unicode=True)

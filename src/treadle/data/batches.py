@@ -74,8 +74,9 @@ def sample_count(batch: Any) -> int | None:
     """How many samples a batch has, if its parts agree on that."""
     if type(batch) in (list, tuple) and len(batch) == 2:
         first, second = batch
-        if type(first) is type(second) is Tensor and (head := first.shape[:1]) == second.shape[:1]:
-            return head[0] if head else None
+        has_rows_each = type(first) is type(second) is Tensor and first.ndim and second.ndim
+        if has_rows_each and (rows := first.size(0)) == second.size(0):
+            return int(rows)
     if (rows := rows_of_all(batch)) > 1:
         return rows
     if found := possible_counts(batch, is_batch=not is_column(batch)):
@@ -88,16 +89,17 @@ def sample_count(batch: Any) -> int | None:
 
 
 def rows_of_all(node: Any) -> int:
-    """For the usual batch, which has only tensors of one length. Otherwise 0."""
-    pending, shapes = [node], set()
-    for one in pending:
-        if (kind := type(one)) is Tensor and not one.is_nested:
-            shapes.add(one.shape[0] if one.ndim else 0)
+    """The samples of the usual batch, which has only tensors of one length. Any other gives 0."""
+    pending, shapes = [node], []
+    for part in pending:
+        if (kind := type(part)) is Tensor and not part.is_nested:
+            shapes.append(part.shape)
         elif kind is dict or kind is list or kind is tuple:
-            pending += one.values() if kind is dict else one
+            pending += part.values() if kind is dict else part
         else:
             return 0
-    return shapes.pop() if len(shapes) == 1 else 0
+    rows = {shape[0] if shape else 0 for shape in set(shapes)}
+    return rows.pop() if len(rows) == 1 else 0
 
 
 def survivors(batch: Any, drawn: int) -> int:

@@ -31,21 +31,29 @@ def _search(node: Any, path: str, depth: int, seen: set[int]) -> Iterator[tuple[
         entries = node if type(node) is dict else dict(enumerate(node[: _MOST_ENTRIES + 1]))
         entries = entries if len(entries) <= _MOST_ENTRIES else {}
     else:
+        classes = [cls for cls in type(node).__mro__ if not _is_library(cls.__module__)]
         shared = {
-            k: x
-            for cls in type(node).__mro__
-            for k, x in vars(cls).items()
-            if isinstance(x, _KINDS)
+            k: x for cls in classes for k, x in vars(cls).items() if _is_generator(x.__class__)
         }
         entries = shared | dict(getattr(node, "__dict__", {}))
     for name, value in entries.items():
         if value is None or isinstance(value, _OPAQUE) or id(value) in seen:
             continue
         seen.add(id(value))
-        if isinstance(value, _KINDS):
+        if _is_generator(value.__class__):
             yield f"{path}{name}", value
         elif depth and not hasattr(value, "train_step"):  # A trainer's are saved, and not reseeded.
             yield from _search(value, f"{path}{name}.", depth - 1, seen)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_generator(kind: Any) -> bool:
+    return issubclass(kind, _KINDS)
+
+
+def _is_library(module: str | None) -> bool:
+    """Python's and torch's own classes keep no generators."""
+    return (module or "").partition(".")[0] in ("builtins", "typing", "torch")
 
 
 @functools.lru_cache(maxsize=1024)

@@ -6,8 +6,8 @@ that a dataset holds in memory. Neither rounding nor the order of the samples ch
 
 import os
 import zlib
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Subset, SubsetRandomSampler
 
 from treadle.data.order import epoch_listeners, length_of, nested_datasets, nested_samplers
 from treadle.data.readers import Reader
-from treadle.system import trees
+from treadle.system import torch_private, trees
 
 #: By name: a number that must be equal, or the `_figures` of a column.
 Description = dict[str, Any]
@@ -25,7 +25,7 @@ Description = dict[str, Any]
 _ROUNDING = 1e-4
 #: A larger array may be a file's memory, and a longer list is slow to walk. Neither is summed.
 _MOST_NUMBERS, _MOST_VALUES = 2**28, 2**17
-_NUMBERS_AT_ONCE = 2**16
+_NUMBERS_AT_ONCE, _SMALL = 2**16, 2**10
 #: So many samples tell whether the order has changed.
 _FIRST_SAMPLES = 16
 
@@ -117,7 +117,7 @@ def _flat(array: Any) -> np.ndarray[Any, Any]:
     return array.ravel() if array.dtype.kind in "biuf" else np.zeros(0)
 
 
-def _blocks(arrays: list[Any]) -> Iterator[np.ndarray[Any, Any]]:
+def _blocks(arrays: Iterable[Any]) -> Iterator[np.ndarray[Any, Any]]:
     """Their numbers in float64, a few at a time. Those that are not finite become 0."""
     pieces, count = [], 0
     for flat in map(_flat, arrays):
@@ -135,8 +135,22 @@ def _joined(pieces: list[Any]) -> np.ndarray[Any, Any]:
 
 
 def _sums(arrays: list[Any]) -> list[float]:
-    sums = np.array([(block.sum(), np.abs(block).sum()) for block in _blocks(arrays)])
+    sums = np.array([(x.sum(), np.abs(x).sum()) for x in _blocks(_small_ones_joined(arrays))])
     return list(map(float, sums.sum(0)))
+
+
+def _small_ones_joined(arrays: list[Any]) -> Iterator[Any]:
+    """A list of batches has many small tensors, which would be slow to read one by one."""
+    small = defaultdict[torch.dtype, list[Tensor]](list)
+    for array in arrays:
+        is_dense = type(array) is Tensor and array.is_cpu and array.layout is torch.strided
+        if is_dense and array.numel() < _SMALL and not (array.is_nested or array.is_quantized):
+            small[array.dtype].append(array)
+        else:
+            yield array
+    for tensors in small.values():
+        for start in range(0, len(tensors), 256):
+            yield torch_private.flatten_tensors(tensors[start : start + 256])
 
 
 def are_other_data(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:

@@ -1,7 +1,6 @@
 """Reads a plain DataLoader by index, so that its order and its augmentation can be repeated."""
 
 import copy
-import os
 import zlib
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
@@ -48,10 +47,10 @@ class IndexedReader(Reader):
     shared = True
 
     def __init__(self, loader: DataLoader[Any], world: World, seed: int, name: str) -> None:
-        super().__init__(loader, world, seed, name)
         self.order = Order(loader, world.size, seed)
-        self.starter, self.is_listed = self.order.starter, self.order.is_listed
-        self._has_own_collate = self.order.collated and loader.collate_fn is not default_collate
+        super().__init__(loader, world, seed, name, self.order.starter)
+        self.is_listed = self.order.is_listed
+        self._has_default_collate = self.order.collated and loader.collate_fn is default_collate
         self._restarts = False
         self.batch_size = self.order.batch_size if self.order.collated else None
         #: Whether each item of a batch of one may be a list of indices, and so a batch itself.
@@ -59,7 +58,7 @@ class IndexedReader(Reader):
         if self._may_list and hasattr(loader.sampler, "batch_size"):
             self.batch_size = None
         self.remembers = self.order.remembers
-        self._holder = own_state_holder(loader)
+        self._holder = own_state_holder(loader) if self._holder is loader else self._holder
         self.stateful = self._holder is not None
         self._fetcher = Fetcher(loader, reseeds=not self.stateful)
         self._requests = _Requests()
@@ -92,13 +91,14 @@ class IndexedReader(Reader):
             yield self.describe(batch, request.indices, number)
 
     def describe(self, batch: Any, indices: list[Any], number: int) -> Loaded:
-        """A batch that was made of these indices, with its samples."""
+        """Count the samples of a batch that was made from these indices."""
+        if self._has_default_collate and not self._may_list:
+            return Loaded(batch, len(indices), len(indices), number, indices, True)
         is_listed = self._may_list and isinstance(indices[0], list | np.ndarray)
         samples = len(indices[0] if is_listed else indices) if self.order.collated else None
-        if batch is None or (samples and self._has_own_collate and not is_listed):
+        if batch is None or (samples and not (self._has_default_collate or is_listed)):
             samples = batches.survivors(batch, samples or 0)
-        is_default = self.order.collated and not self._has_own_collate
-        return Loaded(batch, len(indices), samples, number, indices, is_default)
+        return Loaded(batch, len(indices), samples, number, indices, self._has_default_collate)
 
     def load_samples(self, groups: list[list[Any]]) -> list[list[Any]]:
         """Those of each group of indices, before their collation. It moves no position."""
@@ -144,17 +144,13 @@ class IndexedReader(Reader):
         self.order.begin_at(number)
 
     def _deal(self, number: int, position: int) -> Iterator[Request]:
+        """This rank's requests. Each is seeded by the position of its first sample in the pass."""
         stream = seeding.derive(self._seed, "batch", number, 0 if self.shared else self._world.rank)
-
-        def placed(position: int) -> Iterator[tuple[int, list[Any]]]:
-            for indices in self.order.batches(number, position):
-                yield position, indices
-                position += len(indices)
-
-        for turn, (start, indices) in (self._own_turns if self.shared else enumerate)(
-            placed(position)
-        ):
-            yield Request(indices, seeding.nth(stream, start), number, turn)
+        turns, count = self._own_turns() if self.shared else (range(1), 1)
+        for turn, indices in enumerate(self.order.batches(number, position) if turns else ()):
+            if turn % count in turns:
+                yield Request(indices, seeding.nth(stream, position), number, turn)
+            position += len(indices)
 
     def snapshot(self) -> Snapshot:
         """A sampler has no state to load back, so a copy of it is used from here on."""
@@ -221,11 +217,14 @@ class Fetcher(Dataset[Any]):
     def __init__(self, loader: DataLoader[Any], reseeds: bool, collate: Any = None) -> None:
         """With `reseeds`, the generators that the dataset keeps are seeded for each batch."""
         self.dataset: Any = loader.dataset
-        self._reseeds, self._pid = reseeds, 0
-        self._generators: list[Any] = []
+        self._reseeds = reseeds
+        #: None until a pass has loaded a batch, since a worker's `worker_init_fn` may make some.
+        self._generators: list[Any] | None = None
         self._collate = collate or loader.collate_fn
         self._collated = loader.batch_sampler is not None
         self._fetches_many = _fetches_many(type(self.dataset))
+        # In a worker, torch's collation stacks straight into shared memory.
+        self._stacks = self._collate is default_collate and not loader.num_workers
         self.pass_number: int | None = None
         self._listeners: list[Any] = []
         self._gather: tuple[Columns, Rows | None] | None = None
@@ -236,14 +235,15 @@ class Fetcher(Dataset[Any]):
         for dataset in self._listeners:
             dataset.set_epoch(number)
             _announced[id(dataset)] = number
-        self._pid = 0
+        self._generators = None if self._reseeds else []
         plain = self._collated and self._collate is default_collate
         self._gather = _underlying_tensors(self.dataset) if plain else None
 
     def __getitem__(self, request: Request) -> Any:
         indices, seed, number, _ = request
-        heard = [_announced.get(id(dataset)) == number for dataset in self._listeners]
-        if number != self.pass_number or not all(heard):
+        if number != self.pass_number or (
+            self._listeners and {_announced.get(id(x)) for x in self._listeners} != {number}
+        ):
             self.begin_pass(number)
         if self._gather is not None:
             tensors, lookup = self._gather
@@ -252,8 +252,7 @@ class Fetcher(Dataset[Any]):
             return _rows_of(tensors, torch.from_numpy(rows))
         seeding.seed_loading(seed)
         dataset = self.dataset
-        if self._reseeds and self._pid != os.getpid():  # A worker's init may have made some.
-            self._pid = os.getpid()
+        if self._generators is None:
             self._generators = list(generators.find([dataset, self._collate]).values())
         for place, generator in enumerate(self._generators, 1):
             generators.seed(generator, seeding.nth(seed ^ 0x2545F491, place))
@@ -261,7 +260,14 @@ class Fetcher(Dataset[Any]):
             return self._collate(dataset[indices[0]])
         if self._fetches_many:
             return self._collate(dataset.__getitems__(indices))
-        return self._collate([dataset[index] for index in indices])
+        samples = [dataset[index] for index in indices]
+        # Most samples are tuples of plain tensors, which need none of torch's dispatch by type.
+        if self._stacks and type(samples[0]) is tuple and {*map(type, samples[0])} == {Tensor}:
+            try:
+                return [torch.stack(column) for column in zip(*samples, strict=True)]
+            except (RuntimeError, TypeError, ValueError):  # Torch's collation says what is wrong.
+                pass
+        return self._collate(samples)
 
 
 def _rows_of(tensors: Columns, rows: Tensor) -> Any:

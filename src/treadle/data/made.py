@@ -25,7 +25,8 @@ class CalledReader(Reader):
     def batches(self, number: int, position: int = 0, saved: Any = None) -> Iterator[Loaded]:
         function: Callable[[], Any] | None = self.loader
         stream = seeding.derive(self._seed, "calls", number)
-        for turn, _ in self._own_turns(itertools.count()):
+        turns, count = self._own_turns()
+        for turn in (turn for turn in itertools.count() if turn % count in turns) if turns else ():
             if function is None:
                 yield Loaded(None, 1, 1, turn, None)
                 continue

@@ -146,15 +146,9 @@ class Order:
         self._passes_drawn = number + 1
         drawn = self._draw(number)
         if self.batch_size is None:
-            for batch in drawn:
-                if position < len(batch):
-                    yield batch[position:]
-                position = max(0, position - len(batch))
-            return
+            return _after(position, drawn)
         rest = itertools.islice(drawn, position, None)
-        while batch := list(itertools.islice(rest, self.batch_size)):
-            if len(batch) == self.batch_size or not self._drop_last:
-                yield batch
+        return iter(BatchSampler(rest, self.batch_size, self._drop_last))
 
     def _draw(self, number: int) -> Iterator[Any]:
         return itertools.chain.from_iterable(self._chunks(number))
@@ -172,6 +166,14 @@ class Order:
             if len(chunk) < size:
                 return
             seeding.seed_loading(seeding.nth(stream, index))
+
+
+def _after(position: int, batches: Iterator[list[Any]]) -> Iterator[list[Any]]:
+    """Leave out the first `position` indices of a custom sampler's batches."""
+    for batch in batches:
+        if position < len(batch):
+            yield batch[position:]
+        position = max(0, position - len(batch))
 
 
 def length_of(sized: Any) -> int | None:

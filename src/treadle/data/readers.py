@@ -7,9 +7,9 @@ import io
 import itertools
 import logging
 import multiprocessing
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from inspect import isgeneratorfunction, ismethod
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
@@ -23,7 +23,6 @@ from treadle.system import seeding, signals, torch_private
 from treadle.system.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 #: Equal batches before two streams count as the same. Shares may begin alike, as with silence.
 _COMPARED = 8
 
@@ -60,7 +59,9 @@ class Reader:
     #: The first batch of a pass that a resume has had to replay, until it has been looked at.
     first_replayed: Loaded | None = None
 
-    def __init__(self, loader: Any, world: World, seed: int, name: str) -> None:
+    def __init__(
+        self, loader: Any, world: World, seed: int, name: str, starter: PassStarter | None = None
+    ) -> None:
         self.loader, self.name = loader, name
         self._world, self._seed = world, seed
         size = getattr(loader, "batch_size", None)
@@ -71,10 +72,10 @@ class Reader:
         self._holder = loader if _has_state(loader) else own_state_holder(loader)
         self.stateful = self._holder is not None
         self._one_shot = isinstance(loader, Iterator)
-        self._parts = [loader]
+        self._parts = [] if type(loader) in (list, tuple) else [loader]  # A list draws nothing.
         if isinstance(loader, DataLoader):
             self._parts += [loader.dataset, loader.sampler, *nested_samplers(loader.batch_sampler)]
-        self.starter = PassStarter(self._parts)
+        self.starter = starter or PassStarter(self._parts)
         #: Of a one-shot iterator: how many of its batches were used, and those read beyond them.
         self._used = 0
         self._unused: list[Any] = []
@@ -162,6 +163,13 @@ class Reader:
 
     def _read(self, number: int, position: int, saved: Any) -> Iterator[Any]:
         """The loader's own batches, after the first `position`."""
+        if type(self.loader) in (list, tuple):  # Nothing is drawn, so nothing needs a seed.
+            if position and self.loader and not self.is_dealt:
+                self.first_replayed = Loaded(self.loader[0], 1, None, 0, None)
+            return itertools.islice(self.loader, position, None)
+        return self._read_stream(number, position, saved)
+
+    def _read_stream(self, number: int, position: int, saved: Any) -> Iterator[Any]:
         stream = seeding.derive(self._seed, "iterable", number, self._world.rank)
         restored = saved is not None and self.stateful
         if restored and not position:
@@ -176,15 +184,10 @@ class Reader:
             self._unused = []
         elif self._one_shot and number == 0:  # An earlier fit may have drawn from it.
             first = min(position, self._used)
-        if first < position and self._world.is_main and type(self.loader) not in (list, tuple):
+        if first < position and self._world.is_main:
             log.warning(
                 "%s has no state_dict, so resuming replays %d batches.", self.name, position
             )
-        if type(self.loader) in (list, tuple):  # Nothing is drawn, so nothing needs a seed.
-            if position and self.loader and not self.is_dealt:
-                self.first_replayed = Loaded(self.loader[0], 1, None, 0, None)
-            yield from itertools.islice(self._iterator, position, None)
-            return
         calls: list[int] = []
         for index in itertools.count(first):
             seeding.seed_loading(seeding.nth(stream, index))
@@ -214,10 +217,9 @@ class Reader:
             return block_of(rank, size, count)
         return range(rank, count, size)
 
-    def _own_turns(self, items: Iterable[T]) -> Iterator[tuple[int, T]]:
-        """This rank's among those of all ranks, each with its place."""
-        own, count = self.turns(), self.batches_per_step or self._world.size
-        return (pair for pair in enumerate(items if own else ()) if pair[0] % count in own)
+    def _own_turns(self) -> tuple[range, int]:
+        """This rank's places in each round of dealing, and the number of batches in a round."""
+        return self.turns(), self.batches_per_step or self._world.size
 
     def restart_workers(self) -> None:
         """In the middle of a pass, so that they see what a hook has changed."""
@@ -369,7 +371,7 @@ class _WorkerStart:
     def __call__(self, worker: int) -> None:
         signals.shield_worker()
         if self._rank:
-            seeding.seed_host(seeding.nth(torch.initial_seed(), self._rank))
+            seeding.seed_all(seeding.nth(torch.initial_seed(), self._rank))
         if self._dataset is not None:
             object.__setattr__(torch.utils.data.get_worker_info(), "dataset", self._dataset)
         if self._users is not None:

@@ -41,12 +41,14 @@ class DataStream:
         overlaps: bool,
         read_ahead: bool | None = None,
     ) -> None:
-        self.reader = reader
         self._config, self._state, self._world = config, state, world
         self._batch_weight, self._overlaps = batch_weight, overlaps
         self._usually_reads_ahead = read_ahead
         self._drops_last = config.drop_last_step
-        self._own_share = deal(config, reader, world)
+        self._needs_next_window = world.size > 1 or self._drops_last
+        self._use(reader)
+        #: Whether batches beyond the latest window may be loaded; and how far that window goes.
+        self._reads_ahead, self._length = False, 0
         self._is_counted = is_counted(world)
         self.fingerprints = Fingerprints(world)
         #: The batches of the latest window.
@@ -73,41 +75,56 @@ class DataStream:
         return length
 
     def next_window(self) -> Window | None:
-        began = time.perf_counter()
+        began, config = time.perf_counter(), self._config
         while not (self._has_window or self._find_window()):
-            if not self._config.steps_per_epoch:
+            if not config.steps_per_epoch:
                 return None
-        assert self._pass is not None
-        size = self.window_size()
-        if self._pass.fails_within(size):
+        current, turns = self._pass, self._turns.get(config.accumulate) or self._find_turns()
+        assert current is not None
+        if len(current.waiting) < len(turns) and current.fill(len(turns)):
             raise self._annotated_failure()
-        self.latest, self._is_in_step = self._pass.take(size), True
+        self.latest, self._is_in_step = current.waiting[: len(turns)], True
+        del current.waiting[: len(turns)], current.states[: len(self.latest)]
+        # Nothing is read from the next epoch, since `on_epoch_start` may change the data.
+        is_last = self._state.epoch_step + 1 == config.steps_per_epoch
+        self._reads_ahead = self._may_read_ahead and not is_last
         fails_next = drops_next = False
-        if (reads_ahead := self._reads_ahead()) and (self._world.size > 1 or self._drops_last):
-            # The ranks learn with this step's gradients whether all can take another.
-            fails_next = self._pass.fails_within(size or 1)
+        if self._reads_ahead and self._needs_next_window:
+            # The ranks learn with this step's gradients whether all of them can take another.
+            fails_next = current.fill(len(turns) or 1)
             drops_next = not fails_next and self._is_short()
-        elif reads_ahead and not self._overlaps:
-            self._pass.fill(1)  # To know whether this step is the last.
+        elif self._reads_ahead and not self._overlaps:
+            current.fill(1)  # This tells whether the step is the last of its pass.
         samples = length = 0
         for place, loaded in enumerate(self.latest):
             if (count := loaded.samples) is None and (count := batches.sample_count(loaded.batch)):
                 self.latest[place] = Loaded(loaded.batch, loaded.length, count, *loaded[3:])
             samples += self._weigh(loaded.batch) if count is None else count
             length += loaded.length
+        self._length = length
         counts: Tally = {
             "samples": samples * self._is_counted,
-            "length": length * self._is_counted,  # How far it advances the position.
-            "more": self._pass.has_more(),
-            "fails_next": fails_next,  # The loader has raised in the next window.
+            "length": length * self._is_counted,
+            "more": bool(current.waiting) or not current.is_exhausted,
+            "fails_next": fails_next,
             "drops_next": drops_next,
         }
-        turns = self.reader.turns(self._config.accumulate)
         return Window(self.latest, turns, counts, began, time.perf_counter())
 
+    def _find_turns(self) -> range:
+        """This rank's places among a step's batches. A hook may change `accumulate`."""
+        turns = self._turns[self._config.accumulate] = self.reader.turns(self._config.accumulate)
+        return turns
+
+    def _use(self, reader: Reader) -> None:
+        self.reader, self._turns = reader, dict[int, range]()
+        deal(self._config, reader, self._world)
+        usual, chosen = self._usually_reads_ahead or reader.may_read_ahead, self._config.read_ahead
+        self._may_read_ahead = usual if chosen is None else chosen
+
     def window_size(self) -> int:
-        """This rank's batches in a full window."""
-        return self._config.accumulate if self._own_share is None else self._own_share
+        """The number of this rank's batches in a full window."""
+        return len(self._find_turns())
 
     def may_be_uneven(self, total_steps: int | None) -> bool:
         """Whether some step may give one rank fewer micro-batches than another."""
@@ -148,20 +165,10 @@ class DataStream:
         return len(self._pass.waiting) == size
 
     def prefetch(self) -> Loaded | None:
-        if not (self._pass and self._reads_ahead()):
+        if not (self._pass and self._reads_ahead):
             return None
         self._pass.fill(self.window_size() * (2 if self._world.size > 1 else 1))
         return next(iter(self._pass.waiting), None)
-
-    @property
-    def _may_read_ahead(self) -> bool:
-        chosen = self._config.read_ahead
-        return self._usually_reads_ahead or self.reader.may_read_ahead if chosen is None else chosen
-
-    def _reads_ahead(self) -> bool:
-        """Never into the next epoch, since `on_epoch_start` may change the data."""
-        config = self._config
-        return self._may_read_ahead and self._state.epoch_step + 1 != config.steps_per_epoch
 
     def restart_workers(self) -> None:
         """Persistent ones hold a copy of the dataset, which a hook may since have changed."""
@@ -171,19 +178,17 @@ class DataStream:
             self.reader.restart_workers()
 
     def commit(self, window: Window, tally: Tally) -> bool:
-        assert self._pass is not None
-        self._is_in_step = False
-        own = sum([loaded.length for loaded in window.loaded])
-        self._position += int(tally["length"]) if self.reader.shared else own
-        self._finished, self.reader.cut = not self._pass.has_more(), 0
-        self._loader_state = self._pass.loader_state() if self.reader.stateful else None
-        self._has_window = self._reads_ahead() and not tally["fails_next"]
-        over = tally["drops_next"] or (
-            self._finished if self._world.size == 1 else not tally["more"]
-        )
-        if over:
+        current, reader = self._pass, self.reader
+        assert current is not None
+        self._is_in_step, reader.cut = False, 0
+        self._position += int(tally["length"]) if reader.shared else self._length
+        self._finished = current.is_exhausted and not current.waiting
+        self._loader_state = current.loader_state() if reader.stateful else None
+        self._has_window = self._reads_ahead and not tally["fails_next"]
+        is_used_up = self._finished if self._world.size == 1 else not tally["more"]
+        if is_over := bool(is_used_up or tally["drops_next"]):
             self._leave_pass()
-        return bool(over)
+        return is_over
 
     def _leave_pass(self) -> None:
         self._loader_state = self.reader.loader_state()
@@ -227,7 +232,7 @@ class DataStream:
     def _find_window(self) -> bool:
         """Whether any rank has a batch left. If none has, the pass is over."""
         self._pass = self._pass or self._open()
-        fails = self._pass.fails_within(self.window_size() or 1)
+        fails = self._pass.fill(self.window_size() or 1)
         first = self._pass.waiting[0] if self._pass.waiting else None
         differs = not fails and self.fingerprints.differs(first, self.reader, self._position)
         own = [bool(first), self._position > 0, fails, self._is_short(), differs]
@@ -314,7 +319,7 @@ class DataStream:
             self._switched = True
             self._first_pass = self._pass_number if reader.remembers else None
         self.close()
-        self.reader, self._own_share = reader, deal(self._config, reader, self._world)
+        self._use(reader)
 
     @property
     def switch_matters(self) -> bool:

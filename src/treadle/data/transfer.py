@@ -35,10 +35,15 @@ class Transfer:
         self._dtypes = {} if backends.has_float64(device) else _NARROWER
 
     def __call__(self, batch: Any) -> Any:
-        if type(batch) is list and not self._channels_last:
-            there = [type(item) is Tensor and item.device == self._device for item in batch]
-            if all(there):  # The usual batch on the CPU, without the cost of walking a tree.
-                return batch.copy()
+        # On the CPU, most tensors stay as they are, and take no call each.
+        kind = type(batch) if self._leaves_cpu_tensors and not self._kept else None
+        if kind is dict:
+            return {k: x if type(x) is Tensor and x.is_cpu else self(x) for k, x in batch.items()}
+        if kind is list or kind is tuple:
+            return kind([x if type(x) is Tensor and x.is_cpu else self(x) for x in batch])
+        return batch if kind is Tensor and batch.is_cpu else self._to_device(batch)
+
+    def _to_device(self, batch: Any) -> Any:
         placed = self._around_kept(batch, "batch")
         if self._staged:  # Their memory is free for the next upload once it has been read.
             self._stream.wait_stream(backends.call(self._device, "current_stream", self._device))

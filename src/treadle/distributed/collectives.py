@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from treadle.distributed.world import World, host_group
 from treadle.system import backends, torch_private
@@ -104,12 +104,15 @@ def broadcast_tree(tree: Any, world: World) -> Any:
 
 def checksum(tensor: Tensor) -> Tensor:
     """The sum of a tensor's bits, taken on its device."""
+    # Summing first widens all that it is given to 64 bits, so a large tensor is summed in pieces.
+    # On a CPU, small pieces stay in the cache.
+    size = 2**17 if tensor.is_cpu else 2**20
+    is_plain = tensor.dtype is torch.float32 and type(tensor) in (Tensor, nn.Parameter)
+    if is_plain and tensor.numel() <= size and not tensor.is_neg():
+        return tensor.view(torch.int32).sum()
     flat = tensor.detach().resolve_conj().contiguous().reshape(-1)
     flat = flat.as_strided(flat.shape, (1,))  # With one element or none, it may have any stride.
     words = flat.view(_WORDS.get(flat.element_size(), torch.int32))
-    # In pieces, since summing first widens all that it is given to 64 bits. On a CPU,
-    # small ones stay in its cache.
-    size = 2**17 if words.is_cpu else 2**20
     return torch.stack([piece.sum() for piece in words.split(size)]).sum()
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.overrides import has_torch_function_unary
 
 from treadle.distributed import packing
 from treadle.distributed.collectives import as_real, buckets
@@ -45,7 +46,7 @@ class Totals(NamedTuple):
     def of(tally: Tally, weight: Any, loss: Any, norm: Any, scale: Any, is_sum: Any) -> "Totals":
         """`loss` is the sum of weight times loss, and `norm` is of its gradient times `scale`."""
         divisor = weight + (weight == 0)
-        if isinstance(is_sum, Tensor):
+        if type(is_sum) is not float and isinstance(is_sum, Tensor):
             divisor = torch.where(is_sum > 0, 1, divisor)
         elif is_sum:
             divisor = 1.0
@@ -97,27 +98,35 @@ class Reducer:
         return micro_batches
 
     def backward(self, loss: Tensor | None, coefficient: Any, last: bool) -> None:
-        """Add the gradient of `loss * coefficient`."""
-        if loss is not None and self.own_backward:
+        """Add the gradient of `loss * coefficient` to the parameters' gradients."""
+        if loss is None:
+            return
+        if self.own_backward:
             self.own_backward(loss * coefficient)
-        elif loss is not None and isinstance(coefficient, Tensor):
+        elif type(coefficient) is not float and isinstance(coefficient, Tensor):
             loss.backward(coefficient.to(loss.dtype))
-        elif loss is not None:
-            loss.backward(None if coefficient == 1 else torch.full_like(loss, coefficient))
+        elif has_torch_function_unary(loss):
+            loss.backward(torch.full_like(loss, coefficient))
+        else:  # Torch's checks around its engine take as long as a small layer's backward.
+            seed = torch.full_like(loss, coefficient)
+            torch_private.run_backward((loss,), (seed,), False, False, (), True, True)
 
     def finish(self, params: list[Tensor], losses: Losses, scale: Any, tally: Tally) -> Totals:
         """Sum the gradients and the numbers over the ranks, without waiting for the device."""
         norms = _norms([param.grad for param in params])
-        device = params[0].device
-        device = norms[0].device if norms else device
-        if device.type != "cpu" and backends.is_accelerator(device):
+        scalars = [loss for loss, _ in losses] + norms
+        queued = [x for x in [params[0], *scalars] if not x.is_cpu]
+        if queued and not queued[0].is_meta:
+            device = queued[0].device
             total, norm = _weighted(losses, device), _joint(norms, device)
             return Totals.of(tally, _total_weight(losses), total, norm, scale, tally["summed"])
         # Python's arithmetic is quicker, where there is nothing to wait for.
-        values = _read([loss for loss, _ in losses] + norms)
-        weighted = [value * weight for value, (_, weight) in zip(values, losses, strict=False)]
-        weight, length = sum([weight for _, weight in losses]), math.hypot(*values[len(losses) :])
-        return Totals.of(tally, weight, sum(weighted), length, scale, tally["summed"])
+        values = devices.read(scalars) if queued or not scalars else torch.stack(scalars).tolist()
+        weighted = weight = 0.0
+        for value, (_, count) in zip(values, losses, strict=False):
+            weighted, weight = weighted + value * count, weight + count
+        length = math.hypot(*values[len(losses) :])
+        return Totals.of(tally, weight, weighted, length, scale, tally["summed"])
 
     def state_dict(self) -> dict[str, Any]:
         """Whatever decides the order in which gradients are added."""
@@ -127,7 +136,7 @@ class Reducer:
 
     def norm(self, params: list[Tensor]) -> float:
         """Of a gradient that has been reduced already."""
-        whole = _read(_norms([param.grad for param in params if not is_sharded(param)]))
+        whole = devices.read(_norms([param.grad for param in params if not is_sharded(param)]))
         return math.hypot(*whole)
 
     def close(self) -> None:
@@ -135,17 +144,13 @@ class Reducer:
 
 
 def _norms(grads: Sequence[Tensor | None]) -> list[Tensor]:
-    dense = [g.coalesce().values() if g.is_sparse else g for g in grads if g is not None]
-    # A complex norm takes each element's modulus first, which is many times slower.
-    real = [as_real(g.resolve_conj()) if g.is_complex() else g for g in dense]
-    return devices.together(torch_private.norms(real))
+    plain = [_as_plain(g) if g.is_sparse or g.is_complex() else g for g in grads if g is not None]
+    return list(torch_private.foreach_norm(plain)) if plain else []
 
 
-def _read(scalars: list[Tensor]) -> list[float]:
-    """The meta device has no values, and gives zeros."""
-    if not scalars or scalars[0].is_meta:
-        return [0.0] * len(scalars)
-    return torch.stack(devices.together(scalars)).tolist()
+def _as_plain(grad: Tensor) -> Tensor:
+    """A complex norm would take each element's modulus first, which is many times slower."""
+    return as_real((grad.coalesce().values() if grad.is_sparse else grad).resolve_conj())
 
 
 def _weighted(losses: Losses, device: torch.device) -> Tensor:
@@ -166,7 +171,9 @@ def _total_weight(losses: Losses) -> Any:
 
 def _joint(norms: list[Tensor], device: torch.device) -> Tensor:
     """The norm of all gradients together, from the norm of each."""
-    stacked = torch.stack(norms) if norms else torch.zeros(1, device=device)
+    stacked = (
+        torch.stack(devices.together(norms)).to(device) if norms else torch.zeros(1, device=device)
+    )
     norm: Tensor = torch.linalg.vector_norm(stacked, dtype=backends.widest_float(device))
     return norm
 

@@ -48,7 +48,6 @@ from treadle.task import Task
 from treadle.update.compose import compose
 from treadle.update.guard import Guard
 from treadle.update.pieces import PhaseContext
-from treadle.update.runner import PhaseRunner
 from treadle.update.split_check import Job
 
 
@@ -216,6 +215,7 @@ def build_run(
             control.steps_taken == control.steps_without_loss and not earlier.has_split
         ),
         is_declared=slicer.is_users or any(one.makes_means for one in plugins_of(task)),
+        has_hooks=bool(hooks),
         always_measures=always_measures,
     )
     hook = functools.partial(hooks.call, "before_update") if "before_update" in hooks else None
@@ -224,6 +224,7 @@ def build_run(
             phase=phase,
             is_only_phase=len(phases) == 1,
             config=config,
+            state=state,
             strategy=strategy,
             feeder=feeder,
             optimizer=adapter,
@@ -235,7 +236,7 @@ def build_run(
             flags=control.flags,
             may_log=functools.partial(control.may_log, length),
         )
-        runners.append(PhaseRunner(context, *compose(context, job, hook), state))
+        runners.append(compose(context, job, hook))
 
     upkeep = Upkeep(task, strategy, hooks, runners, schedules, length, ema)
     upkeep.on_weights_loaded()

@@ -31,8 +31,8 @@ class Trigger:
     def __init__(self, every: str, state: State, at_start: bool = False) -> None:
         self._interval, self._state, self._at_start = Interval.parse(every), state, at_start
         self.never = self._interval.unit == "never"
-        self._counter = COUNTER_OF_UNIT.get(self._interval.unit, "step")
-        self.is_timed = self._counter == "seconds"
+        self.counter = COUNTER_OF_UNIT.get(self._interval.unit, "step")
+        self.is_timed = self.counter == "seconds"
         #: The last step at which it was done, on schedule or not.
         self.last_step = -1
         self._count_from(State().state_dict())
@@ -40,29 +40,29 @@ class Trigger:
     def _count_from(self, counters: dict[str, float]) -> None:
         every = self._interval.amount
         self._counters = counters
-        count = counters.get(self._counter, 0)
+        count = counters.get(self.counter, 0)
         if self.never or self.is_timed:  # Work that outlasts it must not be due again.
-            self._next = math.inf if self.never else count + every
+            self.next = math.inf if self.never else count + every
         else:
-            self._next = (count // every + 1) * every
+            self.next = (count // every + 1) * every
 
     def due(self) -> bool:
         if self._at_start and self._state.step == 0 and self.last_step < 0:
             return True
-        return bool(getattr(self._state, self._counter) >= self._next)
+        return bool(getattr(self._state, self.counter) >= self.next)
 
     def may_follow_step(self, epoch_steps: int | None) -> bool:
         """Whether it could be due once the step that is running has been counted."""
         state = self._state
-        if self._counter == "epoch":
-            return state.epoch + 1 >= self._next and state.epoch_step + 1 >= (epoch_steps or 0)
-        count = getattr(state, self._counter)
+        if self.counter == "epoch":
+            return state.epoch + 1 >= self.next and state.epoch_step + 1 >= (epoch_steps or 0)
+        count = getattr(state, self.counter)
         usual = count / state.step if state.step else math.inf
-        return bool(count + (1 if self._counter == "step" else 2 * usual) >= self._next)
+        return bool(count + (1 if self.counter == "step" else 2 * usual) >= self.next)
 
     def done(self) -> None:
         self.last_step = self._state.step
-        if getattr(self._state, self._counter) >= self._next:
+        if getattr(self._state, self.counter) >= self.next:
             self._count_from(self._state.state_dict())
 
     def state_dict(self) -> dict[str, Any]:
@@ -196,11 +196,13 @@ class Control:
         return "requested" if self.stop_requested else None
 
     def anything_due(self) -> bool:
-        """False after most steps. The first two are followed by checks."""
-        urgent = self.signal or self.save_failed or self.save_requested
-        if urgent or self.steps_taken <= 2 or self.stop_reason():
-            return True
-        return any([trigger.due() for trigger in self.between_steps])
+        """False after most steps. The first two steps of a job are followed by checks."""
+        counters = vars(self._state)
+        for trigger in self.between_steps:
+            if counters[trigger.counter] >= trigger.next:
+                return True
+        is_urgent = self.signal or self.save_failed or self.save_requested
+        return bool(is_urgent or self.steps_taken <= 2 or self.stop_reason())
 
     def may_log(self, length: RunLength) -> bool:
         is_last = self._state.step + 1 == length.total("steps")

@@ -155,7 +155,8 @@ class Evaluator:
         predictions, step = Predictions(self._world, keeps_order), self.task.predict_step
 
         def visit(piece: Piece) -> None:
-            predictions.fetch()  # Only now, so that the loading was done while the device worked.
+            if predictions.on_device:  # Fetching waits until now, to let loading overlap the work.
+                predictions.fetch()
             predictions.add(piece, self._run(step, piece.batch))
 
         with self._evaluating(seeding.derive(seed, "prediction", name or "")):
@@ -201,17 +202,20 @@ class Evaluator:
             return lambda piece: [piece] * (piece.loaded.samples != 0)
         own = self._config.validation.get(name or "")
         size = self._smaller.get(name) or (own.micro_batch if own else None)
-        return functools.partial(self._slicer.slices, size=size)
+        return lambda piece: self._slicer.slices(piece, size)
 
     def _reseed(self, number: int) -> None:
         seeding.seed_all(seeding.nth(self._seeds, number), self.strategy.device)
 
     def _run(self, step: Step, batch: Any) -> Any:
-        batch = self.strategy.place(batch)
-        # Among several ranks, the others may be waiting for this one within the step.
-        abandonable = self._abandonable and self.strategy.world.size == 1
-        with self.strategy.autocast(), interruptible if abandonable else contextlib.nullcontext():
-            return self.strategy.wrap(step)(batch)
+        strategy = self.strategy
+        batch = strategy.place(batch)
+        with strategy.autocast():
+            # Among several ranks, the others may be waiting for this one within the step.
+            if self._abandonable and strategy.world.size == 1:
+                with interruptible:
+                    return step(batch)
+            return strategy.sharded.wrap(step)(batch) if strategy.sharded else step(batch)
 
     # One validation set
 
@@ -271,8 +275,12 @@ class Evaluator:
         first, self._first_batch = self._first_batch, None
         if first is not None:
             first |= {"set": self._state.valid_set, "batch": digest(piece.batch), "losses": {}}
-        with self.metrics.capture() as logged, scores.watching(piece) as step:
-            output = self._run(functools.partial(step, self.task.valid_step), piece.batch)
+        outer, logged = self.metrics.captured, list[tuple[str, Any]]()
+        self.metrics.captured = logged
+        try:
+            output = self._run(scores.watching(self.task.valid_step, piece), piece.batch)
+        finally:
+            self.metrics.captured = outer
         values = scores.add(output, logged)
         if first is not None and (loss := entries_of(values).get("loss")) is not None:
             number = scalar(loss.value if isinstance(loss, Mean | Sum) else loss, "loss")
@@ -381,11 +389,12 @@ class Evaluator:
         After a signal there are no more.
         """
         source, drops_indices = reader.batches(0), reader.is_listed and reader.by_length
+        device = self.strategy.device
         with contextlib.suppress(Interrupted):
             for loaded in until_signalled(source) if signals else source:
                 if limit is not None and loaded.number >= limit:
                     return
-                self._reseed(loaded.number)
+                seeding.seed_all(seeding.nth(self._seeds, loaded.number), device)
                 yield loaded._replace(indices=None) if drops_indices else loaded
 
     def _check(self, reader: Reader, anyone_has_one: bool) -> None:

@@ -39,7 +39,7 @@ _STREAMS = {
 }
 
 
-class Hooks:
+class Hooks(dict[str, list[Callable[..., Any]]]):
     """`name in hooks` is the same on all ranks, even if only one rank has that hook.
 
     `sync` lets all ranks learn what a hook has decided. Where there is no hook, that is saved.
@@ -50,14 +50,12 @@ class Hooks:
         self._seed, self._sync = seed, sync
         #: Is told of each hook beforehand, and returns what is to follow it.
         self.before_each: Callable[[str], list[Callable[[], None]]] = lambda name: []
-        methods = {name: methods_of(task, name) for name in NAMES}
+        plugins = plugins_of(task)
+        methods = {name: methods_of(task, name, plugins) for name in NAMES}
         anywhere = task.world.max([len(found) for found in methods.values()])
-        self._methods = {n: methods[n] for n, count in zip(NAMES, anywhere, strict=True) if count}
-        if "before_update" in self._methods:  # It runs after the flags were reduced, and may stop.
-            self._methods.setdefault("on_step_end", [])
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._methods
+        super().__init__((n, methods[n]) for n, count in zip(NAMES, anywhere, strict=True) if count)
+        if "before_update" in self:  # It runs after the flags were reduced, and may stop.
+            self.setdefault("on_step_end", [])
 
     def call(
         self,
@@ -67,7 +65,7 @@ class Hooks:
         after_each: Callable[[], None] | None = None,
     ) -> None:
         """Between steps, all ranks get the same seed, since a hook may change the weights."""
-        if name not in self._methods:
+        if name not in self:
             return
         if name in _STREAMS:
             stream, counter = _STREAMS[name]
@@ -76,7 +74,7 @@ class Hooks:
         with waits_are_for(f"a hook ({name})"):
             try:
                 following = self.before_each(name)
-                for method in self._methods[name]:
+                for method in self[name]:
                     method(*arguments)
                     if after_each:
                         after_each()
@@ -89,17 +87,19 @@ class Hooks:
                 self._sync()
 
 
-def methods_of(task: Task, name: str) -> list[Callable[..., Any]]:
-    def bound(owners: list[Any]) -> list[Callable[..., Any]]:
-        found = [getattr(owner, name, None) for owner in owners]
-        return [functools.partial(method, task) for method in found if callable(method)]
-
-    own = [getattr(task, name)] if overrides(task, name) else []
-    return bound(plugins_of(task)) + own + bound(task.callbacks)
+def methods_of(task: Task, name: str, plugins: list[Any] | None = None) -> list[Callable[..., Any]]:
+    """The hooks of this name, in their order: the plugins', the trainer's and the callbacks'."""
+    methods: list[Callable[..., Any]] = []
+    for owner in (*(plugins_of(task) if plugins is None else plugins), task, *task.callbacks):
+        if owner is task:
+            methods += [getattr(task, name)] if overrides(task, name) else []
+        elif callable(method := getattr(owner, name, None)):
+            methods.append(functools.partial(method, task))
+    return methods
 
 
 def plugins_of(task: Task) -> list[Plugin[Task]]:
-    return [value for value in vars(task).values() if isinstance(value, Plugin)]
+    return [value for value in vars(task).values() if Plugin in type(value).__mro__]
 
 
 def slicer_of(task: Task) -> Slicer:

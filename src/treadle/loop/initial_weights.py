@@ -40,9 +40,14 @@ def _marks(tensors: Iterable[Tensor]) -> list[float]:
         if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.itemsize == 1:
             return tensor
         some = tensor.reshape(-1)[:: (1 + tensor.numel() // _ORDERED_NUMBERS) | 1]
-        return some * torch.arange(2.0, len(some) + 2, dtype=torch.float32, device=some.device)
+        return some * _places(len(some), some.device)
 
     return [a + b for a, b in zip(checksums(real), checksums(map(by_place, real)), strict=True)]
+
+
+@functools.lru_cache(maxsize=64)
+def _places(count: int, device: torch.device) -> Tensor:
+    return torch.arange(2.0, count + 2, dtype=torch.float32, device=device)
 
 
 class InitialWeights:

@@ -17,28 +17,32 @@ class Loop:
 
     def train(self) -> None:
         run, control, hooks = self._run, self._run.control, self._run.hooks
+        stored = self._checkpointer.store.stored
         with starting.fit_start(run, self._checkpointer):
             hooks.call("on_fit_start")
         self._do_what_is_due()  # Whatever an interruption left undone.
 
         while control.stop_reason() is None:
-            if control.between_epochs():
+            if not run.state.epoch_step and control.between_epochs():
                 with starting.epoch_start(run):
                     hooks.call("on_epoch_start")
             if window := run.source.next_window():
                 for action in run.before_step:
                     action()
-                hooks.call("on_step_start", sync=False)
-                updates = []
+                if "on_step_start" in hooks:
+                    hooks.call("on_step_start", sync=False)
+                updated = []
                 for phase in run.phases:
                     if phase.is_due():
-                        with phase.running(window):  # train_step, before_update and the update.
-                            updates.append((phase, phase.update(window)))
-                run.commit(window, updates)  # Counters, schedules and the EMA advance.
-                hooks.call("on_step_end")
+                        phase.update(window)  # train_step, before_update and the update.
+                        updated.append(phase)
+                run.commit(window, updated)  # Counters, schedules and the EMA advance.
+                if "on_step_end" in hooks:
+                    hooks.call("on_step_end")
             else:  # The last step could not know that it was the last.
                 run.end_epoch()
-            self._do_what_is_due()  # Validate, on_epoch_end, log, save and on_checkpoint.
+            if stored or control.anything_due():
+                self._do_what_is_due()  # Validate, on_epoch_end, log, save and on_checkpoint.
 
     def finish(self) -> Result:
         result = self._checkpointer.finish()

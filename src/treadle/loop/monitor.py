@@ -15,7 +15,7 @@ from treadle.state import COUNTER_OF_UNIT, State
 log = logging.getLogger(__name__)
 
 
-class Watch(NamedTuple):
+class Ranking(NamedTuple):
     mode: str
     top_k: int | str
 
@@ -34,11 +34,11 @@ class Monitor:
         self._config, self.sets, self.owner = config, monitored.sets, monitored.owner
         self.main, self.mode = monitored.main, monitored.mode(monitored.main)
         self._state, self._from = state, Interval.parse(config.monitor_from or "0 steps")
-        self._watches: dict[str, Watch] = {}
+        self._watches: dict[str, Ranking] = {}
         #: The metrics on which something depends that the user asked for.
         self._required = set(filter(None, for_schedulers))
         if self.main:
-            self._watches[self.main] = Watch(self.mode, config.top_k)
+            self._watches[self.main] = Ranking(self.mode, config.top_k)
             self._required |= {self.main} if config.monitor or config.patience else set()
         for name, own in config.validation.items():
             if own.monitor or own.mode or own.top_k is not None:
@@ -46,7 +46,7 @@ class Monitor:
                     metric_of(name, own),
                     config.top_k if own.top_k is None else own.top_k,
                 )
-                self._watches[metric] = Watch(monitored.mode(metric), top_k)
+                self._watches[metric] = Ranking(monitored.mode(metric), top_k)
                 self._required.add(metric)
         self.ledger = Ledger(config.keep_last, self.main)
         #: The best value of all, and the best that patience has accepted.

@@ -2,35 +2,31 @@
 
 import itertools
 import math
-from collections import defaultdict
+import operator
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from treadle.data import batches
+from treadle.data.batches import is_column
 from treadle.data.pieces import Piece
-from treadle.data.readers import Loaded
 from treadle.distributed.world import World
 from treadle.errors import ConfigError, listing
 from treadle.system import trees
 
-
-class _Place(NamedTuple):
-    """The rank and the position in the output whose arrays share a block of memory."""
-
-    rank: int
-    leaf: int
-    dtype: Any
+#: The rank, the position in the output and the dtype whose arrays share a block of memory.
+Block = tuple[int, int, Any]
 
 
 class _Kept:
-    """An array, whose bytes follow those that the batch before had in its place."""
+    """An array, whose bytes follow those that the batch before has put into the same block."""
 
-    def __init__(self, place: _Place, start: int, end: int, shape: tuple[int, ...]) -> None:
-        self.place, self.start, self.end, self.shape = place, start, end, shape
+    def __init__(self, block: Block, start: int, end: int, shape: tuple[int, ...]) -> None:
+        self.block, self.start, self.end, self.shape = block, start, end, shape
 
 
 class Predictions:
@@ -39,64 +35,61 @@ class Predictions:
     def __init__(self, world: World, is_listed: bool) -> None:
         """If the loader's order `is_listed` by the user, it is kept."""
         self._world, self._is_listed = world, is_listed
-        #: By the batch's number: its dataset indices, and each slice's output and samples.
-        self._batches: dict[int, tuple[Sequence[Any], list[tuple[Any, int | None]]]] = {}
-        self._blocks: dict[_Place, bytearray] = defaultdict(bytearray)
-        self._on_device: list[tuple[Loaded, Any, int | None]] = []
-        self._first: list[Any] = []
+        #: For each slice of a batch: the batch's number and indices, the output and the samples.
+        self._parts: list[tuple[int, Sequence[Any], Any, int | None]] = []
+        self._blocks: dict[Block, bytearray] = defaultdict(bytearray)
+        #: The outputs that have yet to be copied to the CPU.
+        self.on_device: list[tuple[Piece, Any]] = []
 
     def add(self, piece: Piece, output: Any) -> None:
-        self._on_device.append((piece.loaded, output, piece.samples))
-        if type(output) is Tensor:
-            is_on_cpu = output.is_cpu
-        else:
-            found = trees.leaves(output, batches.is_column)
-            is_on_cpu = all([leaf.is_cpu for leaf in found if isinstance(leaf, Tensor)])
-        if is_on_cpu:
-            self.fetch()
+        arrays = [output] if type(output) is Tensor else trees.leaves(output, is_column)
+        for array in arrays:
+            if isinstance(array, Tensor) and not array.is_cpu:
+                return self.on_device.append((piece, output))
+        self._store(piece, output)
 
     def fetch(self) -> None:
         """Copy what has been added to the CPU."""
-        while self._on_device:
-            loaded, output, samples = self._on_device.pop(0)
-            kept = self._keep(output)
-            self._first = self._first or [kept]
-            _check_alike(self._first[0], kept, loaded.number)
-            _, outputs = self._batches.setdefault(loaded.number, (_compact(loaded.indices), []))
-            outputs.append((kept, samples))
+        while self.on_device:
+            self._store(*self.on_device.pop(0))
 
-    def _keep(self, output: Any) -> Any:
-        leaves = itertools.count()
+    def _store(self, piece: Piece, output: Any) -> None:
+        parts, loaded, self._leaf = self._parts, piece.loaded, 0
+        is_tensor = type(output) is Tensor
+        kept = self._keep(output) if is_tensor else trees.map_leaves(self._keep, output, is_column)
+        if parts:
+            _check_alike(parts[0][2], kept, loaded.number)
+        indices = _compact(loaded.indices) if loaded.indices else range(0)
+        parts.append((loaded.number, indices, kept, piece.samples))
 
-        def keep(leaf: Any) -> Any:
-            if isinstance(leaf, Tensor):
-                leaf = leaf if leaf.is_cpu and not leaf.requires_grad else leaf.detach().cpu()
-                leaf = leaf.float() if leaf.dtype is torch.bfloat16 else leaf  # NumPy has no such.
-            elif batches.is_column(leaf):
-                return leaf[:]
-            if (data := _bytes_of(leaf)) is None:
-                return batches.clone(leaf)
-            block = self._blocks[place := _Place(self._world.rank, next(leaves), leaf.dtype)]
-            block += data.data
-            return _Kept(place, len(block) - data.nbytes, len(block), tuple(leaf.shape))
-
-        return trees.map_leaves(keep, output, batches.is_column)
+    def _keep(self, leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            leaf = leaf if leaf.is_cpu and not leaf.requires_grad else leaf.detach().cpu()
+            leaf = (
+                leaf.float() if leaf.dtype is torch.bfloat16 else leaf
+            )  # NumPy has no such dtype.
+        elif is_column(leaf):
+            return leaf[:]
+        if (data := _bytes_of(leaf)) is None:
+            return batches.clone(leaf)
+        self._leaf += 1
+        block = self._blocks[key := (self._world.rank, self._leaf, leaf.dtype)]
+        start = len(block)
+        block += data.data
+        return _Kept(key, start, len(block), leaf.shape)
 
     def join(self) -> Any:
         self._world.jointly(self.fetch)
-        everyones: dict[int, Any] = {}
-        for theirs, blocks in self._world.gather((self._batches, self._blocks)):
-            everyones |= theirs
+        parts = []
+        for theirs, blocks in self._world.gather((self._parts, self._blocks)):
+            parts += theirs
             self._blocks |= blocks
-        keys, outputs, self._sizes = [], [], []
-        for number in sorted(everyones):
-            keys.append(everyones[number][0])
-            for output, samples in everyones[number][1]:
-                outputs.append(output)
-                self._sizes.append(samples)
-                if self._world.size > 1:
-                    _check_alike(outputs[0], output, number)
-        self._order = [] if self._is_listed else _order_of(keys)
+        parts.sort(key=operator.itemgetter(0))
+        for number, _, output, _ in parts if self._world.size > 1 else ():
+            _check_alike(parts[0][2], output, number)
+        numbers, indices, outputs, self._sizes = zip(*parts, strict=True)
+        by_batch = dict(zip(numbers, indices, strict=True))
+        self._order = [] if self._is_listed else _order_of(list(by_batch.values()))
         return self._join(outputs)
 
     def _join(self, parts: Sequence[Any]) -> Any:
@@ -126,16 +119,16 @@ class Predictions:
         return set(self._sizes) != {len(lists[0])}
 
     def _join_arrays(self, parts: Sequence[Any]) -> Any:
-        """Those whose other dimensions differ become a list with an array for each sample."""
-        first, last = parts[0], parts[-1]
-        if len({part.shape[1:] for part in parts}) > 1:
+        """Arrays whose other dimensions differ become a list with an array for each sample."""
+        first, last, shapes = parts[0], parts[-1], Counter([part.shape for part in parts])
+        if len({shape[1:] for shape in shapes}) > 1:
             opened = map(self._opened, parts)
             return [row for x in opened for row in (x if x.ndim else x[None])]
-        if all(isinstance(part, _Kept) for part in parts) and all(
-            (a.place, a.end) == (b.place, b.start) for a, b in itertools.pairwise(parts)
+        if set(map(type, parts)) == {_Kept} and all(
+            [a.end == b.start and a.block == b.block for a, b in itertools.pairwise(parts)]
         ):
-            shape = sum(math.prod(part.shape[:1]) for part in parts), *first.shape[1:]
-            return self._opened(_Kept(first.place, first.start, last.end, shape))
+            rows = sum(math.prod(shape[:1]) * count for shape, count in shapes.items())
+            return self._opened(_Kept(first.block, first.start, last.end, (rows, *first.shape[1:])))
         arrays = [self._opened(part) for part in parts]
         if isinstance(arrays[0], Tensor):
             return torch.cat([torch.atleast_1d(array) for array in arrays])
@@ -145,14 +138,11 @@ class Predictions:
         def view(leaf: Any) -> Any:
             if not isinstance(leaf, _Kept):
                 return leaf
-            data, dtype = (
-                memoryview(self._blocks[leaf.place])[leaf.start : leaf.end],
-                leaf.place.dtype,
-            )
+            data, dtype = memoryview(self._blocks[leaf.block])[leaf.start : leaf.end], leaf.block[2]
             library: Any = torch if isinstance(dtype, torch.dtype) else np
             return library.frombuffer(data, dtype=dtype).reshape(leaf.shape)
 
-        return trees.map_leaves(view, output, batches.is_column)
+        return view(output) if type(output) is _Kept else trees.map_leaves(view, output, is_column)
 
     def _in_order(self, rows: Any) -> Any:
         if self._order and len(rows) == len(self._order):
@@ -165,10 +155,10 @@ class Predictions:
         return rows
 
 
-def _compact(indices: list[Any] | None) -> Sequence[Any]:
-    """Those of a loader that does not shuffle take no memory."""
-    if not indices or type(indices[0]) is not int:
-        return indices or range(0)
+def _compact(indices: list[Any]) -> Sequence[Any]:
+    """The indices of a loader that does not shuffle become a range, which takes no memory."""
+    if type(indices[0]) is not int:
+        return indices
     run = range(indices[0], indices[0] + len(indices))
     return run if indices == list(run) else indices
 
@@ -188,23 +178,27 @@ def _order_of(parts: list[Sequence[Any]]) -> list[int]:
 
 def _bytes_of(leaf: Any) -> Any:
     """None for what is not plain memory."""
+    if type(leaf) is Tensor and leaf.dtype is torch.float32:
+        try:
+            array = np.ascontiguousarray(leaf.numpy())
+            return array if array.size else None
+        except (RuntimeError, TypeError):  # NumPy refuses any unusual layout.
+            pass
     if type(leaf) is np.ndarray and leaf.nbytes and not leaf.dtype.hasobject:
         return np.ascontiguousarray(leaf).reshape(-1).view(np.uint8)
     is_plain = type(leaf) is Tensor and leaf.layout == torch.strided
     if not is_plain or leaf.is_quantized or leaf.is_nested or not leaf.numel():
         return None
-    if leaf.dtype is torch.float32 and leaf.is_contiguous() and not leaf.is_neg():
-        return leaf.numpy()
     flat = leaf.resolve_conj().resolve_neg().contiguous().reshape(-1)
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
 
 
 def _kind(node: Any) -> str:
     if isinstance(node, _Kept):
-        return "a tensor" if isinstance(node.place.dtype, torch.dtype) else "an array"
+        return "a tensor" if isinstance(node.block[2], torch.dtype) else "an array"
     if isinstance(node, Tensor | np.ndarray):
         return "a tensor" if isinstance(node, Tensor) else "an array"
-    if type(node) is list or batches.is_column(node):
+    if type(node) is list or is_column(node):
         return "a list"
     if (children := trees.children_of(node)) is None:
         return "None" if node is None else "a value"
@@ -213,13 +207,13 @@ def _kind(node: Any) -> str:
 
 def _rows(output: Any) -> set[int]:
     """The lengths of the arrays and columns within a list."""
-    found = [leaf for entry in output for leaf in trees.leaves(entry, batches.is_column)]
-    shapes = [(len(x),) if batches.is_column(x) else getattr(x, "shape", ()) for x in found]
+    found = [leaf for entry in output for leaf in trees.leaves(entry, is_column)]
+    shapes = [(len(x),) if is_column(x) else getattr(x, "shape", ()) for x in found]
     return {shape[0] for shape in shapes if shape}
 
 
 def _check_alike(first: Any, later: Any, number: int, path: str = "output") -> None:
-    if type(first) is type(later) is _Kept and first.place.dtype is later.place.dtype:
+    if type(first) is type(later) is _Kept and first.block[2] is later.block[2]:
         return
     kind = _kind(first)
     if kind == "a value" or (kind == "a list" and isinstance(later, list | tuple)):

@@ -5,7 +5,6 @@ import dataclasses
 import logging
 import math
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +31,6 @@ from treadle.loop.session import Session
 from treadle.system import trees
 from treadle.system.snapshot import Snapshot
 from treadle.system.torch_private import local
-from treadle.update.pieces import Pending
 from treadle.update.runner import PhaseRunner
 
 
@@ -162,11 +160,11 @@ def _watch(run: Run, stack: contextlib.ExitStack, debug: bool) -> None:
         if debug:
             breakpoint()
 
-    def commit(window: Window, updates: Sequence[tuple[PhaseRunner, Pending]]) -> None:
-        outcomes = [pending.read() for _, pending in updates]
+    def commit(window: Window, updated: list[PhaseRunner]) -> None:
+        outcomes = [phase.read_outcome() for phase in updated]
         outcome = next((one for one in outcomes if one.skip_reason), outcomes[0])
         is_finite = math.isfinite(outcome.loss + outcome.grad_norm)
-        name = None if is_finite else tracer.culprit([one for one, _ in updates])
+        name = None if is_finite else tracer.culprit(updated)
         own = [
             (turn, one.indices or [], _nonfinite_rows(batch, one.indices or []))
             for turn, one, batch in zip(window.turns, window.loaded, as_loaded, strict=False)

@@ -24,7 +24,6 @@ from treadle.reporting.metrics import MetricLogger
 from treadle.state import State
 from treadle.task import Task
 from treadle.update.guard import HARMLESS, NO_LOSS
-from treadle.update.pieces import Pending
 from treadle.update.runner import PhaseRunner
 
 
@@ -55,6 +54,8 @@ class Run:
     open_reader: Callable[[], Reader]
     #: Called once a step has its window, before anything has changed.
     before_step: list[Callable[[], None]] = field(default_factory=list)
+    #: Called once a step is counted, with the optimisers that have stepped and the step's samples.
+    after_update: list[Callable[[list[OptimizerAdapter], int], None]] = field(default_factory=list)
     #: Called before the run's first bad step is committed.
     keep_for_replay: list[Callable[[], None]] = field(default_factory=list)
 
@@ -75,7 +76,7 @@ class Run:
             "loop.data": self.data,
             "loop.micro_batch": self.feeder,
             "loop.phases": Parts({one.phase.name: one for one in self.phases}),
-            "loop.split": Parts({one.phase.name: one.split for one in self.phases}),
+            "loop.split": Parts({one.phase.name: one.checks.split for one in self.phases}),
             "loop.means": self.metrics.means,
             "loop.epoch_means": self.metrics.epoch_means,
         }
@@ -91,64 +92,82 @@ class Run:
         self.schedules.apply(self.state)
 
     def take_step(self) -> None:
-        """For a trial: a step as in the loop, without the hooks and whatever falls due."""
-        window, updates = self.source.next_window(), []
+        """Take a step for a trial: as in the loop, but without the hooks and whatever falls due."""
+        window, updated = self.source.next_window(), []
         assert window is not None
         for phase in filter(PhaseRunner.is_due, self.phases):
-            with phase.running(window):
-                updates.append((phase, phase.update(window)))
-        self.commit(window, updates)
+            phase.update(window)
+            updated.append(phase)
+        self.commit(window, updated)
 
-    def commit(self, window: Window, updates: Sequence[tuple[PhaseRunner, Pending]]) -> None:
+    def commit(self, window: Window, updated: Sequence[PhaseRunner]) -> None:
         """Only here do the position, the counters, the schedules and the EMA move on."""
-        state, control = self.state, self.control
-        outcomes, details = [], []
-        for phase, pending in updates:
-            outcomes.append((phase.context, outcome := phase.finish(pending)))
+        state, control, outcomes = self.state, self.control, []
+        for phase in updated:
+            outcome = phase.finish()
             is_bad = outcome.skip_reason not in HARMLESS
-            details.append(self._explain_skip(phase, window, pending) if is_bad else "")
+            outcomes.append((phase, outcome, self._explain_skip(phase, window) if is_bad else ""))
             phase.gradients = ()
-        if outcomes:  # The last has the latest flags. The tokens are the first phase's.
-            first = outcomes[0][1]
+        if outcomes:  # The last phase has the latest flags. The tokens are the first phase's.
+            tally, first = outcome.tally, outcomes[0][1]
             tokens = first.weight if first.tally["counted"] else first.tally["tokens"]
-            tally = outcomes[-1][1].tally | {"tokens": tokens}
         else:
-            own = self.phases[0].context.tally(window, {"tokens": self.feeder.tokens(window)})
-            tally = sum_by_name(self.task.world, own)
-        samples, tokens = int(tally["samples"]), tally["tokens"]
+            counts = {**window.counts, "tokens": self.feeder.tokens(window), **control.flags()}
+            tally = sum_by_name(self.task.world, counts)
+            tokens = tally["tokens"]
         control.accept(tally)
         pass_is_over = self.source.commit(window, tally)
-        for (context, outcome), detail in zip(outcomes, details, strict=True):
-            context.guard.record(outcome.skip_reason, outcome.loss, state.step, detail)
 
-        # The step counts as skipped if any phase's update was refused, or if none had a loss.
-        reasons = {outcome.skip_reason for _, outcome in outcomes}
-        skipped = reasons == {NO_LOSS} or bool(reasons - {None, NO_LOSS})
-        control.count_step(samples, tokens, skipped, had_loss=bool(reasons - {NO_LOSS}))
-        if self.upkeep.edited_for_step:
-            self.upkeep.end_step()
-        self.schedules.offset += self.schedules.pace - 1
-        self.step_schedulers("step")
+        # The step counts as skipped if any phase's update was refused, or if no phase had a loss.
+        stepped, refused = [], 0
+        for phase, outcome, detail in outcomes:
+            phase.context.guard.record(outcome.skip_reason, outcome.loss, state.step, detail)
+            if outcome.skip_reason is None:
+                stepped.append(phase.context.optimizer)
+            elif outcome.skip_reason != NO_LOSS:
+                refused += 1
+        samples, is_skipped = int(tally["samples"]), bool(refused or (updated and not stepped))
+        control.count_step(samples, tokens, is_skipped, had_loss=bool(stepped or refused))
+        for action in self.after_update:
+            action(stepped, samples)
         per_epoch = self.task.config.steps_per_epoch
         if state.epoch_step >= per_epoch if per_epoch else pass_is_over:
             self.end_epoch()
-        if self.task.config.schedules:
-            self.schedules.apply(state)
-        stepped = [one.optimizer for one, outcome in outcomes if outcome.skip_reason is None]
-        for copy in self.upkeep.copies:
-            copy.after_update(param for optimizer in stepped for param in optimizer.params)
-        if self.ema:
-            if any(self.ema.follows(optimizer.params) for optimizer in stepped):
-                self.ema.after_update(state.step, samples, state.samples)
-            if control.copy_back.due():
-                self.ema.copy_back()
-                control.copy_back.done()
         self.metrics.count_step(samples, tokens, window.began, window.ready)
 
-    def _explain_skip(self, phase: PhaseRunner, window: Window, pending: Pending) -> str:
+    def __post_init__(self) -> None:
+        has_schedulers = any(x.schedulers[0].raw is not None for x in self.optimizers)
+        if has_schedulers or self.task.config.schedules:
+            self.after_update.append(self._advance_schedules)
+        if self.hooks or self.upkeep.copies:  # A hook may make a copy later.
+            self.after_update.append(self._move_copies)
+        if self.ema:
+            self.after_update.append(self._move_ema)
+
+    def _advance_schedules(self, stepped: list[OptimizerAdapter], samples: int) -> None:
+        self.upkeep.end_step()
+        self.schedules.offset += self.schedules.pace - 1
+        self.step_schedulers("step")
+        if self.task.config.schedules:
+            self.schedules.apply(self.state)
+
+    def _move_copies(self, stepped: list[OptimizerAdapter], samples: int) -> None:
+        for copy in self.upkeep.copies:
+            copy.after_update(param for optimizer in stepped for param in optimizer.params)
+
+    def _move_ema(self, stepped: list[OptimizerAdapter], samples: int) -> None:
+        ema, copy_back = self.ema, self.control.copy_back
+        assert ema is not None
+        if any(ema.follows(optimizer.params) for optimizer in stepped):
+            ema.after_update(self.state.step, samples, self.state.samples)
+        if copy_back.due():
+            ema.copy_back()
+            copy_back.done()
+
+    def _explain_skip(self, phase: PhaseRunner, window: Window) -> str:
         from treadle.loop import skips
 
-        text = skips.describe(phase, window, pending.terms)
+        text = skips.describe(phase, window, phase.terms)
         if self.keep_for_replay and not any(one.context.guard.bad for one in self.phases):
             self.keep_for_replay.pop()()
         if self.task.config.keep_last:

@@ -50,7 +50,11 @@ class Session:
         #: How often `predict` has been called under each seed, so that each call gets a new one.
         self._predictions: Counter[tuple[int, ...]] = Counter()
         self._train_reader: Reader | None = None
+        #: The config, and an outline of the whole trainer, as they were last checked.
+        self._config_text = repr(task.config)
         self._checked: tuple[Any, ...] | None = None
+        #: That outline and the modules' own, if `strategy` was made for an evaluation.
+        self._placed: Any = None
 
         # What the latest fit has left.
         #: Its folder, by the options that named it, which a `chdir` would make name another.
@@ -94,57 +98,52 @@ class Session:
 
     @contextlib.contextmanager
     def call(self, trains: bool = True) -> Iterator[ExitStack]:
-        with threads.alone(trains), self._call(trains) as stack:
-            yield stack
-
-    @contextlib.contextmanager
-    def _call(self, trains: bool) -> Iterator[ExitStack]:
-        """Check the trainer again, as it may have been edited, and set up the process."""
+        """Begin a public call. Whatever it sets up in the process is put back at its end."""
         task, config, link = self.task, self.task.config, self.task._treadle
-        if self.evaluator is not None:
-            raise ConfigError("this trainer is already running. Call this outside its hooks.")
+        with threads.alone(trains):
+            if self.evaluator is not None:
+                raise ConfigError("this trainer is already running. Call this outside its hooks.")
+            self._check_again(trains)
+            self.seed = self.seed if config.seed is None else config.seed
+            devices.keep_freed_host_memory()
+            of_this_call: list[Any] = [
+                (self, name) for name in ("run", "evaluator", "finish_saving")
+            ]
+            of_this_call += [(task.world, "data"), (config, "precision")]
+            with (
+                progress.messages(verbose=config.progress != "off"),
+                Snapshot().generators(task.device).attributes(of_this_call).entries(vars(link)),
+                devices.switched(config.matmul_precision, config.deterministic),
+                torch.enable_grad(),
+                # Autograd orders its work by a counter of each thread. With a device's own thread,
+                # the sums within a second derivative would depend on what the process ran before.
+                torch.autograd.set_multithreading_enabled(False),
+                waits_are_for("the start of a call"),
+                ExitStack() as stack,
+            ):
+                layout = config.distributed
+                lay_out(task.world, layout.replicate, layout.tensor_parallel)
+                link.metrics = MetricLogger(task.state, task.world.data)
+                yield stack
+
+    def _check_again(self, trains: bool) -> None:
+        """The user may have edited the trainer or its config since the last call."""
+        task, config = self.task, self.task.config
         checks.check_attributes(vars(task))
         task.model = torch_private.without_compiled_wrapper(task.model)
-        is_checked = not trains and self._checked == self._outline()
-        if not is_checked:
+        if (text := repr(config)) != self._config_text:
             vars(config).update(vars(make_config(config, type(config))))
+            self._config_text = text = repr(config)
         if task.world.size > 1:
             shared = [name for name, traits in traits_of(config).items() if not traits.local]
             vars(config).update(task.world.broadcast({n: getattr(config, n) for n in shared}))
         for option, value in {"device": self._device_option, **self.weights.loaded_with}.items():
             if getattr(config, option) != value:
                 raise ConfigError(f"'{option}' cannot change any more. Make another trainer.")
-        if not is_checked:
+        outline = text, *map(id, [*vars(task).values(), *task.callbacks])
+        if trains or outline != self._checked:
             checks.check_task(task)
-            self._checked = None if trains else self._outline()
-        self.seed = self.seed if config.seed is None else config.seed
-        devices.keep_freed_host_memory()
-        of_this_call = [
-            (self, "run"),
-            (self, "evaluator"),
-            (self, "finish_saving"),
-            (task.world, "data"),
-            (config, "precision"),
-        ]
-        with (
-            progress.messages(verbose=config.progress != "off"),
-            Snapshot().generators(task.device).attributes(of_this_call).entries(vars(link)),
-            devices.switched(config.matmul_precision, config.deterministic),
-            torch.enable_grad(),
-            # Autograd orders its work by a counter of each thread. With a device's own thread, the
-            # sums within a second derivative would depend on what the process has run before.
-            torch.autograd.set_multithreading_enabled(False),
-            waits_are_for("the start of a call"),
-            ExitStack() as stack,
-        ):
-            lay_out(task.world, config.distributed.replicate, config.distributed.tensor_parallel)
-            link.metrics = MetricLogger(task.state, task.world.data)
-            yield stack
-
-    def _outline(self) -> tuple[Any, ...]:
-        """What the checks look at. While it stays the same, they need not be made again."""
-        task = self.task
-        return repr(task.config), *map(id, [*vars(task).values(), *task.callbacks])
+            self._checked = outline
 
     def set_dtypes(self) -> None:
         """Before training, and before any weights are loaded."""
@@ -157,23 +156,34 @@ class Session:
             widening.widen(Modules(roots).submodules.values(), trainable)
 
     def place_modules(
-        self, stack: ExitStack, later: Callable[[], Mapping[str, Any]] | None = None
+        self,
+        stack: ExitStack,
+        later: Callable[[], Mapping[str, Any]] | None = None,
+        trains: bool = True,
     ) -> Strategy:
-        """On the device or sharded, with their initial weights, and compiled if that is asked."""
+        """Move or shard the modules, give them their initial weights, and compile them if asked."""
         task, roots = self.task, modules_of(self.task)
+        modules = Modules(roots)
         if task.config.precision == "fp32":  # Widened parameters go on computing as they did.
-            before = widening.widened(Modules(roots).submodules).values()
+            before = widening.widened(modules.submodules).values()
             vars(task.config)["precision"] = next(iter(before), "fp32")
-        with self.weights.loading(roots, self.seed, later) as fill:
-            self.strategy = Strategy(
-                task.config, task.device, task.world, roots, task.parallelize, fill
-            )
+        # One evaluation after another finds everything in its place already.
+        may_reuse = not trains and task.world.size == 1 and self.weights.are_settled()
+        outline = (self._checked, modules.outline()) if may_reuse else None
+        if not (self.strategy and outline and outline == self._placed):
+            with self.weights.loading(roots, self.seed, later) as fill:
+                self.strategy = Strategy(
+                    task.config, task.device, task.world, roots, task.parallelize, fill
+                )
+            self._placed = outline
         if choice := task.config.activation_checkpointing:
             from treadle.compute import recomputing
 
             stack.enter_context(recomputing.switch_on(task.model, choice))
-        stack.enter_context(self.strategy.compile())
-        stack.enter_context(precision.fp32_transforms(task.device, task.config.precision))
+        if task.config.compile:
+            stack.enter_context(self.strategy.compile())
+        if task.config.precision != "fp32":
+            stack.enter_context(precision.fp32_transforms(task.device, task.config.precision))
         return self.strategy
 
     def start_evaluating(
@@ -184,7 +194,7 @@ class Session:
         if content and content.get("frozen"):  # It needs what `init_from` gave to its run.
             task._treadle.earlier = EarlierJobs(defaults=Defaults.of(content))
         self.weights.loaded |= bool(overtakes and content and not content.get("frozen"))
-        strategy = self.place_modules(own, None if content is None else lambda: content)
+        strategy = self.place_modules(own, None if content is None else lambda: content, False)
         if self.ema and task.world.max([self.weights.were_edited()])[0]:
             self.ema = None  # Other weights were loaded since, and those are the ones meant.
         hooks = Hooks(task, self.seed, sync=None)

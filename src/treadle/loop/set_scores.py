@@ -1,10 +1,12 @@
 """Adds up what a validation step gives, to the values of the whole set as one batch."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from treadle.compute.watching import Watch, counts_of
+from torch import Tensor
+
+from treadle.compute.watching import Term, Watch, counts_of, number
 from treadle.data import batches
 from treadle.data.pieces import Piece, Slicer, refuse_to_count
 from treadle.distributed.world import World
@@ -26,54 +28,54 @@ class SetScores:
         #: The shapes of batches whose values have no count; "" stands for those that have one.
         self._kinds: set[str] = set()
 
-    @contextlib.contextmanager
-    def watching(self, piece: Piece) -> Iterator[Callable[..., Any]]:
-        """Gives what is to call the step with its batch."""
+    def watching(self, step: Callable[[Any], Any], piece: Piece) -> Callable[[Any], Any]:
+        """Begin a batch. Returns the step, which is watched if it may call a cross-entropy."""
         self._piece, (self._weight, is_guess) = piece, self._slicer.weigh(piece)
         self._is_uncounted = is_guess and piece.samples is None
         self._watch = Watch() if is_guess and self._watches else None
-
-        def call(step: Callable[[Any], Any], batch: Any) -> Any:
-            with self._watch or contextlib.nullcontext():
-                return step(batch)
-
-        yield call
+        return functools.partial(self._watch.call, step) if self._watch else step
 
     def add(self, output: Any, logged: list[tuple[str, Any]]) -> Mapping[str, Any]:
-        values = (
-            {} if output is None else output if isinstance(output, Mapping) else {"loss": output}
+        """Take in what the step has returned and logged. Returns its values by name."""
+        values: Any = (
+            {"loss": output} if type(output) is Tensor else {} if output is None else output
         )
-        if self._watch and values and not self._is_compiled:  # That would compile it again.
-            self._watches = (
-                bool(self._watch.results) and type(entries_of(values).get("loss")) is not Mean
-            )
-        terms = self._weight if isinstance(self._weight, dict) else {}
+        values = values if type(values) is dict or isinstance(values, Mapping) else {"loss": values}
+        entries = values if type(values) is dict else entries_of(values)
+        if self._watch and values and not self._is_compiled:  # A change would compile it again.
+            self._watches = bool(self._watch.results) and type(entries.get("loss")) is not Mean
+        terms = self._weight if type(self._weight) is dict else {}
         weight = batches.first_weight(self._weight)
-        usual = weight if self._slicer.is_users else self._piece.samples or weight
+        usual = weight if self._slicer.is_users else float(self._piece.samples or weight)
         without_count = []
         for name, value in logged:
             if name not in values:
                 self._means.add(name, value, usual)
                 without_count.append(value)
-        sums_terms = "loss" not in values or is_sum_of_terms(values, [n for n in terms if terms[n]])
-        for name, value in entries_of(values).items():
+        counted = [name for name in terms if terms[name]] if terms else None
+        sums_terms = terms and ("loss" not in values or is_sum_of_terms(values, counted or ()))
+        for name, value in entries.items():
             is_loss = name == "loss" or value is values.get("loss")
-            own = terms.get(name, weight if is_loss else usual)
-            if not self._add_by_terms(str(name), value):
-                self._means.add(str(name), scalar(value, name), own)
+            count = terms.get(name, weight if is_loss else usual)
+            if not (self._watch and self._add_by_terms(str(name), self._watch.terms_of(value))):
+                self._means.add(str(name), scalar(value, name), count)
                 without_count.append(value)
-            if name in terms and sums_terms:
+            if sums_terms and name in terms:
                 factor = values.factors.get(name, 1) if isinstance(values, Weighted) else 1
-                self._means.add(f"loss{_TERM}{name}", _times(scalar(value, name), factor), own)
+                self._means.add(f"loss{_TERM}{name}", _times(scalar(value, name), factor), count)
         if not self._is_uncounted:
             self._kinds.add("")
         elif any(type(value) not in (Mean, Sum) for value in without_count):
             self._kinds.add(batches.describe(self._piece.batch))
-        return values
+        return values  # type: ignore[no-any-return]
 
-    def _add_by_terms(self, name: str, value: Any) -> bool:
+    def _add_by_terms(self, name: str, terms: list[Term]) -> bool:
         """Returns whether it holds a cross-entropy, whose count then weighs that term alone."""
-        terms = self._watch.terms_of(value) if self._watch else []
+        if (
+            len(terms) == 1 and terms[0][2:] == ((), ()) and terms[0].count is not None
+        ):  # A bare one.
+            self._means.add(f"{name}{_TERM}0", scalar(terms[0].value, name), number(terms[0].count))
+            return True
         samples = self._piece.samples or batches.first_weight(self._weight)
         counts = counts_of(terms, samples)
         is_counted = [count is not None for count in counts]

@@ -22,8 +22,8 @@ def watch_stages(run: Run, around: Callable[[str], AbstractContextManager[Any]])
     watched: list[tuple[Any, str, str]] = [(run.data, "next_window", "data")]
     watched += [(run.feeder, "prefetch", "data")] if run.strategy.queues else []
     watched += [(run.reducer, "backward", "backward"), (run.reducer, "finish", "reduce")]
-    for runner in run.phases:  # What the other stages leave of an update is its forward.
-        watched += [(runner, "update", "forward"), (runner.update, "apply", "update")]
+    for runner in run.phases:  # What the other stages leave of a gradient is its forward.
+        watched += [(runner, "gradient", "forward"), (runner, "apply", "update")]
 
     def within(stage: str, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         with around(stage):

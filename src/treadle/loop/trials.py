@@ -76,7 +76,7 @@ def trial(session: Session, measures: bool = False) -> Iterator[Run]:
 
 def split_verdict(run: Run) -> tuple[bool | None, str]:
     """Whether a trial that `measures` has found the split exact, and that in words."""
-    verdicts = [phase.split.verdict for phase in run.phases if phase.split.verdict]
+    verdicts = [phase.checks.split.verdict for phase in run.phases if phase.checks.split.verdict]
     if wrong := [one for one in verdicts if one.problem and not math.isnan(one.error)]:
         return False, wrong[0].problem
     if unknown := [one for one in verdicts if math.isnan(one.error)]:

@@ -53,7 +53,8 @@ class Upkeep:
         hooks.before_each = self._before_hook
         self.follow_parameters()
         for phase in phases:
-            phase.on_start += [self.follow_groups, *([ema.follow_thawed] if ema else [])]
+            phase.optimizers, phase.follow_groups = self._optimizers, self.follow_groups
+            phase.on_start += [ema.follow_thawed] if ema else []
 
     def _optimised(self) -> list[Any]:
         return [p for one in self._optimizers for g in one.raw.param_groups for p in g["params"]]

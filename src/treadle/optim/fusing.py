@@ -1,7 +1,7 @@
 """Torch's fused optimiser kernels: where they can be used, and what they need."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,10 +11,11 @@ from treadle.distributed.collectives import as_real
 from treadle.errors import ConfigError
 from treadle.optim.multi import members_of
 from treadle.optim.settings import parameters_of
-from treadle.system import backends
-from treadle.system.torch_private import fused_adam, is_sharded
+from treadle.system import backends, torch_private
+from treadle.system.torch_private import is_sharded
 
 _FUSED = (optim.Adam, optim.AdamW, optim.SGD)
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "sum")
 
 
@@ -137,6 +138,35 @@ def _like(param: Tensor, value: Any) -> Any:
     if alike and value.stride() != param.stride():
         return torch.empty_like(param, dtype=value.dtype).copy_(value)
     return value
+
+
+def fused_adam(
+    optimizer: optim.Optimizer,
+    group: Mapping[str, Any],
+    params: list[Tensor],
+    grads: list[Tensor],
+    states: Sequence[Mapping[str, Tensor]],
+) -> None:
+    """Run Adam's or AdamW's fused kernel on real CPU tensors."""
+    is_decoupled = group.get("decoupled_weight_decay", isinstance(optimizer, optim.AdamW))
+    steps = [state["step"] for state in states]
+    torch_private.foreach_add(steps, [_ONE] * len(steps))
+    with torch.no_grad():
+        torch_private.FUSED_ADAM_KERNELS[is_decoupled](
+            params,
+            grads,
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
+            [state["max_exp_avg_sq"] for state in states] if group["amsgrad"] else [],
+            steps,
+            lr=group["lr"],
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            amsgrad=group["amsgrad"],
+            maximize=group["maximize"],
+        )
 
 
 class _OverRealViews(optim.Optimizer):

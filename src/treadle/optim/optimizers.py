@@ -1,16 +1,17 @@
 """The adapter through which the loop steps, saves and restores an optimiser."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from treadle.compute.calling import inherits
 from treadle.compute.modules import Modules
 from treadle.errors import ConfigError
 from treadle.optim import fusing, passed
+from treadle.optim.fusing import fused_adam
 from treadle.optim.multi import kind_of, members_of
 from treadle.optim.phase import Phase, Stepped
 from treadle.optim.rates import Rates
@@ -23,6 +24,7 @@ from treadle.system.snapshot import Snapshot
 _WRAPPER = "_checkpoint_wrapped_module."
 #: Stands for `on_fit_start`, among the epochs at whose start groups were added.
 BEFORE_EPOCHS = -1
+_FUSABLE = {(nn.Parameter, True, torch.float32)}
 
 
 class OptimizerAdapter:
@@ -73,6 +75,9 @@ class OptimizerAdapter:
         #: Each group's parameters by name. One that is in no module goes by place and shape.
         self.names = _names(self.raw, self._known)
         self._layouts = fusing.match_layouts(self.raw) if fusing.is_fused(self.raw) else None
+        #: The hooks on the members' steps. Any of these is true while there is such a hook.
+        self.step_hooks = [x for member in self.members for x in torch_private.step_hooks(member)]
+        self._steps = [(member, member.step, quickest_step(member)) for member in self.members]
 
     def __str__(self) -> str:
         return kind_of(self.raw)
@@ -188,14 +193,17 @@ class OptimizerAdapter:
     def step(self) -> None:
         if self._layouts is not None:
             self._follow_layouts()
-        for member in self.members:
+        is_watched = any(self.step_hooks) or torch_private.is_profiling()
+        for member, public_step, bare_step in self._steps:
             if self._layouts is not None and type(member) is torch.optim.SGD:
                 fusing.start_momentum(member)
-            if self._layouts is not None and torch_private.has_step_pre_hooks(member):
-                with member.register_step_pre_hook(self._follow_layouts):  # They may assign too.
+            if not is_watched and member.step == public_step:
+                bare_step()
+            elif self._layouts is not None and torch_private.step_hooks(member)[0]:
+                with member.register_step_pre_hook(self._follow_layouts):  # Hooks may assign too.
                     member.step()
             else:
-                torch_private.step(member)
+                member.step()
 
     def step_unless(self, found_inf: Tensor | None, grad_scale: Tensor | None) -> None:
         """For a fused optimiser, which reads these two as GradScaler would set them."""
@@ -294,6 +302,27 @@ class OptimizerAdapter:
     def close(self) -> None:
         vars(self.raw).pop("add_param_group", None)
         passed.note_fit(self.raw, self.initial, self.schedulers)
+
+
+def quickest_step(optimizer: Any) -> Callable[[], Any]:
+    """A function that does the work of `optimizer.step`, for as long as nothing hooks into that."""
+    step, group = torch_private.bare_step(optimizer), optimizer.param_groups[0]
+    is_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and step != optimizer.step
+    if is_adam and group["fused"] and all(param.is_cpu for param in group["params"]):
+        return functools.partial(_step_fused_adam, optimizer, step)
+    return step
+
+
+def _step_fused_adam(optimizer: Any, otherwise: Callable[[], Any]) -> None:
+    """Call the kernel directly, for one group whose parameters are float32 and have moments."""
+    (group, *others), state = optimizer.param_groups, optimizer.state
+    params = [param for param in group["params"] if param.grad is not None]
+    states = [state.get(param) for param in params]
+    kinds = {(type(param), param.is_cpu, param.dtype) for param in params}
+    if kinds == _FUSABLE and all(states) and group["fused"] and not others:
+        fused_adam(optimizer, group, params, [param.grad for param in params], states)
+    else:
+        otherwise()
 
 
 def evaluation_weights(optimizers: Sequence[OptimizerAdapter]) -> Snapshot:

@@ -11,6 +11,8 @@ import torch
 from treadle.state import State
 from treadle.system import backends
 
+_CPU = torch.device("cpu")
+
 
 @functools.lru_cache(maxsize=1024)
 def derive(*parts: int | str) -> int:
@@ -28,12 +30,16 @@ def nth(stream: int, index: int) -> int:
     return (stream + index * 0x9E3779B1) & 0xFFFFFFFF
 
 
-def seed_host(seed: int) -> None:
-    # torch.manual_seed visits every backend and takes a hundred times longer.
+def seed_all(seed: int, device: torch.device | None = None) -> None:
+    """Seed the global generators of torch, NumPy and Python, and those of an accelerator."""
+    # torch.manual_seed visits every back end, and takes a hundred times longer.
     torch.default_generator.manual_seed(seed)
-    # All three are Mersenne Twisters: the same seed would give torch and NumPy the same draws.
+    # All three are Mersenne Twisters, so the same seed would give torch and NumPy the same draws.
     np.random.seed(seed ^ 0x5BD1E995)
     random.seed(seed)
+    if device is not None and device != _CPU:
+        name = "manual_seed" if backends.lookup(device, "manual_seed") else "manual_seed_all"
+        backends.call(device, name, seed)
 
 
 def host_state() -> object:
@@ -43,17 +49,9 @@ def host_state() -> object:
 
 
 def seed_loading(seed: int) -> None:
-    """A loader in the main process may augment on the accelerator."""
-    seed_host(seed)
+    """A loader in the main process may augment on the accelerator, so that is seeded too."""
     device = backends.accelerator()
-    if device is not None and backends.call(device, "is_initialized"):
-        _seed_device(seed, device)
-
-
-def seed_all(seed: int, device: torch.device) -> None:
-    seed_host(seed)
-    if device.type != "cpu":
-        _seed_device(seed, device)
+    seed_all(seed, device if device and backends.call(device, "is_initialized") else None)
 
 
 class PhaseSeeds:
@@ -76,10 +74,3 @@ class PhaseSeeds:
         """For what follows the reduction, where noise would drive the replicas apart."""
         phase, phases = self._phase
         seed_all(nth(self._updates, self._state.step * phases + phase), self._device)
-
-
-def _seed_device(seed: int, device: torch.device) -> None:
-    if backends.lookup(device, "manual_seed"):
-        backends.call(device, "manual_seed", seed)
-    else:
-        backends.call(device, "manual_seed_all", seed)

@@ -33,18 +33,17 @@ class Interrupted(BaseException):
     """Ends work that can be done again, because of a signal. `except Exception` lets it by."""
 
 
-class _Interruptible:
-    """A context that a signal ends with `Interrupted`, unless it ends soon by itself."""
+class _Interruptible(list[float]):
+    """A context that a signal ends with `Interrupted`, unless the block ends soon by itself.
 
-    def __init__(self) -> None:
-        #: When each of the blocks that are open began.
-        self.since: list[float] = []
+    The list holds the time at which each open block began.
+    """
 
     def __enter__(self) -> None:
-        self.since.append(time.monotonic())
+        self.append(time.monotonic())
 
     def __exit__(self, *exception: object) -> None:
-        del self.since[-1:]
+        del self[-1:]
 
 
 interruptible = _Interruptible()
@@ -114,11 +113,11 @@ class Signals:
             self._reminder = threading.Thread(target=self._remind, daemon=True)
             self._reminder.start()
         if self._is_overdue():
-            interruptible.since.clear()
+            interruptible.clear()
             raise Interrupted
 
     def _is_overdue(self) -> bool:
-        began = [] if self._waits else interruptible.since[:1]
+        began = [] if self._waits else interruptible[:1]
         return any(time.monotonic() - since > _GRACE_SECONDS for since in began)
 
     def _remind(self) -> None:

@@ -55,7 +55,7 @@ class Snapshot(AbstractContextManager["Snapshot"]):
         live = [local(tensor) for tensor in tensors]
         to_host = self._on_host and not any(tensor.is_meta for tensor in live)
         copies = [t.detach().to("cpu" if to_host else t.device, copy=True) for t in live]
-        return self.on_restore(_set_values, live, copies)
+        return self.on_restore(set_values, live, copies)
 
     def tensors(self, places: Collection[tuple[Any, str]]) -> "Snapshot":
         """Attributes that hold a tensor or None: both the object and its numbers."""
@@ -73,10 +73,13 @@ class Snapshot(AbstractContextManager["Snapshot"]):
     def generators(self, device: torch.device) -> "Snapshot":
         """The global random generators of Python, NumPy and torch."""
         self.on_restore(random.setstate, random.getstate())
-        self.on_restore(np.random.set_state, np.random.get_state())
+        state: Any = np.random.get_state(legacy=False)
+        if state["bit_generator"] == "MT19937":  # NumPy reads a list ten times as fast as an array.
+            state["state"]["key"] = state["state"]["key"].tolist()
+        self.on_restore(np.random.set_state, state)
         self.on_restore(torch.set_rng_state, torch.get_rng_state())
-        if (state := backends.generator_state(device)) is not None:
-            self.on_restore(backends.call, device, "set_rng_state", state, device)
+        if (on_device := backends.generator_state(device)) is not None:
+            self.on_restore(backends.call, device, "set_rng_state", on_device, device)
         return self
 
 
@@ -99,7 +102,7 @@ def _set_entries(mapping: MutableMapping[Any, Any], entries: dict[Any, Any]) -> 
 
 
 @torch.no_grad()
-def _set_values(tensors: list[Tensor], copies: list[Tensor]) -> None:
+def set_values(tensors: list[Tensor], copies: list[Tensor]) -> None:
     for tensor, saved in zip(tensors, copies, strict=True):
         if tensor.shape == saved.shape:
             tensor.copy_(saved)

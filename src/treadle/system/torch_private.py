@@ -24,10 +24,15 @@ _BOOKS = re.compile("_.*(state_dict_.*hooks|hooks_with_kwargs|hooks_always_calle
 GLOBAL_HOOKS = [
     x for name, x in vars(nn.modules.module).items() if re.match("_global.*hooks$", name)
 ]
-_ONE = torch.ones((), dtype=torch.float32, device="cpu")
+_WRAPPER_CODE = optim.Optimizer.profile_hook_step(len).__code__
+_SCHEDULERS_FILE = optim.lr_scheduler.__file__
 
 
 # One kernel for many tensors
+
+
+foreach_norm, foreach_add = torch._foreach_norm, torch._foreach_add_
+flatten_tensors: Any = torch._utils._flatten_dense_tensors
 
 
 def norms(tensors: Sequence[Tensor], order: float = 2) -> list[Tensor]:
@@ -90,94 +95,43 @@ def local(tensor: Any) -> Tensor:
 # Optimisers
 
 
-def step(optimizer: Any) -> None:
-    """`optimizer.step()`, without torch's wrapper for hooks and profiling if nothing uses that.
+#: Autograd's engine. It takes the outputs, their gradients, `retain_graph`, `create_graph`, the
+#: inputs, `allow_unreachable` and `accumulate_grad`.
+run_backward: Any = torch.autograd.Variable._execution_engine.run_backward
+is_profiling = torch._C._autograd._profiler_enabled
+
+
+def step_hooks(optimizer: Any) -> list[Any]:
+    """The live dicts of the hooks on its step, of which the first has its own pre-hooks.
+
+    An optimiser that is not built on torch's class counts as having hooks.
+    """
+    names = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+    everyones = [
+        getattr(_OPTIMIZER_MODULE, f"_global_optimizer_{x}_hooks") for x in ("pre", "post")
+    ]
+    return [*(getattr(optimizer, name, True) for name in names), *everyones]
+
+
+def bare_step(optimizer: Any) -> Callable[[], Any]:
+    """Its `step`, without torch's wrappers for schedulers, hooks and profiling.
 
     For a small model, the Python around the update costs more than the update.
     """
-    if not _wrapper_is_idle(optimizer):
-        optimizer.step()
-    elif not _step_fused_adam(optimizer):
-        optimizer.step.__wrapped__(optimizer.step.__self__)
+    step = optimizer.step
+    if getattr(getattr(step, "__code__", None), "co_filename", None) == _SCHEDULERS_FILE:
+        step = step.__wrapped__.__get__(optimizer)
+    if getattr(step, "__code__", None) is _WRAPPER_CODE:
+        return functools.partial(step.__wrapped__, step.__self__)
+    return optimizer.step  # type: ignore[no-any-return]
 
 
-def has_step_pre_hooks(optimizer: Any) -> bool:
-    return bool(getattr(optimizer, "_optimizer_step_pre_hooks", True))
-
-
-def has_step_hooks(optimizer: Any) -> bool:
-    try:
-        return bool(
-            optimizer._optimizer_step_pre_hooks
-            or optimizer._optimizer_step_post_hooks
-            or _OPTIMIZER_MODULE._global_optimizer_pre_hooks
-            or _OPTIMIZER_MODULE._global_optimizer_post_hooks
-        )
-    except AttributeError:
-        return True
+#: Adam's fused kernel, by whether the weight decay is decoupled.
+FUSED_ADAM_KERNELS: dict[bool, Any] = {False: torch._fused_adam_, True: torch._fused_adamw_}
 
 
 def has_gradient_hooks(params: Sequence[Any]) -> bool:
     return any([p._backward_hooks or p._post_accumulate_grad_hooks for p in params])
-
-
-def _wrapper_is_idle(optimizer: Any) -> bool:
-    try:
-        return optimizer.step.__code__ is _wrapper_code() and not (
-            has_step_hooks(optimizer) or torch._C._autograd._profiler_enabled()
-        )
-    except AttributeError:
-        return False
-
-
-@functools.cache
-def _wrapper_code() -> Any:
-    return optim.Optimizer.profile_hook_step(len).__code__
-
-
-def _step_fused_adam(optimizer: Any) -> bool:
-    """Step a fused Adam that has one group of float32 CPU parameters. False for any other."""
-    group, *others = optimizer.param_groups
-    if type(optimizer) not in (optim.Adam, optim.AdamW) or others or not group["fused"]:
-        return False
-    if not all(param.is_cpu for param in group["params"][:1]):
-        return False
-    params = [param for param in group["params"] if param.grad is not None]
-    states = [optimizer.state.get(param) for param in params]
-    kinds = {(type(param), param.is_cpu, param.dtype) for param in params}
-    if kinds != {(nn.Parameter, True, torch.float32)} or not all(states):
-        return False
-    fused_adam(optimizer, group, params, [param.grad for param in params], states)
-    return True
-
-
-def fused_adam(
-    optimizer: optim.Optimizer,
-    group: Mapping[str, Any],
-    params: list[Tensor],
-    grads: list[Tensor],
-    states: Sequence[Mapping[str, Tensor]],
-) -> None:
-    """Run Adam's or AdamW's fused kernel on real CPU tensors."""
-    decoupled = group.get("decoupled_weight_decay", isinstance(optimizer, optim.AdamW))
-    steps = [state["step"] for state in states]
-    each("add_", steps, [_ONE] * len(steps))
-    with torch.no_grad():
-        getattr(torch, "_fused_adamw_" if decoupled else "_fused_adam_")(
-            params,
-            grads,
-            [state["exp_avg"] for state in states],
-            [state["exp_avg_sq"] for state in states],
-            [state["max_exp_avg_sq"] for state in states] if group["amsgrad"] else [],
-            steps,
-            lr=group["lr"],
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
-            amsgrad=group["amsgrad"],
-            maximize=group["maximize"],
-        )
 
 
 def count_as_stepped(optimizer: Any) -> None:
@@ -192,6 +146,15 @@ def buffer_names(module: Any) -> list[str]:
     """A module's own buffers that belong in its state dict, also those that are still None."""
     transient = getattr(module, "_non_persistent_buffers_set", ())  # TorchScript has none.
     return [name for name, _ in module._buffers.items() if name not in transient]
+
+
+def own_parameters(module: Any) -> Iterable[tuple[str, Any]]:
+    """Some may be None. The public `named_parameters` takes ten times as long."""
+    return module._parameters.items()  # type: ignore[no-any-return]
+
+
+def own_buffers(module: Any) -> Iterable[tuple[str, Any]]:
+    return module._buffers.items()  # type: ignore[no-any-return]
 
 
 def buffers_at(places: Iterable[tuple[Any, str]]) -> list[Any]:

@@ -257,7 +257,7 @@ def _sums(loss: Any) -> bool:
     return bool(_settings(loss).get("reduction") == "sum")
 
 
-def _labels(loss: Any, target: Any) -> Tensor | None:
+def _labels(loss: Any, target: Any) -> Any:
     """What one of torch's cross-entropies will divide by. None for any other loss."""
     function = getattr(type(loss), "forward", getattr(loss, "func", loss))
     if function not in _CROSS_ENTROPIES or _sums(loss) or not _are_classes(target):

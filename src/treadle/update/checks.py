@@ -6,9 +6,9 @@ from typing import Any
 from treadle.data.source import Window
 from treadle.distributed.lockstep import CollectiveError, watching_collectives
 from treadle.errors import ConfigError, listing
-from treadle.update.pieces import Gradient, Reduced, Terms
+from treadle.update.pieces import Gradient, PhaseContext, Reduced, Terms
 from treadle.update.split_check import Job, SplitCheck
-from treadle.update.update import Eager
+from treadle.update.update import Eager, reduced_gradient
 
 
 class Checks:
@@ -19,15 +19,23 @@ class Checks:
         self._world = eager.context.strategy.world
         self.split = SplitCheck(eager, job)
         self._is_first = True
+        #: False once only a window of several batches could call for a check.
+        self.may_be_due = True
 
-    def __call__(self, gradient: Gradient, window: Window) -> Reduced | None:
-        """The window's reduced gradient. None if no check is due, and then nothing has run."""
-        if not self._is_first:
-            return self.split(gradient, window) if self.split.is_due(window) else None
-        gradient = functools.partial(self._refuse_inner_backward, gradient)
-        if self._would_hang_on_a_collective(window):
-            return self._refuse_collectives(gradient, window)
-        return self.split(gradient, window)
+    def __call__(self, context: PhaseContext, gradient: Gradient, window: Window) -> Reduced:
+        """Make the reduced gradient, and check it if it is the job's first, or the first split."""
+        if self._is_first:
+            gradient = functools.partial(self._refuse_inner_backward, gradient)
+            if self._would_hang_on_a_collective(window):
+                return self._refuse_collectives(gradient, window)
+            return self.split(gradient, window)
+        job, config = self._job, context.config
+        is_by_length = bool(job.data and job.data.reader.by_length)
+        is_split = len(window.loaded) > 1 or context.feeder.micro_batch or is_by_length
+        self.may_be_due = bool(is_split or job.has_hooks or config.on_oom == "split")
+        if is_split and not self.split.is_settled:
+            return self.split(gradient, window)
+        return reduced_gradient(context, gradient, window)
 
     def _refuse_inner_backward(self, gradient: Gradient, window: Window) -> Terms:
         """The update leaves such gradients out, as it must for an attack on the inputs."""

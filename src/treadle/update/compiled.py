@@ -64,7 +64,7 @@ class Compiled:
         self._params = [param for param in self._context.optimizer.params if param.requires_grad]
         if torch_private.has_gradient_hooks(self._params):
             self._fall_back("a parameter has a gradient hook")
-        is_eager = self._is_eager or self._eager.weigher.observe or not micro_batch.has_weight
+        is_eager = self._is_eager or self._eager.weigher.observe or micro_batch.is_idle
         if is_eager or (outputs := self._run_graph(micro_batch, split, batch)) is None:
             return self._eager(micro_batch, split, batch)
         loss, grads, kind, count, names, values = outputs
@@ -102,7 +102,7 @@ class Compiled:
         weigher = self._eager.weigher
         # Alone in its step, a loss needs no count to give the right gradient.
         basis = None if split.is_whole else weigher.basis if micro_batch.is_guess else "samples"
-        finds_labels = weigher.finds_labels(micro_batch)
+        finds_labels = micro_batch.is_guess and weigher.basis != "samples"
         try:
             if scheduled:
                 values = self._tensor([*scheduled.values()])

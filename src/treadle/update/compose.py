@@ -6,14 +6,15 @@ from treadle.optim.fusing import can_skip_on_device
 from treadle.system import backends
 from treadle.update.checks import Checks
 from treadle.update.pieces import Apply, Backprop, Gradient, PhaseContext
-from treadle.update.split_check import Job, SplitCheck
-from treadle.update.update import Accumulate, Eager, OnHost, Update
+from treadle.update.runner import PhaseRunner
+from treadle.update.split_check import Job
+from treadle.update.update import Accumulate, Eager, OnHost
 from treadle.update.weighing import Weigher
 
 
 def compose(
     context: PhaseContext, job: Job, before_update: Callable[[], None] | None
-) -> tuple[Update, SplitCheck]:
+) -> PhaseRunner:
     owner = job.owner
     eager = Eager(context, context.strategy.wrap(owner.train_step), Weigher(context))
     backprop: Backprop = eager
@@ -30,7 +31,7 @@ def compose(
 
         backprop = AsLeaves(context, backprop)
     gradient, checks = _gradient(context, backprop), Checks(eager, job)
-    return Update(context, gradient, _apply(context, gradient, before_update), checks), checks.split
+    return PhaseRunner(context, gradient, _apply(context, gradient, before_update), checks)
 
 
 def _gradient(context: PhaseContext, backprop: Backprop) -> Gradient:

@@ -109,16 +109,13 @@ class Guard:
         self._is_main = is_main
         self._name, self._config, self._spikes = name, config, config.spike_guard
         self.scale = LossScale(config.grad_scaler) if config.precision == "fp16" else None
+        self.loss_scale = self.scale.value if self.scale else 1.0
         self._norms: deque[float] = deque(maxlen=self._spikes.window if self._spikes else 0)
         self.bad_in_a_row = self.bad = 0
         #: Among the latest updates.
         self._bad_share = 0.0
         self.level = LossLevel()
         self._or_buffers = ", or a buffer is not" if has_buffers else ""
-
-    @property
-    def loss_scale(self) -> float:
-        return self.scale.value if self.scale else 1.0
 
     def skip_reason(self, loss: float, norm: float) -> str | None:
         """Why this gradient must not be used, if there is a reason."""
@@ -158,24 +155,22 @@ class Guard:
             )
         if self.scale and skip_reason in (None, OVERFLOW):
             self.scale.update(overflowed=skip_reason is not None)
+            self.loss_scale = self.scale.value
             if self.scale.value < SMALLEST_SCALE:
                 self._give_up(step, f"the loss scale collapsed to {self.scale.value:.3g}")
+        pace = 0.25 / self._config.max_bad_steps
         if skip_reason is None:
             self.bad_in_a_row = 0
             self.level.add(loss)
-            self._bad_share *= 1 - self._pace
+            self._bad_share *= 1 - pace
         elif skip_reason != OVERFLOW:
             self.bad_in_a_row, self.bad = self.bad_in_a_row + 1, self.bad + 1
-            self._bad_share += self._pace * (1 - self._bad_share)
+            self._bad_share += pace * (1 - self._bad_share)
             if self.bad_in_a_row >= self._config.max_bad_steps:
                 count = f"{self.bad_in_a_row} updates in a row were skipped (max_bad_steps)"
                 self._give_up(step, f"{count}, the last because {skip_reason}")
             if self._bad_share > 0.5:
                 self._give_up(step, f"most updates are skipped, the last because {skip_reason}")
-
-    @property
-    def _pace(self) -> float:
-        return 0.25 / self._config.max_bad_steps
 
     def check_whole_run(self, step: int) -> None:
         """A run may end before the share of its latest updates shows."""
@@ -202,6 +197,7 @@ class Guard:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self.scale and state["scaler"]:
             self.scale.load_state_dict(state["scaler"])
+            self.loss_scale = self.scale.value
         self._norms.clear()
         self._norms.extend(state["norms"])
         self.bad_in_a_row = state["bad_in_a_row"]

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from treadle.data.source import Window
 from treadle.distributed.reducers import Totals
-from treadle.system import torch_private
 from treadle.update.guard import NO_LOSS, clip_factor, is_good
 from treadle.update.pieces import Outcome, PhaseContext
 from treadle.update.update import multiply_gradients
@@ -32,7 +31,7 @@ class OnDevice:
     ) -> Callable[[], Outcome]:
         context, buffers = self.context, self.context.buffers
         # Only the host can leave out a gradient that no rank has, or keep hooks from running.
-        if totals.unused or any(map(torch_private.has_step_hooks, context.optimizer.members)):
+        if totals.unused or any(context.optimizer.step_hooks):
             outcome = self._read(totals)
             if outcome.skip_reason is None:
                 context.seeds.seed_alike()
@@ -54,7 +53,7 @@ class OnDevice:
 
     def _step(self, params: list[Tensor], totals: Totals, found_inf: Tensor | None) -> None:
         factor, grad_scale = totals.unscale, None
-        if (max_norm := self.context.max_norm) is not None:
+        if max_norm := self.context.phase.grad_clip or self.context.config.grad_clip:
             factor = factor * clip_factor(totals.grad_norm, max_norm)
         # The fused kernel can unscale on its way, but only to the precision of float32.
         if isinstance(factor, Tensor) and not self._has_float64:

@@ -3,7 +3,6 @@
 import logging
 from dataclasses import dataclass
 
-from treadle.compute.feeder import blank_tally
 from treadle.data.source import Window
 from treadle.distributed.world import World
 from treadle.system import devices
@@ -44,9 +43,8 @@ class RetryOnOom:
                 too_large = int(world.max([feeder.largest_slice(window)])[0])
             self._free_memory()
             if context.config.on_oom == "skip":
-                return Terms(
-                    [], [], 1.0, blank_tally(feeder.tokens(window)), "it ran out of memory"
-                )
+                tally = {"tokens": feeder.tokens(window), "counted": 0.0, "summed": 0.0}
+                return Terms([], [], 1.0, tally, "it ran out of memory")
             if too_large == 1:
                 raise devices.UnrecoverableMemoryError
             feeder.micro_batch = (too_large + 1) // 2

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from treadle.compute.feeder import TermShares
@@ -15,6 +16,9 @@ Log = Callable[[str, Any], None]
 
 def read_output(output: Any, log: Log, terms: TermShares | None = None) -> Any:
     """The loss: a mean, a `Mean` or a `Sum`; or None if it is left out. The rest goes to `log`."""
+    is_plain = type(output) is Tensor and output.dtype is torch.float32 and not output.ndim
+    if is_plain and output.requires_grad and not terms:
+        return output
     if terms and is_sum_of_terms(output, terms.counted):
         loss = _sum_of_terms(output, terms, log)
     elif terms and not terms.even:

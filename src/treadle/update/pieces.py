@@ -67,13 +67,6 @@ class Outcome(NamedTuple):
     skip_reason: str | None
 
 
-class Pending(NamedTuple):
-    """An update that the device may still be working on. `read` waits for it."""
-
-    terms: Terms
-    read: Callable[[], Outcome]
-
-
 #: The mean loss if there is one, what that is over, and the logs.
 Result = tuple[Tensor | None, Any, Logs]
 #: One forward and backward. Its last argument is the batch, on the device.
@@ -92,6 +85,7 @@ class PhaseContext:
     #: Whether the run has no other phase.
     is_only_phase: bool
     config: TrainConfig
+    state: State
     strategy: Strategy
     feeder: Feeder
     optimizer: OptimizerAdapter
@@ -106,9 +100,6 @@ class PhaseContext:
     #: Whether the step that is running may be followed by a row of the log; and what adds to that.
     may_log: Callable[[], bool]
     figures: list[Callable[[], dict[str, float]]] = field(default_factory=list)
-
-    def tally(self, window: Window, own: Tally) -> Tally:
-        return {**window.counts, **own, **self.flags()}
 
     def weighted(self, logged: list[tuple[str, Any]], piece: MicroBatch, weight: Any) -> Logs:
         """What a step has logged. `weight` is its loss's."""
@@ -126,7 +117,3 @@ class PhaseContext:
                     (name, value, piece.samples if by_samples else piece.weight, by_samples)
                 )
         return found
-
-    @property
-    def max_norm(self) -> float | None:
-        return self.phase.grad_clip or self.config.grad_clip

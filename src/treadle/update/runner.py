@@ -10,13 +10,13 @@ from torch import Tensor
 from treadle.config import to_plain
 from treadle.data.source import Window
 from treadle.errors import annotate, listing
+from treadle.optim.optimizers import OptimizerAdapter
 from treadle.reporting.metrics import OF_ALL
-from treadle.state import State
 from treadle.system import devices
 from treadle.system.snapshot import Snapshot
-from treadle.update.pieces import Outcome, Pending, PhaseContext
-from treadle.update.split_check import SplitCheck
-from treadle.update.update import Update
+from treadle.update.checks import Checks
+from treadle.update.pieces import Apply, Gradient, Outcome, PhaseContext
+from treadle.update.update import reduced_gradient
 
 log = logging.getLogger(__name__)
 #: Refuses the gradient of a parameter that is in no optimiser.
@@ -24,21 +24,31 @@ Unclaimed = Callable[[Any], None]
 
 
 class PhaseRunner:
-    """`update` is called within `running`. `finish` follows, once all phases have been queued."""
+    """Updates one phase's weights from a window, as if all ranks' micro-batches were one batch.
+
+    It has no subclasses: set-up gives it the `gradient` and the `apply` that the run needs.
+    """
 
     def __init__(
-        self, context: PhaseContext, update: Update, split: SplitCheck, state: State
+        self, context: PhaseContext, gradient: Gradient, apply: Apply, checks: Checks
     ) -> None:
-        self.context, self.update, self.split, self._state = context, update, split, state
-        self.phase, self._modules = context.phase, context.strategy.modules
+        self.context, self.gradient, self.apply, self.checks = context, gradient, apply, checks
+        self.phase, self._modules, self._state = (
+            context.phase,
+            context.strategy.modules,
+            context.state,
+        )
         self._prefix = "train/" if context.is_only_phase else f"train/{self.phase.name}/"
+        self._loss_key, self._norm_key = (OF_ALL + self._prefix + x for x in ("loss", "grad_norm"))
         #: The learning rates of the latest update, for the log.
         self._rates: list[Any] = []
-        #: Called at the start of each update.
+        #: All of the run's optimisers, and what is called if user code has edited their groups.
+        self.optimizers: Sequence[OptimizerAdapter] = ()
+        self.follow_groups: Callable[[], None] = lambda: None
+        #: These are called at the start of each update, and at the start of the next one only.
         self.on_start: list[Callable[[], None]] = []
-        #: Called before the first.
         self.once: list[Callable[[], None]] = []
-        #: The optimiser's, until the step is committed.
+        #: The gradients of the latest update, which explain a skip until the step is committed.
         self.gradients: Sequence[Tensor | None] = ()
         self.refresh({})
 
@@ -52,45 +62,47 @@ class PhaseRunner:
         step, when = self._state.step, self.phase.when
         return step % self.phase.every == 0 if when is None else when(step)
 
-    def running(self, window: Window) -> "PhaseRunner":
-        """As in `with runner.running(window): runner.update(window)`."""
+    def update(self, window: Window) -> None:
+        """Make the gradient and apply it. On an accelerator, this only queues that work."""
+        context, modules, optimizer = self.context, self._modules, self.context.optimizer
         self.window = window
-        return self
-
-    def __enter__(self) -> None:
-        context, modules = self.context, self._modules
         while self.once:
             self.once.pop()()
         self._state.phase = self.phase.name
+        for other in self.optimizers:
+            if other.has_changed():
+                self.follow_groups()
         for action in self.on_start:
             action()
         if modules.buffer_places:
             context.buffers.take()
-        isolated = self._other_params or self.phase.double_backward or modules.synced_norms
-        self._isolation = self._isolate() if isolated else None
-        self._logged_by_hooks: list[tuple[str, Any]] = []
-        context.metrics.captured = self._logged_by_hooks
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        context = self.context
-        context.metrics.captured = None
-        if self._isolation:
-            self._isolation.close()
-        if isinstance(error, Exception):
-            self._explain(error)
-        elif error is None:
-            self.gradients = [param.grad for param in context.optimizer.params]
-            for param in context.optimizer.params:
-                param.grad = None
-            self._rates = context.optimizer.rates.read()
-            self._state.phase = None
-
-    def finish(self, pending: Pending) -> Outcome:
-        """On an accelerator, this is the step's one wait for it."""
-        terms, read = pending
+        is_isolated = self._other_params or self.phase.double_backward or modules.synced_norms
+        isolation = self._isolate() if is_isolated else None
+        self._logged_by_hooks = context.metrics.captured = list[tuple[str, Any]]()
         try:
-            outcome, means, prefix = read(), self.context.metrics.means, self._prefix
-        except RuntimeError as error:  # A kernel's, such as for a label out of range.
+            # Reduce before judging, so that a NaN on one rank makes every rank skip the update.
+            is_checked = self.checks.may_be_due or len(window.loaded) > 1
+            reduce = self.checks if is_checked else reduced_gradient
+            params, self.terms, totals = reduce(context, self.gradient, window)
+            self.read_outcome = self.apply(window, params, totals)
+        except Exception as error:
+            self._explain(error)
+            raise
+        finally:
+            context.metrics.captured = None
+            if isolation:
+                isolation.close()
+        self.gradients = [param.grad for param in optimizer.params]
+        for param in optimizer.params:
+            param.grad = None
+        self._rates, self._state.phase = optimizer.rates.read(), None
+
+    def finish(self) -> Outcome:
+        """Log the update, once all phases are queued. This is the step's one wait for a device."""
+        terms, means = self.terms, self.context.metrics.means
+        try:
+            outcome = self.read_outcome()
+        except RuntimeError as error:  # A kernel has failed, as for a label that is out of range.
             self._explain(error)
             raise
         if outcome.skip_reason:
@@ -100,9 +112,9 @@ class PhaseRunner:
         for name, value, weight, is_in_samples in terms.logs:
             if name not in ("loss", "grad_norm"):
                 total = outcome.tally["samples"] if is_in_samples else outcome.weight
-                means.add(prefix + name, value, weight / total)
-        means.add(f"{OF_ALL}{prefix}loss", outcome.loss, 1.0)
-        means.add(f"{OF_ALL}{prefix}grad_norm", outcome.grad_norm, 1.0)
+                means.add(self._prefix + name, value, weight / total)
+        means.add(self._loss_key, outcome.loss, 1.0)
+        means.add(self._norm_key, outcome.grad_norm, 1.0)
         return outcome
 
     def _isolate(self) -> ExitStack:

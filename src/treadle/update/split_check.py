@@ -32,6 +32,8 @@ class Job(NamedTuple):
     is_at_start: Callable[[], bool]
     #: Whether the loss is a mean by the user's word, or because a built-in trainer has made it.
     is_declared: bool
+    #: A hook may swap the loader for one that splits its batches.
+    has_hooks: bool
     #: `dry_run` and `check_trainer` have every loss measured, whether or not the run splits it.
     always_measures: bool
 
@@ -68,7 +70,7 @@ class SplitCheck:
             self._config.accumulate > 1 or self._config.global_batch or self._config.micro_batch
         )
         #: Whether the loss needs no more checking: it is declared, or was seen in a split step.
-        self._is_settled = False
+        self.is_settled = False
         #: The result of the measurement, once there has been one.
         self.verdict: Any = None
 
@@ -81,10 +83,6 @@ class SplitCheck:
         """Never the pieces of `ByLength`, whose rows differ by design."""
         return not (self._config.check_split or self._is_by_length)
 
-    def is_due(self, window: Window) -> bool:
-        may_split = len(window.loaded) > 1 or self._context.feeder.micro_batch
-        return not self._is_settled and bool(may_split or self._is_by_length)
-
     def __call__(self, gradient: Gradient, window: Window) -> Reduced:
         context, job, setting = self._context, self._job, self._setting(window)
         if setting and any(hasattr(one, "noise_multiplier") for one in context.optimizer.members):
@@ -93,8 +91,8 @@ class SplitCheck:
                 f"one whole batch. Do without {setting}."
             )
         is_joint = context.phase.joint_loss and not self._is_by_length
-        self._is_settled |= bool(job.is_declared or is_joint)
-        if (setting and not self._is_settled) or (job.always_measures and not self.verdict):
+        self.is_settled |= bool(job.is_declared or is_joint)
+        if (setting and not self.is_settled) or (job.always_measures and not self.verdict):
             return self._check(gradient, window, setting)
         return reduced_gradient(context, gradient, window)
 
@@ -119,7 +117,7 @@ class SplitCheck:
 
         context, job = self._context, self._job
         reduced, found = self._look_at_form(gradient, window)
-        self._is_settled = bool(job.is_declared or (setting and found.has_loss))
+        self.is_settled = bool(job.is_declared or (setting and found.has_loss))
         if not self._config.check_split:
             self._weigher.basis = "alike" if found.is_unusual and self._averages_alike else "labels"
             return reduced
@@ -195,10 +193,10 @@ class SplitCheck:
             log.warning("The run goes on, but %s", problem)
 
     def state_dict(self) -> dict[str, Any]:
-        check_split = self._config.check_split if self._is_settled else None
+        check_split = self._config.check_split if self.is_settled else None
         return {"basis": self._weigher.basis, "settled_with": check_split}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Another value of `check_split` calls for another look at the loss."""
-        self._is_settled = state["settled_with"] == self._config.check_split
-        self._weigher.basis = state["basis"] if self._is_settled else "labels"
+        self.is_settled = state["settled_with"] == self._config.check_split
+        self._weigher.basis = state["basis"] if self.is_settled else "labels"

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from treadle.compute.calling import advise
 from treadle.compute.feeder import MicroBatch, Split
+from treadle.compute.watching import Watch
 from treadle.data.source import Window
 from treadle.distributed.reducers import Totals
 from treadle.system import torch_private
@@ -16,11 +17,9 @@ from treadle.system.snapshot import Snapshot
 from treadle.update.guard import NO_LOSS, clip_factor
 from treadle.update.outputs import read_output
 from treadle.update.pieces import (
-    Apply,
     Backprop,
     Gradient,
     Outcome,
-    Pending,
     PhaseContext,
     Reduced,
     Result,
@@ -29,42 +28,23 @@ from treadle.update.pieces import (
 from treadle.update.weighing import Weigher
 
 
-@dataclass(eq=False)
-class Update:
-    """Updates the weights from a window, as if all ranks' micro-batches were one batch.
-
-    It has no subclasses. `compose.py` gives it the pieces that the run needs.
-    """
-
-    context: PhaseContext
-    gradient: Gradient
-    apply: Apply
-    #: Makes the reduced gradient of the first updates, while it checks them.
-    checks: Callable[[Gradient, Window], Reduced | None]
-
-    def __call__(self, window: Window) -> Pending:
-        # Reduce before judging, so that a NaN on one rank makes every rank skip the update.
-        checked = self.checks(self.gradient, window)
-        params, terms, totals = checked or reduced_gradient(self.context, self.gradient, window)
-        return Pending(terms, self.apply(window, params, totals))
-
-
 def reduced_gradient(context: PhaseContext, gradient: Gradient, window: Window) -> Reduced:
     """Zero the gradients, fill them from the window, and sum them over the ranks."""
-    params = context.optimizer.trainable()
+    optimizer, buffers = context.optimizer, context.buffers
+    params = optimizer.trainable()
     context.reducer.begin(context.phase.name, params)  # Setting up DDP leaves gradients.
-    for zero_grad in context.optimizer.own_zero_grad:
+    for zero_grad in optimizer.own_zero_grad:
         zero_grad()
     for param in params:
         param.grad = None
     terms = gradient(window)
-    for param in context.optimizer.complex_params:
+    for param in optimizer.complex_params:
         if param.grad is not None:  # Several kernels refuse one that is conjugated lazily.
             param.grad = param.grad.resolve_conj()
     losses = terms.losses
-    if context.buffers.finite and (spoilt := context.buffers.nan_if_spoilt()) is not None:
+    if buffers.finite and (spoilt := buffers.nan_if_spoilt()) is not None:
         losses = [*losses, (spoilt, 0.0)]  # It adds nothing to the loss, unless it is NaN.
-    tally = context.tally(window, terms.tally)
+    tally = {**window.counts, **terms.tally, **context.flags()}
     return Reduced(params, terms, context.reducer.finish(params, losses, terms.scale, tally))
 
 
@@ -76,22 +56,25 @@ class Accumulate:
     backprop: Backprop
 
     def __call__(self, window: Window) -> Terms:
-        context, strategy, losses, logs = self.context, self.context.strategy, [], []
-        split = context.feeder.split(window, context.guard.loss_scale)
+        context, losses, logs = self.context, [], []
+        device, loss_scale = context.strategy.device, context.guard.loss_scale
+        split = context.feeder.split(window, loss_scale)
         for micro_batch in split.micro_batches:
             context.seeds.seed_pass(micro_batch.place)
             try:
-                batch = context.feeder.place(micro_batch.batch) if micro_batch.weight else None
+                batch = None if micro_batch.is_idle else context.feeder.place(micro_batch.batch)
                 loss, weight, logged = self.backprop(micro_batch, split, batch)
             except (RuntimeError, MemoryError) as error:
                 advise(error, context.config.compile is True)
                 raise
             logs += logged
             if loss is not None:
-                losses.append((loss.detach().to(strategy.device), weight))
+                loss = loss.detach()
+                losses.append((loss if loss.device == device else loss.to(device), weight))
         scale = split.scale()
-        if split.is_whole and losses and weight is not micro_batch.weight:
-            scale = context.guard.loss_scale / (weight + (weight == 0))
+        # A lone loss was differentiated as it is, before its own count was known.
+        if split.is_whole and losses and split.tally["counted"]:
+            scale = loss_scale / (weight + (weight == 0))
         return Terms(losses, logs, scale, split.tally)
 
 
@@ -114,31 +97,35 @@ class Eager:
         return undo
 
     def __call__(self, micro_batch: MicroBatch, split: Split, batch: Any) -> Result:
-        context, weigher, loss, weight = self.context, self.weigher, None, micro_batch.weight
+        context, loss, weight = self.context, None, micro_batch.weight
+        strategy, metrics = context.strategy, context.metrics
         # The step may call backward or zero_grad for ends of its own, such as an attack.
-        params = () if context.strategy.sharded else context.optimizer.params
+        params = () if strategy.sharded else context.optimizer.params
         earlier = [(param, param.grad) for param in params if param.grad is not None]
         for param, _ in earlier:
             param.grad = None
-        with context.strategy.autocast():
-            if micro_batch.has_weight:
-                with weigher.watching():
-                    output = self.train_step(batch)
-                loss = read_output(output, context.metrics.log, micro_batch.terms)
+        watch = Watch() if self.weigher.watches else None
+        with strategy.autocast():
+            if micro_batch.is_idle:
+                strategy.idle()
             else:
-                context.strategy.idle()
-        for param in [param for param in params if param.grad is not None]:
-            self.reached_within.add(id(param))
-            param.grad = None
+                output = watch.call(self.train_step, batch) if watch else self.train_step(batch)
+                loss = read_output(output, metrics.log, micro_batch.terms)
+        for param in params:
+            if param.grad is not None:
+                self.reached_within.add(id(param))
+                param.grad = None
         for param, grad in earlier:
             param.grad = grad
+
         if loss is not None:
-            loss, weight = weigher.weigh(loss, micro_batch, split)
-        # Each loss is a mean, so it counts by its weight. Alone, it needs no count to be right.
+            loss, weight = self.weigher.weigh(loss, micro_batch, split, watch)
+        # Each loss is a mean, so it counts by its weight. A lone loss needs no count to be right.
         share = (micro_batch.weight if split.is_whole else weight) * split.scale()
         context.reducer.backward(loss, share, micro_batch.last)
-        logged = context.metrics.take_captured()
-        return loss, weight, context.weighted(logged, micro_batch, weight) if logged else []
+        if not metrics.captured:
+            return loss, weight, []
+        return loss, weight, context.weighted(metrics.take_captured(), micro_batch, weight)
 
 
 @dataclass(eq=False)
@@ -160,19 +147,20 @@ class OnHost:
         outcome = self.judge_and_clip(params, totals, context.guard.skip_reason)
         if outcome.skip_reason is None:
             context.optimizer.step()
-        context.buffers.settle(keep=outcome.skip_reason is None)
+        if context.strategy.modules.buffer_places:
+            context.buffers.settle(keep=outcome.skip_reason is None)
         return lambda: outcome
 
     def judge_and_clip(
         self, params: list[Tensor], totals: Totals, judge: Callable[[float, float], str | None]
     ) -> Outcome:
         context = self.context
-        if isinstance(totals.loss, Tensor):
+        if type(totals.loss) is not float:
             context.feeder.prefetch()  # The host loads while the device works.
             totals = totals.read()
         if not totals.weight:
             return Outcome(totals.tally, 0.0, totals.loss, totals.grad_norm, NO_LOSS)
-        if self._seeds or any(map(torch_private.has_step_hooks, context.optimizer.members)):
+        if self._seeds or any(context.optimizer.step_hooks):
             context.seeds.seed_alike()
         norm, factor = totals.grad_norm, totals.unscale
         if self.before_update and math.isfinite(totals.loss + norm):
@@ -181,7 +169,7 @@ class OnHost:
             self.before_update()
             norm, factor = context.reducer.norm(params), 1.0
         if (skip_reason := judge(totals.loss, norm)) is None:
-            if (max_norm := context.max_norm) is not None:
+            if max_norm := context.phase.grad_clip or context.config.grad_clip:
                 factor *= clip_factor(norm, max_norm)
             if factor != 1:  # One pass over the gradients unscales and clips.
                 multiply_gradients(params, factor)

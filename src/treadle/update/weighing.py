@@ -1,6 +1,5 @@
 """What a micro-batch's loss counts for, among all those of its step."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -31,48 +30,29 @@ class Weigher:
         # A compiled model that computes its own loss hides that from the graph, so its calls are
         # watched. If it takes its labels by another name, the check of the split finds that out.
         is_compiled = context.strategy.is_compiled() and context.config.compile != "step"
-        self._watches = is_compiled and not _LABELS.isdisjoint(Signature(model).names)
-        self._watch: Watch | None = None
+        self.watches = is_compiled and not _LABELS.isdisjoint(Signature(model).names)
         #: While an update is checked, steps run eagerly, and this is shown each undeclared loss
         #: with its samples.
         self.observe: Callable[[Tensor, float], None] | None = None
 
-    def watching(self) -> contextlib.AbstractContextManager[Any]:
-        """Surrounds the user's step."""
-        self._watch = Watch() if self._watches else None
-        return self._watch or _UNWATCHED
-
-    def weigh(self, loss: Any, micro_batch: MicroBatch, split: Split) -> tuple[Tensor | None, Any]:
-        """The mean loss, and what it is over. That is a tensor while it is on the device."""
+    def weigh(
+        self, loss: Any, micro_batch: MicroBatch, split: Split, watch: Watch | None
+    ) -> tuple[Tensor | None, Any]:
+        """The mean loss, and what it is a mean over. A count on the device stays a tensor."""
         if type(loss) is Sum:
             split.tally["summed"] = 1.0
             return loss.value / micro_batch.weight, micro_batch.weight
-        if type(loss) is Mean:
-            loss, weight = loss.value, self.weight(micro_batch, split, loss.count, is_declared=True)
-        else:
-            if self.observe:
-                self.observe(loss, micro_batch.samples)
-            weight = self.weight(micro_batch, split, self.labels(loss, micro_batch))
-        if isinstance(weight, Tensor):
+        count, is_declared = None, type(loss) is Mean
+        if is_declared:
+            loss, count = loss
+        elif self.observe:
+            self.observe(loss, micro_batch.samples)
+        if not is_declared and micro_batch.is_guess and self.basis != "samples":
+            count = labels_within(loss.grad_fn, watch)
+        weight = self.weight(micro_batch, split, count, is_declared)
+        if type(weight) is not float and isinstance(weight, Tensor):
             return torch.where(weight > 0, loss, 0), weight  # A mean over nothing is NaN.
         return (loss, weight) if weight else (None, 0.0)
-
-    def finds_labels(self, micro_batch: MicroBatch) -> bool:
-        return micro_batch.is_guess and self.basis != "samples"
-
-    def labels(self, loss: Tensor, micro_batch: MicroBatch) -> Any:
-        """What the loss's first cross-entropy has divided by, if it has one.
-
-        Ignored labels, class weights and any shift are all in this count, which is torch's own.
-        """
-        if loss.grad_fn is None or not self.finds_labels(micro_batch):
-            return None
-        for node in graphs.terms(loss.grad_fn, graphs.ARITHMETIC):
-            if (count := labels_of(node)) is not None:
-                return count
-            if self._watch and (count := self._watch.count_at(node)) is not None:
-                return count
-        return None
 
     def weight(
         self, micro_batch: MicroBatch, split: Split, count: Any, is_declared: bool = False
@@ -92,12 +72,25 @@ class Weigher:
         return micro_batch.weight
 
 
-_UNWATCHED = contextlib.nullcontext()
+def labels_within(node: Any, watch: Watch | None) -> Any:
+    """What the first cross-entropy within a loss has divided by, or None if the loss has none.
+
+    Ignored labels, class weights and any shift are all in this count, which is torch's own.
+    """
+    if node is None:
+        return None
+    is_compound = graphs.ARITHMETIC.match(node.name())
+    for term in graphs.terms(node, graphs.ARITHMETIC) if is_compound else [node]:
+        if (count := labels_of(term)) is not None:
+            return count
+        if watch and (count := watch.count_at(term)) is not None:
+            return count
+    return None
 
 
 def labels_of(node: Any) -> Tensor | None:
     """The count of a node of the graph, if that is the mean of a cross-entropy."""
-    if not node.name().startswith("NllLoss") or graphs.saved(node, "reduction") != graphs.MEAN:
+    if not node.name().startswith("NllLoss") or node._saved_reduction != graphs.MEAN:
         return None
-    count: Tensor = graphs.saved(node, "total_weight")
+    count: Tensor = node._saved_total_weight
     return None if count.is_meta else count

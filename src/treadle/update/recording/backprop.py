@@ -16,7 +16,7 @@ from treadle.compute.feeder import MicroBatch, Split
 from treadle.data import batches
 from treadle.distributed.lasting import LastingGradients
 from treadle.errors import TreadleError
-from treadle.system import devices, seeding, torch_private
+from treadle.system import devices, seeding
 from treadle.system.copy_on_write import CopyOnWrite
 from treadle.system.snapshot import Snapshot, is_writable
 from treadle.update.pieces import Backprop, PhaseContext, Result
@@ -80,8 +80,7 @@ class Recorded:
             self._recorder.make_room()
             with self._recorder.on_stream():
                 result = self._inner(micro_batch, split, batch)
-        members = self._context.optimizer.members
-        may_keep = self._may_keep_gradients or any(map(torch_private.has_step_hooks, members))
+        may_keep = self._may_keep_gradients or any(self._context.optimizer.step_hooks)
         if may_keep and micro_batch.last:
             self._kept.release()
         return result

@@ -1,6 +1,7 @@
 """One forward and backward as a graph: what it is given, making it, and replaying it."""
 
 import contextlib
+import dataclasses
 import operator
 from array import array
 from collections.abc import Callable, Hashable
@@ -107,7 +108,7 @@ class Recording:
                 stack.enter_context(torch.compiler.set_stance("fail_on_recompile"))
             if backends.torch_is_at_least(2, 9) or not is_compiled:
                 stack.enter_context(operators)
-            micro_batch = one.micro_batch._replace(weight=weight, terms=terms)
+            micro_batch = dataclasses.replace(one.micro_batch, weight=weight, terms=terms)
             result = inner(micro_batch, split, staged(one.batch, "batch")), split.tally
         if versions != [*map(torch_private.version, scheduled.values())]:
             raise CannotRecordError("it changes a value of self.scheduled in place")
