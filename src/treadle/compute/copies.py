@@ -1,19 +1,19 @@
 """Second models: copies of a module that a step may call, and that no optimiser trains."""
 
 import copy
-import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from treadle.compute.modules import unique
 from treadle.compute.widening import is_narrow
 from treadle.distributed.collectives import as_real
 from treadle.distributed.stored import whole
 from treadle.errors import ConfigError
 from treadle.system import torch_private
-from treadle.system.torch_private import is_sharded, local
+from treadle.system.torch_private import is_sharded, local, own_buffers, own_parameters
 
 
 @torch.no_grad()
@@ -66,20 +66,20 @@ class Copy(nn.Module):
     def train(self, mode: bool = True) -> "Copy":
         return super().train(False)
 
-    def named_pairs(self) -> Iterator[tuple[str, Tensor, Tensor]]:
-        (source,) = self._treadle_source
-        live = dict(_tensors(source))
-        for name, own in _tensors(self.module):
-            if name in live and live[name] is not own:
-                yield name, own, live[name]
+    def named_pairs(self) -> list[tuple[str, Tensor, Tensor]]:
+        """Each tensor's name, the copy's own tensor, and the live one that it follows."""
+        live, copied = _tensors(self._treadle_source[0]), _tensors(self.module)
+        return [(name, x, live[name]) for name, x in copied.items() if live.get(name, x) is not x]
 
-    def _pairs(self) -> Iterator[tuple[Tensor, Tensor, bool]]:
-        for _, own, live in self.named_pairs():
+    def _pairs(self, named: list[Any] | None = None) -> Iterator[tuple[Tensor, Tensor, bool]]:
+        for _, own, live in self.named_pairs() if named is None else named:
             if own.shape != live.shape:  # A buffer that has been filled since.
                 own.data = live.detach().clone()
             is_inexact = own.is_floating_point() or own.is_complex()
-            values = local(live) if is_sharded(own) else whole(live)
-            yield local(own), values, is_inexact and isinstance(own, nn.Parameter)
+            is_averaged = is_inexact and isinstance(own, nn.Parameter)
+            if is_sharded(live):
+                live = local(live) if is_sharded(own) else whole(live)
+            yield local(own), live, is_averaged
 
     def _dtype_for(self, live: Tensor) -> torch.dtype:
         return live.dtype
@@ -143,8 +143,9 @@ class Averaged(Copy):
             return self.module(*arguments, **options)
 
     def after_update(self, stepped: Iterable[Tensor]) -> None:
-        if not set(self._treadle_source[0].parameters()).isdisjoint(stepped):
-            move_towards(self._pairs(), 1 - self.decay)
+        named = self.named_pairs()
+        if not {id(live) for _, _, live in named}.isdisjoint(map(id, stepped)):
+            move_towards(self._pairs(named), 1 - self.decay)
 
 
 def among(modules: Iterable[nn.Module]) -> list[Copy]:
@@ -155,8 +156,15 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module.module if isinstance(module, Copy) else module
 
 
-def _tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    return itertools.chain(module.named_parameters(), module.named_buffers())
+def _tensors(root: nn.Module) -> dict[str, Tensor]:
+    """The parameters and the buffers, each under the first of its names."""
+    return unique(
+        [
+            (f"{path}.{name}" if path else name, tensor)
+            for path, module in root.named_modules()
+            for name, tensor in (*own_parameters(module), *own_buffers(module))
+        ]
+    )
 
 
 def _has_adapter(module: nn.Module) -> bool:

@@ -37,7 +37,7 @@ class Modules:
         for name, root in roots.items():
             self.submodules.update(root.named_modules(seen, prefix=name))
         modules = self.submodules.items()
-        self.parameters = _unique(
+        self.parameters = unique(
             [
                 (f"{path}.{name}", x)
                 for path, module in modules
@@ -68,7 +68,7 @@ class Modules:
             self.written.append(name)
 
     def buffers(self) -> dict[str, Tensor]:
-        return _unique((name, getattr(*place, None)) for name, place in self.buffer_places.items())
+        return unique((name, getattr(*place, None)) for name, place in self.buffer_places.items())
 
     def filled_buffers(self) -> dict[tuple[nn.Module, str], Tensor]:
         """By their places, without those that are None."""
@@ -145,7 +145,7 @@ class Modules:
         if odd := {entry[0] for other in shapes for entry in other ^ shapes[0]}:
             raise TreadleError(f"the ranks built different models: {listing(sorted(odd))} differ.")
         # A buffer that no state dict holds may be a cache, of another size on each rank.
-        others = _unique(
+        others = unique(
             named
             for path, module in self.submodules.items()
             for named in nn.Module.named_buffers(module, path, recurse=False)
@@ -177,7 +177,7 @@ def checksums(tensors: Iterable[Tensor]) -> list[float]:
     return devices.read([(int(x) if type(x) is int or x.is_cpu else x) % 2**52 for x in sums])
 
 
-def _unique(named: Iterable[tuple[str, Any]]) -> dict[str, Tensor]:
+def unique(named: Iterable[tuple[str, Any]]) -> dict[str, Tensor]:
     """Each tensor under the first of its names."""
     first: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in named:
@@ -211,7 +211,7 @@ def is_frozen(module: nn.Module, param: Tensor) -> bool:
 
 
 def frozen_parameters(modules: Mapping[str, nn.Module]) -> dict[str, Tensor]:
-    return _unique(
+    return unique(
         (name, param)
         for path, module in modules.items()
         for name, param in nn.Module.named_parameters(module, path, recurse=False)

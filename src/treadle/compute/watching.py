@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from treadle.system import backends
+from treadle.system import backends, torch_private
 
 _OPERATIONS: dict[Any, str] = {
     function: kind
@@ -82,7 +82,9 @@ class Watch(TorchFunctionMode):
         if function is F.cross_entropy or function is F.nll_loss:
             result = function(*arguments, **options)
             if (count := _count(arguments[1], options)) is not None:
-                self.results.append((result, [Term(result.detach().clone(), count)]))
+                # The step may go on to change the result in place. A count is a number on the CPU.
+                value = result.item() if type(count) is float else result.detach().clone()
+                self.results.append((result, [Term(value, count)]))
             return result
         if not self.results or function not in _OPERATIONS or not arguments:
             return function(*arguments, **options)
@@ -132,11 +134,10 @@ def _count(target: Tensor, options: dict[str, Any]) -> Any:
 def count_labels(target: Tensor, options: Mapping[str, Any]) -> Any:
     """What a cross-entropy with these options divides by."""
     ignored, weights = options.get("ignore_index", -100), options.get("weight")
-    if weights is None and target.is_cpu and not torch.compiler.is_compiling():
-        try:
-            return float(np.count_nonzero(target.numpy() != ignored))
-        except RuntimeError:  # A tensor within vmap has no memory to read.
-            pass
+    # NumPy is quicker, but can read no tensor that is being compiled or lies within vmap.
+    is_real = not (torch.compiler.is_compiling() or torch_private.is_within_transform())
+    if weights is None and is_real and type(target) is Tensor and target.is_cpu:
+        return float(np.count_nonzero(target.numpy() != ignored))
     kept = target != ignored
     if weights is not None:  # The loss itself is the one to complain of an unknown class.
         kept = kept * weights.to(target.device)[target.long().clamp(0, len(weights) - 1)]

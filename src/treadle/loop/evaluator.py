@@ -10,14 +10,14 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from treadle.compute.calling import advise
 from treadle.compute.strategy import Step, Strategy
 from treadle.data import batches, pieces
-from treadle.data.by_length import parts_of
+from treadle.data.by_length import Pieces, parts_of
 from treadle.data.digests import digest
 from treadle.data.opening import named_sets
 from treadle.data.pieces import Piece
@@ -146,7 +146,7 @@ class Evaluator:
         ):
             self._state.valid_set = name
             visit = functools.partial(self._valid_step, scores=scores)
-            self._visit_all(reader, visit, self._world.size, None, self._cutter(name))
+            self._visit_all(reader, visit, self._world.size, None, self._slice_size(name))
         return first
 
     def predict(self, reader: Reader, name: str | None, seed: int) -> Any:
@@ -161,7 +161,7 @@ class Evaluator:
 
         with self._evaluating(seeding.derive(seed, "prediction", name or "")):
             self._state.valid_set = name
-            self._visit_all(reader, visit, None, None, self._cutter(name, predicts=True))
+            self._visit_all(reader, visit, None, None, self._slice_size(name, predicts=True))
         return predictions.join()
 
     def draw_training(self, window: Sequence[Loaded]) -> None:
@@ -196,13 +196,14 @@ class Evaluator:
                     annotate(error, f"in evaluation, at step {self._state.step}", True)
                 raise
 
-    def _cutter(self, name: str | None, predicts: bool = False) -> Callable[[Piece], list[Piece]]:
+    def _slice_size(
+        self, name: str | None, predicts: bool = False
+    ) -> int | Literal["whole"] | None:
         """Training's `micro_batch` has no say, since slices would change a score such as a rank."""
         if not predicts and any(plugin.whole_batches for plugin in plugins_of(self.task)):
-            return lambda piece: [piece] * (piece.loaded.samples != 0)
-        own = self._config.validation.get(name or "")
-        size = self._smaller.get(name) or (own.micro_batch if own else None)
-        return lambda piece: self._slicer.slices(piece, size)
+            return "whole"
+        options = self._config.validation.get(name or "")
+        return self._smaller.get(name) or (options.micro_batch if options else None)
 
     def _reseed(self, number: int) -> None:
         seeding.seed_all(seeding.nth(self._seeds, number), self.strategy.device)
@@ -210,12 +211,14 @@ class Evaluator:
     def _run(self, step: Step, batch: Any) -> Any:
         strategy = self.strategy
         batch = strategy.place(batch)
-        with strategy.autocast():
-            # Among several ranks, the others may be waiting for this one within the step.
-            if self._abandonable and strategy.world.size == 1:
-                with interruptible:
-                    return step(batch)
-            return strategy.sharded.wrap(step)(batch) if strategy.sharded else step(batch)
+        if strategy.autocast is contextlib.nullcontext and not (
+            self._abandonable or strategy.sharded
+        ):
+            return step(batch)
+        # Among several ranks, the others may be waiting for this one within the step.
+        is_abandonable = self._abandonable and strategy.world.size == 1
+        with strategy.autocast(), interruptible if is_abandonable else contextlib.nullcontext():
+            return strategy.wrap(step)(batch)
 
     # One validation set
 
@@ -246,7 +249,7 @@ class Evaluator:
                 to_draw[loaded.number] = values.sketch() if sketched else as_loaded
 
         with joining.recording(objects, self._world) as updates:
-            self._visit_all(reader, visit, limit, signals, self._cutter(name))
+            self._visit_all(reader, visit, limit, signals, self._slice_size(name))
         progress.describe(self._state.epoch)
         found = scores.compute(self._world)
         for metric in unnamed:
@@ -275,12 +278,13 @@ class Evaluator:
         first, self._first_batch = self._first_batch, None
         if first is not None:
             first |= {"set": self._state.valid_set, "batch": digest(piece.batch), "losses": {}}
-        outer, logged = self.metrics.captured, list[tuple[str, Any]]()
-        self.metrics.captured = logged
+        outer, self.metrics.captured = self.metrics.captured, []
+        token = position.set(Position(piece.loaded.number, piece.loaded.indices, piece.samples))
         try:
             output = self._run(scores.watching(self.task.valid_step, piece), piece.batch)
         finally:
-            self.metrics.captured = outer
+            logged, self.metrics.captured = self.metrics.captured, outer
+            position.reset(token)
         values = scores.add(output, logged)
         if first is not None and (loss := entries_of(values).get("loss")) is not None:
             number = scalar(loss.value if isinstance(loss, Mean | Sum) else loss, "loss")
@@ -313,14 +317,13 @@ class Evaluator:
         visit: Visit,
         limit: int | None,
         signals: Signals | None,
-        cut: Callable[[Piece], list[Piece]],
+        size: int | Literal["whole"] | None,
     ) -> None:
         """The ranks meet about once a second, so that all see a signal or one rank's exception.
 
         With a sharded model they meet for each batch, since all must lend their shards to it.
         """
-        loads = map(pieces.whole, self._load(reader, limit, signals))
-        slices = (part for piece in loads for part in cut(piece))
+        slices = self._load(reader, limit, signals, size)
         reader.share_out()
         self._failure = None
         # Until it is known that the step can run alone, they meet before each batch near the end.
@@ -383,19 +386,29 @@ class Evaluator:
             raise_together(self._world, failure)
         return largest
 
-    def _load(self, reader: Reader, limit: int | None, signals: Signals | None) -> Iterator[Loaded]:
-        """This rank's batches. Each pass has the same order, and each batch the same seed.
+    def _load(
+        self,
+        reader: Reader,
+        limit: int | None,
+        signals: Signals | None,
+        size: int | Literal["whole"] | None = "whole",
+    ) -> Iterator[Piece]:
+        """This rank's batches, in slices of at most `size` samples. A signal ends them.
 
-        After a signal there are no more.
+        Each pass has the same order, and each batch the same seed.
         """
         source, drops_indices = reader.batches(0), reader.is_listed and reader.by_length
-        device = self.strategy.device
+        device, seeds = self.strategy.device, self._seeds
         with contextlib.suppress(Interrupted):
             for loaded in until_signalled(source) if signals else source:
                 if limit is not None and loaded.number >= limit:
                     return
-                seeding.seed_all(seeding.nth(self._seeds, loaded.number), device)
-                yield loaded._replace(indices=None) if drops_indices else loaded
+                seeding.seed_all(seeding.nth(seeds, loaded.number), device)
+                piece = pieces.whole(loaded._replace(indices=None) if drops_indices else loaded)
+                if size != "whole" and (size or type(piece.batch) is Pieces):
+                    yield from self._slicer.slices(piece, size)
+                elif loaded.samples != 0:
+                    yield piece
 
     def _check(self, reader: Reader, anyone_has_one: bool) -> None:
         was_read = reader.name in self._read_before
@@ -406,15 +419,12 @@ class Evaluator:
 
     def _visit(self, visit: Visit, piece: Piece) -> None:
         """Dropping a batch would bias the metrics, so `on_oom: skip` splits here too."""
-        token = position.set(Position(piece.loaded.number, piece.loaded.indices, piece.samples))
         try:
             return visit(piece)
         except (RuntimeError, MemoryError) as error:
             if self._config.on_oom == "raise" or not devices.is_out_of_memory(error):
                 advise(error, self._config.compile is True, self._memory_advice())
                 raise
-        finally:
-            position.reset(token)
         devices.release_memory(self.strategy.device)
         if not self._slicer.can_slice(piece):
             raise devices.UnrecoverableMemoryError

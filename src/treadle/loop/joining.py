@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle.data import batches
 from treadle.data.by_length import parts_of
-from treadle.data.readers import Loaded
+from treadle.data.pieces import Piece
 from treadle.distributed.lockstep import watching_collectives
 from treadle.distributed.world import World
 from treadle.errors import ConfigError
@@ -118,16 +117,15 @@ def _compute(metric: Any, world: World) -> Any:
 class Share:
     """This rank's batches of a set, on the device, as often as they are asked for."""
 
-    def __init__(self, load: Callable[[], Iterator[Loaded]], place: Callable[[Any], Any]) -> None:
+    def __init__(self, load: Callable[[], Iterator[Piece]], place: Callable[[Any], Any]) -> None:
         self._load, self._place = load, place
         self._samples = 0
 
     def __iter__(self) -> Iterator[Any]:
         self._samples = 0
-        for loaded in self._load():
-            if loaded.samples != 0:
-                self._samples += loaded.samples or batches.sample_count(loaded.batch) or 1
-                yield from map(self._place, parts_of(loaded.batch))
+        for piece in self._load():
+            self._samples += piece.samples or 1
+            yield from map(self._place, parts_of(piece.batch))
 
     def average(self, values: dict[str, float], world: World) -> dict[str, float]:
         """Of what each rank made of its share, by the samples in that."""

@@ -15,6 +15,8 @@ from treadle.errors import ConfigError, TreadleError, suggest
 from treadle.system import backends, cuda, torch_private
 from treadle.system.snapshot import Snapshot
 
+_STATM = Path("/proc/self/statm")
+
 
 def choose_device(name: str, local_rank: int | None) -> torch.device:
     backends.accelerator.cache_clear()  # A plug-in may have been imported since.
@@ -165,7 +167,7 @@ def memory_metrics(device: torch.device) -> dict[str, float]:
     """Megabytes that this process holds, and its peak on the device."""
     metrics = {}
     if sys.platform == "linux":
-        pages = int(Path("/proc/self/statm").read_text().split()[1])
+        pages = int(_STATM.read_bytes().split()[1])
         metrics["memory_mb"] = pages * os.sysconf("SC_PAGE_SIZE") / 1e6
     elif peak := peak_process_memory_mb():
         metrics["memory_mb"] = peak

@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 _OPTIMIZER_MODULE: Any = importlib.import_module("torch.optim.optimizer")
 DispatchMode = TorchDispatchMode
 _COMPILED = itertools.count()
+_WHOLE = {Tensor, nn.Parameter}
 _BOOKS = re.compile("_.*(state_dict_.*hooks|hooks_with_kwargs|hooks_always_called|buffers_set)")
 #: The dicts of the hooks that apply to every module.
 GLOBAL_HOOKS = [
@@ -84,7 +85,7 @@ def arguments_of(operator: Any) -> dict[str, bool]:
 
 
 def is_sharded(tensor: object) -> bool:
-    return type(tensor) is not Tensor and hasattr(tensor, "to_local")
+    return type(tensor) not in _WHOLE and hasattr(tensor, "to_local")
 
 
 def local(tensor: Any) -> Tensor:
@@ -99,6 +100,7 @@ def local(tensor: Any) -> Tensor:
 #: inputs, `allow_unreachable` and `accumulate_grad`.
 run_backward: Any = torch.autograd.Variable._execution_engine.run_backward
 is_profiling = torch._C._autograd._profiler_enabled
+is_within_transform = torch._C._are_functorch_transforms_active
 
 
 def step_hooks(optimizer: Any) -> list[Any]:

@@ -50,6 +50,7 @@ class PhaseRunner:
         self.once: list[Callable[[], None]] = []
         #: The gradients of the latest update, which explain a skip until the step is committed.
         self.gradients: Sequence[Tensor | None] = ()
+        self._logged_by_hooks: list[tuple[str, Any]] = []
         self.refresh({})
 
     def refresh(self, unclaimed: Mapping[int, Unclaimed]) -> None:
@@ -78,7 +79,7 @@ class PhaseRunner:
             context.buffers.take()
         is_isolated = self._other_params or self.phase.double_backward or modules.synced_norms
         isolation = self._isolate() if is_isolated else None
-        self._logged_by_hooks = context.metrics.captured = list[tuple[str, Any]]()
+        self._logged_by_hooks = context.metrics.captured = []
         try:
             # Reduce before judging, so that a NaN on one rank makes every rank skip the update.
             is_checked = self.checks.may_be_due or len(window.loaded) > 1

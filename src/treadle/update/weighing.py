@@ -77,10 +77,8 @@ def labels_within(node: Any, watch: Watch | None) -> Any:
 
     Ignored labels, class weights and any shift are all in this count, which is torch's own.
     """
-    if node is None:
-        return None
-    is_compound = graphs.ARITHMETIC.match(node.name())
-    for term in graphs.terms(node, graphs.ARITHMETIC) if is_compound else [node]:
+    is_compound = graphs.ARITHMETIC.match(type(node).__name__)
+    for term in graphs.terms(node, graphs.ARITHMETIC) if is_compound else filter(None, [node]):
         if (count := labels_of(term)) is not None:
             return count
         if watch and (count := watch.count_at(term)) is not None:
@@ -90,7 +88,7 @@ def labels_within(node: Any, watch: Watch | None) -> Any:
 
 def labels_of(node: Any) -> Tensor | None:
     """The count of a node of the graph, if that is the mean of a cross-entropy."""
-    if not node.name().startswith("NllLoss") or node._saved_reduction != graphs.MEAN:
+    if not type(node).__name__.startswith("NllLoss") or node._saved_reduction != graphs.MEAN:
         return None
     count: Tensor = node._saved_total_weight
     return None if count.is_meta else count
