@@ -132,16 +132,6 @@ class Strategy:
             self._model, options, self.world, self.device, self._wire_dtype, parallelize, twins
         )
 
-    def start_recording(self, stack: contextlib.ExitStack) -> None:
-        if backends.lookup(self.device, "CUDAGraph") and not self.sharded:
-            from treadle.system.cuda_graphs import Recorder
-
-            self.records = Recorder(self.device)
-            stack.callback(self.records.free)
-        elif self.world.is_main:
-            cause = "the model is sharded" if self.sharded else f"the device is {self.device}"
-            log.warning("cuda_graph is ignored, since %s.", cause)
-
     def make_reducer(self, suits_ddp: bool, optimizers: list[Any]) -> Reducer:
         """`suits_ddp` says that a step is one dense backward over the model."""
         config = self.config

@@ -7,7 +7,7 @@ from treadle.compute import widening
 from treadle.config.length import limits
 from treadle.errors import listing
 from treadle.loop.run import Run
-from treadle.optim import fusing
+from treadle.optim import fusing, kernels
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def _could_be_fused(run: Run) -> str:
             for one in run.optimizers
             for member in one.members
             if not fusing.is_fused(member)
-            and fusing.can_fuse(type(member), run.task.model, one.params)
+            and kernels.can_fuse(type(member), run.task.model, one.params)
             and member.defaults["fused"] is member.defaults["foreach"] is None
             and not member.defaults.get("dampening")
         }

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack
 
@@ -35,20 +36,22 @@ from treadle.loop.upkeep import Upkeep
 from treadle.loop.user_state import UserState
 from treadle.optim import factory
 from treadle.optim.ema import Ema
-from treadle.optim.fusing import has_sparse_gradients
+from treadle.optim.kernels import has_sparse_gradients
 from treadle.optim.multi import members_of
 from treadle.optim.optimizers import OptimizerAdapter
 from treadle.optim.phase import Phase
 from treadle.optim.schedulers import SchedulerRules, attach_schedulers
 from treadle.optim.schedules import Schedules
 from treadle.reporting.loggers import make_loggers
-from treadle.system import signals
+from treadle.system import backends, signals
 from treadle.system.seeding import PhaseSeeds
 from treadle.task import Task
 from treadle.update.compose import compose
 from treadle.update.guard import Guard
 from treadle.update.pieces import PhaseContext
 from treadle.update.split_check import Job
+
+log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
@@ -198,7 +201,7 @@ def build_run(
     hooks = Hooks(task, session.seed, control.sync)
     one_backward = len(phases) == 1 and not phases[0].has_closure
     if config.cuda_graph:
-        strategy.start_recording(stack)
+        _start_recording(strategy, stack)
     reducer = _build_reducer(task, strategy, reader, phases, one_backward)
     stack.callback(reducer.close)
     usual_weight = length.step_samples or 1
@@ -311,6 +314,17 @@ def _build_phases(task: Task, strategy: Strategy) -> list[Phase]:
         for group in (group for phase in phases for group in phase.optimizer.param_groups):
             group["params"][:] = map(strategy.sharded.current, group["params"])
     return phases
+
+
+def _start_recording(strategy: Strategy, stack: ExitStack) -> None:
+    if backends.lookup(strategy.device, "CUDAGraph") and not strategy.sharded:
+        from treadle.system.cuda_graphs import Recorder
+
+        strategy.records = Recorder(strategy.device)
+        stack.callback(strategy.records.free)
+    elif strategy.world.is_main:
+        cause = "the model is sharded" if strategy.sharded else f"the device is {strategy.device}"
+        log.warning("cuda_graph is ignored, since %s.", cause)
 
 
 def _build_reducer(

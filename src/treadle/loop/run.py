@@ -15,6 +15,7 @@ from treadle.distributed.world import sum_by_name
 from treadle.loop.control import Control
 from treadle.loop.evaluator import Evaluator
 from treadle.loop.hooks import Hooks
+from treadle.loop.skips import describe_skip
 from treadle.loop.upkeep import Upkeep
 from treadle.loop.user_state import UserState
 from treadle.optim.ema import Ema
@@ -165,9 +166,8 @@ class Run:
             copy_back.done()
 
     def _explain_skip(self, phase: PhaseRunner, window: Window) -> str:
-        from treadle.loop import skips
-
-        text = skips.describe(phase, window, phase.terms)
+        params = phase.context.optimizer.params
+        text = describe_skip(self.strategy, window, phase.terms.losses, params, phase.gradients)
         if self.keep_for_replay and not any(one.context.guard.bad for one in self.phases):
             self.keep_for_replay.pop()()
         if self.task.config.keep_last:

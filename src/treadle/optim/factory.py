@@ -16,7 +16,7 @@ from treadle.config import TrainConfig
 from treadle.config.length import RunLength
 from treadle.config.monitored import Monitored
 from treadle.errors import ConfigError, listing, suggest
-from treadle.optim import fusing, passed
+from treadle.optim import kernels, passed
 from treadle.optim.multi import as_one
 from treadle.system.torch_private import is_sharded
 
@@ -137,11 +137,11 @@ def _optimizer(
     accepted = inspect.signature(cls).parameters
     if not chosen and "foreach" in accepted and len(set(map(is_sharded, params))) > 1:
         arguments["foreach"] = False  # One kernel cannot take shards and whole tensors.
-    elif not chosen and "fused" in accepted and fusing.can_fuse(cls, model, params):
+    elif not chosen and "fused" in accepted and kernels.can_fuse(cls, model, params):
         dampened = any(settings.get("dampening") for settings in (arguments, *groups))
         arguments["fused"] = not dampened
-    elif not chosen and not fusing.has_sparse_gradients(model):
-        cls = fusing.for_complex(cls, params)
+    elif not chosen and not kernels.has_sparse_gradients(model):
+        cls = kernels.for_complex(cls, params)
     # A class may demand an argument, such as lr, which only its group gives.
     required = [n for n, p in list(accepted.items())[1:] if p.default is p.empty and n in groups[0]]
     return _construct(cls, groups, {name: groups[0][name] for name in required} | arguments, path)

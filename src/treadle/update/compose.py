@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from treadle.optim.fusing import can_skip_on_device
+from treadle.optim.kernels import can_skip_on_device
 from treadle.system import backends
 from treadle.update.checks import Checks
 from treadle.update.pieces import Apply, Backprop, Gradient, PhaseContext
@@ -16,7 +16,7 @@ def compose(
     context: PhaseContext, job: Job, before_update: Callable[[], None] | None
 ) -> PhaseRunner:
     owner = job.owner
-    eager = Eager(context, context.strategy.wrap(owner.train_step), Weigher(context))
+    eager = Eager(context, context.strategy.wrap(owner.train_step), Weigher(context.strategy))
     backprop: Backprop = eager
     if context.config.compile == "step":
         from treadle.update.compiled import Compiled

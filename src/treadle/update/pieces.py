@@ -77,6 +77,17 @@ Gradient = Callable[[Window], Terms]
 Apply = Callable[[Window, list[Tensor], Totals], Callable[[], Outcome]]
 
 
+class UpdateChecks(Protocol):
+    """Takes the place of `reduced_gradient` in the updates that have to be checked."""
+
+    #: While this is false, only a window of several batches calls for a check.
+    may_be_due: bool
+    #: The check of a split, which is a part of the run's state.
+    split: Any
+
+    def __call__(self, context: "PhaseContext", gradient: Gradient, window: Window) -> Reduced: ...
+
+
 @dataclass(frozen=True)
 class PhaseContext:
     """What the pieces of one phase's update work with."""

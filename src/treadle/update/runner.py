@@ -14,8 +14,7 @@ from treadle.optim.optimizers import OptimizerAdapter
 from treadle.reporting.metrics import OF_ALL
 from treadle.system import devices
 from treadle.system.snapshot import Snapshot
-from treadle.update.checks import Checks
-from treadle.update.pieces import Apply, Gradient, Outcome, PhaseContext
+from treadle.update.pieces import Apply, Gradient, Outcome, PhaseContext, UpdateChecks
 from treadle.update.update import reduced_gradient
 
 log = logging.getLogger(__name__)
@@ -30,7 +29,7 @@ class PhaseRunner:
     """
 
     def __init__(
-        self, context: PhaseContext, gradient: Gradient, apply: Apply, checks: Checks
+        self, context: PhaseContext, gradient: Gradient, apply: Apply, checks: UpdateChecks
     ) -> None:
         self.context, self.gradient, self.apply, self.checks = context, gradient, apply, checks
         self.phase, self._modules, self._state = (

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from treadle.compute.calling import Signature
 from treadle.compute.feeder import MicroBatch, Split
+from treadle.compute.strategy import Strategy
 from treadle.compute.watching import Watch, number
 from treadle.data import batches, pieces
 from treadle.distributed.world import is_counted
 from treadle.system import graphs
-from treadle.update.pieces import PhaseContext
 from treadle.values import Mean, Sum
 
 #: What weighs a loss that the user has not declared: the labels of its first cross-entropy, if it
@@ -24,12 +24,12 @@ _LABELS = {"labels", "label", "targets", "target", "y"}
 class Weigher:
     """One phase's. A late count weighs its loss, and the reducer divides by the counts' sum."""
 
-    def __init__(self, context: PhaseContext) -> None:
-        self._context, model = context, context.strategy.modules.submodules["model"]
+    def __init__(self, strategy: Strategy) -> None:
+        self._strategy, model = strategy, strategy.modules.submodules["model"]
         self.basis: Basis = "labels"
         # A compiled model that computes its own loss hides that from the graph, so its calls are
         # watched. If it takes its labels by another name, the check of the split finds that out.
-        is_compiled = context.strategy.is_compiled() and context.config.compile != "step"
+        is_compiled = strategy.is_compiled() and strategy.config.compile != "step"
         self.watches = is_compiled and not _LABELS.isdisjoint(Signature(model).names)
         #: While an update is checked, steps run eagerly, and this is shown each undeclared loss
         #: with its samples.
@@ -60,14 +60,14 @@ class Weigher:
         """`count` is that of a `Mean` or of a cross-entropy, or else None."""
         if self.basis == "alike" and micro_batch.is_guess and not (is_declared or split.is_whole):
             tokens = micro_batch.weight if count is None else number(count)
-            world = self._context.strategy.world.data
+            world = self._strategy.world.data
             split.tally["tokens"] += (tokens - micro_batch.weight) * is_counted(world)
             return tokens.sign() if isinstance(tokens, Tensor) else float(bool(tokens))
         if count is not None:
             split.tally["counted"] = 1.0
             return number(count)
         is_uncounted = micro_batch.is_guess and not (micro_batch.samples or split.is_whole)
-        if is_uncounted and self._context.config.check_split:
+        if is_uncounted and self._strategy.config.check_split:
             pieces.refuse_to_count(batches.describe(micro_batch.batch))
         return micro_batch.weight
 

@@ -78,7 +78,7 @@ class Measurement:
             reducer=reducer,
             feeder=context.feeder.for_trial(strategy, reducer),
         )
-        self._weigher = Weigher(context)
+        self._weigher = Weigher(context.strategy)
         self._gradient: Gradient = Accumulate(
             context, Eager(context, strategy.wrap(self._call), self._weigher)
         )
