@@ -1,30 +1,21 @@
 """`save_frozen: false`: a checkpoint has only the checksums of parameters that never trained."""
 
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from treadle.checkpoint.keys import unwrapped
+from treadle.checkpoint.state_dicts import checksums_of
 from treadle.compute import copies
 from treadle.distributed.collectives import checksum
-from treadle.distributed.stored import Omitted, whole
+from treadle.distributed.stored import Omitted
 from treadle.distributed.world import World
 from treadle.system.snapshot import Snapshot
 from treadle.system.torch_private import local
 
 #: A frozen tensor with fewer numbers is saved, since it may be a new layer with random values.
 FEWEST_LEFT_OUT = 2**16
-
-
-def checksums_of(tensor: Tensor) -> list[int]:
-    """The same on any number of ranks. The second tells the same rows in another order."""
-    gathered = whole(tensor).detach()
-    flat = gathered.resolve_conj().cpu().contiguous().reshape(-1)
-    flat = flat.as_strided(flat.shape, (1,)).view(torch.uint8)
-    return [int(checksum(gathered)), zlib.crc32(flat.numpy().data)]
 
 
 class Frozen:

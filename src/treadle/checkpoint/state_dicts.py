@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn.utils import prune
 
 from treadle.checkpoint import keys
-from treadle.checkpoint.frozen import checksums_of
-from treadle.distributed.stored import Omitted, Stored, realised
+from treadle.distributed.collectives import checksum
+from treadle.distributed.stored import Omitted, Stored, realised, whole
 from treadle.errors import CheckpointError, listing
 from treadle.system.snapshot import Snapshot
 from treadle.system.torch_private import buffer_names, forward_pre_hooks, is_sharded
@@ -25,6 +26,14 @@ def module_state(module: nn.Module) -> dict[str, Any]:
     for key in [key for key in state if key.rpartition(".")[2] == "_metadata"]:
         del state[key]
     return state
+
+
+def checksums_of(tensor: Tensor) -> list[int]:
+    """The same on any number of ranks. The second tells the same rows in another order."""
+    gathered = whole(tensor).detach()
+    flat = gathered.resolve_conj().cpu().contiguous().reshape(-1)
+    flat = flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+    return [int(checksum(gathered)), zlib.crc32(flat.numpy().data)]
 
 
 def load_into(module: nn.Module, saved: Mapping[str, Any], origin: str, strict: bool = True) -> Any:

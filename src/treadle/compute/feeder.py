@@ -11,9 +11,9 @@ import torch
 
 from treadle.compute.strategy import Strategy
 from treadle.data import batches
+from treadle.data.batches import Loaded
 from treadle.data.by_length import Pieces, parts_of
 from treadle.data.pieces import Piece, Slicer, whole
-from treadle.data.readers import Loaded
 from treadle.data.source import Source, Window
 from treadle.distributed.reducers import Reducer, Tally
 from treadle.distributed.world import is_counted, start_sum

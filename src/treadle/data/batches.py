@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,19 @@ from treadle.system.trees import children_of, leaves, map_leaves, rebuild
 #: What a batch's loss is a mean over; or that for each of its terms.
 Weight = float | dict[str, float]
 _PLAIN = str, bytes, int, float
+
+
+class Loaded(NamedTuple):
+    batch: Any
+    #: How far it advances the position: its indices, or 1 where those are unknown.
+    length: int
+    #: Its samples, if the sampler tells. 0 if the loader has given None, which is skipped.
+    samples: int | None
+    #: Its place among the batches of all ranks, counted from where the pass was entered.
+    number: int
+    indices: list[Any] | None
+    #: Whether torch's default collation made it, so that its lists hold fields and not samples.
+    has_default_collate: bool = False
 
 
 def moves_itself(node: Any) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from treadle.config.length import RunLength
 from treadle.data import batches
-from treadle.data.readers import Loaded
+from treadle.data.batches import Loaded
 from treadle.data.source import Window
 from treadle.data.stream import DataStream
 from treadle.distributed.reducers import Tally

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from treadle.data import batches
+from treadle.data.batches import Loaded
 from treadle.data.digests import digest
-from treadle.data.readers import Loaded, Reader
+from treadle.data.readers import Reader
 from treadle.distributed.world import World
 
 log = logging.getLogger(__name__)

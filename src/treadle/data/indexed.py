@@ -22,8 +22,9 @@ from torch.utils.data import (
 )
 
 from treadle.data import batches, generators
+from treadle.data.batches import Loaded
 from treadle.data.order import Order, epoch_listeners, length_of, nested_samplers
-from treadle.data.readers import Loaded, Reader, own_state_holder, start_workers
+from treadle.data.readers import Reader, own_state_holder, start_workers
 from treadle.distributed.world import World
 from treadle.system import seeding, signals, torch_private
 from treadle.system.snapshot import Snapshot

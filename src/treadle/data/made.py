@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from treadle.data import batches
+from treadle.data.batches import Loaded
 from treadle.data.by_length import refuse_pieces
 from treadle.data.indexed import IndexedReader
-from treadle.data.readers import Loaded, Reader
+from treadle.data.readers import Reader
 from treadle.distributed.world import World
 from treadle.errors import ConfigError
 from treadle.system import seeding

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
 from treadle.data import batches, slicing
+from treadle.data.batches import Loaded
 from treadle.data.by_length import Pieces
-from treadle.data.readers import Loaded
 from treadle.data.slicing import Layout
 from treadle.errors import ConfigError
 

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.data.readers import Loaded, Reader
+from treadle.data.batches import Loaded
+from treadle.data.readers import Reader
 from treadle.distributed.collectives import checksum
 from treadle.errors import ConfigError
 from treadle.system import trees

@@ -9,12 +9,13 @@ import logging
 import multiprocessing
 from collections.abc import Callable, Hashable, Iterator
 from inspect import isgeneratorfunction, ismethod
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from treadle.data import batches, digests, slicing
+from treadle.data.batches import Loaded
 from treadle.data.by_length import ByLength
 from treadle.data.order import PassStarter, epoch_listeners, length_of, nested_samplers
 from treadle.distributed.world import World, before_fork, block_of
@@ -25,19 +26,6 @@ from treadle.system.snapshot import Snapshot
 log = logging.getLogger(__name__)
 #: Equal batches before two streams count as the same. Shares may begin alike, as with silence.
 _COMPARED = 8
-
-
-class Loaded(NamedTuple):
-    batch: Any
-    #: How far it advances the position: its indices, or 1 where those are unknown.
-    length: int
-    #: Its samples, if the sampler tells. 0 if the loader has given None, which is skipped.
-    samples: int | None
-    #: Its place among the batches of all ranks, counted from where the pass was entered.
-    number: int
-    indices: list[Any] | None
-    #: Whether torch's default collation made it, so that its lists hold fields and not samples.
-    has_default_collate: bool = False
 
 
 class Reader:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from treadle.config.length import RunLength
-from treadle.data.readers import Loaded
+from treadle.data.batches import Loaded
 from treadle.distributed.reducers import Tally
 
 

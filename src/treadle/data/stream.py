@@ -8,11 +8,12 @@ from typing import Any
 from treadle.config import TrainConfig
 from treadle.config.length import RunLength
 from treadle.data import batches
+from treadle.data.batches import Loaded
 from treadle.data.fingerprints import Fingerprints
 from treadle.data.indexed import IndexedReader
 from treadle.data.opening import deal
 from treadle.data.read_ahead import ReadAhead
-from treadle.data.readers import Loaded, Reader
+from treadle.data.readers import Reader
 from treadle.data.source import Window
 from treadle.distributed.reducers import Tally
 from treadle.distributed.watchdog import waits_are_for

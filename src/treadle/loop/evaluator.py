@@ -17,11 +17,12 @@ import torch
 from treadle.compute.calling import advise
 from treadle.compute.strategy import Step, Strategy
 from treadle.data import batches, pieces
+from treadle.data.batches import Loaded
 from treadle.data.by_length import Pieces, parts_of
 from treadle.data.digests import digest
 from treadle.data.opening import named_sets
 from treadle.data.pieces import Piece
-from treadle.data.readers import Loaded, Reader
+from treadle.data.readers import Reader
 from treadle.distributed.lockstep import CollectiveError, watching_collectives
 from treadle.distributed.watchdog import waits_are_for
 from treadle.distributed.world import World, raise_together

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from treadle.data.readers import Loaded
+from treadle.data.batches import Loaded
 from treadle.data.source import Window
 from treadle.distributed.lockstep import CollectiveError, watching_collectives
 from treadle.distributed.reducers import Reducer

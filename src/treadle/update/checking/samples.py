@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from treadle.data import batches, generators, pieces, slicing
+from treadle.data.batches import Loaded
 from treadle.data.by_length import Pieces, measure
 from treadle.data.indexed import IndexedReader
 from treadle.data.pieces import Piece, Slicer
-from treadle.data.readers import Loaded, Reader
+from treadle.data.readers import Reader
 from treadle.system import seeding, trees
 
 log = logging.getLogger(__name__)
