@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 import treadle
 from benchmarks import object_store, tasks
 from benchmarks.harness import report, take_turns, timed
-from treadle.checkpoint.remote import locate
+from treadle.checkpoint.storage import locate
 from treadle.system import devices
 
 

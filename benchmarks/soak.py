@@ -193,7 +193,7 @@ def main():
     parser.add_argument("--faults", "--kills", type=int, default=200)
     wanted = parser.parse_args().faults
     context = multiprocessing.get_context("forkserver")
-    slow = ["treadle.trainer", "treadle.reporting.tensorboard", "torch._dynamo", "s3fs"]
+    slow = ["treadle.trainer", "treadle.loggers.tensorboard", "torch._dynamo", "s3fs"]
     context.set_forkserver_preload(slow)
     steps, chooser = STEPS_FOR_EACH_FAULT * wanted + 100, random.Random(0)
     done = collections.Counter()

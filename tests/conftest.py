@@ -36,4 +36,4 @@ def _in_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def toys_are_left_out(monkeypatch):
     """Has `save_frozen: false` treat a toy's tensors like large ones."""
-    monkeypatch.setattr("treadle.checkpoint.frozen.FEWEST_LEFT_OUT", 0)
+    monkeypatch.setattr("treadle.weights.frozen.FEWEST_LEFT_OUT", 0)

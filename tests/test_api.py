@@ -9,11 +9,11 @@ import treadle
 from tests.support import mlp
 from tests.test_docs import CONFIGS, option_paths
 from tests.trainers.test_gan import gan
-from treadle.cli import make_parser
 from treadle.distributed.world import World
-from treadle.loop.trials import RangeTest
 from treadle.state import State
 from treadle.task import Task
+from treadle.tools.cli import make_parser
+from treadle.tools.trials import RangeTest
 
 HERE = Path(__file__).parent
 

@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 
 from tests.support import ROOT, distance, loader, make, mlp, newest, succeed
-from treadle.cli import main
+from treadle.tools.cli import main
 
 
 @pytest.fixture
@@ -96,7 +96,7 @@ def test_table_of_every_format_needs_no_torch():
 def test_panels_keep_their_width_with_many_long_names(monkeypatch):
     from matplotlib.figure import Figure
 
-    from treadle.reporting.plots import plot_runs
+    from treadle.tools.plots import plot_runs
 
     names = [f"watch/{'a_long_layer_name.' * 4}{n}/grad_norm" for n in range(2)] + ["valid/loss"]
     rows = [{"step": step} | dict.fromkeys(names, 1.0) for step in range(3)]

@@ -13,8 +13,8 @@ from tests.combinations import draw
 from tests.distributed.ranks import run_cases
 from tests.support import assert_identical, distance, hook, signal_at, stop_at
 from treadle import ConfigError, GANTrainer, TreadleError
-from treadle.checkpoint.finding import read_source
-from treadle.distributed.stored import Omitted, realised
+from treadle.distributed.stand_ins import Omitted, realised
+from treadle.weights.sources import read_source
 
 DRAWS = int(os.environ.get("TREADLE_TEST_DRAWS", 40))
 #: The share of jobs with `compile: step`, each of which takes as long as a hundred others.

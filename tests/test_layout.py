@@ -13,17 +13,21 @@ errors state values
 config system
 distributed
 data losses metrics samplers
-compute
-optim reporting
-checkpoint update
+model
+optim loggers
 task
 plugins
-loop
+engine evaluation checkpoint weights features
+tools
 trainer
 trainers callbacks
-testing cli
+testing
 __init__ __main__
 """
+#: These packages make up a run together, so they may import each other's modules.
+OF_A_RUN = {"engine", "evaluation", "checkpoint", "weights", "features"}
+#: Only these two pick the features that a run has.
+SET_UP = {"engine.setup", "engine.session"}
 HEIGHT = {name: n for n, line in enumerate(LAYERS.strip().splitlines()) for name in line.split()}
 MODULES = {".".join(p.relative_to(SOURCE).with_suffix("").parts): p for p in SOURCE.rglob("*.py")}
 
@@ -55,9 +59,28 @@ def test_imports_point_down():
         for module in MODULES
         for imported in own_imports(module)
         if package(imported) != package(module)
+        and not {package(imported), package(module)} <= OF_A_RUN
         and HEIGHT[package(imported)] >= HEIGHT[package(module)]
     ]
     assert upward == []
+
+
+def test_the_core_imports_no_feature_or_tool():
+    def reached(module, seen):
+        for imported in set(own_imports(module)) & MODULES.keys() - seen:
+            seen.add(imported)
+            reached(imported, seen)
+        return {package(name) for name in seen}
+
+    core = [name for name in MODULES if package(name) == "engine" and name not in SET_UP]
+    for module in [*core, "data.stream"]:
+        assert not reached(module, set()) & {"features", "tools"}, module
+    assert "features" in reached("engine.setup", set())
+
+
+def test_no_two_files_have_one_name():
+    names = [path.stem for path in MODULES.values() if path.stem != "__init__"]
+    assert len(names) == len(set(names))
 
 
 def test_no_package_has_an_import_cycle():
@@ -79,9 +102,9 @@ def test_nothing_takes_the_trainer_without_saying_what_it_needs_of_it():
 def test_a_plain_run_imports_none_of_the_optional_pieces():
     script = "import sys; from tests.support import make; make().fit(); print(*sys.modules)"
     loaded = set(succeed("-c", script).stdout.split())
-    pieces = ("closure", "compiled", "gradient_cache", "on_device", "out_of_memory", "recording")
-    assert "treadle.update.update" in loaded and "treadle.checkpoint.migrations" not in loaded
-    assert not loaded & {f"treadle.update.{name}" for name in pieces}
+    assert "treadle.engine.step" in loaded and "treadle.checkpoint.migrations" not in loaded
+    features = {name for name in loaded if name.startswith("treadle.features.")}
+    assert features == {"treadle.features.split_check"}
 
 
 def test_one_package_imports_torch_distributed():

@@ -30,7 +30,7 @@ from tests.support import (
     succeed,
 )
 from treadle import CheckpointError, ConfigError, Phase, Trainer
-from treadle.loop import hooks
+from treadle.engine import hooks
 
 
 def by_hand(lr, epochs=2, clip=None):

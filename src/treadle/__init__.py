@@ -6,22 +6,22 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.3.0"
 
 if TYPE_CHECKING:
-    from treadle.checkpoint.weights import load_weights
-    from treadle.compute.copies import Averaged, Frozen
     from treadle.config import TrainConfig, load_config
     from treadle.data.by_length import ByLength
     from treadle.distributed.launch import launch
     from treadle.errors import CheckpointError, ConfigError, DivergedError, TreadleError
+    from treadle.model.copies import Averaged, Frozen
     from treadle.optim.phase import Phase
     from treadle.state import Result
     from treadle.trainer import Trainer
+    from treadle.trainers.configs import GANConfig, OnPolicyConfig, OperatorConfig, SupervisedConfig
     from treadle.trainers.contrastive import ContrastiveTrainer
     from treadle.trainers.gan import GANTrainer
     from treadle.trainers.on_policy import OnPolicyTrainer
     from treadle.trainers.operator import OperatorTrainer
-    from treadle.trainers.options import GANConfig, OnPolicyConfig, OperatorConfig, SupervisedConfig
     from treadle.trainers.supervised import SupervisedTrainer
     from treadle.values import Mean, Sum
+    from treadle.weights.load import load_weights
 
 __all__ = [
     "Averaged",
@@ -53,9 +53,9 @@ __all__ = [
 
 # Names load on first use, so that the command line starts without torch. The quick ones come first.
 _HOMES = (
-    *("errors", "config", "state", "values", "checkpoint.weights", "distributed.launch"),
-    *("data.by_length", "compute.copies", "trainer"),
-    *("trainers.options", "trainers.supervised", "trainers.gan", "trainers.operator"),
+    *("errors", "config", "state", "values", "weights.load", "distributed.launch"),
+    *("data.by_length", "model.copies", "trainer"),
+    *("trainers.configs", "trainers.supervised", "trainers.gan", "trainers.operator"),
     *("trainers.contrastive", "trainers.on_policy"),
 )
 _PUBLIC_MODULES = ("callbacks", "losses", "metrics", "plugins", "samplers", "testing")

@@ -8,24 +8,24 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from treadle.compute import meta
-from treadle.compute.calling import Signatures
-from treadle.compute.strategy import Strategy
 from treadle.config import TrainConfig
-from treadle.config.earlier import EarlierJobs
+from treadle.config.edits import EarlierJobs
 from treadle.config.length import RunLength
 from treadle.config.monitored import Monitored
-from treadle.data import batches, pieces
-from treadle.data.source import Source
-from treadle.data.stream import DataStream
+from treadle.data import batches
+from treadle.data.slices import default_split, known_layout
+from treadle.data.stream import DataStream, Source
 from treadle.distributed.world import World
 from treadle.errors import ConfigError
-from treadle.optim import factory, passed
-from treadle.optim.optimizers import OptimizerAdapter
+from treadle.loggers.means import MetricLogger
+from treadle.model import meta
+from treadle.model.signatures import Signatures
+from treadle.model.strategy import Strategy
+from treadle.optim import factory, reuse
+from treadle.optim.optimizer import OptimizerAdapter
 from treadle.optim.phase import Phase
-from treadle.optim.schedulers import step_as_usual
+from treadle.optim.scheduler import step_as_usual
 from treadle.optim.schedules import ScheduledValues
-from treadle.reporting.metrics import MetricLogger
 from treadle.state import Requests, State
 
 Loader = Iterable[Any]
@@ -36,7 +36,7 @@ ValidLoaders = Loader | Mapping[Any, Loader]
 class Link:
     """All that a task's own methods use of the call in progress, which fills it in."""
 
-    passed: passed.Passed
+    passed: reuse.Passed
     #: Where `log` and its kin go. Outside a call, nobody reads it.
     metrics: MetricLogger
     requests: Requests | None = None
@@ -96,12 +96,12 @@ class Task:
 
     def batch_weight(self, batch: Any) -> Any:
         """What a step's means are over, or a dict for its terms. The batch is not yet moved."""
-        count, _ = pieces.known_of(batch)
+        count, _ = known_layout(batch)
         return batches.Guess(1 if count is None else count)
 
     def split_batch(self, batch: Any, size: int) -> Iterable[Any]:
         """Even slices of at most `size` samples each, in order, for `micro_batch` and `on_oom`."""
-        return pieces.split(batch, size)
+        return default_split(batch, size)
 
     def valid_metrics(self) -> Mapping[str, Any]:
         """Objects that `valid_step` updates. Each is `reset` before a set and `compute`d after."""
@@ -121,9 +121,9 @@ class Task:
     def build_scheduler(self, optimizer: Optimizer) -> Any:
         """Return a scheduler, a list of them, or None. `self.total_steps` is set by now."""
         link, section = self._treadle, self.config.scheduler
-        passed.refuse_two(self.config, scheduler=link.passed.scheduler)
+        reuse.refuse_two(self.config, scheduler=link.passed.scheduler)
         if link.passed.scheduler is not None:
-            return passed.schedulers_for(optimizer, link.passed.scheduler)
+            return reuse.schedulers_for(optimizer, link.passed.scheduler)
         return factory.build_scheduler(section, optimizer, link.length, link.monitored)
 
     def step_scheduler(self, scheduler: Any, metric: float | None) -> None:

@@ -19,11 +19,11 @@ from treadle.checkpoint import attributes, files
 from treadle.checkpoint.storage import Local
 from treadle.config.length import LIMITS
 from treadle.config.options import SetConfig
-from treadle.data.opening import named_sets
+from treadle.data.loaders import named_sets
 from treadle.errors import ConfigError, listing
-from treadle.loop import trials
 from treadle.system import backends, devices, seeding
 from treadle.system.snapshot import Snapshot
+from treadle.tools import trials
 from treadle.trainer import Trainer
 
 __all__ = ["Report", "check_trainer"]

@@ -7,28 +7,29 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from treadle.checkpoint.failures import Restart
 from treadle.config import Interval, make_config
 from treadle.config.loading import ConfigSource
-from treadle.data import opening
+from treadle.data.loaders import open_reader, open_sets, unshuffled
 from treadle.distributed import world
-from treadle.distributed.failing import is_without_the_others
+from treadle.distributed.rendezvous import is_without_the_others
+from treadle.engine import checks
+from treadle.engine.session import Session
+from treadle.engine.setup import open_loop
 from treadle.errors import ConfigError
-from treadle.loop import checks, final_weights, scores, trials
-from treadle.loop.build import open_loop
-from treadle.loop.final_weights import Choice
-from treadle.loop.rewinding import Restart
-from treadle.loop.session import Session
-from treadle.optim import passed
-from treadle.optim.multi import as_one
+from treadle.loggers.means import MetricLogger
+from treadle.optim import reuse
+from treadle.optim.groups import as_one
 from treadle.optim.schedules import ScheduledValues
-from treadle.reporting.metrics import MetricLogger
 from treadle.state import Result, State
 from treadle.system import devices, torch_private
 from treadle.task import Link, Loader, Task, ValidLoaders
+from treadle.weights.choice import Choice, evaluating, lent_weights, score_test_set
 
 if TYPE_CHECKING:
-    from treadle.loop.dry_run import DryRun
-    from treadle.loop.replay import Replay
+    from treadle.tools.dry_run import DryRun
+    from treadle.tools.replay import Replay
+    from treadle.tools.trials import RangeTest
 
 
 class Trainer(Task):
@@ -55,11 +56,11 @@ class Trainer(Task):
         model = torch_private.without_compiled_wrapper(model)
         self.model, self.train_loader, self.valid_loader = model, train_loader, valid_loader
         self.callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
-        self.optimizer = as_one(optimizer) or passed.optimizer_of(scheduler)
+        self.optimizer = as_one(optimizer) or reuse.optimizer_of(scheduler)
         self.scheduler = scheduler
         self.device = devices.choose_device(self.config.device, world.local_rank())
         self.state, self.total_steps, self.scheduled = State(), None, ScheduledValues()
-        passed.refuse_two(self.config, self.optimizer, self.scheduler)
+        reuse.refuse_two(self.config, self.optimizer, self.scheduler)
         checks.check_attributes(vars(self))
         checks.check_task(self)
         options = self.config.distributed
@@ -70,7 +71,7 @@ class Trainer(Task):
         if self.config.strategy != "fsdp":
             paths = [path for path in self.config.keep_on_cpu if path.split(".")[0] == "model"]
             devices.move(model, self.device, devices.kept_modules({"model": model}, paths))
-        self._treadle = Link(passed.Passed(self), MetricLogger(self.state, self.world.data))
+        self._treadle = Link(reuse.Passed(self), MetricLogger(self.state, self.world.data))
         self._treadle.known_parameters = {id(param): param for param in model.parameters()}
         self._treadle_session = Session(self)
 
@@ -95,8 +96,8 @@ class Trainer(Task):
         """
         loaders = self.valid_loader if loader is None else loader
         with (
-            final_weights.evaluating(self._treadle_session, weights) as evaluator,
-            opening.open_sets(loaders, self.world.data) as readers,
+            evaluating(self._treadle_session, weights) as evaluator,
+            open_sets(loaders, self.world.data) as readers,
         ):
             if not readers:
                 raise ConfigError("there is nothing to validate on. Pass a loader.")
@@ -109,14 +110,12 @@ class Trainer(Task):
         `weights` is as for `validate`.
         """
         seed = self._treadle_session.prediction_seed()
-        with final_weights.evaluating(self._treadle_session, weights) as evaluator:
+        with evaluating(self._treadle_session, weights) as evaluator:
             if isinstance(loader, Mapping):
-                loaders = {name: opening.unshuffled(one) for name, one in loader.items()}
-                with opening.open_sets(loaders, self.world.data, seed) as sets:
+                loaders = {name: unshuffled(one) for name, one in loader.items()}
+                with open_sets(loaders, self.world.data, seed) as sets:
                     return {k: evaluator.predict(sets[str(k)], str(k), seed) for k in loader}
-            reader = opening.open_reader(
-                opening.unshuffled(loader), self.world.data, seed, "the loader"
-            )
+            reader = open_reader(unshuffled(loader), self.world.data, seed, "the loader")
             with contextlib.closing(reader):
                 return evaluator.predict(reader, None, seed)
 
@@ -128,12 +127,12 @@ class Trainer(Task):
         `weights` may also be "last", "average", "current" or a path, and `which` a set or a metric
         with best checkpoints of its own. It is a validation in all else. The model stays as it was.
         """
-        return scores.score(self._treadle_session, loader, weights or "best", which)
+        return score_test_set(self._treadle_session, loader, weights or "best", which)
 
     @contextlib.contextmanager
     def eval_weights(self, weights: Choice = None) -> Iterator[None]:
         """A block in which the model has the weights that validation uses, whole, in eval mode."""
-        with final_weights.lent(self._treadle_session, weights):
+        with lent_weights(self._treadle_session, weights):
             yield
 
     def save_pretrained(
@@ -153,13 +152,13 @@ class Trainer(Task):
 
         `tokenizer` may also be a processor, or False for none. By default it is the collator's.
         """
-        from treadle.loop.publishing import save_pretrained
+        from treadle.weights.choice import save_pretrained
 
         save_pretrained(self._treadle_session, folder, merge, weights, tokenizer)
 
     def dry_run(self) -> "DryRun":
         """Take two steps, validate, save and reload, with every hook. It leaves no trace."""
-        from treadle.loop.dry_run import dry_run
+        from treadle.tools.dry_run import dry_run
 
         return dry_run(self._treadle_session)
 
@@ -169,12 +168,14 @@ class Trainer(Task):
         It starts from the nearest earlier checkpoint, and changes no file and not the trainer. With
         `debug`, the debugger stops just before that step.
         """
-        from treadle.loop.replay import replay
+        from treadle.tools.replay import replay
 
         return replay(self._treadle_session, step, debug)
 
     def benchmark(self, steps: int = 20, warmup: int = 5) -> dict[str, float]:
         """Time a few steps, and leave the trainer as it was."""
+        from treadle.tools import trials
+
         with trials.trial(self._treadle_session) as run:
             return trials.benchmark(run, steps, warmup)
 
@@ -184,8 +185,10 @@ class Trainer(Task):
         end: float = 10.0,
         steps: int = 100,
         plot: str | Path | None = None,
-    ) -> trials.RangeTest:
+    ) -> "RangeTest":
         """Raise the learning rate until the loss turns, and leave the trainer as it was."""
+        from treadle.tools import trials
+
         with trials.trial(self._treadle_session) as run:
             found = trials.find_lr(run, start, end, steps)
         if plot is not None and self.world.is_main:

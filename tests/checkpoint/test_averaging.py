@@ -9,8 +9,8 @@ from torch import nn
 import treadle
 from tests.distributed.ranks import STRATEGIES, run_cases, strategy_options
 from tests.support import Regression, distance, loader, make, mlp
-from treadle.checkpoint import averaging
-from treadle.cli import main
+from treadle.tools.cli import main
+from treadle.weights import sources
 
 
 def normed():
@@ -87,7 +87,7 @@ def test_one_checkpoint_is_in_memory_at_a_time():
         earlier.append(weakref.ref(weights))
         return {"step": step, "model": {"weights": weights, "count": torch.tensor(step)}}
 
-    found = averaging.average([1, 2, 6], read)["model"]
+    found = sources.average_checkpoints([1, 2, 6], read)["model"]
     assert found["weights"].tolist() == [3, 3] and found["weights"].dtype == torch.bfloat16
     assert found["count"] == 1
 
@@ -97,12 +97,14 @@ def test_only_the_mask_of_a_pruned_weight_is_the_best_ones():
         names = ("weight_orig", "weight_mask", "learned_mask")
         return {"step": n, "model": {name: torch.tensor(float(n)) for name in names}}
 
-    assert list(averaging.average([1, 3], read)["model"].values()) == [2, 1, 2]
+    assert list(sources.average_checkpoints([1, 3], read)["model"].values()) == [2, 1, 2]
 
 
 def test_checkpoints_of_two_shapes_are_refused():
     with pytest.raises(treadle.CheckpointError, match="do not all hold weights alike"):
-        averaging.average([1, 2], lambda n: {"step": n, "model": {"weights": torch.ones(n)}})
+        sources.average_checkpoints(
+            [1, 2], lambda n: {"step": n, "model": {"weights": torch.ones(n)}}
+        )
 
 
 def on_ranks(strategy):

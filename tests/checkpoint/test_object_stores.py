@@ -34,7 +34,7 @@ from tests.support import (
     signal_at,
 )
 from treadle import CheckpointError, ConfigError
-from treadle.cli import main
+from treadle.tools.cli import main
 
 
 @pytest.fixture(scope="module")
@@ -233,7 +233,7 @@ def test_second_job_takes_the_run_over_and_the_first_stops_writing(url):
 
 @needs_fsdp
 def test_shards_are_fetched_once_to_be_checked_and_once_to_be_read(url, monkeypatch):
-    from treadle.checkpoint.remote import Remote
+    from treadle.checkpoint.storage import Remote
 
     stored = Path(__file__).parents[1] / "fixtures/format-2-sharded"
     fsspec.filesystem("s3").put(str(stored), url, recursive=True)

@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from treadle.checkpoint.remote import locate
+from treadle.checkpoint.storage import locate
 
 
 @pytest.fixture(params=["{tmp}", "file://{tmp}", "memory://{name}"])

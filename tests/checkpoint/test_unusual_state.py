@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from tests.support import Regression, assert_identical, final_state, hook, loader, make, mlp, newest
-from treadle.checkpoint.state_dicts import load_into
+from treadle.weights.state_dicts import load_into
 
 
 def assert_resumes_exactly(build):

@@ -100,7 +100,7 @@ def test_validation_that_outlasts_its_interval_leaves_training_its_time(monkeypa
             return super().train_step(batch)
 
     now, validated = [time.monotonic()], []
-    monkeypatch.setattr("treadle.loop.control.time", type("", (), {"monotonic": lambda: now[0]}))
+    monkeypatch.setattr("treadle.engine.control.time", type("", (), {"monotonic": lambda: now[0]}))
     make(Timed, valid=loader(4), max_steps=30, validate_every="9.5 s").fit()
     assert validated == [10, 20, 30]
 

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import default_collate
 
 from treadle import ConfigError
-from treadle.data import batches, slicing
+from treadle.data import batches, slices
 from treadle.data.transfer import Transfer
 
 Pair = collections.namedtuple("Pair", "x y")
@@ -62,7 +62,9 @@ def test_batches_move_with_their_types_and_are_not_mutated():
 
 
 def split(batch, most, layout=None):
-    return slicing.split(batch, most, batches.sample_count(batch), {} if layout is None else layout)
+    return slices.split_evenly(
+        batch, most, batches.sample_count(batch), {} if layout is None else layout
+    )
 
 
 def test_slices_take_rows_and_share_the_rest():
@@ -102,13 +104,13 @@ def test_tensors_that_disagree_are_neither_counted_nor_sliced():
     ],
 )
 def test_list_with_an_entry_for_each_sample_is_sliced(listed):
-    parts = slicing.split({"x": torch.ones(3), "listed": listed}, 2, 3, {})
+    parts = slices.split_evenly({"x": torch.ones(3), "listed": listed}, 2, 3, {})
     assert [part["listed"] for part in parts] == [listed[:2], listed[2:]]
 
 
 def test_lists_of_the_default_collation_are_fields():
     samples = [{"views": [n, -n], "captions": [f"a{n}", f"b{n}"]} for n in (1, 2)]
-    parts = slicing.split(default_collate(samples), 1, 2, None)
+    parts = slices.split_evenly(default_collate(samples), 1, 2, None)
     assert parts == [default_collate([sample]) for sample in samples]
 
 
@@ -124,13 +126,13 @@ def test_earlier_batch_settles_what_such_a_list_is():
     def images(count):
         return tuple(torch.ones(count, 3, 4, 4)), tuple({"id": n} for n in range(count))
 
-    slicing.split(images(4), 1, 4, layout := {})
-    parts = slicing.split(images(3), 1, 3, layout)
+    slices.split_evenly(images(4), 1, 4, layout := {})
+    parts = slices.split_evenly(images(3), 1, 3, layout)
     assert [(len(pictures), pictures[0].shape) for pictures, _ in parts] == [(1, (3, 4, 4))] * 3
 
 
 def test_list_that_an_earlier_batch_has_shown_to_be_shared_is_not_sliced():
     names, layout = ["cat", "dog", "owl"], {}
     for count in (5, 3):
-        parts = slicing.split({"x": torch.ones(count), "classes": names}, 2, count, layout)
+        parts = slices.split_evenly({"x": torch.ones(count), "classes": names}, 2, count, layout)
         assert all(part["classes"] == names for part in parts)

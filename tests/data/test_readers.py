@@ -12,7 +12,7 @@ from torch.utils.data import (
 )
 
 from tests.support import Augmented, assert_identical, distance, loader, make, newest, points
-from treadle.data.opening import make_reader
+from treadle.data.loaders import make_reader
 from treadle.distributed.world import World
 from treadle.system import seeding
 

@@ -11,7 +11,7 @@ import treadle
 from tests.device.simulated import machine
 from tests.device.target import DEVICE, DTYPE, NAME, TOLERANCE, full_simulation_only, make, on_cpu
 from tests.support import Regression, distance, hook, loader, mlp, newest
-from treadle.checkpoint import pinned
+from treadle.checkpoint import writer
 from treadle.data.transfer import Transfer
 from treadle.distributed.reducers import Totals
 
@@ -109,7 +109,7 @@ def test_several_fused_optimisers_skip_on_the_device():
 @full_simulation_only
 def test_pinned_copy_takes_little_more_than_the_state():
     tensors = {str(n): torch.empty(3 * 2**10 + 1, n + 1) for n in range(30)}
-    earlier, found = set(machine.pinned), pinned.like(tensors)
+    earlier, found = set(machine.pinned), writer._pinned_like(tensors)
     assert all(
         found[name].is_pinned() and found[name].shape == x.shape for name, x in tensors.items()
     )

@@ -333,7 +333,7 @@ def test_one_rank_reduces_over_the_devices_own_back_end(kind, monkeypatch):
         return reducers.AllReduce(strategy.world)
 
     (alone := make(Spoilt, max_steps=9)).fit()
-    monkeypatch.setattr("treadle.compute.strategy.Strategy.make_reducer", make_reducer)
+    monkeypatch.setattr("treadle.model.strategy.Strategy.make_reducer", make_reducer)
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", os.environ.get("GLOO_SOCKET_IFNAME", ""))
     backend = world.backend_for(alone.device)
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)

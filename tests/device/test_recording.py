@@ -29,11 +29,12 @@ from tests.support import (
     loader,
     mlp,
 )
-from treadle.compute import strategy
-from treadle.distributed.lasting import LastingGradients
 from treadle.distributed.reducers import flat_gradients
-from treadle.system import backends, cuda_graphs
-from treadle.update.recording import backprop, recording
+from treadle.features import cuda_graph as replaying
+from treadle.features import graph_recording
+from treadle.features.graph_recording import LastingGradients
+from treadle.model import strategy
+from treadle.system import backends
 
 pytestmark = graphs_only
 FLOAT = torch.float32
@@ -45,7 +46,7 @@ UNSEEN = []
 @pytest.fixture
 def counts(monkeypatch):
     found = {"replay": 0, "record": 0}
-    for cls, name in ((recording.Recording, "replay"), (cuda_graphs.Recorder, "record")):
+    for cls, name in ((graph_recording.Recording, "replay"), (graph_recording.Recorder, "record")):
 
         def counted(*arguments, name=name, method=getattr(cls, name)):  # noqa: B008
             found[name] += 1
@@ -98,13 +99,13 @@ def test_recorded_run_has_the_bits_of_an_eager_one(precision, optimizer, counts,
 
 
 def test_control_a_replay_that_ignores_the_scale_differs(monkeypatch):
-    replay = recording.Recording.replay
+    replay = graph_recording.Recording.replay
 
     def frozen(self, one):
         one.numbers = self._written or one.numbers
         return replay(self, one)
 
-    monkeypatch.setattr(recording.Recording, "replay", frozen)
+    monkeypatch.setattr(graph_recording.Recording, "replay", frozen)
     with pytest.raises(AssertionError):
         both(precision="fp16", grad_scaler={"init_scale": 64, "growth_interval": 5})
 
@@ -545,7 +546,7 @@ def test_unseen_change_stops_the_run_within_a_hundred_steps(changes, counts):
 
 
 def test_shapes_beyond_the_limit_run_eagerly(monkeypatch, counts, caplog):
-    monkeypatch.setattr(backprop, "MOST_SHAPES", 3)
+    monkeypatch.setattr(replaying, "MOST_SHAPES", 3)
     both(train=lambda: [next(iter(loader(8, size, FLOAT))) for size in range(2, 7)], accumulate=2)
     assert counts["record"] == 3 and "over 3 shapes" in lines(caplog)[0]
 
@@ -612,12 +613,12 @@ def test_passed_optimiser_that_could_be_fused_is_named_once(fused, caplog):
 
 def on_two_ranks(cls, cuda_graph):
     replays = []
-    replay = recording.Recording.replay
-    recording.Recording.replay = lambda *given: replays.append(None) or replay(*given)
+    replay = graph_recording.Recording.replay
+    graph_recording.Recording.replay = lambda *given: replays.append(None) or replay(*given)
     options = {"max_steps": 12, "accumulate": 2, "deterministic": True, "strategy": "allreduce"}
     options["check_split"] = cls is Tokens
     found = outcome(make(cls, noisy(), dtype=FLOAT, cuda_graph=cuda_graph, **options))
-    recording.Recording.replay = replay
+    graph_recording.Recording.replay = replay
     return found, len(replays)
 
 

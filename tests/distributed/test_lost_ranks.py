@@ -177,7 +177,7 @@ def test_latest_checkpoint_wins_though_it_is_on_another_nodes_disk():
 
 
 def exchange():
-    from treadle.checkpoint.survivors import fetch_latest
+    from treadle.checkpoint.run_folder import fetch_latest
 
     fetch_latest(Path("run/checkpoints"), make().world)
 

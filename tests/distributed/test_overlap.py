@@ -12,8 +12,8 @@ from torch import nn
 
 from tests.distributed.ranks import run_cases, strategy_options, whole
 from tests.support import Regression, distance, hook, loader, make, mlp, newest
-from treadle.compute.strategy import Strategy, repeated_blocks
-from treadle.distributed import watchdog
+from treadle.distributed import world
+from treadle.model.strategy import Strategy, repeated_blocks
 
 pytestmark = pytest.mark.slow
 
@@ -95,9 +95,9 @@ def with_a_slow_hook():
     said = []
     handler = logging.Handler()
     handler.emit = lambda record: said.append(record.getMessage())
-    logging.getLogger(watchdog.__name__).addHandler(handler)
+    logging.getLogger(world.__name__).addHandler(handler)
     slow = hook(on_epoch_end=lambda trainer: time.sleep(2 * trainer.world.rank))
-    with mock.patch.object(watchdog, "PATIENCE_SECONDS", 1.0):
+    with mock.patch.object(world, "PATIENCE_SECONDS", 1.0):
         make(callbacks=[slow], max_epochs=1).fit()
     return said
 

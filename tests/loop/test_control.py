@@ -3,8 +3,8 @@
 from treadle import TrainConfig
 from treadle.config.monitored import Monitored
 from treadle.distributed.world import World
-from treadle.loop.control import Control
-from treadle.loop.monitor import Monitor
+from treadle.engine.control import Control
+from treadle.evaluation.monitor import Monitor
 from treadle.state import State
 
 

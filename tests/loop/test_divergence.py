@@ -25,7 +25,7 @@ from tests.support import (
     signal_at,
 )
 from treadle import ConfigError, DivergedError
-from treadle.loop.checkpointer import Checkpointer
+from treadle.checkpoint.manager import Checkpointer
 
 SGD = {"class": "SGD", "lr": 0.05}
 

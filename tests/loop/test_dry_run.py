@@ -19,7 +19,7 @@ from tests.support import (
 )
 from tests.trainers.test_gan import gan
 from treadle import CheckpointError, ConfigError
-from treadle.loop import hooks
+from treadle.engine import hooks
 
 
 class Counting(Regression):

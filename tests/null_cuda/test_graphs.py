@@ -15,7 +15,8 @@ from torch.utils.data import DataLoader, StackDataset, TensorDataset
 
 import treadle
 from tests.support import QUIET, hook, stop_at
-from treadle.system import backends, cuda_graphs, torch_private
+from treadle.features import graph_recording
+from treadle.system import backends, torch_private
 
 RECORDED = QUIET | {"device": "cuda", "cuda_graph": True, "check_split": False}
 
@@ -96,7 +97,7 @@ def test_every_update_of_a_long_run_and_its_resume_is_a_sound_replay(build, phas
 
 
 def test_control_freeing_one_graph_leaves_the_others_a_freed_workspace(books):
-    recorder, x = cuda_graphs.Recorder(torch.device("cuda", 0)), torch.ones(8, 8, device="cuda")
+    recorder, x = graph_recording.Recorder(torch.device("cuda", 0)), torch.ones(8, 8, device="cuda")
     with recorder.on_stream():
         x @ x
     first, second = (recorder.record(lambda: x @ x) for _ in range(2))

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from tests.support import distance, make, newest
-from treadle.optim.fusing import is_fused
+from treadle.optim.optimizer import is_fused
 
 
 class Complex(nn.Module):

@@ -4,7 +4,7 @@ from torch import nn
 
 from tests.distributed.ranks import run_cases, strategy_options
 from tests.support import distance, hook, make, mlp, weights
-from treadle.optim import fusing
+from treadle.optim import optimizer
 
 
 def by_columns(tensor):
@@ -54,7 +54,7 @@ def test_assigning_a_tensor_of_another_layout_changes_no_update(edit, name):
 
 @pytest.mark.parametrize("edit", ["gradient", "weight"])
 def test_the_kernels_alone_get_it_wrong(edit, monkeypatch):
-    monkeypatch.setattr(fusing, "lay_out_like_parameters", lambda optimizer: None)
+    monkeypatch.setattr(optimizer, "lay_out_like_parameters", lambda optimizer: None)
     assert error_of_fusing(edit) > 1e-3
 
 

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.support import assert_identical, hook, loader, make, mlp, weights
-from treadle.optim.optimizers import quickest_step
+from treadle.optim.optimizer import quickest_step
 
 
 @pytest.mark.parametrize("cls", [torch.optim.Adam, torch.optim.AdamW])

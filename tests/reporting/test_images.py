@@ -5,8 +5,8 @@ import pytest
 import torch
 from matplotlib.image import imread
 
-from treadle.reporting.fields import Sketch
-from treadle.reporting.images import grid, png
+from treadle.loggers.images import grid, png
+from treadle.trainers.field_pictures import Sketch
 
 BLUE, WHITE, RED = [26, 64, 178], [255, 255, 255], [191, 26, 26]
 

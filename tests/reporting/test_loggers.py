@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.support import Regression, events, hook, loader, make, rows, succeed
-from treadle.reporting import progress
+from treadle.loggers import progress
 
 
 class Talkative(Regression):

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from tests.support import hook, loader, make, rows, succeed
 from treadle.callbacks import OptunaPruning
-from treadle.cli import main
+from treadle.tools.cli import main
 
 
 def test_bar_shows_the_running_epoch_and_validation_and_redraws_in_a_long_step(capsys):
@@ -99,7 +99,7 @@ def test_mlflow_honours_the_chosen_experiment_and_run_and_a_pruned_trial_finishe
 
 
 def test_mlflow_server_that_never_answers_holds_nothing_up(mlflow, monkeypatch, caplog):
-    monkeypatch.setattr("treadle.reporting.background.PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr("treadle.loggers.trackers.PATIENCE_SECONDS", 0.2)
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     with socket.create_server(("127.0.0.1", 0)) as silent:
         section = {"tracking_uri": f"http://127.0.0.1:{silent.getsockname()[1]}"}

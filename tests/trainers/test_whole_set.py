@@ -13,7 +13,7 @@ from tests.support import QUIET, checkpoints, hook, loader, make
 from treadle import ConfigError, Mean, SupervisedTrainer
 from treadle.metrics import Gathered
 
-LIMIT = "treadle.trainers.whole_set.MOST_BYTES"
+LIMIT = "treadle.trainers.metric_functions.MOST_BYTES"
 
 
 def tagger():

@@ -1,1 +1,1 @@
-"""The run folder and its checkpoints."""
+"""The run's folder: what a checkpoint holds, saving one, and resuming from one."""

@@ -1,16 +1,17 @@
-"""Checkpoint files: written whole or not at all, and checked before they are believed."""
+"""Writes checkpoint files whole or not at all, and checks them before they are believed."""
 
 import errno
 import json
+import pickle
 import re
 import zipfile
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from treadle.checkpoint.storage import Location
+from treadle.checkpoint.storage import Location, retry
 from treadle.errors import CheckpointError
-from treadle.system.retrying import retry
 
 T = TypeVar("T")
 FORMAT = 4
@@ -201,3 +202,39 @@ def read_index(folder: Location) -> dict[str, Any] | None:
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
     return index if usable else None
+
+
+class _Inert(dict[Any, Any]):
+    def __init__(self, *arguments: Any) -> None: ...
+
+    def __setstate__(self, state: Any) -> None: ...
+
+
+class _Reader(pickle.Unpickler):
+    """Nothing that the file names is imported or run."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return OrderedDict if (module, name) == ("collections", "OrderedDict") else _Inert
+
+    def persistent_load(self, storage: Any) -> None:
+        return None
+
+
+def summary_as_stored(path: Location) -> dict[str, Any] | None:
+    """In the format that it has. None if it is damaged. Its tensors are not checked."""
+    with reading(path, path.open) as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
+                content = _Reader(archive.open(name)).load()
+        except Exception:
+            return None
+    return content if is_checkpoint(content) else None
+
+
+def read_summary(path: Location) -> dict[str, Any] | None:
+    """In the present format. The migration from the first two computes with tensors."""
+    if (content := summary_as_stored(path)) is None:
+        return None
+    is_early = content["format"] < 3
+    return read_checkpoint(path) if is_early else check_format(content, path)

@@ -8,7 +8,7 @@ from typing import Any
 
 from treadle.checkpoint import files
 from treadle.checkpoint.storage import Local, Location
-from treadle.reporting import jsonl
+from treadle.loggers import jsonl
 
 
 class HistoryFile:

@@ -109,4 +109,4 @@ def _plain_containers(value: Any) -> Any:
 
 def _reading() -> Any:
     """OmegaConf is slow to import, and a plain dict does without it."""
-    return importlib.import_module("treadle.config.reading")
+    return importlib.import_module("treadle.config.yaml_files")

@@ -1,7 +1,9 @@
-"""Batches: copying, counting, weighing and joining them."""
+"""Copies, counts, weighs, joins and compares batches."""
 
 import copy
 import math
+import re
+import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -11,11 +13,13 @@ from torch import Tensor
 
 from treadle.data.by_length import Pieces
 from treadle.errors import ConfigError, listing
+from treadle.system import trees
 from treadle.system.trees import children_of, leaves, map_leaves, rebuild
 
 #: What a batch's loss is a mean over; or that for each of its terms.
 Weight = float | dict[str, float]
 _PLAIN = str, bytes, int, float
+_MOST_ELEMENTS = 2**16
 
 
 class Loaded(NamedTuple):
@@ -175,3 +179,32 @@ def _concatenated(nodes: list[Any]) -> Any:
     if (children := children_of(nodes[0])) is None:
         return torch.cat(nodes)
     return rebuild(nodes[0], {key: _concatenated([one[key] for one in nodes]) for key in children})
+
+
+def digest(batch: Any) -> int:
+    value = 0
+    for leaf in trees.leaves(batch):
+        value = zlib.crc32(_some_bytes(leaf), value)
+    return value
+
+
+def _some_bytes(leaf: Any) -> bytes:
+    if (
+        type(leaf) is Tensor
+        and leaf.layout == torch.strided
+        and not (leaf.is_meta or leaf.is_nested)
+    ):
+        flat = leaf.detach().resolve_conj().reshape(-1)
+        some = flat[:: 1 + len(flat) // _MOST_ELEMENTS].cpu()
+        return some.new_empty(len(some)).copy_(some).view(torch.uint8).numpy().tobytes()
+    if isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject:
+        return np.ravel(leaf)[:: 1 + leaf.size // _MOST_ELEMENTS].tobytes()
+    if hasattr(leaf, "__array_interface__") and not isinstance(leaf, np.ndarray | np.generic):
+        return _some_bytes(np.asarray(leaf))  # A picture of PIL's.
+    is_plain = isinstance(leaf, int | float | bytes | str) and not is_path(leaf)
+    return repr(leaf).encode(errors="replace") if is_plain else b""
+
+
+def is_path(value: Any) -> bool:
+    """The same files may lie in another folder for each job."""
+    return isinstance(value, str) and bool(re.match(r"[/~\\]|\.\.?/|\w:[/\\]|\S+/\S+\.\w+$", value))

@@ -1,16 +1,184 @@
-"""Digests of batches, to tell when a resumed run's loader does not go on where it was."""
+"""Tells whether data are the same: between two jobs, at a saved position, and between ranks.
 
+No sample is loaded. The figures are a length, the indices of each split, and sums of the numbers
+that a dataset holds in memory. Neither rounding nor the order of the samples changes the verdict.
+"""
+
+import contextlib
 import logging
-from collections.abc import Mapping, Sequence
+import os
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler, TensorDataset
+
 from treadle.data import batches
-from treadle.data.batches import Loaded
-from treadle.data.digests import digest
-from treadle.data.readers import Reader
+from treadle.data.batches import Loaded, digest
+from treadle.data.indexed import IndexedReader
+from treadle.data.readers import Reader, start_workers
+from treadle.data.sampling import epoch_listeners, length_of, nested_datasets, nested_samplers
 from treadle.distributed.world import World
+from treadle.system import seeding, signals, torch_private, trees
+from treadle.system.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
+#: By name: a number that must be equal, or the `_figures` of a column.
+Description = dict[str, Any]
+#: Sums that differ by more than this share of their absolute sum differ by more than rounding.
+_ROUNDING = 1e-4
+#: A larger array may be a file's memory, and a longer list is slow to walk. Neither is summed.
+_MOST_NUMBERS, _MOST_VALUES = 2**28, 2**17
+_NUMBERS_AT_ONCE, _SMALL = 2**16, 2**10
+#: So many samples tell whether the order has changed.
+_FIRST_SAMPLES = 16
+_SAMPLES = 6
+
+
+def dataset_of(reader: Reader) -> Any:
+    return reader.loader.dataset if isinstance(reader.loader, DataLoader) else reader.loader
+
+
+def describe_data(reader: Reader, skips_redrawn: bool = True) -> Description:
+    """By default it leaves out a dataset with `set_epoch`, which may draw its contents anew."""
+    dataset, seen = dataset_of(reader), Counter[str]()
+    found: Description = {"length": length_of(dataset)}
+    redrawn = {id(listener) for listener in epoch_listeners(dataset) if skips_redrawn}
+    samplers = nested_samplers(getattr(reader.loader, "batch_sampler", None))
+    splits = [one for one in samplers if isinstance(one, SubsetRandomSampler)]
+    for part in [*nested_datasets(dataset, into=lambda one: id(one) not in redrawn), *splits]:
+        seen[kind := type(part).__name__] += 1
+        if id(part) in redrawn:
+            continue
+        if isinstance(part, Subset | SubsetRandomSampler):
+            given: Any = part.indices
+            indices = np.asarray(given.cpu() if isinstance(given, Tensor) else given)
+            found[f"indices of {kind} {seen[kind]}"] = _order_free_checksum(indices)
+            columns: Any = [("indices", indices)]
+        else:
+            columns = _columns(part)
+        for name, column in columns:
+            found[f"sums of {kind} {seen[kind]} {name}"] = _figures(column, name[0] == "_")
+    return found
+
+
+def _order_free_checksum(indices: np.ndarray[Any, Any]) -> int:
+    if indices.dtype.kind not in "iu":  # They are keys.
+        return len(indices)
+    return zlib.crc32(np.sort(indices.astype(np.int64), axis=None).tobytes())
+
+
+def _columns(dataset: Any) -> Iterator[tuple[str, Any]]:
+    """Whatever it holds in memory with an entry for each sample."""
+    size = length_of(dataset)
+    for name, value in {"": dataset, **getattr(dataset, "__dict__", {})}.items():
+        if "cache" in name.lower() or not size:
+            continue
+        has_columns = type(value) in (tuple, dict) and len(value) != size
+        for key, column in ((has_columns and trees.children_of(value)) or {"": value}).items():
+            if type(column) in (list, tuple, Tensor, np.ndarray) and length_of(column) == size:
+                yield f"{name}.{key}", column
+
+
+def _figures(column: Any, is_private: bool) -> dict[str, Any]:
+    """The sum and the absolute sum of its numbers, and checksums of its texts and of its order.
+
+    A private column may be a cache, so only its texts count, which may be the names of files.
+    """
+    arrays, texts = _arrays_and_texts(column)
+    first_arrays, first_texts = _arrays_and_texts(column[:_FIRST_SAMPLES])
+    order = zlib.crc32(repr(first_texts).encode())
+    for block in _blocks([] if is_private else first_arrays):
+        order = zlib.crc32(block.tobytes(), order)
+    return {"sums": _sums([] if is_private else arrays), "texts": sum(texts), "order": order}
+
+
+def _arrays_and_texts(column: Any) -> tuple[list[Any], list[int]]:
+    """The folders of paths are left out, since the same files may lie elsewhere for each job."""
+    arrays, scalars, texts, pending = [], [], [], [column]
+    for value in pending:
+        if (kind := type(value)) in (Tensor, np.ndarray):
+            arrays.append(value)
+        elif kind in (list, tuple, dict):
+            if len(pending) + len(value) > _MOST_VALUES:
+                return [], []
+            pending += value.values() if kind is dict else value
+        elif isinstance(value, int | float | np.integer | np.floating):
+            scalars.append(float(value))
+        elif isinstance(value, str | os.PathLike):
+            texts.append(zlib.crc32(str(value).rpartition(os.sep)[2].encode(errors="replace")))
+    if sum([x.numel() if type(x) is Tensor else x.size for x in arrays]) > _MOST_NUMBERS:
+        return [], texts
+    return [*arrays, np.array(scalars)], texts
+
+
+def _flat(array: Any) -> np.ndarray[Any, Any]:
+    """Its real numbers. An array that NumPy cannot read, such as a sparse tensor, gives none."""
+    try:
+        if type(array) is Tensor:
+            array = (array.float() if array.dtype is torch.bfloat16 else array).numpy(force=True)
+    except (TypeError, RuntimeError):
+        return np.zeros(0)
+    return array.ravel() if array.dtype.kind in "biuf" else np.zeros(0)
+
+
+def _blocks(arrays: Iterable[Any]) -> Iterator[np.ndarray[Any, Any]]:
+    """Their numbers in float64, a few at a time. Those that are not finite become 0."""
+    pieces, count = [], 0
+    for flat in map(_flat, arrays):
+        for start in range(0, len(flat), _NUMBERS_AT_ONCE):
+            pieces.append(piece := flat[start : start + _NUMBERS_AT_ONCE])
+            if (count := count + len(piece)) >= _NUMBERS_AT_ONCE:
+                yield _joined(pieces)
+                pieces, count = [], 0
+    yield _joined([*pieces, np.zeros(0)])
+
+
+def _joined(pieces: list[Any]) -> np.ndarray[Any, Any]:
+    numbers = np.concatenate(pieces, dtype=np.float64)
+    return numbers if np.isfinite(numbers).all() else np.nan_to_num(numbers, posinf=0, neginf=0)
+
+
+def _sums(arrays: list[Any]) -> list[float]:
+    sums = np.array([(x.sum(), np.abs(x).sum()) for x in _blocks(_small_ones_joined(arrays))])
+    return list(map(float, sums.sum(0)))
+
+
+def _small_ones_joined(arrays: list[Any]) -> Iterator[Any]:
+    """A list of batches has many small tensors, which would be slow to read one by one."""
+    small = defaultdict[torch.dtype, list[Tensor]](list)
+    for array in arrays:
+        is_dense = type(array) is Tensor and array.is_cpu and array.layout is torch.strided
+        if is_dense and array.numel() < _SMALL and not (array.is_nested or array.is_quantized):
+            small[array.dtype].append(array)
+        else:
+            yield array
+    for tensors in small.values():
+        for start in range(0, len(tensors), 256):
+            yield torch_private.flatten_tensors(tensors[start : start + 256])
+
+
+def are_other_data(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    """Only what both descriptions tell of counts."""
+
+    def differ(old: Any, new: Any) -> bool:
+        if not isinstance(new, dict):
+            return bool(old != new)
+        allowed = _ROUNDING * max(old["sums"][1], new["sums"][1])
+        return any(abs(a - b) > allowed for a, b in zip(old["sums"], new["sums"], strict=True))
+
+    return any(differ(before[name], now[name]) for name in before.keys() & now.keys())
+
+
+def are_reordered(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    """Whether the same data now begin with other samples, or have been rounded otherwise."""
+    pairs = [(before[name], x) for name, x in now.items() if name in before and type(x) is dict]
+    has_same_texts = all(old["texts"] == new["texts"] for old, new in pairs)
+    return has_same_texts and any(old["order"] != new["order"] for old, new in pairs)
 
 
 class Fingerprints:
@@ -69,3 +237,72 @@ def _of(loaded: Loaded | None) -> list[int] | None:
     if loaded is None:
         return None
     return [loaded.samples or batches.sample_count(loaded.batch) or 0, digest(loaded.batch)]
+
+
+def datasets_differ(reader: Reader, world: World) -> bool:
+    described = describe_data(reader, skips_redrawn=False)
+    orders = {name: x["order"] for name, x in described.items() if isinstance(x, dict)}
+    first, *others = world.gather(
+        ((reader.selection(), orders), described, _sample_digests(reader))
+    )
+    return any(
+        order != first[0] or are_other_data(first[1], held) or _are_other_samples(first[2], samples)
+        for order, held, samples in others
+    )
+
+
+def _are_other_samples(first: dict[str, list[int]], second: dict[str, list[int]]) -> bool:
+    """Rare augmentation may spoil a sample or two."""
+    return any(
+        sum(a != b for a, b in zip(first[name], second[name], strict=False)) > len(first[name]) / 2
+        for name in first.keys() & second.keys()
+    )
+
+
+def _sample_digests(reader: Reader) -> dict[str, list[int]]:
+    """Of each field that a few samples give alike under two seeds. They load as in training."""
+    dataset = dataset_of(reader)
+    changes = reader.stateful or epoch_listeners(dataset)
+    if not isinstance(reader, IndexedReader) or changes or not length_of(dataset):
+        return {}
+    # Loading may need what a hook has yet to set up. If it is broken, training will say so.
+    with (
+        contextlib.suppress(Exception, signals.Interrupted),
+        Snapshot().generators(torch.device("cpu")),
+    ):
+        loads = _load_twice(reader.loader)
+        return {
+            f"field {n}": [first[n] for first, _ in loads]
+            for n in range(min(len(fields) for pair in loads for fields in pair))
+            if all(first[n] == second[n] for first, second in loads)
+        }
+    return {}
+
+
+class _Probe(Dataset[Any]):
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def __getitem__(self, index: int) -> Any:
+        def fields(turn: int) -> list[int]:
+            seeding.seed_loading(seeding.derive("probe", index, turn))
+            return list(map(digest, trees.leaves(self.dataset[index])))
+
+        return fields(0), fields(1)
+
+
+def _load_twice(loader: DataLoader[Any]) -> list[Any]:
+    size = length_of(loader.dataset) or 0
+    indices, probe = range(0, size, 1 + size // _SAMPLES), _Probe(loader.dataset)
+    kinds = {type(one) for one in nested_datasets(loader.dataset)}
+    if not loader.num_workers or kinds <= {Subset, TensorDataset, list, tuple, Tensor, np.ndarray}:
+        return list(signals.until_signalled(map(probe.__getitem__, indices)))
+    # Not here, where a dataset might open a file that its forked workers would then share.
+    kept = ("worker_init_fn", "multiprocessing_context", "timeout")
+    options = {name: getattr(loader, name) for name in kept}
+    pool = DataLoader(probe, None, sampler=indices, num_workers=1, **options)
+    iterator = start_workers(pool, dataset=loader.dataset)
+    try:
+        return list(signals.until_signalled(iterator))
+    finally:
+        torch_private.stop_workers(pool, iterator, at_once=True)

@@ -21,10 +21,10 @@ from torch.utils.data import (
     default_collate,
 )
 
-from treadle.data import batches, generators
+from treadle.data import batches, sampling
 from treadle.data.batches import Loaded
-from treadle.data.order import Order, epoch_listeners, length_of, nested_samplers
 from treadle.data.readers import Reader, own_state_holder, start_workers
+from treadle.data.sampling import Order, epoch_listeners, length_of, nested_samplers
 from treadle.distributed.world import World
 from treadle.system import seeding, signals, torch_private
 from treadle.system.snapshot import Snapshot
@@ -254,9 +254,9 @@ class Fetcher(Dataset[Any]):
         seeding.seed_loading(seed)
         dataset = self.dataset
         if self._generators is None:
-            self._generators = list(generators.find([dataset, self._collate]).values())
+            self._generators = list(sampling.find_generators([dataset, self._collate]).values())
         for place, generator in enumerate(self._generators, 1):
-            generators.seed(generator, seeding.nth(seed ^ 0x2545F491, place))
+            sampling.seed_generator(generator, seeding.nth(seed ^ 0x2545F491, place))
         if not self._collated:
             return self._collate(dataset[indices[0]])
         if self._fetches_many:

@@ -14,10 +14,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from treadle.data import batches, digests, slicing
+from treadle.data import batches
 from treadle.data.batches import Loaded
 from treadle.data.by_length import ByLength
-from treadle.data.order import PassStarter, epoch_listeners, length_of, nested_samplers
+from treadle.data.sampling import PassStarter, epoch_listeners, length_of, nested_samplers
+from treadle.data.slices import take_rows
 from treadle.distributed.world import World, before_fork, block_of
 from treadle.errors import ConfigError
 from treadle.system import seeding, signals, torch_private
@@ -82,7 +83,7 @@ class Reader:
         """With the other ranks' readers, as it is opened. A list can be looked at beforehand."""
         if type(loader := self.loader) in (list, tuple):
             some = [*loader[:_COMPARED], *loader[:: 1 + len(loader) // _COMPARED], *loader[-1:]]
-            found = list(map(digests.digest, some))
+            found = list(map(batches.digest, some))
             self.is_dealt = len({*self._world.gather((len(loader), *found))}) == 1 and any(found)
 
     def share_out(self, number: int = 0, has_begun: bool = False) -> None:
@@ -103,17 +104,17 @@ class Reader:
                 seen.extend(itertools.islice(source, index + 1 - len(seen)))
             except (Exception, signals.Interrupted) as error:  # It is raised in its turn.
                 failures.append(error)
-            return digests.digest(seen[index]) if index < len(seen) else None
+            return batches.digest(seen[index]) if index < len(seen) else None
 
         is_alike = world.size > 1
         for index in range(_COMPARED if is_alike else 0):
             found = set(world.gather(digest(index)))
             if not (is_alike := len(found) == 1) or None in found:
                 break
-        self.is_dealt = is_alike and any(map(digests.digest, seen))
+        self.is_dealt = is_alike and any(map(batches.digest, seen))
         rounds = ({digest(n * workers + one) for one in range(workers)} for n in range(_COMPARED))
         repeats = workers > 1 and all(len(found) == 1 for found in rounds)
-        repeats = repeats and any(map(digests.digest, seen))
+        repeats = repeats and any(map(batches.digest, seen))
         self._begun = number, _replayed(seen, failures, source)
         if world.max([repeats])[0]:
             raise ConfigError(
@@ -138,7 +139,7 @@ class Reader:
             for index, batch in enumerate(itertools.islice(source, start, None, stride)):
                 if self.cut and not index:
                     count, rows = batches.sample_count(batch), slice(self.cut, None)
-                    rest = slicing.take(batch, rows, count, None if is_default else {})
+                    rest = take_rows(batch, rows, count, None if is_default else {})
                     batch = rest if self.cut < (count or 0) else None
                 samples = 0 if batch is None else None
                 is_own = collate and not is_default

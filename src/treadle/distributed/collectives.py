@@ -1,8 +1,10 @@
-"""Collectives over many tensors, in buckets of bounded size."""
+"""Collectives over many tensors, and noticing those that the user's own code calls."""
 
+import functools
 import io
 import pickle
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,11 +13,16 @@ from torch import Tensor, nn
 
 from treadle.distributed.world import World, host_group
 from treadle.system import backends, torch_private
+from treadle.system.snapshot import Snapshot
 
 BUCKET_BYTES = 25 * 2**20
 #: The key of the dict that stands in a checkpoint's file for a sharded tensor.
 PLACEHOLDER = "__sharded__"
 _WORDS = {1: torch.uint8, 2: torch.int16}
+_NAMES = "allreduce allgather _allgather_base all_gather_single alltoall alltoall_base barrier"
+_NAMES += (
+    " broadcast gather reduce reduce_scatter _reduce_scatter_base reduce_scatter_single scatter"
+)
 
 
 def as_real(tensor: Tensor) -> Tensor:
@@ -127,3 +134,30 @@ def gather_rows(rows: Tensor, counts: Sequence[int]) -> list[Tensor]:
     dist.all_gather(list(as_bytes), padded.view(-1).view(torch.uint8), group=group)
     distinct = everyones[:: ranks // len(counts)]
     return [theirs[:count] for theirs, count in zip(distinct, counts, strict=True)]
+
+
+class CollectiveError(Exception):
+    """Raised in place of a collective that some rank may not join."""
+
+
+def _refuse() -> None:
+    raise CollectiveError("it talks to other ranks")
+
+
+def watching_collectives(before: Callable[[], None] = _refuse) -> Snapshot:
+    """Until the snapshot is restored, call `before` ahead of each collective of this thread.
+
+    All of torch's functions go through a group's methods.
+    """
+    undo, thread = Snapshot(), threading.current_thread()
+
+    def watched(group: Any, method: Any, *arguments: Any, **options: Any) -> Any:
+        if threading.current_thread() is thread:
+            before()
+        return method(group, *arguments, **options)
+
+    group = dist.ProcessGroup if dist.is_available() else object
+    for name in vars(group).keys() & _NAMES.split():
+        undo.on_restore(setattr, group, name, vars(group)[name])
+        setattr(group, name, functools.partialmethod(watched, getattr(group, name)))
+    return undo

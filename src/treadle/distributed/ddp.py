@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle.distributed import packing
+from treadle.distributed import reducers
 from treadle.distributed.reducers import AllReduce
 from treadle.distributed.world import World
 from treadle.errors import ConfigError
@@ -52,7 +52,7 @@ class _Wrapper:
 
     def __init__(self, params: list[Tensor], world: World) -> None:
         #: A made-up parameter, whose gradient is the step's packed totals and flags.
-        self.carrier = nn.Parameter(packing.blank(params, world))
+        self.carrier = nn.Parameter(reducers.blank_totals(params, world))
         carried: list[Tensor] = [self.carrier, *reversed(params)]
         self.arm = nn.parallel.DistributedDataParallel(_Gate(carried), gradient_as_bucket_view=True)
         # DDP lays its buckets out by its first backward. Were that a real step, a resumed run

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from treadle.distributed.collectives import as_real
 from treadle.distributed.reducers import Losses, Reducer, Tally, Totals, gather_gradients
-from treadle.distributed.watchdog import waiting
-from treadle.distributed.world import World, block_of
+from treadle.distributed.world import World, block_of, waiting
 from treadle.system import devices
 
 #: The leaves that a node of the tree adds up: the first, and the one after the last.

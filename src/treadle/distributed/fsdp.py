@@ -4,30 +4,49 @@ FSDP needs every rank to enter the same blocks in the same order. So before each
 say which one they want next, and a rank that wants another (or has no data) passes a dummy
 through it. That keeps the collectives matched in forward and, by autograd's order, in backward.
 With `same_blocks`, they say so only in a step in which some rank has fewer batches.
+
+On a DTensor, `normal_` gives every shard the same numbers or every replica other ones, and
+`weight[0].zero_()` writes to a copy. So each call gets its one tensor whole, and each rank keeps
+its share of the outcome. The weights are then those of one process, on any mesh.
 """
 
 import contextlib
+import datetime
 import functools
 import math
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from treadle.config import Interval
 from treadle.config.options import DistributedConfig
-from treadle.distributed import mesh
 from treadle.distributed.reducers import AllReduce, Losses, Tally, Totals, squared_shards
-from treadle.distributed.stored import whole
+from treadle.distributed.stand_ins import share_of, whole
 from treadle.distributed.world import World
 from treadle.errors import ConfigError, listing
 from treadle.system import blocks
 from treadle.system.snapshot import Snapshot
-from treadle.system.torch_private import forward_hooks, hiding_hooks, is_sharded, mark_as_sharded
+from treadle.system.torch_private import (
+    forward_hooks,
+    hiding_hooks,
+    is_sharded,
+    local,
+    mark_as_sharded,
+)
 from treadle.system.trees import leaves, map_leaves
+
+# These need no values, or give another name for the same shards.
+_PASSED_ON = {
+    *("size", "dim", "numel", "stride", "__len__", "__hash__", "element_size"),
+    *("is_floating_point", "is_complex", "requires_grad_", "detach", "__get__", "__set__"),
+}
 
 
 def find_blocks(model: nn.Module, patterns: list[str]) -> list[nn.Module]:
@@ -100,9 +119,9 @@ class Sharded(AllReduce):
         before, users_hooks = dict(root.named_parameters()), forward_hooks(root.modules())
         timeout = Interval.parse(options.timeout).amount
         sizes = options.replicate, options.tensor_parallel
-        data_mesh, tensor_mesh = mesh.make_meshes(world, device.type, *sizes, timeout)
+        data_mesh, tensor_mesh = make_meshes(world, device.type, *sizes, timeout)
         if tensor_mesh is not None:
-            mesh.apply_plan(model, parallelize, tensor_mesh)
+            apply_plan(model, parallelize, tensor_mesh)
         #: Those that a dummy must not meet; and those that need a sharded model.
         self._other_hooks = forward_hooks(blocks)
         self._fully_shard(data_mesh, wire)
@@ -397,3 +416,82 @@ def _as_plain(output: Any) -> Any:
         for key in [key for key in output if is_sharded(output[key])]:
             output[key] = output[key].full_tensor()
     return output.full_tensor() if is_sharded(output) else output
+
+
+@functools.cache
+def make_meshes(
+    world: World, device_type: str, replicate: int, tensor_parallel: int, timeout_seconds: float
+) -> tuple[DeviceMesh, DeviceMesh | None]:
+    """The one for FSDP, and the tensor-parallel one, whose ranks are neighbours."""
+    shard = world.size // (replicate * tensor_parallel)
+    sizes = {"replicate": replicate, "shard": shard, "tp": tensor_parallel}
+    sizes = {name: size for name, size in sizes.items() if size > 1 or name == "shard"}
+    mesh = init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    for group in mesh.get_all_groups() if mesh.ndim > 1 else ():
+        group.set_timeout(datetime.timedelta(seconds=timeout_seconds))
+    data = mesh[tuple(name for name in sizes if name != "tp")]
+    return data, mesh["tp"] if "tp" in sizes else None
+
+
+def apply_plan(model: nn.Module, parallelize: Callable[[Any], None], mesh: DeviceMesh) -> None:
+    """Torch makes new parameters, one for each module. Ties and frozen flags are put back."""
+    before = dict(model.named_parameters(remove_duplicate=False))
+    parallelize(mesh)
+    after = dict(model.named_parameters(remove_duplicate=False))
+    if not any(map(is_sharded, after.values())):
+        raise ConfigError(
+            "parallelize has split no parameter, so all ranks of a group would do the same work. "
+            "Check the names in its plan against the model's."
+        )
+    first_names: dict[int, str] = {}
+    for name in [name for name in before if name in after]:
+        first = first_names.setdefault(id(before[name]), name)
+        if getattr(after[name], "placements", None) != getattr(after[first], "placements", None):
+            raise ConfigError(
+                f"{listing([first, name])} are tied, but parallelize has split them differently. "
+                "An embedding and its head need RowwiseParallel and ColwiseParallel, or neither."
+            )
+        path, _, key = name.rpartition(".")
+        setattr(model.get_submodule(path), key, after[first])
+        after[first].requires_grad_(before[name].requires_grad)
+
+
+class AsWhole(TorchFunctionMode):
+    """All ranks must run the same code under it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        #: The shards that each whole tensor's storage stands for, while any view of it lives.
+        self._open: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        attribute = getattr(getattr(func, "__self__", None), "__name__", None)
+        if (func.__name__, attribute) == ("__set__", "data") and is_sharded(args[0]):
+            func = Tensor.copy_
+        if func.__name__ in _PASSED_ON and attribute not in ("T", "mT", "real", "imag"):
+            return func(*args, **kwargs)
+        args, kwargs = map_leaves(self._whole, (args, kwargs))
+        result = func(*args, **kwargs)
+        for leaf in leaves((args, kwargs)):
+            if type(leaf) is Tensor and leaf.layout == torch.strided:
+                self._write_back(leaf.untyped_storage())
+        return result
+
+    def _whole(self, leaf: Any) -> Any:
+        if not is_sharded(leaf):
+            return leaf
+        for storage, shards in self._open.items():
+            if local(shards).untyped_storage() is local(leaf).untyped_storage():
+                return _view(storage, leaf)
+        found = whole(leaf).clone(memory_format=torch.contiguous_format)
+        self._open[found.untyped_storage()] = leaf
+        return found
+
+    def _write_back(self, storage: Any) -> None:
+        if (shards := self._open.get(storage)) is not None:
+            local(shards).detach().copy_(local(share_of(_view(storage, shards), shards)))
+
+
+def _view(storage: Any, like: Tensor) -> Tensor:
+    return torch.empty(0, dtype=like.dtype, device=like.device).set_(storage).view(like.shape)

@@ -1,20 +1,25 @@
-"""Backward, and the reduction that makes one gradient out of all ranks' gradients."""
+"""Backward, and the reduction that makes one gradient out of all ranks' gradients.
+
+That saves a second all-reduce, which over gloo makes a small step half as long again, even when it
+is asynchronous. But a gradient bucket is summed in float32, and DDP also divides it, which would
+round a float64. So each rank writes its numbers as 16-bit digits into slots of its own, where the
+other ranks add only zeros, and the sum over ranks is taken after unpacking.
+"""
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
-from treadle.distributed import packing
-from treadle.distributed.collectives import as_real, buckets
-from treadle.distributed.watchdog import waiting
-from treadle.distributed.world import World, is_counted
+from treadle.distributed.collectives import as_real, buckets, gather_rows
+from treadle.distributed.world import World, is_counted, waiting
 from treadle.system import backends, devices, torch_private
 from treadle.system.torch_private import is_sharded, local
 
@@ -22,6 +27,8 @@ from treadle.system.torch_private import is_sharded, local
 Losses = Sequence[tuple[Tensor, Any]]
 #: Numbers that the ranks sum along with the gradients. All must have the same names in one order.
 Tally = dict[str, float]
+_NUMBERS = 28
+_DIGITS = 4 * _NUMBERS
 
 
 class Totals(NamedTuple):
@@ -214,10 +221,10 @@ class AllReduce(Reducer):
         while any(isinstance(x, Tensor) for x in on_host):  # Such as a count of labels.
             on_device.append(on_device[0].new_zeros(()) + on_host.pop(0))
         used = self.used(params)
-        packed = packing.pack(params, self.world, torch.stack(on_device), on_host, used)
+        packed = pack_totals(params, self.world, torch.stack(on_device), on_host, used)
         with waiting:
             packed = self.all_reduce(params, packed)
-        sums, users = packing.unpack(packed, self.world, self.sum_divisor)
+        sums, users = unpack_totals(packed, self.world, self.sum_divisor)
 
         weighted_loss, squares, weight = sums[:3]
         whole = _joint(_norms([param.grad for param in params if not is_sharded(param)]), device)
@@ -285,3 +292,71 @@ def flat_gradients(params: Sequence[Tensor]) -> Tensor:
     ):
         return torch.as_strided(grads[0], [sum(grad.numel() for grad in grads)], [1])
     return gather_gradients(params)
+
+
+def blank_totals(params: Sequence[Tensor], world: World) -> Tensor:
+    """Of the parameters' dtype where that can hold the digits, so that it shares their bucket."""
+    dtype = torch.float64 if params[0].dtype == torch.float64 else torch.float32
+    return torch.zeros(world.size * _DIGITS + len(params), dtype=dtype, device=params[0].device)
+
+
+def pack_totals(
+    params: Sequence[Tensor],
+    world: World,
+    on_device: Tensor,
+    on_host: list[float],
+    used: list[bool],
+) -> Tensor:
+    """`used` says which parameters this rank gave a gradient."""
+    on_cpu = np.zeros(world.size * _DIGITS + len(used), np.float32)
+    start = world.rank * _DIGITS
+    middle = start + 4 * len(on_device)
+    assert len(on_device) + len(on_host) <= _NUMBERS
+    on_cpu[middle : middle + 4 * len(on_host)] = np.array(on_host, np.float64).view(np.int16)
+    on_cpu[world.size * _DIGITS :] = used
+    source, packed = torch.from_numpy(on_cpu), blank_totals(params, world)
+    if backends.has_pinning(packed.device):  # From any other memory, the copy may wait.
+        source = source.to(packed.dtype).pin_memory()
+    packed.copy_(source, non_blocking=True)
+    packed[start:middle] = _where_float64_is(on_device).double().view(torch.int16)
+    return packed
+
+
+def unpack_totals(summed: Tensor, world: World, divisor: int) -> tuple[Tensor, Tensor]:
+    """The sums of the ranks' numbers, and how many ranks used each parameter."""
+    whole = _where_float64_is(summed).mul(divisor).round_()
+    digits, users = whole.tensor_split([world.size * _DIGITS])
+    return digits.to(torch.int16).view(torch.float64).view(world.size, -1).sum(0), users
+
+
+def _where_float64_is(tensor: Tensor) -> Tensor:
+    return tensor if backends.has_float64(tensor.device) else tensor.cpu()
+
+
+class SparseAllReduce(AllReduce):
+    def __init__(
+        self, world: World, wire: torch.dtype | None, optimizers: Iterable[object]
+    ) -> None:
+        super().__init__(world, wire)
+        self._optimizers = [one for one in optimizers if isinstance(one, torch.optim.SparseAdam)]
+
+    def all_reduce(self, params: list[Tensor], packed: Tensor) -> Tensor:
+        groups = [group for one in self._optimizers for group in one.param_groups]
+        chosen = {param for group in groups for param in group["params"]}
+        sparse = [param for param in params if param in chosen]
+        own = [_rows(param) for param in sparse]
+        counts = self.world.gather([len(indices) for indices, _ in own])
+        for param, parts, lengths in zip(sparse, own, zip(*counts, strict=True), strict=True):
+            if any(lengths):
+                indices, values = (torch.cat(gather_rows(part, lengths)) for part in parts)
+                param.grad = torch.sparse_coo_tensor(
+                    indices[None], values, param.shape, check_invariants=False
+                ).coalesce()
+        return super().all_reduce([param for param in params if param not in chosen], packed)
+
+
+def _rows(param: Tensor) -> tuple[Tensor, Tensor]:
+    if param.grad is None:
+        return param.new_empty(0, dtype=torch.long), param.new_empty(0, *param.shape[1:])
+    grad = param.grad.coalesce() if param.grad.is_sparse else param.grad.to_sparse(1)
+    return grad.indices()[0], grad.values()

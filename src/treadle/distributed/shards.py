@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemReader
 from torch.distributed.tensor import Replicate
 
 from treadle.distributed.collectives import PLACEHOLDER
-from treadle.distributed.stored import Stored, realised
+from treadle.distributed.stand_ins import Stored, realised
 from treadle.distributed.world import World
 from treadle.errors import CheckpointError, TreadleError
 from treadle.system.torch_private import is_sharded

@@ -1,1 +1,1 @@
-"""The update: optimisers, phases, gradients, loss scaling, schedules and weight averaging."""
+"""Optimisers, their schedulers, and schedules."""

@@ -1,28 +1,33 @@
-"""Optimisers and schedulers from their config sections."""
+"""Builds optimisers and schedulers from the config, with fused kernels where those exist."""
 
 import fnmatch
+import functools
 import importlib
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 from torch.optim import Optimizer, lr_scheduler
 
 from treadle.config import TrainConfig
 from treadle.config.length import RunLength
 from treadle.config.monitored import Monitored
+from treadle.distributed.collectives import as_real
 from treadle.errors import ConfigError, listing, suggest
-from treadle.optim import kernels, passed
-from treadle.optim.multi import as_one
+from treadle.optim import reuse
+from treadle.optim.groups import as_one, members_of, parameters_of
+from treadle.optim.optimizer import Adam, AdamW, is_dense
+from treadle.system import backends
 from treadle.system.torch_private import is_sharded
 
 Section = Mapping[str, Any]
 # Arguments that default to the length of the run.
 _LENGTHS = {lr_scheduler.OneCycleLR: "total_steps", lr_scheduler.CosineAnnealingLR: "T_max"}
+_FUSED = (optim.Adam, optim.AdamW, optim.SGD)
 
 
 def _find_class(name: Any, home: ModuleType, path: str) -> Any:
@@ -85,8 +90,8 @@ def optimizer_for(
     besides: Mapping[str, nn.Module] | None = None,
 ) -> Any:
     """The one that the user passed, what the user's factory makes, or else the config's."""
-    passed.refuse_two(config, optimizer=own)
-    if passed.is_factory(own):
+    reuse.refuse_two(config, optimizer=own)
+    if reuse.is_factory(own):
         return own(list(parameters_to_train(model, besides).values()))
     return own or build_optimizer(config.optimizer, model, besides=besides)
 
@@ -137,11 +142,11 @@ def _optimizer(
     accepted = inspect.signature(cls).parameters
     if not chosen and "foreach" in accepted and len(set(map(is_sharded, params))) > 1:
         arguments["foreach"] = False  # One kernel cannot take shards and whole tensors.
-    elif not chosen and "fused" in accepted and kernels.can_fuse(cls, model, params):
+    elif not chosen and "fused" in accepted and can_fuse(cls, model, params):
         dampened = any(settings.get("dampening") for settings in (arguments, *groups))
         arguments["fused"] = not dampened
-    elif not chosen and not kernels.has_sparse_gradients(model):
-        cls = kernels.for_complex(cls, params)
+    elif not chosen and not has_sparse_gradients(model):
+        cls = for_complex(cls, params)
     # A class may demand an argument, such as lr, which only its group gives.
     required = [n for n, p in list(accepted.items())[1:] if p.default is p.empty and n in groups[0]]
     return _construct(cls, groups, {name: groups[0][name] for name in required} | arguments, path)
@@ -232,3 +237,68 @@ def _construct(cls: Any, first: Any, arguments: dict[str, Any], path: str) -> An
         return cls(first, **arguments)
     except (TypeError, ValueError) as error:
         raise ConfigError(f"bad settings in '{path}' for {cls.__name__}: {error}") from error
+
+
+def can_fuse(cls: Any, model: nn.Module, params: Sequence[Tensor]) -> bool:
+    """Whether `cls` can be given `fused=True`."""
+    if cls is optim.SGD and any(map(is_sharded, params)):  # DTensor has no such kernel.
+        return False
+    if cls is optim.Adagrad:
+        has_kernel = all(param.is_cpu for param in params)
+    else:
+        has_kernel = cls in _FUSED and all(_has_kernel(cls, param.device) for param in params)
+    suited = all(param.is_floating_point() and _suits_kernels(param) for param in params)
+    return has_kernel and suited and not has_sparse_gradients(model)
+
+
+def can_skip_on_device(optimizer: optim.Optimizer) -> bool:
+    """Whether its step does nothing if `found_inf` is set."""
+    if len(members := members_of(optimizer)) > 1:
+        return all(map(can_skip_on_device, members))
+    cls, params = type(optimizer), parameters_of(optimizer)
+    return (
+        cls in _FUSED
+        and all(group["fused"] and not group.get("dampening") for group in optimizer.param_groups)
+        and all(not is_sharded(param) and _can_skip(cls, param.device) for param in params)
+    )
+
+
+@functools.cache
+def _has_kernel(cls: Any, device: torch.device) -> bool:
+    if not backends.is_accelerator(device):
+        return device.type == "cpu"
+    return backends.works(lambda: _stepped(cls, device, found_inf=None) < 1)
+
+
+@functools.cache
+def _can_skip(cls: Any, device: torch.device) -> bool:
+    return backends.works(lambda: _stepped(cls, device, torch.ones((), device=device)) == 1)
+
+
+def _stepped(cls: Any, device: torch.device, found_inf: Tensor | None) -> float:
+    """What a fused step makes of a weight of 1. Torch takes every plug-in to have the kernels."""
+    weight = torch.ones(1, dtype=torch.float32, device=device)
+    weight.grad = torch.ones_like(weight)
+    optimizer = cls([weight], lr=0.1, fused=True)
+    optimizer.found_inf = optimizer.grad_scale = found_inf
+    optimizer.step()
+    return float(weight)
+
+
+def for_complex(cls: Any, params: Sequence[Tensor]) -> Any:
+    """`cls`, or a subclass that is faster. Torch steps complex CPU tensors one by one."""
+    suited = any(map(torch.is_complex, params)) and all(
+        p.is_cpu and not p.is_conj() and _suits_kernels(as_real(p.detach())) for p in params
+    )
+    return {optim.Adam: Adam, optim.AdamW: AdamW}.get(cls, cls) if suited else cls
+
+
+def has_sparse_gradients(model: nn.Module) -> bool:
+    return any(isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse for m in model.modules())
+
+
+def _suits_kernels(param: Tensor) -> bool:
+    # Sharded CPU tensors and 16-bit ones have no dependable fused kernels.
+    return is_dense(param) and not (
+        param.is_cpu and (is_sharded(param) or param.element_size() < 4)
+    )

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
+from treadle.config.options import FREQUENCIES, Count, Positive
 from treadle.config.schema import convert
-from treadle.config.values import FREQUENCIES, Count, Positive
 from treadle.errors import ConfigError, listing, suggest
-from treadle.optim.multi import as_one, members_of
+from treadle.optim.groups import as_one, members_of
 
 
 class Stepped(NamedTuple):

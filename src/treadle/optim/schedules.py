@@ -6,13 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from treadle.config import Interval
+from treadle.config.edits import ReadDict
 from treadle.config.length import RunLength
 from treadle.config.options import ScheduleConfig
-from treadle.config.reads import ReadDict
 from treadle.errors import ConfigError, listing
-from treadle.optim.multi import kind_of
-from treadle.optim.optimizers import OptimizerAdapter
-from treadle.optim.settings import assign
+from treadle.optim.groups import assign, kind_of
+from treadle.optim.optimizer import OptimizerAdapter
 from treadle.state import State
 
 log = logging.getLogger(__name__)

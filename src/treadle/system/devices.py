@@ -1,5 +1,6 @@
-"""Choosing a device, reading from it, its memory, and torch's global switches."""
+"""Chooses a device, reads from it, and looks after its memory and torch's global switches."""
 
+import contextlib
 import functools
 import gc
 import os
@@ -12,10 +13,36 @@ import torch
 from torch import Tensor, nn
 
 from treadle.errors import ConfigError, TreadleError, suggest
-from treadle.system import backends, cuda, torch_private
+from treadle.system import backends, torch_private
 from treadle.system.snapshot import Snapshot
 
+#: cuBLAS, cuDNN and cuFFT allocate for themselves, and report it with a status that ends so.
+_CUDA_OUT_OF_MEMORY = "_ALLOC_FAILED"
+_CUDA_FAILED = "CUDA error"
 _STATM = Path("/proc/self/statm")
+
+
+def _deterministic_cuda() -> Snapshot:
+    """What cuDNN and cuBLAS need beyond torch's own switch. The snapshot undoes it."""
+    before = Snapshot().attributes([(torch.backends.cudnn, "benchmark")])
+    torch.backends.cudnn.benchmark = False
+    if "CUBLAS_WORKSPACE_CONFIG" not in os.environ:
+        before.on_restore(os.environ.pop, "CUBLAS_WORKSPACE_CONFIG", None)
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    return before
+
+
+def _set_matmul_precision(precision: str) -> Snapshot:
+    """Torch has an old switch for TF32, and new ones. Once those are set, the old is unreadable."""
+    switches = [torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul", None)]
+    before = Snapshot().attributes(
+        (switch, "fp32_precision") for switch in switches if hasattr(switch, "fp32_precision")
+    )
+    old = "highest"
+    with contextlib.suppress(RuntimeError):
+        old = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(precision)
+    return before.on_restore(torch.set_float32_matmul_precision, old)
 
 
 def choose_device(name: str, local_rank: int | None) -> torch.device:
@@ -134,14 +161,14 @@ def has_failed(error: BaseException) -> bool:
     """Whether a kernel has, after which the device takes no more work."""
     return (
         isinstance(error, RuntimeError)
-        and cuda.FAILED in str(error)
+        and _CUDA_FAILED in str(error)
         and not is_out_of_memory(error)
     )
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     # The CPU and MPS allocators raise a plain RuntimeError.
-    signs = ("DefaultCPUAllocator:", "out of memory", cuda.OUT_OF_MEMORY)
+    signs = ("DefaultCPUAllocator:", "out of memory", _CUDA_OUT_OF_MEMORY)
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
         isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     )
@@ -195,11 +222,11 @@ def switched(matmul_precision: str | None, deterministic: bool | str) -> Snapsho
     """
     before = Snapshot()
     if matmul_precision is not None:
-        before.on_restore(cuda.matmul_precision(matmul_precision).restore)
+        before.on_restore(_set_matmul_precision(matmul_precision).restore)
     if deterministic:
         warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
         set_back = functools.partial(torch.use_deterministic_algorithms, warn_only=warn_only)
         before.on_restore(set_back, torch.are_deterministic_algorithms_enabled())
-        before.on_restore(cuda.deterministic().restore)
+        before.on_restore(_deterministic_cuda().restore)
         torch.use_deterministic_algorithms(True, warn_only=deterministic == "warn")
     return before

@@ -1,17 +1,25 @@
-"""Randomness as a function of a run's position, so that no stream has to be saved."""
+"""Makes randomness a function of a run's position, so that no random stream has to be saved."""
 
+import contextlib
 import functools
 import hashlib
+import os
 import random
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
+from treadle.errors import TreadleError
 from treadle.state import State
 from treadle.system import backends
 
 _CPU = torch.device("cpu")
+_lock = threading.RLock()
+#: For each call that holds the lock, whether it trains.
+_holders: list[bool] = []
 
 
 @functools.lru_cache(maxsize=1024)
@@ -74,3 +82,31 @@ class PhaseSeeds:
         """For what follows the reduction, where noise would drive the replicas apart."""
         phase, phases = self._phase
         seed_all(nth(self._updates, self._state.step * phases + phase), self._device)
+
+
+@contextlib.contextmanager
+def sole_trainer(trains: bool) -> Iterator[None]:
+    """It waits for another thread's evaluation, but not for a run, which may be waiting for it."""
+    lock = _lock
+    while not lock.acquire(timeout=0.05):
+        if any(_holders):
+            raise TreadleError(
+                "another thread is running a trainer, and the two would reseed each other's random "
+                "numbers. Run them one after the other, or in processes of their own."
+            )
+    _holders.append(trains)
+    try:
+        yield
+    finally:
+        del _holders[-1:]
+        lock.release()
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _holders.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

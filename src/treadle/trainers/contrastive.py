@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from treadle.checkpoint.attributes import find_modules
-from treadle.compute.calling import inherits
 from treadle.data.by_length import Pieces, parts_of, sorted_back
 from treadle.errors import ConfigError
+from treadle.model.signatures import inherits
 from treadle.optim import factory
 from treadle.optim.phase import Phase
 from treadle.plugins import Plugin

@@ -1,33 +1,35 @@
-"""A GAN as two phases of the ordinary loop."""
+"""A GAN as two phases of the ordinary loop, with its losses and penalties."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from treadle.compute.calling import inherits, loss_and_terms
-from treadle.compute.modules import Modules
 from treadle.config.loading import ConfigSource
 from treadle.config.monitored import Monitored
-from treadle.data import batches, opening
+from treadle.data import batches, loaders
+from treadle.engine.checks import check_model
 from treadle.errors import ConfigError, listing
-from treadle.loop.checks import check_model
-from treadle.optim import factory, passed
-from treadle.optim.multi import as_one
+from treadle.model.modules import Modules
+from treadle.model.signatures import inherits, loss_and_terms
+from treadle.optim import factory, reuse
+from treadle.optim.groups import as_one
 from treadle.optim.phase import Phase, stepped
 from treadle.plugins import Plugin
 from treadle.state import State
 from treadle.system import trees
 from treadle.system.torch_private import without_compiled_wrapper
-from treadle.task import Loader, ValidLoaders
+from treadle.task import Loader, Task, ValidLoaders
 from treadle.trainer import Trainer
-from treadle.trainers import adversarial
-from treadle.trainers.options import GANConfig
+from treadle.trainers.configs import GANConfig
 
 Evaluate = Callable[[nn.Module, Iterable[Any]], Mapping[str, Any]]
 _DEFAULT_OPTIMIZER = {"class": "Adam", "lr": 2e-4, "betas": [0.5, 0.999]}
+_RESHAPES = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Select", "ToCopy", "Mean")
 
 
 class GANTrainer(Trainer):
@@ -67,7 +69,7 @@ class GANTrainer(Trainer):
         losses = self.train_step, self.discriminator_loss, self.generator_loss
         self.__plugin.makes_means = all(inherits(method, GANTrainer) for method in losses)
         if self.config.path_length:
-            self.path_length = adversarial.PathLength(self.config.path_length_decay)
+            self.path_length = PathLength(self.config.path_length_decay)
         self.__latents: Tensor | None = None
         self.__truncation = 1.0
         self.__turns = _Turns(self.state)
@@ -105,15 +107,13 @@ class GANTrainer(Trainer):
 
     def discriminator_loss(self, real_scores: Any, fake_scores: Any) -> Any:
         """The objective that `loss` names, without penalties. It may return a dict of terms."""
-        objective = adversarial.OBJECTIVES[self.config.loss]
-        real = adversarial.mean_over(objective.real, real_scores)
-        return real + adversarial.mean_over(objective.fake, fake_scores)
+        objective = OBJECTIVES[self.config.loss]
+        real = mean_over(objective.real, real_scores)
+        return real + mean_over(objective.fake, fake_scores)
 
     def generator_loss(self, fake_scores: Any, fake: Any, batch: Any) -> Any:
         """The adversarial term. Override it to add another, such as a reconstruction loss."""
-        loss = adversarial.mean_over(
-            adversarial.OBJECTIVES[self.config.loss].generator, fake_scores
-        )
+        loss = mean_over(OBJECTIVES[self.config.loss].generator, fake_scores)
         return torch.zeros_like(loss) if self.__turns.is_alone() else loss
 
     # The two phases
@@ -141,7 +141,7 @@ class GANTrainer(Trainer):
         while isinstance(last, nn.Sequential) and len(last):
             last = last[-1]
         has_them = isinstance(last, nn.Sigmoid) and inherits(self.discriminate, GANTrainer)
-        has_them |= adversarial.are_probabilities(scores)
+        has_them |= are_probabilities(scores)
         usual = [
             inherits(loss, GANTrainer) for loss in (self.discriminator_loss, self.generator_loss)
         ]
@@ -163,7 +163,7 @@ class GANTrainer(Trainer):
         optimizer = self.__given[side]
         if optimizer is not None and getattr(config, f"{side}_optimizer"):
             raise ConfigError(f"there is a {side}_optimizer in the config and another given.")
-        if passed.is_factory(optimizer):
+        if reuse.is_factory(optimizer):
             optimizer = optimizer(list(factory.parameters_to_train(network).values()))
         elif optimizer is not None and config.lazy_adam:
             raise ConfigError("lazy_adam does not edit an optimiser of yours. Pass a factory.")
@@ -175,15 +175,15 @@ class GANTrainer(Trainer):
         clip = getattr(config, f"{side}_grad_clip")
         phase = Phase(name, optimizer, every, clip, double_backward=penalised)
         if section := getattr(config, f"{side}_scheduler"):
-            passed.rewind(optimizer)
+            reuse.rewind(optimizer)
             built = self.__scheduler(section, optimizer, f"{side}_scheduler")
             phase.scheduler = stepped(built, factory.with_frequencies(section))
         return phase
 
     def __scheduler(self, section: Any, optimizer: torch.optim.Optimizer, option: str) -> Any:
-        reader = opening.open_training(self.train_loader, self.world.data, 0)
-        length = opening.measure_run(self.config, reader, self.world.data)
-        monitored = Monitored(self.config, list(opening.named_sets(self.valid_loader)), {}, {})
+        reader = loaders.open_training(self.train_loader, self.world.data, 0)
+        length = loaders.measure_run(self.config, reader, self.world.data)
+        monitored = Monitored(self.config, list(loaders.named_sets(self.valid_loader)), {}, {})
         return factory.build_scheduler(section, optimizer, length, monitored, option)
 
     def train_step(self, batch: Any) -> Any:
@@ -221,24 +221,22 @@ class GANTrainer(Trainer):
             self.__refuse_probabilities(real_scores)
         output = self.discriminator_loss(real_scores, fake_scores)
         loss, values = loss_and_terms(output, "discriminator_loss")
-        if adversarial.score_list(real_scores):
-            values["real_score"] = adversarial.mean_over(Tensor.detach, real_scores)
-            values["fake_score"] = adversarial.mean_over(Tensor.detach, fake_scores)
+        if score_list(real_scores):
+            values["real_score"] = mean_over(Tensor.detach, real_scores)
+            values["fake_score"] = mean_over(Tensor.detach, fake_scores)
         if r1_due:
-            slopes = adversarial.input_gradient(
-                adversarial.total_score(real_scores), *_tensors(real)
-            )
+            slopes = input_gradient(total_score(real_scores), *_tensors(real))
             values["r1"] = slopes.square().sum(1).mean()
             loss = loss + config.r1_gamma * config.r1_every / 2 * values["r1"]
         if config.loss == "wasserstein" and config.gp_weight:
             if not isinstance(real, Tensor):
                 raise ConfigError("the gradient penalty needs real(batch) to be one tensor.")
-            penalty = adversarial.gradient_penalty(
-                lambda x: adversarial.total_score(self.__scores(x, batch)), real, _like(fake, real)
+            penalty = gradient_penalty(
+                lambda x: total_score(self.__scores(x, batch)), real, _like(fake, real)
             )
             loss, values["gradient_penalty"] = loss + config.gp_weight * penalty, penalty
         if config.drift:
-            values["drift"] = adversarial.mean_over(torch.square, real_scores)
+            values["drift"] = mean_over(torch.square, real_scores)
             loss = loss + config.drift * values["drift"]
         return values | {"loss": loss}
 
@@ -295,7 +293,7 @@ class GANTrainer(Trainer):
         return drawn
 
     def __scores(self, samples: Any, batch: Any) -> Any:
-        return trees.map_tensors(adversarial.at_least_fp32, self.discriminate(samples, batch))
+        return trees.map_tensors(at_least_fp32, self.discriminate(samples, batch))
 
     def __latent_dim(self) -> int:
         if self.config.latent_dim is None:
@@ -415,3 +413,107 @@ def _correct_for_laziness(optimizer: torch.optim.Optimizer, every: int) -> None:
             )
         settings["lr"] = settings["lr"] * ratio
         settings["betas"] = tuple(beta**ratio for beta in settings["betas"])
+
+
+class Objective(NamedTuple):
+    """Each is a function of the discriminator's scores."""
+
+    real: Callable[[Tensor], Tensor]
+    fake: Callable[[Tensor], Tensor]
+    generator: Callable[[Tensor], Tensor]
+
+
+OBJECTIVES = {
+    "non_saturating": Objective(lambda s: F.softplus(-s), F.softplus, lambda s: F.softplus(-s)),
+    "hinge": Objective(lambda s: F.relu(1 - s), lambda s: F.relu(1 + s), torch.neg),
+    "least_squares": Objective(
+        lambda s: (s - 1).square(), torch.square, lambda s: (s - 1).square()
+    ),
+    "wasserstein": Objective(torch.neg, torch.positive, torch.neg),
+}
+
+
+def at_least_fp32(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.element_size() < 4 else tensor
+
+
+def score_list(output: Any) -> list[Tensor] | None:
+    """The scores in what `discriminate` gave: one for each scale. None if there is no telling."""
+    if isinstance(output, Mapping):
+        output = output["scores"] if "scores" in output else list(output.values())
+    found = [output] if isinstance(output, Tensor) else list(output)
+    return found if all(isinstance(scores, Tensor) for scores in found) else None
+
+
+def scores_of(output: Any) -> list[Tensor]:
+    if not (found := score_list(output)):
+        raise ConfigError(
+            "cannot tell which part of discriminate's output are scores. Return a tensor, a list "
+            "of them, or a dict that has those under 'scores'."
+        )
+    return found
+
+
+def are_probabilities(output: Any) -> bool:
+    """Whether a sigmoid has made any of the scores, which may have been reshaped since."""
+    for scores in score_list(output) or ():
+        node = scores.grad_fn
+        while node is not None and node.name().startswith(_RESHAPES):
+            node = node.next_functions[0][0]
+        if node is not None and node.name().startswith("Sigmoid"):
+            return True
+    return False
+
+
+def mean_over(function: Callable[[Tensor], Tensor], output: Any) -> Tensor:
+    """Each scale counts the same, whatever its size."""
+    means = [function(scores).mean() for scores in scores_of(output)]
+    return means[0] if len(means) == 1 else torch.stack(means).mean()
+
+
+def total_score(output: Any) -> Tensor:
+    first, *others = scores_of(output)
+    return sum((scores.sum() for scores in others), first.sum()) if others else first
+
+
+def input_gradient(outputs: Tensor, *inputs: Tensor) -> Tensor:
+    """One row for each sample. It is taken apart from the loss, so no loss scale touches it."""
+    gradients = torch.autograd.grad(outputs.sum(), inputs, create_graph=True)
+    rows = [at_least_fp32(gradient).reshape(len(gradient), -1) for gradient in gradients]
+    return rows[0] if len(rows) == 1 else torch.cat(rows, 1)
+
+
+def gradient_penalty(score: Callable[[Tensor], Tensor], real: Tensor, fake: Tensor) -> Tensor:
+    share = torch.rand(len(real), *[1] * (real.ndim - 1), device=real.device, dtype=real.dtype)
+    between = torch.lerp(fake.to(real.dtype), real, share).detach().requires_grad_()
+    slopes: Tensor = input_gradient(score(between), between).norm(dim=1)
+    return (slopes - 1).square().mean()
+
+
+class PathLength(Plugin[Task]):
+    """Pulls the generator's sensitivity to its latents towards a running mean."""
+
+    def __init__(self, decay: float) -> None:
+        self._decay = decay
+        self.mean = 0.0
+        self._lengths: list[Tensor] = []
+
+    def penalty(self, fake: Tensor, latents: Tensor) -> Tensor:
+        direction = torch.randn_like(fake) / math.sqrt(math.prod(fake.shape[2:]))
+        lengths: Tensor = input_gradient(fake * direction, latents).norm(dim=1)
+        self._lengths.append(lengths.detach())
+        return (lengths - self.mean).square().mean()
+
+    def on_step_end(self, trainer: Task) -> None:
+        """Once a step and over all ranks, so that it does not depend on how the batch was split."""
+        lengths, self._lengths = self._lengths, []
+        own = [sum(float(x.sum()) for x in lengths), sum(map(len, lengths))]
+        total, count = trainer.world.data.sum(own)
+        if count and math.isfinite(total):
+            self.mean += self._decay * (total / count - self.mean)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"mean": self.mean}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.mean, self._lengths = state["mean"], []

@@ -9,28 +9,28 @@ import torch
 from torch import Tensor, nn
 
 from treadle.checkpoint.files import ATTRIBUTE
-from treadle.checkpoint.finding import saved_modules
-from treadle.checkpoint.state_dicts import load_into
-from treadle.compute.calling import (
+from treadle.config.loading import ConfigSource
+from treadle.data import batches
+from treadle.data.loaders import named_sets
+from treadle.data.slices import known_layout, take_rows
+from treadle.errors import ConfigError, listing, suggest
+from treadle.losses import H1Loss, LpLoss
+from treadle.model.signatures import (
     Signatures,
     check_loss,
     inherits,
     loss_and_terms,
     named_functions,
 )
-from treadle.config.loading import ConfigSource
-from treadle.data import batches, pieces, slicing
-from treadle.data.opening import named_sets
-from treadle.errors import ConfigError, listing, suggest
-from treadle.losses import H1Loss, LpLoss
 from treadle.optim.phase import Phase
 from treadle.plugins import Illustrated, Plugin
-from treadle.reporting import fields
 from treadle.task import Loader, ValidLoaders
 from treadle.trainer import Trainer
-from treadle.trainers.normalizer import Normalizer
-from treadle.trainers.options import OperatorConfig
-from treadle.trainers.surrogate import Surrogate
+from treadle.trainers import field_pictures
+from treadle.trainers.configs import OperatorConfig
+from treadle.trainers.surrogate import Normalizer, Surrogate
+from treadle.weights.sources import saved_modules
+from treadle.weights.state_dicts import load_into
 
 
 class OperatorTrainer(Trainer):
@@ -133,14 +133,14 @@ class OperatorTrainer(Trainer):
         return len(target) if isinstance(target, Tensor) else super().batch_weight(batch)
 
     def log_pictures(self, batch: Any, name: str) -> None:
-        sketch = batch if isinstance(batch, fields.Sketch) else self.__sketch(batch)
+        sketch = batch if isinstance(batch, field_pictures.Sketch) else self.__sketch(batch)
         if sketch.panels is not None:
             self.log_images(f"{name}/fields", sketch.panels, columns=4)
 
-    def __sketch(self, batch: Any) -> fields.Sketch:
+    def __sketch(self, batch: Any) -> field_pictures.Sketch:
         surrogate = self.__surrogate()
         with contextlib.suppress(ConfigError):
-            batch = slicing.take(batch, slice(fields.MOST_SAMPLES), *pieces.known_of(batch))
+            batch = take_rows(batch, slice(field_pictures.MOST_SAMPLES), *known_layout(batch))
         if self.state.valid_set is None:
             *_, frame = surrogate.training_frames(batch)
         else:
@@ -197,7 +197,7 @@ class _OperatorPlugin(Plugin[OperatorTrainer]):
                 for metric in trainer.metrics or ["loss"]
             }
             if any(curves.values()):
-                trainer.log_images(f"{name}/rollout_error", fields.error_curves(curves))
+                trainer.log_images(f"{name}/rollout_error", field_pictures.error_curves(curves))
 
 
 def _loss_of(value: Any) -> dict[str, Tensor]:

@@ -8,7 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from treadle.compute.calling import (
+from treadle.config.loading import ConfigSource
+from treadle.data import batches
+from treadle.data.by_length import parts_of
+from treadle.engine.cross_entropy import count_labels
+from treadle.errors import ConfigError, listing, suggest
+from treadle.metrics import position
+from treadle.model.signatures import (
     Signatures,
     check_loss,
     inherits,
@@ -16,21 +22,13 @@ from treadle.compute.calling import (
     named_functions,
     pick,
 )
-from treadle.compute.watching import count_labels
-from treadle.config.loading import ConfigSource
-from treadle.data import batches
-from treadle.data.by_length import parts_of
-from treadle.errors import ConfigError, listing, suggest
-from treadle.metrics import position
 from treadle.optim import factory
 from treadle.plugins import Weighted
 from treadle.system.snapshot import Snapshot
 from treadle.task import Loader, ValidLoaders
 from treadle.trainer import Trainer
-from treadle.trainers import targets
-from treadle.trainers.held_batches import Held
-from treadle.trainers.options import SupervisedConfig
-from treadle.trainers.whole_set import WholeSet
+from treadle.trainers.configs import SupervisedConfig
+from treadle.trainers.metric_functions import Held, WholeSet, call_with_pairs
 from treadle.values import Mean, Sum
 
 _TARGET_KEYS = ("y", "target", "targets", "label", "labels")
@@ -231,7 +229,7 @@ class SupervisedTrainer(Trainer):
                 raise ConfigError(f"'loss_weights.{name}' names no loss. {suggest(name, terms)}")
 
     def __score(self, function: Any, output: Any, target: Any) -> Any:
-        return targets.score(function, self.__prediction(output), target)
+        return call_with_pairs(function, self.__prediction(output), target)
 
     def __prediction(self, output: Any) -> Any:
         if (key := self.config.output_key) is None:

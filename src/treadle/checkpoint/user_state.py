@@ -1,0 +1,297 @@
+"""The user's side of a run's state: the model, the attributes, `state.extra` and the config."""
+
+import contextlib
+import copy
+import itertools
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from treadle.checkpoint import attributes, files
+from treadle.checkpoint.variables import Variables
+from treadle.config.edits import ConfigEdits
+from treadle.engine.hooks import overrides
+from treadle.model.modules import Modules, frozen_parameters
+from treadle.optim.optimizer import OptimizerAdapter
+from treadle.state import State
+from treadle.system import trees
+from treadle.system.snapshot import Field, Part, Parts, Snapshot
+from treadle.system.torch_private import is_sharded
+from treadle.system.trees import map_tensors
+from treadle.task import Task
+from treadle.weights.state_dicts import before_pruning, load_into, module_state, would_change
+
+
+class UserState:
+    """Hooks may add attributes at any time, so these are looked for anew at each call."""
+
+    def __init__(
+        self, task: Task, modules: Modules, optimizers: Sequence[OptimizerAdapter] = ()
+    ) -> None:
+        self._task, self._modules, self._optimizers = task, modules, optimizers
+        self.edits, self.extra = ConfigEdits(task.config), Extra(task.state, task.device)
+        self.flags, self.variables = Flags(modules), Variables(task, modules)
+
+    def parts(self, origin: str = "the checkpoint", weights: bool = True) -> Parts:
+        """What a checkpoint holds. `origin` names it in errors."""
+        objects = self.attributes().items()
+        before_weights: dict[str, Part] = {  # `extra` may hold a view of a weight.
+            "config_edits": self.edits,
+            "loop.extra_set_up": Field(self.extra, "set_up_keys", differs_by_rank=True),
+            "loop.extra_on_device": Field(self.extra, "on_device", differs_by_rank=True),
+            "extra": self.extra,
+        }
+        after: dict[str, Part] = {
+            **{key: Attribute(x) for key, x in objects if not isinstance(x, nn.Module)},
+            "loop.flags": self.flags,
+            "loop.variables": self.variables,
+            "torchmetrics": MetricCounts(self._modules, self._task.device, self._valid_metrics),
+        }
+        modules = self.saved_modules() if weights else {}
+        return Parts(before_weights) | self._weights(modules, origin) | Parts(after)
+
+    def all_weights(self, origin: str = "", spared: Container[int] = ()) -> Parts:
+        """Those of private modules too, which no checkpoint holds. `spared` is as in `Weights`."""
+        return self._weights(self._all_modules(), origin, spared)
+
+    def _all_modules(self) -> dict[str, nn.Module]:
+        found = attributes.find_modules(vars(self._task), self._task.callbacks)
+        inner = set(self._task.model.modules())
+        private = {
+            files.ATTRIBUTE + n: root
+            for n, root in found.items()
+            if n[0] == "_" and root not in inner
+        }
+        return self.saved_modules() | private
+
+    def save_too(self, keys: Collection[str]) -> None:
+        """Those private modules that a checkpoint of the run has held."""
+        for name, module in attributes.find_modules(vars(self._task), ()).items():
+            if name[0] == "_" and files.ATTRIBUTE + name in keys:
+                vars(module)["_treadle_saved"] = True
+
+    def weights(self, spared: Container[int] = ()) -> Parts:
+        return self._weights(self.saved_modules(), "", spared)
+
+    def scoring_parts(self, origin: str) -> Parts:
+        """The modules and stateful objects that a step may use."""
+        return self.all_weights(origin) | self.objects()
+
+    def before_loading(self, saved: Mapping[str, Any]) -> Snapshot:
+        """Of all that loading `saved` into the scoring parts would change."""
+        roots, undo = self._all_modules(), Snapshot()
+        spared = set(map(id, frozen_parameters(Modules(roots).submodules).values()))
+        for key in roots.keys() & saved.keys():
+            spared -= set(map(id, would_change(roots[key], saved[key], spared)))
+            undo.on_restore(before_pruning(roots[key], saved[key]).restore)
+        values = (self.all_weights(spared=spared) | self.objects()).snapshot()
+        return Snapshot().on_restore(values.restore).on_restore(undo.restore)
+
+    def objects(self) -> Parts:
+        """The trainer's stateful attributes, other than modules."""
+        found = {k: x for k, x in self.attributes().items() if not k.startswith("self.callbacks.")}
+        return Parts(
+            {key: Attribute(x) for key, x in found.items() if not isinstance(x, nn.Module)}
+        )
+
+    def lend_values(self, saved: Mapping[str, Any], undo: Snapshot) -> None:
+        """A checkpoint's plain attributes and `state.extra`."""
+        extra = self.extra.placed(saved.get("extra", {}), saved.get("loop.extra_on_device", []))
+        self.variables.lend(saved.get("loop.variables", {}).get("values", {}), extra, undo)
+
+    @contextlib.contextmanager
+    def noting_writes(self, undo: Snapshot) -> Iterator[None]:
+        """Have `undo` take back what a validation's steps write to the state of training's steps.
+
+        What only an own `valid_step` writes is its own, as are the outputs that it collects.
+        """
+        is_train_step = not overrides(self._task, "valid_step")
+        objects = self.objects().snapshot() if is_train_step else Snapshot()
+        with self.variables.noting_writes(None if is_train_step else self.variables.by_steps, undo):
+            yield
+        objects.restore()
+
+    def _weights(
+        self, modules: Mapping[str, nn.Module], origin: str, spared: Container[int] = ()
+    ) -> Parts:
+        def place(key: str) -> str:
+            return (
+                origin if key == "model" else f"'{key.removeprefix(files.ATTRIBUTE)}' in {origin}"
+            )
+
+        return Parts(
+            {k: Weights(m, place(k), self._task.device, spared) for k, m in modules.items()}
+        )
+
+    def attributes(self) -> dict[str, Any]:
+        """The stateful attributes and callbacks, by their keys in a checkpoint."""
+        task = self._task
+        elsewhere = [
+            x
+            for one in self._optimizers
+            for x in (one.raw, *one.members, *(s.raw for s in one.schedulers))
+        ]
+        elsewhere += task.model.modules()
+        optimised = {param for one in self._optimizers for param in one.params}
+        optimised -= set(task.model.parameters())
+        found = attributes.find_stateful(vars(task), task.callbacks, elsewhere, optimised)
+        return {files.ATTRIBUTE + name: value for name, value in found.items()}
+
+    def saved_modules(self) -> dict[str, nn.Module]:
+        held = {key: x for key, x in self.attributes().items() if isinstance(x, nn.Module)}
+        return {"model": self._task.model} | held
+
+    def _valid_metrics(self) -> Iterable[Any]:
+        return () if self._task.valid_loader is None else self._task.valid_metrics().values()
+
+    def undo_hooks(self) -> None:
+        """Set back the config and the flags, of which a checkpoint has only the changes."""
+        self.edits.load_state_dict({})
+        self.flags.reset()
+
+
+@dataclass(frozen=True)
+class Weights:
+    module: nn.Module
+    origin: str
+    device: torch.device
+    #: The ids of parameters that will not change, so that a snapshot need not copy them.
+    spared: Container[int] = ()
+
+    def state_dict(self) -> dict[str, Any]:
+        return module_state(self.module)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        places = Modules({"root": self.module}).buffer_places.values()
+        empty = [place for place in places if getattr(*place, None) is None]
+        load_into(self.module, state, self.origin)
+        for owner, name in empty:  # It had nothing to take a device from.
+            if getattr(owner, name, None) is not None:
+                setattr(owner, name, getattr(owner, name).to(self.device))
+
+    def snapshot(self) -> Snapshot:
+        """By tensor and not by key, since a hook may prune a layer or fill an empty buffer."""
+        modules = Modules({"root": self.module})
+        before = modules.parameters | modules.buffers()
+        return (
+            Snapshot()
+            .on_restore(self._fill_replacements, before)
+            .on_restore(modules.snapshot(self.spared).restore)
+        )
+
+    def _fill_replacements(self, before: Mapping[str, Tensor]) -> None:
+        """A hook may also have put a new tensor, or a new layer, under an old name."""
+        modules = Modules({"root": self.module})
+        for name, tensor in (modules.parameters | modules.buffers()).items():
+            if before.get(name, tensor) is not tensor and not is_sharded(tensor):
+                tensor.data = before[name].detach().clone()
+
+
+@dataclass(frozen=True)
+class Attribute:
+    """An object of the user's with `state_dict` and `load_state_dict`."""
+
+    value: Any
+    differs_by_rank = True
+
+    def state_dict(self) -> Any:
+        return self.value.state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        tensors = [leaf for leaf in trees.leaves(state) if isinstance(leaf, Tensor)]
+        # A copy, since the state may be loaded again, or share tensors that the object clears.
+        self.value.load_state_dict(
+            copy.deepcopy(state, {id(t): t.detach().clone() for t in tensors})
+        )
+
+
+class Flags:
+    """The `requires_grad` and `training` flags that have been switched since the run started."""
+
+    def __init__(self, modules: Modules) -> None:
+        self._modules, self._initial = modules, modules.flags()
+
+    def state_dict(self) -> dict[str, bool]:
+        return {
+            name: on for name, on in self._modules.flags().items() if on != self._initial.get(name)
+        }
+
+    def load_state_dict(self, state: Mapping[str, bool]) -> None:
+        self._modules.set_flags(state)
+        # An earlier fit of this trainer may have switched one, which must still count as switched.
+        self._initial = {name: on for name, on in self._initial.items() if state.get(name) != on}
+
+    def reset(self) -> None:
+        self._modules.set_flags(self._initial)
+
+
+class Extra:
+    """`state.extra`. It is filled in place, since users may hold its containers and tensors."""
+
+    differs_by_rank = True
+
+    def __init__(self, state: State, device: torch.device) -> None:
+        self._state, self._device = state, device
+        #: The keys that it had before the first step, or that `on_fit_start` added.
+        self.set_up_keys: list[Any] = []
+        self._to_device: list[int] = []
+
+    @property
+    def on_device(self) -> list[int]:
+        """The places, among its tensors, of those on a device. Set it before loading."""
+        tensors = (leaf for leaf in trees.leaves(self._state.extra) if isinstance(leaf, Tensor))
+        return [place for place, tensor in enumerate(tensors) if not tensor.is_cpu]
+
+    @on_device.setter
+    def on_device(self, places: list[int]) -> None:
+        self._to_device = places
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state.extra
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        trees.refill(self._state.extra, self.placed(state, self._to_device))
+
+    def placed(self, state: Mapping[Any, Any], on_device: Sequence[int]) -> Any:
+        places = itertools.count()
+        return trees.map_tensors(
+            lambda t: t.to(self._device) if next(places) in on_device else t, state
+        )
+
+
+@dataclass(frozen=True)
+class MetricCounts:
+    """A part. It leaves out those that `of_validation` gives, which are reset for each set."""
+
+    modules: Modules
+    device: torch.device
+    of_validation: Callable[[], Iterable[Any]]
+    differs_by_rank = True
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            name: {"state": dict(metric.metric_state), "updates": metric.update_count}
+            for name, metric in self._counting().items()
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        counting = self._counting()
+        for name, metric in self._metrics().items():
+            if name in state or name in counting:
+                metric.reset()
+            if name in state:
+                counts = map_tensors(lambda t: t.to(self.device, copy=True), state[name]["state"])
+                vars(metric).update(counts, _update_count=state[name]["updates"])
+
+    def _metrics(self) -> dict[str, Any]:
+        found = self.modules.submodules.items()
+        return {n: m for n, m in found if hasattr(type(m), "update_count") and n[0] != "_"}
+
+    def _counting(self) -> dict[str, Any]:
+        used = {name: metric for name, metric in self._metrics().items() if metric.update_count}
+        others = self.of_validation() if used else ()
+        left_out = {id(part) for one in others for part in getattr(one, "modules", list)()}
+        return {name: metric for name, metric in used.items() if id(metric) not in left_out}

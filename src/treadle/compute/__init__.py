@@ -1,1 +1,0 @@
-"""Running the user's code on one batch."""

@@ -1,0 +1,1 @@
+"""The loop and its step. Read `loop.py`, and then `step.py`."""

@@ -1,0 +1,1 @@
+"""Validation, prediction, and following the metrics that they give."""

@@ -1,0 +1,361 @@
+"""Records one forward and backward as a CUDA graph, and replays it."""
+
+import contextlib
+import dataclasses
+import operator
+import sysconfig
+import traceback
+import warnings
+from array import array
+from collections.abc import Callable, Hashable, Iterator
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from treadle.distributed.collectives import buckets
+from treadle.distributed.reducers import gather_gradients
+from treadle.engine.loss import MicroBatch, Split
+from treadle.engine.step import Backprop, PhaseContext, Result
+from treadle.system import backends, devices, torch_private, trees
+from treadle.system.snapshot import Snapshot
+from treadle.system.trees import leaves
+
+#: Gives what the step is to see in the place of a plain value, which has this name.
+Shown = Callable[[str, Any], Any]
+_PLAIN = (int, float, complex, str, torch.dtype, torch.memory_format, type(None))
+_USES = (
+    "getattr call bool repr hash len iter next getitem setitem contains index float round neg abs"
+)
+_BINARY = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift"
+_MOST_GRAPHS = 128
+_OWN = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), "<frozen")
+_INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
+
+
+class Pass:
+    """A micro-batch as a graph sees it: a `form`, with tensors, numbers and plain values."""
+
+    def __init__(self, micro_batch: MicroBatch, split: Split, batch: Any, scheduled: Any) -> None:
+        self.micro_batch, self.split, self.batch = micro_batch, split, batch
+        self.scheduled, terms = scheduled, micro_batch.terms
+        self.numbers = [micro_batch.weight, split.scale(), *dict.values(scheduled)]
+        self.numbers += terms.shares.values() if terms else ()
+        self.tensors, self.values = list[Tensor](), dict[str, str]()
+        names = terms and (tuple(terms.shares), terms.counted, terms.even)
+        own = micro_batch.samples, micro_batch.is_guess, split.is_whole, names
+        self.form: Hashable = (*own, self._form(batch, "batch"))
+
+    def _form(self, node: Any, name: str) -> Any:
+        if isinstance(node, Tensor) and node.layout is torch.strided and not node.is_nested:
+            if node.is_cpu:
+                self.values[name] = repr(node.tolist())
+            else:
+                self.tensors.append(node)
+            return node.shape, node.dtype, node.stride(), node.requires_grad
+        if node is None or type(node) is bool:
+            return node
+        if _is_plain(node):
+            self.values[name] = repr(node)
+            return type(node)
+        if (children := trees.children_of(node)) is None:
+            raise CannotRecordError(f"its batch holds a {type(node).__name__}")
+        return type(node), *[(k, self._form(x, f"{name}[{k!r}]")) for k, x in children.items()]
+
+
+def _is_plain(node: Any) -> bool:
+    """Such as a list of the samples' names."""
+    is_list = type(node) in (list, tuple)
+    return all(map(_is_plain, node)) if is_list else type(node) in (int, float, str, bool)
+
+
+class LastingGradients:
+    """One tensor for each parameter, to which all of a phase's graphs add.
+
+    It is a parameter's `.grad` only once a pass of the update has reached it. So a parameter
+    without a gradient has None, as in an eager run.
+    """
+
+    def __init__(self) -> None:
+        self._flats: list[Tensor] = []
+        self._kept: dict[Tensor, Tensor] = {}
+        #: Each parameter's shape, dtype and strides when it was given its tensor.
+        self._forms: dict[Tensor, tuple[Any, ...]] = {}
+
+    @contextlib.contextmanager
+    def receiving(self, params: list[Tensor]) -> Iterator[list[tuple[Tensor, Tensor]]]:
+        """Gives a list, which afterwards pairs each parameter that was reached with its tensor."""
+        reached: list[tuple[Tensor, Tensor]] = []
+        with Snapshot().attributes((param, "grad") for param in params):
+            for bucket in buckets([p for p in params if self._forms.get(p) != _form(p)]):
+                self._flats.append(bucket[0].new_zeros(sum(param.numel() for param in bucket)))
+                gather_gradients(bucket, self._flats[-1])
+                # With `.data`, each counts its own writes.
+                self._kept |= {param: cast(Tensor, param.grad).data for param in bucket}
+                self._forms |= {param: _form(param) for param in bucket}
+            versions = {param: torch_private.version(self._kept[param]) for param in params}
+            for param in params:
+                param.grad = self._kept[param]
+            yield reached
+        pairs = [(param, self._kept[param]) for param in params]
+        reached += [(p, kept) for p, kept in pairs if torch_private.version(kept) != versions[p]]
+
+    def prepare(self) -> None:
+        """Have each tensor hold its parameter's gradient so far."""
+        if all([param.grad is None for param in self._kept]):
+            torch_private.each("zero_", self._flats)
+            return
+        for param, kept in self._kept.items():
+            grad = param.grad
+            if grad is not None and grad is not kept and _form(param) == self._forms[param]:
+                param.grad = kept.copy_(grad)
+        blank = [kept for param, kept in self._kept.items() if param.grad is None]
+        torch_private.each("zero_", blank)
+
+    def release(self) -> None:
+        """For code that may keep a `.grad`, trusting that the next step makes a new one."""
+        for param, kept in self._kept.items():
+            if param.grad is kept:
+                param.grad = kept.clone()
+
+
+class Recording:
+    """Making one runs the step's Python, and none of its kernels."""
+
+    def __init__(
+        self,
+        context: PhaseContext,
+        inner: Backprop,
+        kept: LastingGradients,
+        params: list[Tensor],
+        one: Pass,
+        shown: Shown,
+    ) -> None:
+        self._context, self._kept, strategy = context, kept, context.strategy
+        self._inputs = [torch.empty_like(tensor.detach()) for tensor in one.tensors]
+        self._slots = torch.zeros(len(one.numbers), dtype=torch.float64, device=strategy.device)
+        self._written: list[float] = []
+        with kept.receiving(params) as self._reached:
+            self.graph = strategy.records.record(lambda: self._run(inner, one, shown))
+
+    def _run(self, inner: Backprop, one: Pass, shown: Shown) -> None:
+        context, inputs, terms = self._context, iter(self._inputs), one.micro_batch.terms
+
+        def staged(node: Any, name: str) -> Any:
+            if isinstance(node, Tensor) and not node.is_cpu:
+                return next(inputs).detach().requires_grad_(node.requires_grad)
+            if _is_plain(node) or (children := trees.children_of(node)) is None:
+                return shown(name, node)
+            return trees.rebuild(
+                node, {k: staged(x, f"{name}[{k!r}]") for k, x in children.items()}
+            )
+
+        numbers: Any = self._slots.unbind()
+        weight, scale, *rest = numbers
+        if terms:
+            shares = dict(zip(terms.shares, rest[len(one.scheduled) :], strict=True))
+            terms = terms._replace(shares=shares, weight=weight)
+        split = one.split._replace(scale=lambda: scale, tally=dict.fromkeys(one.split.tally, 0.0))
+        dtype = torch.promote_types(context.optimizer.params[0].real.dtype, torch.float32)
+        scheduled = {
+            key: x.to(dtype, copy=True) for key, x in zip(one.scheduled, rest, strict=False)
+        }
+        versions, operators = [*map(torch_private.version, scheduled.values())], Operators()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(context.metrics.capture())
+            stack.callback(one.scheduled.update, [*dict.items(one.scheduled)])
+            one.scheduled.update(scheduled)
+            if (
+                is_compiled := context.strategy.is_compiled()
+            ) and not context.phase.double_backward:
+                stack.enter_context(torch.compiler.set_stance("fail_on_recompile"))
+            if backends.torch_is_at_least(2, 9) or not is_compiled:
+                stack.enter_context(operators)
+            micro_batch = dataclasses.replace(one.micro_batch, weight=weight, terms=terms)
+            result = inner(micro_batch, split, staged(one.batch, "batch")), split.tally
+        if versions != [*map(torch_private.version, scheduled.values())]:
+            raise CannotRecordError("it changes a value of self.scheduled in place")
+
+        # Each tensor in the result gives way to its place among the numbers and the outputs.
+        places, outputs = {id(x): n for n, x in enumerate(numbers)}, list[Tensor]()
+
+        def placed(leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor) or leaf.is_cpu:
+                operators.listed.append(("a result of", described(leaf)))
+                return leaf
+            if id(leaf) not in places:
+                places[id(leaf)] = len(places)
+                outputs.append(leaf.detach().to(torch.float64))
+            return operator.itemgetter(places[id(leaf)])
+
+        self._result, self.operators = trees.map_leaves(placed, result), operators.listed
+        self._outputs = torch.stack(outputs) if outputs else self._slots[:0]
+
+    def replay(self, one: Pass) -> Result:
+        if one.numbers != self._written:
+            host = torch.frombuffer(array("d", one.numbers), dtype=torch.float64).pin_memory()
+            self._slots.copy_(host, non_blocking=True)
+            self._written = one.numbers
+        for target, tensor in zip(self._inputs, one.tensors, strict=True):
+            target.copy_(tensor.detach())
+        self._kept.prepare()
+        self.graph.replay()  # It reads the generator's seed anew.
+        for param, grad in self._reached:
+            param.grad = grad
+        values = [*one.numbers, *self._outputs.clone().unbind()]
+        result, tally = trees.map_leaves(
+            lambda leaf: leaf(values) if type(leaf) is operator.itemgetter else leaf, self._result
+        )
+        one.split.tally.update({name: one.split.tally[name] + x for name, x in tally.items()})
+        return cast(Result, result)
+
+
+class CannotRecordError(Exception):
+    """Its text is the cause."""
+
+
+def cause_of(error: Exception) -> str:
+    text = next(iter(str(error).splitlines()), "").rstrip(".")
+    text = text if isinstance(error, CannotRecordError) else f'recording fails with "{text:.120}"'
+    return f"{text} ({line})" if (line := users_line(error)) else text
+
+
+class Withheld:
+    """Takes the place of a value that a graph must not depend on. Any use of it fails."""
+
+    def __init__(self, refuse: Callable[[], None]) -> None:
+        self._refuse = refuse
+
+
+for _name in f"{_USES} eq lt le gt ge {_BINARY} r{_BINARY.replace(' ', ' r')}".split():
+    setattr(Withheld, f"__{_name}__", lambda self, *_, **__: self._refuse())
+
+
+class Operators(torch_private.DispatchMode):
+    """Lists them with their constants, and refuses those that a replay would get wrong."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.listed: list[tuple[Any, ...]] = []
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Or compiled code would run uncompiled.
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, arguments: tuple[Any, ...] = (), options: Any = None
+    ) -> Any:
+        given = list(leaves((arguments, options or {})))
+        name, tensors = str(operator), [x for x in given if isinstance(x, Tensor)]
+        if name.startswith(("c10d", "_c10d")):
+            raise CannotRecordError("it talks to other ranks")
+        if any(isinstance(x, torch.Generator) for x in given):
+            raise CannotRecordError("it draws from a random generator of its own")
+        if "_local_scalar_dense" in name and not tensors:  # A Python number that autograd kept.
+            return given[0]
+        if "_local_scalar_dense" in name and not tensors[0].is_cpu:
+            raise CannotRecordError("it waits for a value from the device")
+        if name.startswith(("aten._to_copy", "aten.copy_")):
+            devices = [x.device for x in tensors] + [x for x in given if type(x) is torch.device]
+            if len({device.type for device in devices}) > 1:
+                raise CannotRecordError("it copies between the host and the device")
+        self.listed.append((name, *map(described, given)))
+        return operator(*arguments, **options or {})
+
+
+def described(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return repr(value) if isinstance(value, _PLAIN) else None
+    is_constant = value.is_cpu and not value.ndim and not value.requires_grad
+    return repr(value.item()) if is_constant else tuple(value.shape)
+
+
+class Recorder:
+    """No graph is ever freed alone: torch would drop the cuBLAS workspace that the others use."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._cuda, self._device = getattr(torch, device.type), device
+        self._stream = self._cuda.Stream()
+        self._pool_bytes, self.is_recording = 0, False
+        #: They share their memory, so each replay overwrites the others' results.
+        self.graphs: list[Any] = []
+
+    @contextlib.contextmanager
+    def on_stream(self) -> Iterator[None]:
+        """For eager passes. Autograd remembers their stream, and may not use the default one."""
+        usual = self._cuda.current_stream()
+        self._stream.wait_stream(usual)
+        try:
+            with self._cuda.stream(self._stream):
+                yield
+        finally:
+            usual.wait_stream(self._stream)
+
+    def free(self) -> None:
+        if self.graphs:
+            devices.synchronize(self._device)
+            while self.graphs:
+                self.graphs.pop().reset()
+            self._cuda.empty_cache()  # Nothing else could use the pool's memory.
+
+    def make_room(self) -> None:
+        """Eager work cannot use the pool, so free the graphs unless as much again is left."""
+        if self.graphs:
+            cached = self._cuda.memory_reserved() - self._cuda.memory_allocated() - self._pool_bytes
+            if self._cuda.mem_get_info()[0] + cached < self._pool_bytes:
+                self.free()
+
+    def record(self, function: Callable[[], None]) -> Any:
+        """Runs its Python and none of its kernels, and returns the graph."""
+        if not 0 < len(self.graphs) < _MOST_GRAPHS:  # A pool ends with its last graph.
+            self.free()
+            self._pool, self._pool_bytes = self._cuda.graph_pool_handle(), 0
+        cuda, usual = self._cuda, self._cuda.current_stream()
+        generator = cuda.default_generators[self._device.index]
+        untouched, graph = generator.clone_state(), cuda.CUDAGraph()
+        self.graphs.append(graph)
+        # thread_local lets the loader's pinning thread go on allocating meanwhile.
+        capture = cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
+        try:
+            with warnings.catch_warnings(), capture, self._recording():
+                function()
+        except BaseException as error:
+            if cuda.current_stream() == usual:
+                raise
+            # The capture did not end, so torch has left its stream current and its generator
+            # recording. The other graphs would go on reading the generator's old state.
+            cuda.set_stream(usual)
+            generator.graphsafe_set_state(untouched)
+            self.free()
+            raise error.__context__ or error from None
+        return graph
+
+    @contextlib.contextmanager
+    def _recording(self) -> Iterator[None]:
+        cuda, self.is_recording = self._cuda, True
+        reserved, mode = cuda.memory_reserved(), cuda.get_sync_debug_mode()
+        warnings.simplefilter("ignore")  # The eager pass has given the step's own.
+        if not backends.torch_is_at_least(2, 14):  # There a wait would lose the pool for good.
+            cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            cuda.set_sync_debug_mode(mode)
+            self._pool_bytes += cuda.memory_reserved() - reserved
+            self.is_recording = False
+
+
+def _form(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.stride()
+
+
+def _is_users(file: str) -> bool:
+    """A library's model counts, since it is where the user has to look."""
+    is_python = file.startswith(sysconfig.get_path("stdlib")) and not file.startswith(_INSTALLED)
+    return not (is_python or file.startswith(_OWN))
+
+
+def users_line(error: BaseException) -> str | None:
+    frames = [x for x in traceback.extract_tb(error.__traceback__) if _is_users(x.filename)]
+    return f"{frames[-1].filename}:{frames[-1].lineno}, `{frames[-1].line}`" if frames else None

@@ -1,0 +1,1 @@
+"""Logged values, and the files, trackers and screens that they go to."""

@@ -1,1 +1,0 @@
-"""Metrics, loggers and progress."""

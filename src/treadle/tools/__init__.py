@@ -1,0 +1,1 @@
+"""Ways to look at a run, such as the `treadle` command, `dry_run` and `replay`."""

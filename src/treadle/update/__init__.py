@@ -1,1 +1,0 @@
-"""One phase's update of the weights, composed of pieces."""

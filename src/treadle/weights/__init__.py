@@ -1,0 +1,1 @@
+"""A model's weights by themselves: loading, averaging, choosing and exporting them."""
