@@ -47,7 +47,8 @@ class OptunaPruning:
             return
 
         def ask() -> bool:
-            # By count, so that trials with different batch sizes are compared at the same point.
+            # Reports are numbered by count, so that trials with different batch sizes are compared
+            # at the same point.
             self._trial.report(metrics[name], self._reports)
             return bool(self._trial.should_prune())
 

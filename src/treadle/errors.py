@@ -66,5 +66,8 @@ def ending_of(error: BaseException | None) -> str:
 
 
 def left_state_whole(error: BaseException) -> bool | None:
-    """None if it has not been annotated."""
+    """Whether the run's state was whole when the error arose.
+
+    Returns None if the error has not been annotated.
+    """
     return vars(error).get("_treadle_whole")

@@ -26,12 +26,12 @@ def _sum_over_ranks(tensor: Tensor | None) -> Tensor | None:
 
 
 class Position(NamedTuple):
-    """Of the batch that a validation has come to."""
+    """Describes the batch that a validation has come to."""
 
-    #: Its place among the batches of all ranks.
+    #: The batch's place among those of all ranks.
     number: int = 0
     indices: Sequence[Any] | None = None
-    #: Of the part that the step has been given, if the loader tells.
+    #: The samples of the part that the step has been given, if the loader tells.
     samples: int | None = None
 
 
@@ -65,7 +65,7 @@ class Gathered:
         self._rows.append((position.get(), list(map(_on_host, columns))))
 
     def values(self) -> list[Any]:
-        """Each column, from all ranks."""
+        """Gather each column from all ranks."""
         rows = [row for theirs in world.current().data.gather(self._rows) for row in theirs]
         rows.sort(key=lambda row: row[0].number)
         columns = [_joined(parts) for parts in zip(*(parts for _, parts in rows), strict=True)]

@@ -1,4 +1,4 @@
-"""For a trainer that is itself meant to be subclassed, as the built-in ones are."""
+"""Plugins are for a trainer that is itself meant to be subclassed, as the built-in ones are."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, Generic, TypeVar

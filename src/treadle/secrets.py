@@ -18,7 +18,7 @@ _IS_ORDINARY = re.compile(
     r"(pad|bos|eos|unk|sep|cls|mask|start|end|stop|image|placeholder|initiali[sz]er)_token$"
     r"|(forward|backward|first|second|low|high|band)_pass$|_(file|path|dir|env|name)$"
 )
-# Such a name may be of an entry of a dict, so its value counts only if a machine has made that.
+# Such a name may also be that of a dict's entry, so its value counts only if it looks generated.
 _MAY_BE_SECRET = re.compile(r"(^|_)(keys?|tokens?|auth|pat)(_|$)")
 _GENERATED = re.compile(r"(?=[a-z]*\d)[a-z\d]{16}|[a-z]{32}|[\da-f]{8}(-[\da-f]{4}){3}", re.I)
 _HEADER = r"(?:authori[sz]ation|x-api-key)"
@@ -39,7 +39,8 @@ _SHORTEST_IN_ENVIRONMENT = 8
 def _matches(name: str) -> tuple[bool, bool, bool]:
     """Whether the name is of a section of secrets, of a secret, and of what may be one."""
     words = _BETWEEN_WORDS.sub("_", name).lower()
-    if _IS_ORDINARY.search(words) or name in ("PWD", "OLDPWD"):  # Those are the shell's folders.
+    # PWD and OLDPWD are the shell's folders.
+    if _IS_ORDINARY.search(words) or name in ("PWD", "OLDPWD"):
         return False, False, False
     section, secret, maybe = (p.search(words) for p in (_HOLDS_SECRETS, _IS_SECRET, _MAY_BE_SECRET))
     return bool(section), bool(section or secret), bool(maybe)

@@ -62,7 +62,7 @@ class Result:
     #: The limit that was reached, such as `max_epochs`; or `patience`, or `requested`.
     stop_reason: str
     best_metric: float | None
-    #: Each is a `Path`; or for a run in an object store, its URL as a string.
+    #: Each path is a `Path`, or a URL as a string if the run is in an object store.
     best_checkpoint: Any
     last_checkpoint: Any
     run_dir: Any

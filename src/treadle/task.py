@@ -1,4 +1,7 @@
-"""All that a user overrides or reads. The loop lies above it, and nothing here knows of that."""
+"""All that a user overrides or reads.
+
+The loop calls this class, which knows nothing of the loop.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -34,7 +37,7 @@ ValidLoaders = Loader | Mapping[Any, Loader]
 
 @dataclass
 class Link:
-    """All that a task's own methods use of the call in progress, which fills it in."""
+    """What a task's own methods use of the call in progress. That call fills it in."""
 
     passed: reuse.Passed
     #: Where `log` and its kin go. Outside a call, nobody reads it.

@@ -33,7 +33,11 @@ _ROUNDING = 1e-3
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """True if nothing is known to be wrong. `split_exact` is None where that cannot be told."""
+    """What `check_trainer` has found.
+
+    A report is true if nothing is known to be wrong. `split_exact` is None where that cannot be
+    told.
+    """
 
     resume_exact: bool
     #: The state that differs after a resume, with unsaved attributes first.
@@ -77,7 +81,8 @@ def check_trainer(make_trainer: Callable[[], Trainer], steps: int = 6) -> Report
             if any(trainer.model is earlier.model for earlier in made):
                 raise ConfigError("make_trainer must build a new model each time it is called.")
             made.append(trainer)
-            if backends.is_accelerator(trainer.device):  # Or no two runs would have equal bits.
+            # Otherwise no two runs would have equal bits.
+            if backends.is_accelerator(trainer.device):
                 before.on_restore(devices.switched(None, "warn").restore)
             _shorten(trainer, Path(scratch) / name, steps, **{"max_steps": steps, **options})
             trainer.callbacks += [callback or _Halt(None)]

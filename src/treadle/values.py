@@ -56,12 +56,12 @@ class Weighted(dict[str, Any]):
 
     def __setitem__(self, name: str, value: Any) -> None:
         super().__setitem__(name, value)
-        if name == "loss":  # After `+=` it is the same tensor, and no longer that sum.
+        if name == "loss":  # After `+=` the loss is the same tensor, but is no longer that sum.
             self.total = None
 
 
 def entries_of(output: Mapping[str, Any]) -> Mapping[str, Any]:
-    """With a `Mean` for each value that has a weight of its own."""
+    """A step's values, with a `Mean` for each value that has a weight of its own."""
     weights = output.weights if isinstance(output, Weighted) else None
     if not weights:
         return output

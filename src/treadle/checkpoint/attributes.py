@@ -46,7 +46,8 @@ def _entries_to_search(
     elif isinstance(value, list | tuple | deque):
         keys, items = range(len(value)), value
     elif isinstance(value, Mapping | Sequence) and hasattr(value, "__dict__"):
-        # It may load its items on demand, so only what it holds in memory is searched.
+        # Such a container may load its items on demand, so only what it holds in memory is
+        # searched.
         keys, items = vars(value).keys(), vars(value).values()
     else:
         return ()
@@ -72,7 +73,9 @@ def find_modules(attributes: Mapping[str, Any], callbacks: Iterable[Any]) -> dic
 
 
 def named_callbacks(callbacks: Iterable[Any]) -> Iterator[tuple[str, Any]]:
-    """By class, so that adding or removing one does not hand its state to another."""
+    """Name each callback by its class, so that adding or removing one does not hand its state to
+    another.
+    """
     counts: dict[str, int] = {}
     for callback in callbacks:
         kind = type(callback).__name__

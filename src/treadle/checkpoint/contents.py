@@ -1,4 +1,6 @@
-"""From a run's parts to a checkpoint, and back. docs/reference/format.md has the keys."""
+"""What a checkpoint holds: the state of each of a run's parts. docs/reference/format.md lists the
+keys.
+"""
 
 import json
 import logging
@@ -78,7 +80,10 @@ class Contents:
         )
 
     def collect(self, alone: bool = False) -> dict[str, Any]:
-        """With `alone`, the other ranks are not asked, and this rank's state stands for all."""
+        """Gather all that a checkpoint holds.
+
+        With `alone`, the other ranks are not asked, and this rank's state stands for theirs.
+        """
         run, parts = self._run, self._record() | self._run.parts()
         state: dict[str, Any] = {"ema": None} | parts.state_dict()
         if any(optimizer.with_modes for optimizer in run.optimizers):
@@ -143,7 +148,9 @@ class Contents:
         return changed
 
     def undo_hooks(self) -> None:
-        """For a rewind: set back what hooks have changed, and a checkpoint has only in part."""
+        """Before a rewind, set back what hooks have changed, since a checkpoint has only part of
+        that.
+        """
         self._run.user.undo_hooks()
         self._variables.restore()
         for optimizer in self._run.optimizers:
@@ -177,7 +184,8 @@ class Contents:
         group = saved["config"]["distributed"]["tensor_parallel"]
         if len(saved["ranks"]) == world.data.size * group:
             return saved | _flat(saved["ranks"][world.data.rank * group + world.rank % group])
-        # On another number of ranks each takes rank 0's state, but its sums count only once.
+        # On another number of ranks, each rank takes rank 0's state, but those sums count only
+        # once.
         if not world.is_main:
             means = [key for key in ("loop.means", "loop.epoch_means") if key in saved]
             saved |= {key: of_all_ranks(saved[key]) for key in means} | {"torchmetrics": {}}
@@ -253,7 +261,7 @@ class History:
 
 
 def _nested(state: Mapping[str, Any]) -> dict[str, Any]:
-    """As a file has it, with the loop's own parts under one key."""
+    """Arrange the parts' states as a file has them, with the loop's own parts under one key."""
     loop = {key.removeprefix(_LOOP): x for key, x in state.items() if key.startswith(_LOOP)}
     others = {key: x for key, x in state.items() if not key.startswith(_LOOP)}
     return others | ({"loop": loop} if loop else {})
@@ -265,6 +273,6 @@ def _flat(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _copied(state: dict[str, Any]) -> dict[str, Any]:
-    """In place, so that it keeps its modules' versions."""
+    """Clone a state dict's tensors in place, so that the dict keeps its modules' versions."""
     state.update({key: value.clone() for key, value in state.items() if isinstance(value, Tensor)})
     return state

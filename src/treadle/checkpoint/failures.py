@@ -33,7 +33,10 @@ log = logging.getLogger(__name__)
 
 @contextlib.contextmanager
 def handling_failures(run: Run, checkpointer: Checkpointer) -> Iterator[None]:
-    """Surrounds the whole of a fit. Whatever goes wrong in here, the first error is raised."""
+    """Save or rewind if the fit within this block fails.
+
+    Whatever goes wrong while doing so, the first error is the one that is raised.
+    """
     failed, survivor = FailedRanks(run.task.world), None
     if run.task.world.size > 1:
         survivor = Survivor(run, checkpointer, failed.token)
@@ -58,7 +61,7 @@ def handling_failures(run: Run, checkpointer: Checkpointer) -> Iterator[None]:
             if failed.all_at("divergence"):
                 rewind_if_asked(run, checkpointer, error)
         elif from_user or not (isinstance(error, CheckpointError) or checkpointer.is_leaving):
-            if sys.version_info < (3, 11):  # Its tracebacks leave notes out.
+            if sys.version_info < (3, 11):  # Older tracebacks leave an exception's notes out.
                 log.error("%r %s", error, " ".join(getattr(error, "__notes__", [])))
             try:
                 _save(run, checkpointer, failed, error)
@@ -116,7 +119,7 @@ class Survivor:
         return {name: outline(state) for name, state in states.items()}
 
     def _remember(self) -> None:
-        """It copies nothing, and so takes no time from a step."""
+        """Note how to take the coming step back. This copies nothing, and so takes no time."""
         run = self._run
         self._step, self._undo = run.state.step, Snapshot().on_restore(run.upkeep.end_step)
         if self._looks != run.user.variables.looks:
@@ -128,7 +131,10 @@ class Survivor:
             self._looks, self._objects = run.user.variables.looks, self._outline_objects()
 
     def _remember_phase(self, phase: PhaseRunner) -> None:
-        """Only the last update of a step follows all of its collectives."""
+        """Note how to take a phase's update back.
+
+        The last update needs no copy, since it follows all of the step's collectives.
+        """
         context = phase.context
         self._undo.on_restore(context.buffers.restore)
         if phase is not self._run.phases[-1] or phase.phase.has_closure:
@@ -162,7 +168,10 @@ class Survivor:
 
 
 def _survive(run: Run, survivor: Survivor, error: BaseException) -> bool:
-    """Not from within a hook between steps, which may be half done."""
+    """Try to save after a rank is lost.
+
+    That is unsafe within a hook between steps, which may be half done.
+    """
     if left_state_whole(error) is False and run.state.phase is None:
         return False
     try:
@@ -223,7 +232,8 @@ def rewind_if_asked(run: Run, checkpointer: Checkpointer, error: DivergedError) 
         checkpointer.store.wait()
     run.control.own_save_failed = False
     goes_back = config.on_diverge == "rewind" and len(rewinds) < config.max_rewinds
-    # If the last chance would be spent on one that has failed before, an older one gets it.
+    # If the last rewind would go to a checkpoint that has failed before, an older checkpoint gets
+    # it.
     failed_before = rewinds if goes_back and len(rewinds) + 1 == config.max_rewinds else []
     try:
         path = world.on_main(lambda: _healthy(folder, failed_before))

@@ -60,7 +60,7 @@ def newest_first(folder: Location) -> list[Location]:
 
 
 def shards_of(checkpoint: Location) -> list[Location]:
-    """Its folder of shards, and any that earlier saves of the same step have left."""
+    """A checkpoint's folder of shards, and any that earlier saves of the same step have left."""
     return list(
         checkpoint.parent.matching(f"{checkpoint.name.removesuffix('.pt')}-*{SHARDS_SUFFIX}")
     )
@@ -72,7 +72,7 @@ def remove(checkpoint: Location) -> None:
 
 
 def tidy(folder: Location, index: dict[str, Any], obsolete: Iterable[str]) -> None:
-    """Follows a checkpoint that is safely stored."""
+    """Write the index and delete obsolete checkpoints, once a new checkpoint is safely stored."""
     if read_index(folder) != index:
         (folder / INDEX).write_bytes(json.dumps(index, indent=1).encode())
     for name in obsolete:
@@ -83,7 +83,7 @@ def write_checkpoint(path: Location, payload: dict[str, Any]) -> None:
     import torch
 
     checked = torch.serialization.get_crc32_options()
-    torch.serialization.set_crc32_options(True)  # Without them, every file would look damaged.
+    torch.serialization.set_crc32_options(True)  # Without checksums, every file would look damaged.
     try:
         path.put(lambda file: torch.save(payload, file))
     finally:
@@ -123,7 +123,10 @@ def weights_only(path: Path) -> Any:
 def read_file(
     path: Location, verify: bool | None = True, load: Callable[[Path], Any] = weights_only
 ) -> Any:
-    """Any file of `torch.save`, without unpickling. None verifies it only if it is an archive."""
+    """Read any file of `torch.save`, without unpickling.
+
+    If `verify` is None, only an archive is verified.
+    """
 
     def read() -> Any:
         with path.get() as local:
@@ -221,7 +224,10 @@ class _Reader(pickle.Unpickler):
 
 
 def summary_as_stored(path: Location) -> dict[str, Any] | None:
-    """In the format that it has. None if it is damaged. Its tensors are not checked."""
+    """Read a checkpoint's plain values in the format that it has, without torch.
+
+    Returns None if the file is damaged. Its tensors are not checked.
+    """
     with reading(path, path.open) as file:
         try:
             with zipfile.ZipFile(file) as archive:
@@ -233,7 +239,10 @@ def summary_as_stored(path: Location) -> dict[str, Any] | None:
 
 
 def read_summary(path: Location) -> dict[str, Any] | None:
-    """In the present format. The migration from the first two computes with tensors."""
+    """Read a checkpoint's plain values in the present format.
+
+    The first two formats need torch, since their migration computes with tensors.
+    """
     if (content := summary_as_stored(path)) is None:
         return None
     is_early = content["format"] < 3

@@ -53,7 +53,7 @@ class HistoryFile:
 
 
 def earlier_rows(checkpoint: Location, saved: Mapping[str, Any]) -> list[str] | None:
-    """Those before a checkpoint's own. None if they are lost."""
+    """Read the rows that came before a checkpoint's own. Returns None if they are lost."""
     size, path = saved["earlier"]["bytes"], checkpoint.parent / files.HISTORY
     if not size:
         return []
@@ -62,7 +62,7 @@ def earlier_rows(checkpoint: Location, saved: Mapping[str, Any]) -> list[str] | 
 
 
 def logged_rows(run_dir: Location) -> list[dict[str, Any]]:
-    """Those of the run's log, which it may have been told not to write."""
+    """Read the rows of the run's metrics.jsonl. A run without that logger has none."""
     path = run_dir / jsonl.NAME
     return [row for _, row in jsonl.rows_in(path.read_bytes() if path.kind() else b"")]
 

@@ -52,11 +52,13 @@ class _Ending(NamedTuple):
 
     stage: Stage
     settings: dict[str, Any]
-    #: For each loader: what keeps its dataset alive, and that dataset's id and length.
+    #: Each loader has a reference to what keeps its dataset alive, and that dataset's id and
+    #: length.
     datasets: dict[str, tuple[weakref.ref[Any], tuple[int, int | None]]]
 
 
-#: By run folder. A later fit in this process that finds things just so is of that stage too.
+#: How the latest fit in each run folder has ended. A later fit in this process that finds things
+#: just so belongs to the same stage.
 _endings: dict[str, _Ending] = {}
 
 
@@ -160,7 +162,10 @@ class Identity:
         return other
 
     def check_finished_run(self) -> None:
-        """Follows the starting hooks of a run that was resumed."""
+        """Refuse an edited script, or warn that nothing was trained.
+
+        This is called after a resumed run's starting hooks.
+        """
         self._refuse_other_loss(self.losses.validation_difference)
         if self.is_finished and self._run.task.world.is_main:
             log.warning(
@@ -252,7 +257,7 @@ class RecordedLosses:
         task, reader = self._run.task, self._run.data.reader
         device = backends.call(task.device, "get_device_name", task.device) or task.device.type
         machine = [device, torch.backends.cpu.get_cpu_capability(), str(torch.__version__)]
-        workers = getattr(reader.loader, "num_workers", 0)  # They share out a stream.
+        workers = getattr(reader.loader, "num_workers", 0)  # Workers share out a stream.
         loading = [reader.batch_size, None if reader.shared else workers]
         options = [getattr(task.config, name) for name in _HARDWARE]
         return checksum([machine, task.world.size, loading, options])
@@ -266,7 +271,7 @@ class RecordedLosses:
     # Recording
 
     def note_first_step(self) -> None:
-        """Follows the run's first step, on all ranks."""
+        """Record the loss of the run's first step. All ranks call this after that step."""
         initial, self._initial_inputs = self._initial_inputs, None
         has_validated = any(one.last_step == 0 for one in self._run.control.validation.values())
         if initial is not None and not has_validated:
@@ -279,7 +284,7 @@ class RecordedLosses:
 
     @contextlib.contextmanager
     def noting_validation(self) -> Iterator[None]:
-        """Surrounds a validation. Only one that may be the run's last costs any time."""
+        """Record the first loss of this block's validation, if that may be the run's last."""
         run = self._run
         may_be_last = run.control.stop_reason() or run.task.config.patience is not None
         self.state.pop("validation", None)

@@ -97,15 +97,18 @@ class Checkpointer:
         describe_run(self._start.run_dir, description["config"], description["facts"])
 
     def refuse_if(self, reason: str | None) -> None:
-        """Unless `resume` names the checkpoint, which means to go on whatever differs."""
+        """Refuse the resume for this reason, unless `resume` names the checkpoint."""
         if reason and not (names_checkpoint(self._config) or self._rewinds):
             self.identity.refuse([reason])
 
     def save_start(self) -> None:
-        """Follows the starting hooks, after which a resumed run can no longer be refused."""
+        """Describe the run, and save it if a rewind could need that.
+
+        This comes after the starting hooks, when a resumed run can no longer be refused.
+        """
         if self._start.checkpoint:
             self._world.on_main(self._describe)
-        # So that a run always has somewhere to rewind to, and each rewind is counted.
+        # This gives a run somewhere to rewind to, and makes sure that each rewind is counted.
         if self._rewinds or (self._config.on_diverge == "rewind" and not self._start.checkpoint):
             self.save()
 
@@ -122,9 +125,10 @@ class Checkpointer:
         self._check_savable()
 
     def _check_savable(self, reserves: bool = False) -> None:
-        """Of the parts that come from the user's objects, which may hold anything."""
+        """Check that the parts which come from the user's objects can be saved."""
         parts = self._run.user.parts() | self._run.loop_parts().only({"optimizers", "ema"})
-        parts = parts.only(parts.names() - {"loop.variables"})  # It leaves out what it cannot save.
+        # The plain attributes need no check, since they leave out what cannot be saved.
+        parts = parts.only(parts.names() - {"loop.variables"})
         check: Any = functools.partial(Staging().take, copy=False)
         check = self.store.staging.reserve if reserves and self._world.is_main else check
         self._world.jointly(lambda: check(parts.state_dict()))
@@ -158,7 +162,7 @@ class Checkpointer:
         return self._control.save.last_step == self._state.step and is_ranked_alike
 
     def save_if_asked(self) -> None:
-        """Follows `on_fit_end`, which may have asked for a checkpoint or met a signal."""
+        """Save or leave, if `on_fit_end` has asked for a checkpoint or has met a signal."""
         self._control.sync()
         if self._control.save_requested:
             self.save()
@@ -175,7 +179,8 @@ class Checkpointer:
         control, step = self._control, self._state.step
         self.store.wait(for_upload=False)
         self._run.upkeep.follow_groups()
-        self.call_hooks()  # Now, since this save may displace what they are to be told of.
+        # This save may displace a checkpoint that the hooks have yet to be told of.
+        self.call_hooks()
         asked = control.keep_requested or (control.save_requested and not self._config.keep_last)
         # A run that ends before `monitor_from` has no best, and may keep no other checkpoint.
         is_only = not (self._monitor.has_begun or self._config.keep_last) and control.stop_reason()
@@ -269,7 +274,10 @@ class Checkpointer:
         return self.store.folder / name
 
     def _keep_for_replay(self) -> None:
-        """If there is none yet, the state is nearly that before the step, but is never resumed."""
+        """Keep a checkpoint from which `replay` can reach a skipped step.
+
+        If the run has none yet, this writes the present state under a name that is never resumed.
+        """
         if self.ledger.newest:
             self.ledger.keep_for_good(self.ledger.newest[0])
         elif self._config.keep_last:
@@ -301,7 +309,7 @@ class Checkpointer:
 
     @waits_are_for("a checkpoint")
     def wait(self) -> None:
-        """Until the checkpoints are stored."""
+        """Wait until the checkpoints are stored, and call `on_checkpoint` for them."""
         self.store.wait()
         self._world.jointly(self.call_hooks)
 
@@ -368,7 +376,7 @@ class ScoredState:
 
     @contextlib.contextmanager
     def protected_from(self, hook: str) -> Iterator[None]:
-        """Surrounds a hook that follows the validation, and may change the weights."""
+        """Keep the scored weights for a best checkpoint, while a hook that may change them runs."""
         run, step = self._run, self._run.state.step
         if hook not in run.hooks or not self._ledger.is_among_best(step):
             yield
@@ -380,7 +388,7 @@ class ScoredState:
         yield
         if self._have_changed(before):
             if scored is not None:
-                run.upkeep.follow_groups()  # So that the snapshot is of any new layers.
+                run.upkeep.follow_groups()  # The snapshot must cover any new layers.
                 with parts.snapshot() as undo:
                     if self._frozen:
                         undo.attributes([(self._frozen, "as_before")])
@@ -391,7 +399,10 @@ class ScoredState:
 
     @contextlib.contextmanager
     def closing_validation(self) -> Iterator[None]:
-        """One that is off the schedule. A run that goes on must be as if it had never been."""
+        """Run a validation that is off the schedule.
+
+        If the run later goes on, it must be as if that validation had never been.
+        """
         run = self._run
         if "on_valid_start" not in run.hooks and "on_valid_end" not in run.hooks:
             yield
@@ -415,7 +426,7 @@ class ScoredState:
 
     @contextlib.contextmanager
     def to_be_saved(self) -> Iterator[None]:
-        """Within it, the trainer lacks what the closing validation's hooks have written."""
+        """Within this block, the trainer lacks what the closing validation's hooks have written."""
         held, self._before_closing = self._before_closing, None
         with held[0].snapshot() if held else contextlib.nullcontext():
             if held:

@@ -27,10 +27,10 @@ def migrate(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _from_format_1(old: Checkpoint) -> Checkpoint:
-    if "ledger" in old:  # Its checkpoints were not judged, and all count as healthy.
+    if "ledger" in old:  # Format 1 did not judge checkpoints, so all count as healthy.
         newest = old["ledger"]["newest"]
         old["ledger"] |= {"healthy": list(newest), "steady": next(iter(newest), None)}
-    if "reporter" in old:  # It holds the whole history.
+    if "reporter" in old:  # Format 1 holds the whole history.
         old["reporter"]["earlier"] = {"bytes": 0, "crc32": 0}
     return old
 
@@ -46,7 +46,7 @@ _MOVED = {
     "flags": "flags",
     "epoch_start": "epoch_start",
 }
-#: With the values under which a run behaved before they existed.
+#: These options came later. Each has the value under which a run behaved before it existed.
 _LATER_OPTIONS = {
     "max_tokens": None,
     "global_batch": None,
@@ -87,7 +87,7 @@ def _from_format_2(old: Checkpoint) -> Checkpoint:
 
 
 def _with_loop_entries(entries: Checkpoint) -> Checkpoint:
-    """Of a whole checkpoint, or of those in which a rank differs."""
+    """Move the loop's entries under one key, in a whole checkpoint or in one rank's differences."""
     loop = entries["loop"] = {
         new: entries.pop(key) for key, new in _MOVED.items() if key in entries
     }
@@ -137,7 +137,10 @@ def _fill_in_entries(old: Checkpoint) -> None:
 
 
 def _describe_run(old: Checkpoint) -> None:
-    """Its digests of the data are of another kind, so the first job to continue it is believed."""
+    """Give an old run an identity.
+
+    Its digests of the data are of another kind, so the first job to continue it is believed.
+    """
     config = old.get("config", {})
     source = {"source": config["init_from"], "digest": None} if config.get("init_from") else None
     old["identity"] = {"stages": [], "init_from": source, _BEGUN_BEFORE_FORMAT_3: True}

@@ -31,17 +31,17 @@ _PICKLED_BYTES = 2**16
 _OUTLINED_VALUES, _OUTLINED_ENTRIES = 256, 2**15
 #: A private container of so many entries may be a cache whose entries are replaced.
 _PRIVATE_ENTRIES = 16
-#: So many of a tensor's numbers are compared, since torch does not count a write through `.data`.
+#: Torch does not count a write through `.data`, so this many of a tensor's numbers are compared.
 _COMPARED_NUMBERS = 2**16
-#: Of a larger array than that, an outline has only so many.
+#: An outline has only this many numbers of any larger array.
 _OUTLINED_NUMBERS = 2**10
-#: Of a value that is not known to change, `hold` copies at most so many bytes.
+#: `hold` copies at most this many bytes of a value that is not known to change.
 _HELD_BYTES = 2**20
 _HELD_VALUES = 4096
 
 
 class NotPlainError(Exception):
-    """It holds an object that could only be pickled."""
+    """A value holds an object that could only be saved by pickling."""
 
 
 def is_plain_kind(value: Any) -> bool:
@@ -104,7 +104,7 @@ def decode(saved: Any, live: Any, device: torch.device, in_place: bool = False) 
         tensor = content.to("cpu" if on_cpu else device, copy=True)
         if type(live) is Tensor and is_array(live) and _form(live) == _form(tensor):
             if torch.equal(live, tensor):
-                return live  # It may be a buffer, or lie in `state.extra` too.
+                return live  # The live tensor may also be a buffer, or lie in `state.extra`.
             is_optimised = live._base is None and live.is_leaf and live.requires_grad
             if (in_place or is_optimised) and is_writable(live):
                 live.detach().copy_(tensor)
@@ -237,7 +237,7 @@ class _Checksum(pickle.Pickler):
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        self.fast = True  # Which objects are shared makes no difference.
+        self.fast = True  # This turns off pickle's memo, since sharing makes no difference here.
 
     def reducer_override(self, value: Any) -> Any:
         if value is list:
@@ -250,7 +250,7 @@ class _Checksum(pickle.Pickler):
 
 
 def checksum(value: Any) -> int | None:
-    """Of all that a value holds, but for some numbers of a large tensor.
+    """A checksum of all that a value holds. Of a large tensor, only some numbers count.
 
     A container that holds itself has none.
     """
@@ -281,7 +281,10 @@ def hold(value: Any, undo: Snapshot, at_any_size: bool) -> None:
 
 
 def _put_back(tensor: Tensor, saved: Tensor) -> None:
-    """One that has not changed is not written to, since its memory may be a file's."""
+    """Restore a tensor's values.
+
+    An unchanged tensor is left alone, since its memory may be a file's.
+    """
     if tensor.shape != saved.shape:
         tensor.data = saved.to(tensor.device, copy=True)
     elif not torch.equal(tensor.detach().cpu(), saved):

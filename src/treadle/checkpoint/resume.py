@@ -85,7 +85,7 @@ def _take_other_data(saved: Saved, names: list[str], run: Run) -> None:
         earlier = {entry["name"] for entry in ledger["best"].pop(metric)}
         ledger["written"] = [
             name for name in ledger["written"] if name not in earlier
-        ]  # They stay.
+        ]  # The earlier best checkpoints stay on the disk.
     if sets and monitor.owner(monitor.main or "") in (*sets, None):
         saved["monitor"] |= {"best": None, "to_beat": None, "waited": 0}
 
@@ -151,7 +151,8 @@ def _align_optimizer(saved: dict[str, Any], optimizer: OptimizerAdapter) -> None
             "the optimiser's parameters and groups ('optimizer.groups') cannot change in a run, "
             f"but did for {listing(sorted(moved))}. {_AFRESH}"
         )
-    if needs_closure(optimizer.raw) or saved["wrapped"]:  # Its state goes by their order.
+    # Such an optimiser's state goes by the order of its parameters.
+    if needs_closure(optimizer.raw) or saved["wrapped"]:
         raise CheckpointError(f"the order of {kind}'s parameters cannot change. {_AFRESH}")
     place = {name: index for index, name in enumerate(itertools.chain(*names))}
     before, state = list(itertools.chain(*saved["names"])), saved["optimizer"]["state"]
@@ -185,7 +186,7 @@ def _fit_optimizer(
         changed = {key: value for key, value in new.items() if not same(value, old.get(key))}
         changes += [f"{key}: {old[key]} -> {new[key]}" for key in changed if key in old]
         if "lr" in changed and only_plateau and old["lr"]:
-            changed["lr"] = new["lr"] * group["lr"] / old["lr"]  # Its cuts still hold.
+            changed["lr"] = new["lr"] * group["lr"] / old["lr"]  # The plateau's cuts still hold.
         elif "lr" in changed and schedulers[0].raw is not None:
             rate_changed = True
         changed |= {key: new[key] for key in reset if key in new}
@@ -225,6 +226,7 @@ def _edits(
     before, now = saved["initial_scheduler"] or {}, scheduler.initial or {}
     # Versions of torch differ in which keys there are.
     edited = {k: v for k, v in now.items() if k in before and as_text(v) != as_text(before[k])}
-    if optimizer.added and isinstance(saved["scheduler"], dict):  # Their lists have grown since.
+    # The scheduler's lists have grown with the added groups.
+    if optimizer.added and isinstance(saved["scheduler"], dict):
         edited = {k: v for k, v in edited.items() if not isinstance(v, list)}
     return edited

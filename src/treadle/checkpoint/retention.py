@@ -1,4 +1,4 @@
-"""Which checkpoints are kept and why, and which weights must never displace them."""
+"""Decides which checkpoints are kept, and keeps broken weights from displacing them."""
 
 import copy
 import math
@@ -24,7 +24,7 @@ def _first(items: list[Any], count: int | str) -> list[Any]:
 class Health(NamedTuple):
     #: No update is being skipped, and no loss has jumped.
     healthy: bool
-    #: Nor has a loss crept up from its lowest level.
+    #: No loss has crept up from its lowest level either.
     steady: bool
 
 
@@ -104,7 +104,9 @@ class Ledger:
         self._written = [other for other in self._written if other != name]
 
     def claim(self, name: str) -> None:
-        """One that another rank may have written. It is deleted like ours, if it is there."""
+        """Count a checkpoint that another rank may have written as ours, so that it is deleted in
+        turn.
+        """
         if name not in (*self._written, self._milestone):
             self._written.append(name)
 
@@ -158,7 +160,9 @@ class FiniteWeights:
         _refuse(self._broken(checkpoint), checkpoint["step"])
 
     def check_shards(self, weights: Mapping[str, Any], step: int) -> None:
-        """On all ranks, since the one that writes the checkpoint never sees the others' shards."""
+        """Check each rank's own shards, since the rank that writes the checkpoint never sees the
+        others.
+        """
         shards = {key: local(value) for key, value in weights.items() if is_sharded(value)}
         _refuse(sorted(self._on_any_rank(self._broken({"model": shards}))), step)
 

@@ -51,7 +51,7 @@ class Start(NamedTuple):
     """Where a fit begins, the same on every rank. Files are written to `run_dir`."""
 
     run_dir: Path
-    #: Only for a run in an object store.
+    #: Only a run in an object store has a mirror.
     mirror: Mirror | None
     #: Rank 0's, on `run_dir`.
     lock: FolderLock | None
@@ -265,7 +265,7 @@ def _is_ours(path: Path | Location) -> bool:
 
 
 def set_aside_log(run_dir: Path) -> None:
-    """For a run that begins here, which would cut the log back to its own first step."""
+    """Rename an earlier log, which a run that begins here would cut back to its own first step."""
     if (run_dir / _LOG).exists() and (run_dir / _LOG).stat().st_size:
         names = (run_dir / f"metrics.earlier-{n}.jsonl" for n in itertools.count())
         (run_dir / _LOG).rename(aside := next(name for name in names if not name.exists()))
@@ -289,7 +289,7 @@ def describe_run(run_dir: Path, config: Mapping[str, Any], facts: Mapping[str, A
         path = run_dir / f"{name}.yaml"
         try:
             if path.exists() and not _is_ours(path):
-                path = run_dir / f"{name}.treadle.yaml"  # That one is the user's.
+                path = run_dir / f"{name}.treadle.yaml"  # The first file is the user's own.
             Local(path).write_bytes((_HEADER + to_yaml(content)).encode())
         except OSError as error:
             raise CheckpointError(f"cannot write {path}: {error.strerror}.") from None
@@ -297,7 +297,10 @@ def describe_run(run_dir: Path, config: Mapping[str, Any], facts: Mapping[str, A
 
 @functools.lru_cache(maxsize=1)
 def _git_state(folder: Path, moment: float) -> dict[str, Any] | None:
-    """Of the repository that holds the script, or else `folder`. It holds for a `moment`."""
+    """The commit of the repository that holds the script, or else `folder`.
+
+    The answer is cached for one `moment`.
+    """
     command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "-uno"]
     script = Path(sys.argv[0] if sys.argv else "").resolve()
     installed = script.is_relative_to(Path(sys.prefix).resolve()) or not script.is_file()
@@ -328,6 +331,6 @@ def fetch_latest(folder: Path, world: World) -> None:
         Local(folder / latest[2]).put(pass_on) if world.is_main else pass_on(None)
         if opened:
             opened.close()
-        world.max([0])  # Until it is stored.
+        world.max([0])  # All ranks wait here until the checkpoint is stored.
     for mark in marks:
         mark.unlink(missing_ok=True)

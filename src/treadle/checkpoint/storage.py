@@ -27,7 +27,8 @@ T = TypeVar("T")
 Writer = Callable[[IO[bytes]], object]
 STAGING_SUFFIX = ".staged"
 _EXTRAS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
-# These show a file only once it is whole, and have no folders. To make one would make a bucket.
+# These stores show a file only once it is whole, and have no folders. Making a folder there would
+# make a bucket.
 _OBJECT_STORES = {*_EXTRAS, "az", "abfs", "abfss", "oss"}
 LOCK_NAME = ".lock"
 
@@ -35,7 +36,10 @@ LOCK_NAME = ".lock"
 def retry(
     action: Callable[[], T], pauses: Iterable[float], may_pass: Callable[[OSError], bool]
 ) -> T:
-    """Once more after each of the `pauses`, in seconds. The last error is raised as it is."""
+    """Call `action`, and try again after each of the `pauses`, in seconds.
+
+    The last error is raised as it is.
+    """
     remaining = iter(pauses)
     while True:
         try:
@@ -72,7 +76,7 @@ class Location(abc.ABC):
 
     @abc.abstractmethod
     def delete(self) -> None:
-        """With all that it holds, if it exists."""
+        """Delete the file, or the folder with all that it holds. It need not exist."""
 
     @abc.abstractmethod
     def __truediv__(self, name: str) -> "Location": ...
@@ -100,7 +104,10 @@ class Location(abc.ABC):
 
     @abc.abstractmethod
     def for_users(self) -> Path | str:
-        """As they can open it. Its `str` is for messages, and has no password."""
+        """The path or URL as users can open it.
+
+        `str` gives one for messages, without a password.
+        """
 
 
 @dataclass(frozen=True)
@@ -135,11 +142,12 @@ class Local(Location):
         return self.path.open("rb")
 
     def get(self) -> AbstractContextManager[Path]:
-        self.open().close()  # So that a file which cannot be read is not taken for a damaged one.
+        self.open().close()  # A file that cannot be opened must not be taken for a damaged one.
         return contextlib.nullcontext(self.path)
 
     def put(self, write: Writer) -> None:
-        # Beside the target, because a rename is atomic only within one file system.
+        # The staged file lies beside the target, because a rename is atomic only within one file
+        # system.
         staged = self.path.with_name(staged_name(self.name))
         try:
             with staged.open("wb") as file:
@@ -173,7 +181,10 @@ class Local(Location):
 
 
 def staged_name(name: str) -> str:
-    """Each node's own, since the survivors of a lost rank may write one file at once."""
+    """The name under which a file is written before it is renamed.
+
+    Each node has its own, since the survivors of a lost rank may write one file at once.
+    """
     return f".{name}.{zlib.crc32(platform.node().encode()):08x}{STAGING_SUFFIX}"
 
 
@@ -212,7 +223,10 @@ def locate(value: str | os.PathLike[str]) -> Location:
 
 
 class Remote(Location):
-    """It uses only fsspec's calls for one file, since `mv` and `rm` expand patterns."""
+    """A location that fsspec reaches.
+
+    It uses only fsspec's calls for a single file, since `mv` and `rm` expand patterns.
+    """
 
     def __init__(self, url: str, connection: tuple[Any, str] | None = None) -> None:
         self._url = url.rstrip("/")
@@ -316,7 +330,8 @@ class Remote(Location):
     def _rename(self, target: "Remote") -> None:
         import fsspec
 
-        if type(self._fs).mv is not fsspec.AbstractFileSystem.mv:  # Its own is a true rename.
+        # A file system's own `mv` is a true rename.
+        if type(self._fs).mv is not fsspec.AbstractFileSystem.mv:
             self._call("mv", self._path, target._path)
         else:
             self._call("cp_file", self._path, target._path)
@@ -365,7 +380,7 @@ class FolderLock:
         self._lock = filelock.FileLock(folder / LOCK_NAME, blocking=False, fallback_to_soft=False)
 
     def take(self) -> None:
-        """It may be called again, if the folder has been deleted."""
+        """Lock the folder. This may be called again, if the folder has been deleted."""
         self.release()
         (self._folder / LOCK_NAME).touch()  # A read-only folder is an error, unlike a missing lock.
         self._file = (self._folder / LOCK_NAME).stat()

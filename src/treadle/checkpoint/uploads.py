@@ -23,14 +23,15 @@ log = logging.getLogger(__name__)
 _WRITER = ".writer"
 #: What a continued run adds to, or must see.
 _FETCHED = ("metrics.jsonl", "*-id.txt")
-#: These may be the user's, who edits them in the store. They are sent only once rewritten here.
+#: These files may be the user's, who edits them in the store. They are sent only once they have
+#: been rewritten here.
 _DESCRIPTIONS = (
     "config.yaml",
     "environment.yaml",
     "config.treadle.yaml",
     "environment.treadle.yaml",
 )
-#: Each start adds one, which must sort after the others and then only grows.
+#: Each start adds an event file, which must sort after the others and then only grows.
 _EVENTS = "events.out.tfevents.*"
 _SECONDS_BETWEEN_LOGS = 30.0
 
@@ -142,7 +143,10 @@ class Mirror:
             self._sent[path] = path.stat().st_size, path.stat().st_mtime_ns
 
     def claim(self) -> None:
-        """From here on, an earlier job that still runs stops at its next upload."""
+        """Name this job as the store's writer.
+
+        An earlier job that still runs then stops at its next upload.
+        """
         (self.url / _WRITER).write_bytes(self._token)
         (self.local / _WRITER).write_bytes(self._token)
 
@@ -159,13 +163,13 @@ class Mirror:
     def send_logs(self) -> None:
         for path, stamp in self._logs().items():
             if self._sent.get(path) != stamp and (stamp[0] or not path.match(_EVENTS)):
-                # From a copy, since the run goes on writing to it.
+                # The upload reads a copy, since the run goes on writing to the log.
                 data = path.read_bytes()
                 (self.url / path.relative_to(self.local).as_posix()).write_bytes(data)
                 self._sent[path] = stamp
 
     def _logs(self) -> dict[Path, tuple[int, int]]:
-        """All files but the checkpoints and hidden ones."""
+        """The size and time of every local file, apart from checkpoints and hidden files."""
         folder = self.local / files.CHECKPOINTS
         paths = [folder / files.HISTORY]
         for entry in self.local.glob("*"):
@@ -227,7 +231,7 @@ class Uploader:
         self.lock = threading.Condition()
         #: Each unsent checkpoint, with the number of the save that wrote it.
         self._unsent: dict[str, int] = {}
-        #: Those that the thread is sending, or is about to.
+        #: The checkpoints that the thread is sending, or is about to send.
         self._sending: set[str] = set()
         self._obsolete: set[str] = set()
         self._index: dict[str, Any] | None = None
@@ -314,7 +318,7 @@ class Uploader:
             self._drop_displaced()
             unsent, self._sending = dict(self._unsent), set(self._unsent)
         self._mirror.check_claim()
-        self._mirror.send_logs()  # First, since a checkpoint refers to its history.
+        self._mirror.send_logs()  # The logs go first, since a checkpoint refers to its history.
         for name, save in unsent.items():
             if not (self._local / name).exists():
                 raise CheckpointError(

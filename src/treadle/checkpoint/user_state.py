@@ -54,7 +54,10 @@ class UserState:
         return Parts(before_weights) | self._weights(modules, origin) | Parts(after)
 
     def all_weights(self, origin: str = "", spared: Container[int] = ()) -> Parts:
-        """Those of private modules too, which no checkpoint holds. `spared` is as in `Weights`."""
+        """The weights of all modules, including private ones that no checkpoint holds.
+
+        `spared` is explained in `Weights`.
+        """
         return self._weights(self._all_modules(), origin, spared)
 
     def _all_modules(self) -> dict[str, nn.Module]:
@@ -68,7 +71,7 @@ class UserState:
         return self.saved_modules() | private
 
     def save_too(self, keys: Collection[str]) -> None:
-        """Those private modules that a checkpoint of the run has held."""
+        """Go on saving each private module that a checkpoint of the run has held."""
         for name, module in attributes.find_modules(vars(self._task), ()).items():
             if name[0] == "_" and files.ATTRIBUTE + name in keys:
                 vars(module)["_treadle_saved"] = True
@@ -81,7 +84,7 @@ class UserState:
         return self.all_weights(origin) | self.objects()
 
     def before_loading(self, saved: Mapping[str, Any]) -> Snapshot:
-        """Of all that loading `saved` into the scoring parts would change."""
+        """Take a snapshot of all that loading `saved` into the scoring parts would change."""
         roots, undo = self._all_modules(), Snapshot()
         spared = set(map(id, frozen_parameters(Modules(roots).submodules).values()))
         for key in roots.keys() & saved.keys():
@@ -168,12 +171,14 @@ class Weights:
         places = Modules({"root": self.module}).buffer_places.values()
         empty = [place for place in places if getattr(*place, None) is None]
         load_into(self.module, state, self.origin)
-        for owner, name in empty:  # It had nothing to take a device from.
+        for owner, name in empty:  # An empty buffer had no device to give.
             if getattr(owner, name, None) is not None:
                 setattr(owner, name, getattr(owner, name).to(self.device))
 
     def snapshot(self) -> Snapshot:
-        """By tensor and not by key, since a hook may prune a layer or fill an empty buffer."""
+        """This snapshot goes by tensor and not by key, since a hook may prune a layer or fill an
+        empty buffer.
+        """
         modules = Modules({"root": self.module})
         before = modules.parameters | modules.buffers()
         return (

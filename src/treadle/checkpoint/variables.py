@@ -94,7 +94,7 @@ class Variables:
         self._changed: set[Place] = set()
         #: The public ones that training steps have changed, the keys of `state.extra` included.
         self.by_steps: set[Place] = set()
-        #: For each of the trainer's flags, what else of the trainer's changed when it last did.
+        #: This maps each of the trainer's flags to the attributes that changed together with it.
         self._beside_flag: dict[Place, set[Place]] = {}
         #: What changed in both of this job's first two steps. That is scratch, which each step
         #: writes anew, so no flag can stand for it.
@@ -166,7 +166,8 @@ class Variables:
                 )
             elif _is_private(place):
                 found[place] = writes(value) if type(value) is Tensor else None
-            elif type(value) in (Tensor, np.ndarray, *GENERATORS):  # It may have had no seed.
+            elif type(value) in (Tensor, np.ndarray, *GENERATORS):
+                # Such a value may have been drawn without a seed.
                 found[place] = outline(value)
         for path, owner in owners.items():
             for name in owner.names():
@@ -177,7 +178,10 @@ class Variables:
         return checksum(sorted(known, key=lambda entry: str(entry[0])))
 
     def forget_changes(self) -> None:
-        """Follows a starting hook, whose writes do not count."""
+        """Take the present values as given.
+
+        This follows a starting hook, whose writes do not count.
+        """
         values, changed, new_arrays = self._look()
         self._rebound -= new_arrays
         for place in changed | (values.keys() - self._checksums.keys()):
@@ -189,7 +193,10 @@ class Variables:
         return is_deep and _is_public(place) and place not in self._changed
 
     def note_changes(self, steps_taken: int = 0, thoroughly: bool = False) -> None:
-        """Since the last call. `steps_taken` is the job's count, if steps have made them."""
+        """Note what has changed since the last call.
+
+        If steps have made the changes, `steps_taken` is the job's count of steps.
+        """
         values, changed, new_arrays = self._look()
         self._rebound |= new_arrays
         for place in values.keys() & self._checksums.keys() - changed if thoroughly else ():
@@ -210,7 +217,7 @@ class Variables:
 
     @contextlib.contextmanager
     def following_dataset(self) -> Iterator[None]:
-        """Surrounds `on_epoch_end`. What it rebinds on the training dataset counts as changed."""
+        """Note what the `on_epoch_end` within this block rebinds on the training dataset."""
         before = self._values(self._datasets)
         yield
         now = self._values(self._datasets).items()
@@ -240,7 +247,7 @@ class Variables:
         return {
             "values": waiting | encoded,
             "by_steps": sorted(self.by_steps, key=str),
-            # Others may hold such an array too, so a resume fills it where it is.
+            # Other objects may hold such an array too, so a resume fills it where it is.
             "in_place": [place for place in waiting | encoded if place in in_place],
         }
 
@@ -313,7 +320,7 @@ class Variables:
         return held
 
     def snapshot(self) -> Snapshot:
-        """Of every plain attribute, and not only of those that have changed so far."""
+        """Take a snapshot of every plain attribute, whether or not it has changed so far."""
         owners = self._owners()
         before, datasets = self._values(owners), self._values(self._datasets)
         plain = {p: x for p, x in before.items() if _is_public(p) and is_plain_kind(x)}
@@ -339,7 +346,10 @@ class Variables:
         return undo.on_restore(rebind)
 
     def private_snapshot(self) -> Snapshot:
-        """For a trial. Generators go on, so that their noise shows as noise."""
+        """Take a snapshot of the private attributes, for a trial.
+
+        Generators are left to go on, so that their noise shows as noise.
+        """
         undo = Snapshot()
         for path, owner in self._owners().items():
             for name in owner.names():

@@ -40,7 +40,10 @@ _BLOCK_BYTES, _ALIGNMENT = 2**28, 512
 def newest_good(
     folder: Location, load: Callable[[Path], Any] = files.weights_only
 ) -> tuple[Location, dict[str, Any]] | None:
-    """None only if the folder never had a checkpoint."""
+    """Read the newest checkpoint that is not damaged.
+
+    Returns None only if the folder never had one.
+    """
     problems = []
     for path in files.reading(folder, lambda: files.newest_first(folder)):
         try:
@@ -83,7 +86,9 @@ class Store:
         self._failure: TreadleError | None = None
 
     def adopt(self) -> None:
-        """After a restore: drop what is not stored, and finish what a kill left undone."""
+        """Take the folder over after a restore: forget what is not stored, and finish what a kill
+        has left undone.
+        """
 
         def look() -> set[str]:
             for leftover in self._local.glob(f".*{STAGING_SUFFIX}"):
@@ -131,7 +136,8 @@ class Store:
         def write() -> None:
             if shards:
                 payload["shards"] = shards.finish()
-            if shards and self._mirror:  # Each rank sends its own: they may share no disk.
+            # Each rank sends its own shards, since ranks may share no disk.
+            if shards and self._mirror:
                 shards.on_every_rank(send_shards)
             elif world.is_main:
                 before(payload)
@@ -326,7 +332,7 @@ def _identity(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def rank_differences(state: dict[str, Any], keys: list[str], world: World) -> list[dict[str, Any]]:
-    """For each rank, those of its entries under `keys` that are not the same as rank 0's."""
+    """Gather each rank's entries under `keys`, where they differ from rank 0's."""
     if world.size == 1:
         return [{}]
     copied = world.jointly(lambda: Staging().take({k: state[k] for k in keys}))
@@ -341,7 +347,10 @@ def _digest(value: Any) -> bytes:
 
 
 def _pinned_like(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Fewer, if the system has no more such memory. Each has a storage of its own, to be saved."""
+    """Pinned buffers for these tensors, or for as many as the system allows.
+
+    Each buffer has a storage of its own, so that it can be saved.
+    """
     sizes = {name: -(-x.nbytes // _ALIGNMENT) * _ALIGNMENT for name, x in tensors.items()}
     left, found = sum(sizes.values()), {}
     used: dict[Tensor, int] = {}

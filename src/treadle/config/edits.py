@@ -11,7 +11,7 @@ from treadle.secrets import MASK, masked
 
 
 def as_recorded(config: TrainConfig) -> dict[str, Any]:
-    """In plain values, without passwords and tokens."""
+    """The config in plain values, without passwords and tokens."""
     plain: dict[str, Any] = to_plain(config)
     risky = [name for name, traits in traits_of(config).items() if traits.secret]
     return plain | dict(masked({name: plain[name] for name in risky}))
@@ -49,7 +49,7 @@ class ConfigEdits:
     def carried_over(self, started_as: dict[str, Any], edits: dict[str, Any]) -> dict[str, Any]:
         """An earlier job's edits, but for those options that the user has since chosen anew."""
         edited: dict[str, Any] = _apply(to_plain(self.initial), started_as, started_as | edits)
-        edited = _live_edits(self._config, edited)  # One that was refused does not count.
+        edited = _live_edits(self._config, edited)  # An edit that was refused does not count.
         return {name: edited[name] for name in edits if name in self.initial}
 
 
@@ -110,7 +110,10 @@ def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str,
 
 
 def describe_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """Of the entries that both have. An option that a later version added is no change."""
+    """Describe the changes in the entries that both have.
+
+    An option that a later version added is no change.
+    """
     both = [name for name in now if name in before and before[name] != now[name]]
     # An earlier release may have masked other values than this one does.
     changed = _differences(*(masked({name: one[name] for name in both}) for one in (before, now)))

@@ -35,7 +35,7 @@ class RunLength:
     """Converts between units, as far as the loader's own numbers allow."""
 
     config: TrainConfig
-    #: Of one pass over the loader, and None where unknown.
+    #: The steps and the samples of one pass over the loader. None means unknown.
     pass_steps: int | None
     pass_samples: int | None
     #: Samples in a full step, over all ranks.

@@ -1,4 +1,4 @@
-"""From a file, a mapping or an OmegaConf node to a checked config."""
+"""Makes a checked config from a file, a mapping or an OmegaConf node."""
 
 import dataclasses
 import importlib

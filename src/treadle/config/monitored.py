@@ -1,4 +1,4 @@
-"""Which metrics a run monitors, and whether lower or higher is better."""
+"""Settles which metrics a run monitors, and whether lower or higher is better."""
 
 import re
 from collections.abc import Mapping, Sequence

@@ -34,9 +34,9 @@ class Traits(NamedTuple):
     live: bool = False
     #: Each rank keeps its own value. For any other option, rank 0's holds.
     local: bool = False
-    #: It may hold a password or a token, which is masked wherever the config is recorded.
+    #: The option may hold a password or a token, which is masked wherever the config is recorded.
     secret: bool = False
-    #: It bears on the result, unlike logging, saving and the choice of hardware.
+    #: The option bears on the result, unlike logging, saving and the choice of hardware.
     defines_run: bool = True
 
 
@@ -51,7 +51,10 @@ def option(default: Any = None, **traits: bool) -> Any:
 
 
 def traits_of(config: Any) -> dict[str, Traits]:
-    """By option. One that a user's subclass declares again stays Treadle's."""
+    """The traits of each option.
+
+    An option that a user's subclass declares again keeps Treadle's traits.
+    """
     return _of_class(config.__class__)
 
 
@@ -90,7 +93,7 @@ def _keep(value: object) -> int | str:
 def _device(value: object) -> str:
     name = str(value).strip().lower()
     if not re.fullmatch(r"auto|cpu|mps|meta|cuda(:\d+)?", name):
-        import torch  # It knows the rarer ones.
+        import torch  # Torch knows the rarer devices.
 
         try:
             torch.device(name)
@@ -225,7 +228,7 @@ Component = Annotated[dict[str, Any], _component]
 OptimizerSection = Annotated[dict[str, Any], _optimizer]
 
 
-#: One section, or a list of them.
+#: A scheduler's option holds one section, or a list of them.
 SchedulerSection = Annotated[Any, _scheduler]
 
 

@@ -26,9 +26,10 @@ class Loaded(NamedTuple):
     batch: Any
     #: How far it advances the position: its indices, or 1 where those are unknown.
     length: int
-    #: Its samples, if the sampler tells. 0 if the loader has given None, which is skipped.
+    #: The number of samples, if the sampler tells. It is 0 if the loader has given None, which is
+    #: skipped.
     samples: int | None
-    #: Its place among the batches of all ranks, counted from where the pass was entered.
+    #: The batch's place among those of all ranks, counted from where the pass was entered.
     number: int
     indices: list[Any] | None
     #: Whether torch's default collation made it, so that its lists hold fields and not samples.
@@ -58,7 +59,7 @@ def is_column(node: Any) -> bool:
 
 
 class Guess(int):
-    """From `batch_weight`: a count that gives way to what the loss itself turns out to be over."""
+    """A count from `batch_weight` that gives way to any count that the loss itself brings."""
 
 
 def has_rows(leaf: Any) -> bool:
@@ -120,7 +121,9 @@ def rows_of_all(node: Any) -> int:
 
 
 def survivors(batch: Any, drawn: int) -> int:
-    """Of the samples that a loader has `drawn`, since its `collate_fn` may drop some."""
+    """Count what is left of the samples that a loader has `drawn`, since its `collate_fn` may drop
+    some.
+    """
     if batch is None:
         return 0
     rows = sample_count(batch) or drawn
@@ -133,7 +136,10 @@ def survivors(batch: Any, drawn: int) -> int:
 
 
 def checked_weight(given: Any) -> Weight:
-    """From what `batch_weight` has returned. One that is 0 for every term is plain 0."""
+    """Check what `batch_weight` has returned.
+
+    A dict in which every term has 0 becomes a plain 0.
+    """
     if type(given) in (int, Guess) and given >= 0:
         return float(given)
     if not isinstance(given, Mapping):
@@ -164,7 +170,7 @@ def describe(batch: Any) -> str:
 
 
 def joined(batches: list[Any]) -> list[Any]:
-    """As one, if they are tensors that differ only in their rows. Otherwise as they are."""
+    """Join batches whose tensors differ only in their rows. Any others are returned as they are."""
 
     def form(leaf: Any) -> Any:
         return (leaf.shape[1:], leaf.dtype) if isinstance(leaf, Tensor) and leaf.ndim else object()

@@ -21,7 +21,7 @@ class Extremes:
     """A batch's longest, middle and shortest samples before collation, for the check of a split."""
 
     def __init__(self, samples: list[Any]) -> None:
-        # Copies, since a worker would send all the memory that a view lies in.
+        # The samples are copied, since a worker would send all the memory that a view lies in.
         self.samples = trees.map_tensors(Tensor.clone, samples)
 
 
@@ -108,7 +108,10 @@ def measure(sample: Any, length: Any) -> int:
 
 
 def _has_fields(sample: Any) -> bool:
-    """As a dict or a pair of a text and its label has, and a sequence of tokens has not."""
+    """Whether a sample has fields, as a dict or a pair of a text and its label has.
+
+    A sequence of tokens has none.
+    """
     if not isinstance(sample, tuple | list):
         return isinstance(sample, Mapping)
     if isinstance(sample, list) and len(set(map(type, sample[:1] + sample[-1:]))) < 2:
@@ -126,7 +129,7 @@ def best_cuts(lengths: list[int], max_tokens: int) -> list[int]:
     for start in reversed(range(count)):
         most = min(max(1, max_tokens // max(1, lengths[start])), count - start)
         costs = rows[:most] * lengths[start] + cost[start + 1 : start + most + 1]
-        size = most - int(costs[::-1].argmin())  # Of equal ones, the largest.
+        size = most - int(costs[::-1].argmin())  # Of equally good pieces, take the largest.
         cost[start], end_of[start] = costs[size - 1] + fixed, start + size
     cuts = [0]
     while cuts[-1] < count:

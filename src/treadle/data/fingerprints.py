@@ -27,14 +27,14 @@ from treadle.system import seeding, signals, torch_private, trees
 from treadle.system.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
-#: By name: a number that must be equal, or the `_figures` of a column.
+#: Each entry is a number that must be equal, or the `_figures` of a column.
 Description = dict[str, Any]
 #: Sums that differ by more than this share of their absolute sum differ by more than rounding.
 _ROUNDING = 1e-4
 #: A larger array may be a file's memory, and a longer list is slow to walk. Neither is summed.
 _MOST_NUMBERS, _MOST_VALUES = 2**28, 2**17
 _NUMBERS_AT_ONCE, _SMALL = 2**16, 2**10
-#: So many samples tell whether the order has changed.
+#: This many samples tell whether the order has changed.
 _FIRST_SAMPLES = 16
 _SAMPLES = 6
 
@@ -44,7 +44,10 @@ def dataset_of(reader: Reader) -> Any:
 
 
 def describe_data(reader: Reader, skips_redrawn: bool = True) -> Description:
-    """By default it leaves out a dataset with `set_epoch`, which may draw its contents anew."""
+    """Describe a loader's data by lengths, indices and sums.
+
+    By default this leaves out a dataset with `set_epoch`, which may draw its contents anew.
+    """
     dataset, seen = dataset_of(reader), Counter[str]()
     found: Description = {"length": length_of(dataset)}
     redrawn = {id(listener) for listener in epoch_listeners(dataset) if skips_redrawn}
@@ -67,7 +70,7 @@ def describe_data(reader: Reader, skips_redrawn: bool = True) -> Description:
 
 
 def _order_free_checksum(indices: np.ndarray[Any, Any]) -> int:
-    if indices.dtype.kind not in "iu":  # They are keys.
+    if indices.dtype.kind not in "iu":  # The indices are keys.
         return len(indices)
     return zlib.crc32(np.sort(indices.astype(np.int64), axis=None).tobytes())
 
@@ -117,7 +120,10 @@ def _arrays_and_texts(column: Any) -> tuple[list[Any], list[int]]:
 
 
 def _flat(array: Any) -> np.ndarray[Any, Any]:
-    """Its real numbers. An array that NumPy cannot read, such as a sparse tensor, gives none."""
+    """An array's real numbers.
+
+    An array that NumPy cannot read, such as a sparse tensor, gives none.
+    """
     try:
         if type(array) is Tensor:
             array = (array.float() if array.dtype is torch.bfloat16 else array).numpy(force=True)
@@ -127,7 +133,10 @@ def _flat(array: Any) -> np.ndarray[Any, Any]:
 
 
 def _blocks(arrays: Iterable[Any]) -> Iterator[np.ndarray[Any, Any]]:
-    """Their numbers in float64, a few at a time. Those that are not finite become 0."""
+    """Give the arrays' numbers in float64, a few at a time.
+
+    Numbers that are not finite become 0.
+    """
     pieces, count = [], 0
     for flat in map(_flat, arrays):
         for start in range(0, len(flat), _NUMBERS_AT_ONCE):
@@ -163,7 +172,7 @@ def _small_ones_joined(arrays: list[Any]) -> Iterator[Any]:
 
 
 def are_other_data(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-    """Only what both descriptions tell of counts."""
+    """Whether two descriptions certainly differ. Only the entries that both have are compared."""
 
     def differ(old: Any, new: Any) -> bool:
         if not isinstance(new, dict):
@@ -182,11 +191,14 @@ def are_reordered(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
 
 
 class Fingerprints:
-    """Of the batch at a checkpoint's position, and of the first batch of its latest pass."""
+    """Keeps digests of the batch at a checkpoint's position, and of the first batch of the latest
+    pass.
+    """
 
     def __init__(self, world: World) -> None:
         self._world = world
-        #: Each with the batch's size, since another size gives another digest of the same data.
+        #: A digest comes with its batch's size, since another size gives another digest of the same
+        #: data.
         self._next: list[int] | None = None
         self._first: list[int] | None = None
         self._first_layout: list[int] = []
@@ -260,7 +272,10 @@ def _are_other_samples(first: dict[str, list[int]], second: dict[str, list[int]]
 
 
 def _sample_digests(reader: Reader) -> dict[str, list[int]]:
-    """Of each field that a few samples give alike under two seeds. They load as in training."""
+    """Digest each field that a few samples give alike under two seeds.
+
+    The samples are loaded as in training.
+    """
     dataset = dataset_of(reader)
     changes = reader.stateful or epoch_listeners(dataset)
     if not isinstance(reader, IndexedReader) or changes or not length_of(dataset):
@@ -297,7 +312,8 @@ def _load_twice(loader: DataLoader[Any]) -> list[Any]:
     kinds = {type(one) for one in nested_datasets(loader.dataset)}
     if not loader.num_workers or kinds <= {Subset, TensorDataset, list, tuple, Tensor, np.ndarray}:
         return list(signals.until_signalled(map(probe.__getitem__, indices)))
-    # Not here, where a dataset might open a file that its forked workers would then share.
+    # A worker loads them, since here a dataset might open a file that its forked workers would then
+    # share.
     kept = ("worker_init_fn", "multiprocessing_context", "timeout")
     options = {name: getattr(loader, name) for name in kept}
     pool = DataLoader(probe, None, sampler=indices, num_workers=1, **options)

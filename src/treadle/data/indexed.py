@@ -102,7 +102,10 @@ class IndexedReader(Reader):
         return Loaded(batch, len(indices), samples, number, indices, self._has_default_collate)
 
     def load_samples(self, groups: list[list[Any]]) -> list[list[Any]]:
-        """Those of each group of indices, before their collation. It moves no position."""
+        """Load the samples of each group of indices, without collating them.
+
+        This moves no position.
+        """
         if self.stateful or not self.order.collated or isinstance(groups[0][0], list | np.ndarray):
             raise ValueError("the loader's samples cannot be loaded out of turn")
         fetcher = Fetcher(self.loader, reseeds=True, collate=list)
@@ -136,7 +139,7 @@ class IndexedReader(Reader):
         sampler = nested_samplers(self.order.sampler)[-1]
         self.shared = all(one == drawn[0] for one in drawn)
         if isinstance(sampler, SubsetRandomSampler) and not self.shared:
-            # If they overlap, the ranks have split the data at random, each in its own way.
+            # If the shares overlap, the ranks have split the data at random, each in its own way.
             shares = self._world.gather({int(index) for index in sampler.indices})
             self.shared = len(set().union(*shares)) < sum(map(len, shares))
         self.shared &= not self.order.declares_share
@@ -184,7 +187,9 @@ class IndexedReader(Reader):
 
 
 def _selection(part: Any) -> Hashable:
-    """Of a dataset or a sampler, as far as that shows without loading a sample."""
+    """Describe which samples a dataset or a sampler selects, as far as that shows without loading
+    any.
+    """
     if isinstance(part, ConcatDataset):
         return tuple(map(_selection, part.datasets))
     if isinstance(part, Subset | SubsetRandomSampler):
@@ -219,7 +224,8 @@ class Fetcher(Dataset[Any]):
         """With `reseeds`, the generators that the dataset keeps are seeded for each batch."""
         self.dataset: Any = loader.dataset
         self._reseeds = reseeds
-        #: None until a pass has loaded a batch, since a worker's `worker_init_fn` may make some.
+        #: These are looked for at a pass's first batch, since a worker's `worker_init_fn` may make
+        #: some.
         self._generators: list[Any] | None = None
         self._collate = collate or loader.collate_fn
         self._collated = loader.batch_sampler is not None

@@ -36,7 +36,7 @@ def make_reader(loader: Any, world: World, seed: int, name: str) -> Reader:
 
 
 def open_training(loader: Any, world: World, seed: int, name: str = "train_loader") -> Reader:
-    """It may also be a function, None, or a dict of loaders."""
+    """Open a training loader, which may also be a function, None, or a dict of loaders."""
     is_called = loader is None or (callable(loader) and not isinstance(loader, Iterable | Dataset))
     if not (is_called or isinstance(loader, Mapping)):
         return open_reader(loader, world, seed, name)
@@ -78,7 +78,7 @@ def open_sets(loaders: Any, world: World, seed: int = 0) -> Iterator[dict[str, R
 
 
 def unshuffled(loader: Any) -> Any:
-    """In place of `shuffle=True`, the dataset's order."""
+    """Replace a loader that has `shuffle=True` with one that keeps the dataset's order."""
     sampler: Any = getattr(loader, "sampler", None)
     is_plain = type(loader) is DataLoader and type(sampler) is RandomSampler and loader.batch_size
     if not is_plain or sampler.replacement or len(sampler) != len(loader.dataset):
@@ -209,7 +209,10 @@ class JointReader(Reader):
             self.close()
 
     def _cycle(self, key: Any, number: int, position: int, ended: set[Any]) -> Iterator[Loaded]:
-        """After this rank's first `position` batches. Each round is a pass of its own."""
+        """Repeat one loader, from after this rank's first `position` batches.
+
+        Each round is a pass of its own.
+        """
         reader, world = self._readers[key], self._world
         is_indexed = (
             isinstance(reader, IndexedReader) and reader.batch_size and not reader.remembers

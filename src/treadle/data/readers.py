@@ -30,7 +30,7 @@ _COMPARED = 8
 
 
 class Reader:
-    """For any iterable. Positions count this rank's batches."""
+    """Reads any iterable. Its positions count this rank's batches."""
 
     #: Whether ranks are dealt batches of one order, so that a position means the same to all.
     shared = False
@@ -65,7 +65,8 @@ class Reader:
         if isinstance(loader, DataLoader):
             self._parts += [loader.dataset, loader.sampler, *nested_samplers(loader.batch_sampler)]
         self.starter = starter or PassStarter(self._parts)
-        #: Of a one-shot iterator: how many of its batches were used, and those read beyond them.
+        #: A one-shot iterator needs a count of its used batches, and those that were read beyond
+        #: them.
         self._used = 0
         self._unused: list[Any] = []
         self._iterator: Any = None
@@ -80,14 +81,17 @@ class Reader:
         self.may_read_ahead = isinstance(loader, list | tuple | DataLoader) and not self.holds_model
 
     def compare(self) -> None:
-        """With the other ranks' readers, as it is opened. A list can be looked at beforehand."""
+        """Compare a newly opened reader with the other ranks' readers.
+
+        Only a list can be looked at beforehand.
+        """
         if type(loader := self.loader) in (list, tuple):
             some = [*loader[:_COMPARED], *loader[:: 1 + len(loader) // _COMPARED], *loader[-1:]]
             found = list(map(batches.digest, some))
             self.is_dealt = len({*self._world.gather((len(loader), *found))}) == 1 and any(found)
 
     def share_out(self, number: int = 0, has_begun: bool = False) -> None:
-        """Before pass `number` is read: find out whether ranks or workers give the same batches.
+        """Find out whether ranks or workers give the same batches, before pass `number` is read.
 
         All ranks must call it. It reads on only while they do. One that `has_begun` is left alone.
         """
@@ -102,7 +106,7 @@ class Reader:
         def digest(index: int) -> int | None:
             try:
                 seen.extend(itertools.islice(source, index + 1 - len(seen)))
-            except (Exception, signals.Interrupted) as error:  # It is raised in its turn.
+            except (Exception, signals.Interrupted) as error:  # The error is raised in its turn.
                 failures.append(error)
             return batches.digest(seen[index]) if index < len(seen) else None
 
@@ -199,7 +203,7 @@ class Reader:
                 self.first_replayed = Loaded(batch, 1, None, 0, None)
 
     def turns(self, accumulate: int = 1) -> range:
-        """Which of a step's batches are this rank's."""
+        """This rank's places among the batches that all ranks take in a step."""
         rank, size = self._world.rank, self._world.size
         count = self.batches_per_step or accumulate * size
         if self.deals_in_blocks:
@@ -211,7 +215,7 @@ class Reader:
         return self.turns(), self.batches_per_step or self._world.size
 
     def restart_workers(self) -> None:
-        """In the middle of a pass, so that they see what a hook has changed."""
+        """Restart the workers in the middle of a pass, so that they see what a hook has changed."""
 
     def give_back(self, unused: list[Loaded]) -> None:
         """Batches that were read ahead, which a one-shot iterator could not give again."""
@@ -265,7 +269,9 @@ class Reader:
         return None
 
     def selection(self) -> tuple[Hashable, ...] | None:
-        """Stands for which samples it draws from, if all ranks must have the same."""
+        """A value that stands for the samples that the loader draws from, if all ranks must have
+        the same.
+        """
         return None
 
     def begin_at(self, number: int) -> None:
@@ -314,7 +320,9 @@ def _noting_calls(calls: list[int], index: int) -> Any:
 
 
 def _holds_model(stream: Any) -> bool:
-    """Or a method that may reach one, as a stream of an agent's experience does."""
+    """Whether a stream holds a model, or a method that may reach one, as a stream of an agent's
+    experience does.
+    """
     held = list(getattr(stream, "__dict__", {}).values())
     held += [inner for value in held for inner in getattr(value, "__dict__", {}).values()]
     return any(
@@ -346,7 +354,7 @@ def own_state_holder(loader: Any) -> Any:
     try:
         torch.save(dataset.state_dict(), file := io.BytesIO())  # type: ignore[union-attr]
         torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-    except Exception:  # Its method may be for another use. Replaying still works.
+    except Exception:  # The dataset's method may be for another use. Replaying still works.
         return None
     return dataset
 
@@ -375,7 +383,8 @@ def start_workers(loader: DataLoader[Any], rank: int = 0, dataset: Any = None) -
     """
     before_fork()
     context = loader.multiprocessing_context or multiprocessing
-    if context.get_start_method() == "forkserver":  # Or it would keep the signals blocked for life.
+    # A fork server that starts later would keep the signals blocked for life.
+    if context.get_start_method() == "forkserver":
         importlib.import_module("multiprocessing.forkserver").ensure_running()
     users = loader.worker_init_fn
     loader.worker_init_fn = _WorkerStart(users, rank, dataset)

@@ -36,7 +36,10 @@ _COMPARED, _PEEKED = 256, 4096
 
 
 def find_generators(owners: Sequence[Any]) -> dict[tuple[int, str], Any]:
-    """By the owner's place and the path from it. They may lie within a list of transforms."""
+    """Find the generators that these objects keep, by the owner's place and the path from it.
+
+    They may lie within a list of transforms.
+    """
     seen = set(map(id, owners))
     return {
         (index, path): generator
@@ -108,7 +111,7 @@ def nested_samplers(sampler: Any) -> list[Any]:
 
 
 def nested_datasets(dataset: Any, into: Callable[[Any], bool] = lambda part: True) -> list[Any]:
-    """It, and those that a Subset, a ConcatDataset or any such wrapper holds."""
+    """A dataset, and all that it wraps as a Subset or a ConcatDataset does."""
     found, pending = {}, [dataset]
     while pending:
         part = pending.pop(0)
@@ -138,7 +141,7 @@ class Order:
         self._seed = seed
         self.collated = loader.batch_sampler is not None
         batching: Any = loader.batch_sampler
-        #: None where a custom batch sampler decides.
+        #: This is None where a custom batch sampler decides.
         self.batch_size: int | None = None
         self._drop_last = False
         if type(batching) is BatchSampler:
@@ -153,7 +156,8 @@ class Order:
             type(sampler) is DistributedSampler and sampler.num_replicas == 1 < world_size
         )
         if type(sampler) is DistributedSampler and sampler.num_replicas == world_size:
-            # Its shards are padded or cut, so take its whole order and deal that instead.
+            # The sampler pads or cuts its shards, so this takes its whole order and deals that
+            # instead.
             sampler = copy.copy(sampler)
             sampler.num_replicas, sampler.rank = 1, 0
             sampler.num_samples = sampler.total_size = len(sampler.dataset)
@@ -171,12 +175,15 @@ class Order:
         self._passes_drawn = 0
 
     def first_indices(self) -> list[Any] | None:
-        """From a copy, for the ranks to compare. None if it draws from the whole dataset."""
+        """The first indices of a copy of the sampler, for the ranks to compare.
+
+        Returns None if the sampler draws from the whole dataset.
+        """
         if type(nested_samplers(self.sampler)[-1]) in _WHOLE and self.batch_size:
             return None
         with contextlib.suppress(Exception):
             return [repr(np.asarray(x).tolist()) for x in self._peek(_COMPARED)]
-        # It cannot be copied, or needs what a hook has yet to set up.
+        # The sampler cannot be copied, or needs what a hook has yet to set up.
         return [getattr(part, "rank", None) for part in nested_samplers(self.sampler)]
 
     def some_indices(self) -> Sequence[Any]:

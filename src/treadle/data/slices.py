@@ -20,7 +20,10 @@ _ADVICE = "Define split_batch(self, batch, size), or use a smaller batch_size wi
 
 
 def even_slices(samples: int, most: int) -> list[slice]:
-    """As few slices as hold at most `most` samples each. Their sizes differ by one at most."""
+    """Cut into as few slices as hold at most `most` samples each.
+
+    Their sizes differ by one at most.
+    """
     count = -(-samples // most)
     ends = [-(-index * samples // count) for index in range(count + 1)]
     return list(itertools.starmap(slice, itertools.pairwise(ends)))
@@ -34,7 +37,7 @@ def split_evenly(batch: Any, most: int, samples: int | None, layout: Layout | No
 
 
 def take_rows(batch: Any, rows: slice, samples: int | None, layout: Layout | None) -> Any:
-    """Some of a batch's samples. A tensor with one row is shared by all of them."""
+    """Take some of a batch's samples. A tensor with one row is shared by all samples."""
     refuse_pieces(batch, "A resume at another batch_size, within a pass of a stream,")
     places, was_cut = itertools.count(), list[bool]()
 
@@ -95,17 +98,17 @@ def _lists_samples(
 
 
 def _lengths(node: Any) -> set[int]:
-    """Its own length if it is a list, and those of the arrays in it."""
+    """The lengths of the arrays in a node, and the node's own length if it is a list."""
     own = {len(node)} if type(node) in (list, tuple) else set()
     return own | {len(x) for x in leaves(node, is_column) if has_rows(x) or is_column(x)}
 
 
 class Piece(NamedTuple):
     batch: Any
-    #: None if neither the loader nor the batch tells.
+    #: This is None if neither the loader nor the batch tells.
     samples: int | None
     loaded: Loaded
-    #: In training, its batch's turn in the step, and which slice of that it is.
+    #: In training, this is the batch's turn in the step, and which slice of that batch it is.
     place: tuple[int, int]
     #: The places of its samples in the loader's batch, if `ByLength` has put them in another order.
     rows: list[int] | None = None
@@ -133,7 +136,9 @@ def whole_piece(loaded: Loaded, turn: int = 0) -> Piece:
 
 
 def _pieces_of(piece: Piece) -> list[Piece]:
-    """Of a batch of `ByLength`. Their indices follow their order, and sort them back.
+    """Take a batch of `ByLength` apart.
+
+    The pieces' indices follow their order, and can sort them back.
 
     Samples that have no index are numbered by their batch and their place in it.
     """
@@ -151,7 +156,7 @@ def _pieces_of(piece: Piece) -> list[Piece]:
 
 @dataclass(frozen=True)
 class Slicer:
-    #: None for the default, which gives the samples.
+    #: This is None for the default, which counts the samples.
     batch_weight: Callable[[Any], Any] | None
     split_batch: Callable[[Any, int], Any]
     #: Whether `batch_weight` is the user's own, and so weighs whatever a step logs.
@@ -161,7 +166,10 @@ class Slicer:
     layout: Layout = field(default_factory=dict)
 
     def slices(self, piece: Piece, size: int | None) -> list[Piece]:
-        """None at all for a batch that the loader has given as None."""
+        """Cut a batch into slices of at most `size` samples.
+
+        A batch that the loader has given as None has none.
+        """
         samples = piece.samples
         if type(piece.batch) is Pieces:
             found = [one for part in _pieces_of(piece) for one in self.slices(part, size)]
@@ -188,7 +196,7 @@ class Slicer:
             return False
 
     def weigh(self, piece: Piece) -> tuple[batches.Weight, bool]:
-        """Its weight, and whether that gives way to a count that is found in the loss.
+        """A slice's weight, and whether that gives way to a count that is found in the loss.
 
         A batch that does not tell its samples weighs 1, until it has to be weighed against another.
         """

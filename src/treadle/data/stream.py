@@ -32,9 +32,9 @@ class Window(NamedTuple):
     """This rank's batches for one step: one for each turn, or fewer at the end of a pass."""
 
     loaded: list[Loaded]
-    #: Their places among the step's batches of all ranks.
+    #: The batches' places among those that all ranks take in the step.
     turns: Sequence[int]
-    #: Its "samples", and whatever else the source wants summed over the ranks.
+    #: The "samples", and whatever else the source wants summed over the ranks.
     counts: Tally
     #: When its loading began and ended, by `time.perf_counter`.
     began: float
@@ -42,13 +42,18 @@ class Window(NamedTuple):
 
 
 class Source(Protocol):
-    """Its state is the position after the last window that was committed."""
+    """What the loop asks of its training data.
+
+    Its state is the position after the last window that was committed.
+    """
 
     def measure(self, length: RunLength) -> RunLength:
         """The run's length, given what it would be with a step for each of the loader's windows."""
 
     def next_window(self) -> Window | None:
-        """None if the epoch turns out to be over without another step."""
+        """Give the next step's batches, or None if the epoch turns out to be over without another
+        step.
+        """
 
     def prefetch(self) -> Loaded | None:
         """Load the next window while the device works, and return its first batch."""
@@ -247,7 +252,8 @@ class DataStream:
                 size and (reader.sample_count() or 1) % size == 0
             )
             last = self._world.rank if is_ragged or last is None else last
-        last = self._world.rank if reader.by_length else last  # Its pieces follow the lengths.
+        # ByLength's pieces follow the lengths.
+        last = self._world.rank if reader.by_length else last
         return len({*self._world.gather((len(turns), last))}) > 1
 
     def _is_short(self) -> bool:
@@ -262,7 +268,7 @@ class DataStream:
             for loaded in waiting
         ):
             return False
-        self._pass.fill(size + 1)  # Its collate_fn may only have dropped some samples.
+        self._pass.fill(size + 1)  # The loader's collate_fn may only have dropped some samples.
         return len(self._pass.waiting) == size
 
     def prefetch(self) -> Loaded | None:
@@ -390,7 +396,9 @@ class DataStream:
         return None
 
     def _take_up_stream(self) -> None:
-        """Its position is in batches, which may since have changed their size."""
+        """Take up a stream's saved position, which counts batches that may since have changed their
+        size.
+        """
         reader, saved = self.reader, self._saved_stream
         if reader.shared or not saved:
             return

@@ -16,7 +16,9 @@ _NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
 class Transfer:
-    """Gives a batch on the device, in containers of its own, which a step is free to change.
+    """Moves a batch to the device.
+
+    The result has containers of its own, which a step is free to change.
 
     Where the device has streams, large tensors are copied on their own, beside the computation.
     """
@@ -45,7 +47,8 @@ class Transfer:
 
     def _to_device(self, batch: Any) -> Any:
         placed = self._around_kept(batch, "batch")
-        if self._staged:  # Their memory is free for the next upload once it has been read.
+        # The staged tensors' memory is free for the next upload once it has been read.
+        if self._staged:
             self._stream.wait_stream(backends.call(self._device, "current_stream", self._device))
             self._staged.clear()
         return placed
@@ -86,9 +89,13 @@ class Transfer:
         return leaf
 
     def _place_object(self, node: Any) -> Any:
-        """By its own `to`, on a copy, since many such objects move in place."""
+        """Move an object with its own `to`.
+
+        That is called on a copy, since many such objects move in place.
+        """
         node = shallow_copy(node)
-        if self._pins and any(map(_is_pinnable, leaves(node))):  # It is a mapping or a dataclass.
+        # The object is a mapping or a dataclass.
+        if self._pins and any(map(_is_pinnable, leaves(node))):
             node = map_tensors(lambda t: _pinned(t) if _is_pinnable(t) else t, node)
         options = {"non_blocking": True} if self._non_blocking and _can_queue(node) else {}
         moved = node.to(self._device, **options)

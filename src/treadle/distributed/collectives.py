@@ -118,7 +118,7 @@ def checksum(tensor: Tensor) -> Tensor:
     if is_plain and tensor.numel() <= size and not tensor.is_neg():
         return tensor.view(torch.int32).sum()
     flat = tensor.detach().resolve_conj().contiguous().reshape(-1)
-    flat = flat.as_strided(flat.shape, (1,))  # With one element or none, it may have any stride.
+    flat = flat.as_strided(flat.shape, (1,))  # A tensor of one element or none may have any stride.
     words = flat.view(_WORDS.get(flat.element_size(), torch.int32))
     return torch.stack([piece.sum() for piece in words.split(size)]).sum()
 

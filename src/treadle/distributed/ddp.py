@@ -99,7 +99,7 @@ class DDP(AllReduce):
         self.divisor = self.sum_divisor = world.size
         self._names = {id(param): name for name, param in named.items()}
         self._phases: dict[str, _Watched] = {}
-        #: For each phase, its parameters' names from the first to arrive to those that never did.
+        #: Each phase has its parameters' names, from the first to arrive to those that never did.
         self._orders: dict[str, list[str]] = {}
         self._used: set[str] = set()
 

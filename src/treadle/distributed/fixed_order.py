@@ -36,7 +36,10 @@ def _halves(node: Node) -> tuple[Node, Node]:
 
 
 def _add_up(known: dict[Node, Tensor], node: Node) -> Tensor | None:
-    """It uses up what is known under the node. A short step lacks some leaves."""
+    """Add up the known gradients under a node, and remove them from `known`.
+
+    A short step lacks some leaves.
+    """
     if node in known or node[1] - node[0] == 1:
         return known.pop(node, None)
     first, second = (_add_up(known, half) for half in _halves(node))
@@ -87,7 +90,7 @@ class FixedOrder(Reducer):
             gather_gradients(group, self._join(group, known))
         for place, param in enumerate(params):
             if not any([used[place] for _, _, used in everyones]):
-                param.grad = None  # Or weight decay and momentum would move it.
+                param.grad = None  # Otherwise weight decay and momentum would move the parameter.
         numbers = [number for theirs, _, _ in everyones for number in theirs]
         pairs = list(zip(numbers[::2], numbers[1::2], strict=True))
         sums = {name: math.fsum([theirs[name] for _, theirs, _ in everyones]) for name in tally}

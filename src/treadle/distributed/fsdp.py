@@ -42,7 +42,7 @@ from treadle.system.torch_private import (
 )
 from treadle.system.trees import leaves, map_leaves
 
-# These need no values, or give another name for the same shards.
+# These functions need no values, or give another name for the same shards.
 _PASSED_ON = {
     *("size", "dim", "numel", "stride", "__len__", "__hash__", "element_size"),
     *("is_floating_point", "is_complex", "requires_grad_", "detach", "__get__", "__set__"),
@@ -79,7 +79,10 @@ def _layout(options: DistributedConfig) -> dict[str, Any]:
 
 
 class _Root(nn.Module):
-    """Its forward is the step, so the parameters outside the blocks are whole throughout."""
+    """FSDP's root module.
+
+    Its forward is the step, so the parameters outside the blocks are whole throughout.
+    """
 
     def __init__(self, model: nn.Module, copies: list[nn.Module]) -> None:
         super().__init__()
@@ -122,7 +125,7 @@ class Sharded(AllReduce):
         data_mesh, tensor_mesh = make_meshes(world, device.type, *sizes, timeout)
         if tensor_mesh is not None:
             apply_plan(model, parallelize, tensor_mesh)
-        #: Those that a dummy must not meet; and those that need a sharded model.
+        #: A dummy must not meet the blocks' other hooks. FSDP's own hooks need a sharded model.
         self._other_hooks = forward_hooks(blocks)
         self._fully_shard(data_mesh, wire)
         after = dict(root.named_parameters())
@@ -132,7 +135,8 @@ class Sharded(AllReduce):
                 f"a block shares {shared} with another part of the "
                 "model, which FSDP cannot shard. Leave it out of distributed.blocks."
             )
-        # Weakly, so that the whole parameters are freed unless an optimiser still holds them.
+        # The references are weak, so that the whole parameters are freed unless an optimiser still
+        # holds them.
         self._replacements = WeakTensorKeyDictionary(
             {before[name]: after[name] for name in before if before[name] is not after[name]}
         )
@@ -176,7 +180,10 @@ class Sharded(AllReduce):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _before_call(self, network: nn.Module, args: Any) -> None:
-        """As from a hook. All ranks must make that call."""
+        """Gather the weights for a call outside a step, such as a hook's.
+
+        All ranks must make that call.
+        """
         if self._is_in_step or self._called is not None:
             return
         if not self._has_run:  # FSDP takes the first module that is called for its root.
@@ -193,7 +200,7 @@ class Sharded(AllReduce):
 
     @contextlib.contextmanager
     def whole(self) -> Iterator[None]:
-        """For the time being the model is a plain one, with a copy of all of its weights."""
+        """Within this block the model is a plain one, with a copy of all of its weights."""
         places = [
             (module, key)
             for module in self._paths
@@ -291,7 +298,8 @@ class Sharded(AllReduce):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _announce(self, index: int, block: nn.Module, args: Any, kwargs: Any) -> None:
-        if self._announcing:  # Not in a dummy pass, nor when checkpointing recomputes.
+        # Nothing is announced in a dummy pass, nor when checkpointing recomputes.
+        if self._announcing:
             tracked = any(isinstance(x, Tensor) and x.requires_grad for x in leaves((args, kwargs)))
             self._wait_for(index, tracked)
 
@@ -392,7 +400,7 @@ class Sharded(AllReduce):
 
 
 def _nodes_behind(tensors: list[Tensor]) -> set[Any]:
-    """Those that a backward from them would run."""
+    """The nodes that a backward from these tensors would run."""
     found: set[Any] = set()
     waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
     while waiting:
@@ -457,7 +465,10 @@ def apply_plan(model: nn.Module, parallelize: Callable[[Any], None], mesh: Devic
 
 
 class AsWhole(TorchFunctionMode):
-    """All ranks must run the same code under it."""
+    """Gives each of torch's calls its sharded arguments whole.
+
+    All ranks must run the same code under it.
+    """
 
     def __init__(self) -> None:
         super().__init__()

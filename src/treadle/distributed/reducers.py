@@ -61,7 +61,10 @@ class Totals(NamedTuple):
         return Totals(tally, weight, loss / divisor, norm * unscale, unscale)
 
     def read(self) -> "Totals":
-        """In plain numbers, with one wait for the device. It drops gradients that no rank has."""
+        """Read the totals as plain numbers, with one wait for the device.
+
+        This also drops the gradients that no rank has.
+        """
         fields: dict[str, Any] = self._asdict() | {"tokens": self.tally["tokens"]}
         unread = {name: value for name, value in fields.items() if isinstance(value, Tensor)}
         # NCCL's collectives are only queued, so this is where a rank waits for a late one.
@@ -71,14 +74,14 @@ class Totals(NamedTuple):
             fields[name] = list(islice(values, len(tensor))) if tensor.ndim else next(values)
         for param, users in zip(self.unused, fields["users"] or (), strict=True):
             if not users:
-                param.grad = None  # Or weight decay and momentum would move it.
+                param.grad = None  # Otherwise weight decay and momentum would move the parameter.
         own = self.tally | {"tokens": fields["tokens"]}
         tally = dict(zip(own, fields["summed"] or own.values(), strict=True))
         return Totals(tally, *(fields[name] for name in ("weight", "loss", "grad_norm", "unscale")))
 
 
 class Reducer:
-    """For one process, which has nothing to share. An update makes these calls:
+    """The reducer of a single process, which has nothing to share. An update makes these calls:
 
     begin(phase, params)
     backward(loss, coefficient, last), as often as passes() says
@@ -142,7 +145,7 @@ class Reducer:
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
     def norm(self, params: list[Tensor]) -> float:
-        """Of a gradient that has been reduced already."""
+        """The norm of a gradient that has been reduced already."""
         whole = devices.read(_norms([param.grad for param in params if not is_sharded(param)]))
         return math.hypot(*whole)
 
@@ -218,7 +221,8 @@ class AllReduce(Reducer):
             losses = [(loss * 0, 0.0) for loss, _ in losses]
         on_device = [_weighted(losses, device), squared_shards(params, self.world)]
         on_host = [_total_weight(losses), *tally.values()]
-        while any(isinstance(x, Tensor) for x in on_host):  # Such as a count of labels.
+        # A count of labels, for one, is on the device.
+        while any(isinstance(x, Tensor) for x in on_host):
             on_device.append(on_device[0].new_zeros(()) + on_host.pop(0))
         used = self.used(params)
         packed = pack_totals(params, self.world, torch.stack(on_device), on_host, used)
@@ -238,7 +242,7 @@ class AllReduce(Reducer):
         )
 
     def used(self, params: list[Tensor]) -> list[bool]:
-        """Which parameters got a gradient from this rank."""
+        """Tell which parameters have got a gradient from this rank."""
         return [param.grad is not None for param in params]
 
     def all_reduce(self, params: list[Tensor], packed: Tensor) -> Tensor:
@@ -295,7 +299,10 @@ def flat_gradients(params: Sequence[Tensor]) -> Tensor:
 
 
 def blank_totals(params: Sequence[Tensor], world: World) -> Tensor:
-    """Of the parameters' dtype where that can hold the digits, so that it shares their bucket."""
+    """An empty tensor for the packed totals.
+
+    It has the parameters' dtype if that can hold the digits, so that it shares their bucket.
+    """
     dtype = torch.float64 if params[0].dtype == torch.float64 else torch.float32
     return torch.zeros(world.size * _DIGITS + len(params), dtype=dtype, device=params[0].device)
 

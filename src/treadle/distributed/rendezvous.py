@@ -1,4 +1,7 @@
-"""Which ranks have failed, or are elsewhere. It uses the store, since a collective could hang."""
+"""Finds out which ranks have failed or are elsewhere.
+
+It uses the store, since a collective could hang.
+"""
 
 import contextlib
 import time
@@ -12,7 +15,7 @@ from treadle.system import torch_private
 _SECONDS_FOR_OTHERS = 3.0
 _SECONDS_FOR_WRITING = 120.0
 _SECONDS_FOR_INNER_FITS = 5.0
-#: Those of the fits that are running.
+#: Each fit that is running has an entry.
 _hosts: list["FailedRanks"] = []
 
 
@@ -43,7 +46,10 @@ class FailedRanks:
 
     @contextlib.contextmanager
     def first(self) -> Iterator[bool]:
-        """True on one rank. The others stay meanwhile, or a launcher would end that one too."""
+        """Give True on the first rank to arrive.
+
+        The others stay meanwhile, or a launcher would end that rank too.
+        """
         try:
             is_first = self._store is None or self._store.add(f"{self._prefix}/first", 1) == 1
         except RuntimeError:
@@ -65,7 +71,10 @@ class FailedRanks:
             _hosts.pop()
 
     def all_come_to(self, place: str) -> bool:
-        """As `all_at`, for a place that may be reached again. A no holds from then on."""
+        """Like `all_at`, for a place that may be reached again.
+
+        Once the answer is no, it stays no.
+        """
         key = f"{self._prefix}/{place}"
         if self._store is None or self._store.add(f"{key}/apart", 0):
             return self._store is None

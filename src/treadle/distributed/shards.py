@@ -59,7 +59,10 @@ class Saving:
         return [*self._folder.glob(f"__{self._world.rank}_*"), *index]
 
     def on_every_rank(self, action: Callable[[], Any]) -> list[Any]:
-        """Each rank's result. If the action fails on one, it fails on all."""
+        """Run an action on every rank, and gather the results.
+
+        If it fails on one rank, it fails on all.
+        """
         outcomes: list[Any] = [None] * self._world.size
         try:
             own = action()
@@ -156,7 +159,9 @@ class _Reader(FileSystemReader):
 
 
 def deferred(checkpoint: dict[str, Any], path: Any) -> Any:
-    """With a `Stored` for each placeholder. Each tensor is read when its layout is known."""
+    """Replace each placeholder with a `Stored`, so that its tensor is read when its layout is
+    known.
+    """
     reader = _Reader(path.parent / checkpoint["shards"]["folder"])
     known = reader.read_metadata().state_dict_metadata
 

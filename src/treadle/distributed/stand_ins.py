@@ -36,7 +36,10 @@ def realised(value: Any, like: Any = None) -> Any:
 
 
 def share_of(saved: Tensor, like: Any) -> Tensor:
-    """Each rank cuts its own, and so touches no other part of a file that is mapped to memory."""
+    """Cut this rank's share from a saved tensor.
+
+    That touches no other part of a file that is mapped to memory.
+    """
     from torch.distributed.tensor import DTensor  # Slow to import.
 
     (box,) = like.__create_chunk_list__()
@@ -53,6 +56,9 @@ def share_of(saved: Tensor, like: Any) -> Tensor:
 
 
 def whole(tensor: Any) -> Tensor:
-    """All ranks must ask for one that is sharded."""
+    """Gather a sharded tensor, which all ranks must do together.
+
+    Any other tensor is returned as it is.
+    """
     found: Tensor = tensor.detach().full_tensor() if is_sharded(tensor) else tensor
     return found

@@ -182,7 +182,7 @@ class _Groups(World):
 
 
 def is_counted(world: World) -> bool:
-    """False on a rank whose samples another rank of its group counts."""
+    """Whether this rank's samples count. Of a tensor-parallel group, only the first rank's do."""
     return not isinstance(world, _Groups) or world.everyone.rank % world.group_size == 0
 
 
@@ -222,7 +222,7 @@ def current() -> World:
 
 @contextlib.contextmanager
 def apart() -> Iterator[World]:
-    """Within it, this rank is a job of its own."""
+    """Within this block, the rank is a job of its own."""
     _apart.append(None)
     try:
         yield World()
@@ -236,7 +236,7 @@ def host_group() -> Any:
 
 
 def talks_over_gloo() -> bool:
-    """Only then does a lost rank raise in the others. NCCL's watchdog ends them."""
+    """Only over gloo does a lost rank raise an error in the others. NCCL's watchdog ends them."""
     return dist.get_backend() == "gloo"
 
 
@@ -248,7 +248,10 @@ def is_lost_rank(error: BaseException) -> bool:
 
 @contextlib.contextmanager
 def unless_lost() -> Iterator[None]:
-    """For a collective that leaves the state half done if it raises. The next one raises for it."""
+    """Put off the error of a lost rank until the next collective.
+
+    This is for a collective that would leave the state half done if it raised.
+    """
     try:
         yield
     except RuntimeError as error:
@@ -258,7 +261,10 @@ def unless_lost() -> Iterator[None]:
 
 
 def raise_if_lost() -> None:
-    """Another rank may still wait in the collective that failed, so a new one could hang."""
+    """Raise an error that was put off.
+
+    Another rank may still wait in the collective that failed, so a new collective could hang.
+    """
     if (error := current()._lost) is not None:
         raise error
 
@@ -397,6 +403,6 @@ def leave_group() -> None:
     if default is dist.group.WORLD and (_made_group or world._control is not None):
         dist.destroy_process_group(None if _made_group else world._control)
     if not backends.torch_is_at_least(2, 13):
-        # Its destructor waits for the threads while it holds the GIL.
+        # The group's destructor waits for the threads while it holds the GIL.
         _never_freed.append((default, world._control))
     _joined, _made_group, world._control = None, False, None

@@ -40,7 +40,7 @@ _OWN_ATTRIBUTES = {
     "scheduled": ScheduledValues,
     "callbacks": list,
 }
-#: Of the methods that users override. A hook that is not listed takes none.
+#: The arguments of the methods that users override. A hook that is not listed takes none.
 _ARGUMENTS = {
     "train_step": ["batch"],
     "valid_step": ["batch"],
@@ -93,7 +93,7 @@ def check_task(task: Task) -> None:
         reuse.check_scheduler(one.scheduler, hooks.overrides(task, "step_scheduler"))
     _check_sections(task.config)
     named_sets(task.valid_loader)
-    has_limit = any(getattr(task.config, name) for name in LIMITS)  # Only training needs one.
+    has_limit = any(getattr(task.config, name) for name in LIMITS)  # Only training needs a limit.
     if task.train_loader is not None and has_limit:
         check_training(task.config, task.train_loader)
 
@@ -237,7 +237,7 @@ def check_methods(task: Task) -> None:
 
 @contextlib.contextmanager
 def checking_options(task: Task, phases: list[Phase]) -> Iterator[None]:
-    """Surrounds the filling of `phases`, which must read each written option or agree with it."""
+    """Check that the block, which fills `phases`, reads each written option or agrees with it."""
     config = task.config
     optimizer = ReadDict(config.optimizer)
     schedulers = list(map(ReadDict, sections_of(config.scheduler)))
@@ -275,10 +275,11 @@ def _optimizers_and_schedulers(phases: Sequence[Phase]) -> list[Any]:
 def check_optimizer_attributes(task: Task, phases: Sequence[Phase]) -> None:
     """Refuse a second optimiser or scheduler for the run's parameters, if no hook can step it."""
     used = _optimizers_and_schedulers(phases)
-    used += [x for one in used for x in getattr(one, "__dict__", {}).values()]  # Within wrappers.
+    # Wrappers hold others.
+    used += [x for one in used for x in getattr(one, "__dict__", {}).values()]
     trained = {id(param) for phase in phases for param in parameters_of(phase.optimizer)}
     has_hooks = any(hooks.methods_of(task, name) for name in hooks.NAMES)
-    # Beside the default optimiser, which nobody has asked for, not even a hook explains another.
+    # Nobody has asked for the default optimiser, so beside it not even a hook explains another one.
     is_default = task._treadle.passed.optimizer is None and not (
         task.config.optimizer != DEFAULT_OPTIMIZER
         or hooks.is_users(task, "build_optimizer")
@@ -298,7 +299,9 @@ def check_optimizer_attributes(task: Task, phases: Sequence[Phase]) -> None:
 
 
 class IdleParameters:
-    """Those in no optimiser that were most likely meant to train. A gradient proves it.
+    """Finds parameters that are in no optimiser, but were most likely meant to train.
+
+    A gradient proves that.
 
     The others, such as a linear probe's backbone or a private judge, are left alone.
     """
@@ -315,7 +318,8 @@ class IdleParameters:
         known = set(map(id, modules.parameters.values()))
         lost = [param.ndim for param in optimised if id(param) not in known]
         if lost and lost == [p.ndim for p in own if id(p) not in set(map(id, optimised))]:
-            self._left_out = {}  # They took the place of those after the optimiser was made.
+            # The model's parameters were replaced after the optimiser was made.
+            self._left_out = {}
 
     def suspects(self) -> dict[int, Unclaimed]:
         task = self._task

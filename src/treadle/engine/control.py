@@ -107,7 +107,7 @@ class Control:
 
         #: The counters when the latest epoch began, under which a resume repeats its hook.
         self.epoch_start: dict[str, float] = {}
-        #: By this call of `fit`.
+        #: The steps that this call of `fit` has taken.
         self.steps_taken = 0
         self.steps_without_loss = 0
 
@@ -178,7 +178,7 @@ class Control:
         """
         on_schedule = [name for name in sets if self.validation[name].due()]
         if any(self.validation[name].is_timed for name in sets):
-            self.sync()  # So that the next interval begins now.
+            self.sync()  # The next interval begins now, and not before the validation.
         for name in sets:
             self.validation[name].done()
         self.monitor.rank(metrics, self._state.step)
@@ -196,7 +196,10 @@ class Control:
         return "requested" if self.stop_requested else None
 
     def anything_due(self) -> bool:
-        """False after most steps. The first two steps of a job are followed by checks."""
+        """Whether the loop has work between steps, which is seldom so.
+
+        A job's first two steps are followed by checks.
+        """
         counters = vars(self._state)
         for trigger in self.between_steps:
             if counters[trigger.counter] >= trigger.next:
@@ -213,6 +216,6 @@ class Control:
         return not (any(others) or self.signal or self.save_requested or self.stop_reason())
 
     def is_due(self, trigger: Trigger) -> bool:
-        """Also if the run ends at a step that has not had it."""
+        """Whether a trigger is due, or the run ends at a step that has not had it."""
         owed = self.stop_reason() is not None and trigger.last_step != self._state.step
         return trigger.due() or owed

@@ -32,7 +32,7 @@ class Term(NamedTuple):
     """A scalar within a loss, with the numbers that multiply and divide it on its way there."""
 
     value: Any
-    #: Its labels, if it is the mean of a cross-entropy.
+    #: The number of labels, if the scalar is the mean of a cross-entropy.
     count: Any = None
     multipliers: tuple[Any, ...] = ()
     divisors: tuple[Any, ...] = ()
@@ -44,7 +44,8 @@ class Term(NamedTuple):
 
 def number(value: Any) -> Any:
     """A float, unless reading it would wait for a device."""
-    if isinstance(value, Tensor) and not value.is_cpu:  # As exact as Python's arithmetic.
+    # The widest float is as exact as Python's arithmetic.
+    if isinstance(value, Tensor) and not value.is_cpu:
         return value.detach().reshape(()).to(backends.widest_float(value.device))
     return float(value.item() if isinstance(value, Tensor) else value)
 
@@ -61,7 +62,10 @@ class Watch(TorchFunctionMode):
             return step(batch)
 
     def terms_of(self, value: Any) -> list[Term]:
-        """Empty if no cross-entropy is among them."""
+        """The terms that a value is made of.
+
+        The list is empty if no cross-entropy is among them.
+        """
         for result, terms in self.results[::-1]:
             if result is value:
                 return terms
@@ -88,7 +92,8 @@ class Watch(TorchFunctionMode):
             return result
         if not self.results or function not in _OPERATIONS or not arguments:
             return function(*arguments, **options)
-        terms = self._follow(_OPERATIONS[function], arguments)  # Before any change in place.
+        # This must precede a change in place.
+        terms = self._follow(_OPERATIONS[function], arguments)
         result = function(*arguments, **options)
         if terms and result.numel() == 1:
             self.results.append((result, terms))
@@ -155,7 +160,10 @@ def counts_of(terms: list[Term], samples: float) -> list[Any]:
 
 
 def _unless_undone(term: Term, samples: float) -> Any:
-    """As by `loss * labels / samples`. It takes no wait for the device."""
+    """A term's count of labels, unless a factor undoes that, as in `loss * labels / samples`.
+
+    This takes no wait for the device.
+    """
     count = None if term.count is None else number(term.count)
     if count is None or not (term.divisors or samples == 1):
         return count

@@ -30,7 +30,7 @@ SMALLEST_SCALE = 2.0**-10
 #: The normal search for a loss scale, which is no sign of trouble.
 OVERFLOW = "the scaled gradient overflowed"
 NO_LOSS = "every batch was left out"
-#: Of the reasons to skip an update, these are no sign of trouble.
+#: These reasons to skip an update are no sign of trouble.
 HARMLESS = (None, OVERFLOW, NO_LOSS)
 _LARGE_BYTES = 2**20
 _UPDATES_BETWEEN_COMPARISONS = 100
@@ -44,7 +44,7 @@ def is_good(loss: Tensor, norm: Tensor, largest_norm: Tensor | float) -> Tensor:
 
 
 def clip_factor(norm: Any, max_norm: float) -> Any:
-    """As torch's `clip_grad_norm_` has it, from a tensor or from a number."""
+    """The factor that torch's `clip_grad_norm_` would apply. `norm` is a tensor or a number."""
     factor = max_norm / (norm + 1e-6)
     return factor.clamp(max=1) if isinstance(factor, Tensor) else min(1.0, factor)
 
@@ -69,7 +69,7 @@ class LossScale:
             self._good_steps = 0
             if self.value * self._config.growth_factor < torch.finfo(torch.float32).max:
                 self.value *= self._config.growth_factor
-        self.value = float(np.float32(self.value))  # As GradScaler holds it.
+        self.value = float(np.float32(self.value))  # GradScaler holds its scale in float32.
 
     def state_dict(self) -> dict[str, Any]:
         return vars(self._config) | {"scale": self.value, "_growth_tracker": self._good_steps}
@@ -99,7 +99,10 @@ class LossLevel:
             self.lowest = min(self.lowest, self.usual)
 
     def has_jumped(self) -> bool:
-        """Not if it has since stayed level, as a loss that starts near 0 does."""
+        """Whether the loss is ten times its usual size.
+
+        A loss that has since stayed level does not count, since one that starts near 0 does that.
+        """
         sizes = list(self.recent)
         if len(sizes) == self.recent.maxlen:
             earlier, later = (
@@ -115,7 +118,10 @@ class LossLevel:
 
 
 class Guard:
-    """One phase's loss scale, recent gradient norms and run of bad steps."""
+    """Judges one phase's gradients.
+
+    It keeps the loss scale, the recent norms and the count of bad steps.
+    """
 
     def __init__(self, name: str, config: TrainConfig, is_main: bool, has_buffers: bool) -> None:
         self._is_main = is_main
@@ -124,7 +130,7 @@ class Guard:
         self.loss_scale = self.scale.value if self.scale else 1.0
         self._norms: deque[float] = deque(maxlen=self._spikes.window if self._spikes else 0)
         self.bad_in_a_row = self.bad = 0
-        #: Among the latest updates.
+        #: The share of the latest updates that were skipped.
         self._bad_share = 0.0
         self.level = LossLevel()
         self._or_buffers = ", or a buffer is not" if has_buffers else ""
@@ -235,7 +241,8 @@ class BufferBackup:
         #: The versions of the constant ones, by their place in those lists.
         self._constant: dict[int, object] = {}
         self._taken = 0
-        #: Those that must stay finite. A mask holds -inf on purpose, as does a new observer.
+        #: The places of the buffers that must stay finite. A mask holds -inf on purpose, as does a
+        #: new observer.
         self.finite: list[int] = []
 
     def take(self) -> None:
@@ -314,12 +321,12 @@ class BufferBackup:
         return torch.stack(norms).max() * 0 if real else None
 
     def can_settle_on_device(self) -> bool:
-        """Not if a forward has given one another shape."""
+        """Whether all buffers still have the shapes of their copies."""
         return _forms(torch_private.buffers_at(self._places)) == self._forms
 
     @torch.no_grad()
     def settle_on_device(self, skipped: Tensor) -> None:
-        """Without waiting to learn whether the update was skipped."""
+        """Settle the buffers without waiting to learn whether the update was `skipped`."""
         self._live = torch_private.buffers_at(self._places)
         live, copies = self._changing()
         copy_of = dict(zip(map(id, live), copies, strict=True))

@@ -65,7 +65,10 @@ class Modes:
         return follow
 
     def before_other_hook(self) -> Callable[[], None]:
-        """It may switch a whole network to eval mode for a look at it, and leave it so."""
+        """Return what is to follow any other hook.
+
+        Such a hook may switch a whole network to eval mode for a look at it, and leave it so.
+        """
         modes = [(module, is_training(module)) for module in self._modules.submodules.values()]
         awake = [one for one in self._networks if is_training(one)]
 
@@ -149,7 +152,7 @@ class Upkeep:
         own = optimizer.rates
         if own.marks()[: len(marks)] == marks or own.positions() != positions:
             return
-        if hook in _WITHIN_A_STEP:  # If it held, it would compound.
+        if hook in _WITHIN_A_STEP:  # An edit that lasted beyond its step would compound.
             self.edited_for_step.setdefault(optimizer, rates)
             return
         factors = factors_between(rates, own.read()[: len(rates)])
@@ -189,7 +192,7 @@ class Upkeep:
                 self._ema.follow_model()
 
     def follow_parameters(self) -> None:
-        """Some may have been thawed, replaced, or given to an optimiser."""
+        """Take in parameters that have been thawed, replaced, or given to an optimiser."""
         config, modules = self._task.config, self._strategy.modules
         thawed = [p for p in self._optimised() if p.requires_grad and precision.is_narrow(p)]
         if thawed and config.precision != "bf16-true":

@@ -54,7 +54,8 @@ class Hooks(dict[str, list[Callable[..., Any]]]):
         methods = {name: methods_of(task, name, plugins) for name in NAMES}
         anywhere = task.world.max([len(found) for found in methods.values()])
         super().__init__((n, methods[n]) for n, count in zip(NAMES, anywhere, strict=True) if count)
-        if "before_update" in self:  # It runs after the flags were reduced, and may stop.
+        # That hook runs after the flags were reduced, and may stop the run.
+        if "before_update" in self:
             self.setdefault("on_step_end", [])
 
     def call(

@@ -10,7 +10,7 @@ from treadle.system.signals import Interrupted
 
 
 class Loop:
-    """One call of `fit`, from its start or its checkpoint."""
+    """Runs one call of `fit`, from the run's start or from its checkpoint."""
 
     def __init__(self, run: Run, checkpointer: Checkpointer) -> None:
         self._run, self._checkpointer = run, checkpointer
@@ -103,8 +103,8 @@ class Loop:
         run, control, sets = self._run, self._run.control, self._run.valid_sets
         if not (due := {name: sets[name] for name in names}) or control.signal:
             return
-        # One that does not end is done again, so it must leave no trace. Weights are copied only
-        # for on_valid_start, which may swap others in for on_valid_end to swap back.
+        # A validation that does not end is done again, so it must leave no trace. Weights are
+        # copied only for on_valid_start, which may swap others in for on_valid_end to swap back.
         parts = run.user.parts(weights="on_valid_start" in run.hooks)
         if "on_valid_start" not in run.hooks and "on_valid_end" not in run.hooks:
             parts = parts.only(parts.names() - {"config_edits", "loop.flags"})  # Slow to take.

@@ -29,7 +29,7 @@ from treadle.values import LikeLoss, Mean, Sum, entries_of, is_sum_of_terms
 Edge = tuple[Any, int]
 #: The nodes through which a scalar passes unchanged.
 UNCHANGED = re.compile("ToCopy|Clone|View|Reshape|Squeeze|Unsqueeze|Alias|Expand|MeanBack|SumBack")
-#: Those, and the nodes that scale a scalar or add another to it.
+#: The same nodes, with those that scale a scalar or add another to it.
 ARITHMETIC = re.compile(f"{UNCHANGED.pattern}|(Add|Sub|Rsub|Neg|Mul|Div)Backward")
 #: Torch's code for reduction="mean".
 MEAN_REDUCTION = 1
@@ -45,7 +45,7 @@ def saved_by(node: Any, name: str) -> Any:
 
 
 def shape_along(edge: Edge) -> tuple[int, ...]:
-    """Of the tensor that flows along it."""
+    """The shape of the tensor that flows along an edge."""
     return tuple(edge[0]._input_metadata[edge[1]].shape)
 
 
@@ -81,9 +81,12 @@ def nodes_behind(nodes: list[Any], ends: Container[Any]) -> list[Any]:
 
 
 class TermShares(NamedTuple):
-    """For a loss whose terms have weights of their own. A graph gets the numbers as tensors."""
+    """A micro-batch's shares of a loss whose terms have weights of their own.
 
-    #: For each term, the micro-batch's share of the step's weight; and the mean of those shares.
+    A graph gets the numbers as tensors.
+    """
+
+    #: The micro-batch's share of the step's weight for each term, and the mean of those shares.
     shares: dict[str, Any]
     weight: Any
     #: The terms whose share is not 0.
@@ -99,7 +102,8 @@ class MicroBatch:
     batch: Any
     #: What its loss is a mean over. A pass that is being recorded has this in a tensor.
     weight: Any
-    #: Its batch's turn among the step's batches of all ranks, and which slice of that it is.
+    #: The batch's turn among the step's batches of all ranks, and which slice of that batch this
+    #: is.
     place: tuple[int, int] = (0, 0)
     samples: float = 0.0
     #: Whether the weight gives way to a count that is found in the loss.
@@ -124,7 +128,9 @@ class Split(NamedTuple):
 
 
 class Feeder:
-    """All phases share it, so that a window is sliced and copied to the device only once.
+    """Cuts a window into weighted micro-batches on the device.
+
+    All phases share one, so that a window is sliced and copied only once.
 
     `usual_weight` is the samples of a full step, or any other number that the ranks share. With
     `reuses_batches`, each pass gets a copy, which its step is free to edit.
@@ -163,7 +169,7 @@ class Feeder:
         self._is_alone = strategy.world.size == 1 and not reducer.is_ordered
 
     def for_trial(self, strategy: Strategy, reducer: Reducer) -> "Feeder":
-        """One that takes each batch whole, and leaves this one as it is."""
+        """Make a second one that takes each batch whole, and that leaves this one as it is."""
         feeder = Feeder(self._source, strategy, reducer, self.slicer, self._usual_weight, True)
         feeder.micro_batch = None
         return feeder
@@ -187,7 +193,11 @@ class Feeder:
     def _split_among_ranks(
         self, micro_batches: list[MicroBatch], tally: Tally, loss_scale: float
     ) -> Split:
-        """Under fp16 the estimate must be good, so the ranks add up their weights meanwhile."""
+        """Finish `split` on several ranks.
+
+        Under fp16 the estimate must be good, so the ranks add up their weights during the first
+        forward.
+        """
         world, modules, count = self._world, self._strategy.modules, len(micro_batches)
         passes = self._reducer.passes(count)
         self._share_terms(micro_batches)
@@ -277,7 +287,7 @@ class Feeder:
         return batches.clone(entry[1])
 
     def prefetch(self) -> None:
-        """For the time in which the device works. A second call does nothing.
+        """Load the next window while the device works. A second call does nothing.
 
         Only the next batch is placed, to save memory: each other is copied beside the one before.
         """
@@ -363,7 +373,11 @@ def _as_scalar(loss: Any) -> Any:
 
 
 class Weigher:
-    """One phase's. A late count weighs its loss, and the reducer divides by the counts' sum."""
+    """Finds what each loss of one phase is a mean over.
+
+    A count that comes with the loss weighs that loss, and the reducer divides by the sum of all
+    counts.
+    """
 
     def __init__(self, strategy: Strategy) -> None:
         self._strategy, model = strategy, strategy.modules.submodules["model"]

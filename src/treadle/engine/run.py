@@ -40,7 +40,7 @@ class Run:
     strategy: Strategy
     reducer: Reducer
     phases: list[PhaseRunner]
-    #: Fewer than the phases, if some share one.
+    #: Phases may share an optimiser, which is then listed once.
     optimizers: list[OptimizerAdapter]
     schedules: Schedules
     ema: Ema | None
@@ -59,7 +59,7 @@ class Run:
     keep_for_replay: list[Callable[[], None]] = field(default_factory=list)
 
     def parts(self, weights: bool = True) -> Parts:
-        """All that changes as the run goes on, by its names in a checkpoint."""
+        """All that changes as the run goes on, under the names that a checkpoint has for it."""
         return self.user.parts(weights=weights) | self.loop_parts()
 
     def loop_parts(self) -> Parts:
@@ -86,7 +86,9 @@ class Run:
         return Parts(own)
 
     def refresh(self) -> None:
-        """After the parts were loaded, or a starting hook has added modules or groups."""
+        """Catch up after the parts were loaded, or after a starting hook has added modules or
+        groups.
+        """
         self.upkeep.follow_parameters()
         self.schedules.apply(self.state)
 
@@ -100,7 +102,10 @@ class Run:
         self.commit(window, updated)
 
     def commit(self, window: Window, updated: Sequence[PhaseRunner]) -> None:
-        """Only here do the position, the counters, the schedules and the EMA move on."""
+        """Count a finished step.
+
+        Only here do the position, the counters, the schedules and the EMA move on.
+        """
         state, control, outcomes = self.state, self.control, []
         for phase in updated:
             outcome = phase.finish()
@@ -178,7 +183,10 @@ class Run:
         self.step_schedulers("epoch")
 
     def step_schedulers(self, frequency: str, metrics: Mapping[str, float] | None = None) -> None:
-        """After a validation, a scheduler is stepped if its metric is among `metrics`."""
+        """Step the schedulers of this frequency.
+
+        After a validation, only those whose metric is among `metrics` are stepped.
+        """
         for optimizer in self.optimizers:
             for one in optimizer.schedulers:
                 if one.frequency != frequency or (metrics and one.metric not in metrics):

@@ -145,7 +145,10 @@ class Session:
             self._checked = outline
 
     def set_dtypes(self) -> None:
-        """Before training, and before any weights are loaded."""
+        """Give the trained parameters their dtype.
+
+        This must happen before any weights are loaded.
+        """
         task, roots = self.task, modules_of(self.task)
         if task.config.precision == "bf16-true":
             precision.make_bf16(task.model)
@@ -190,7 +193,8 @@ class Session:
     ) -> Evaluator:
         """A call outside any fit. `content` is to be loaded, and `overtakes` init_from for good."""
         task, own = self.task, stack.enter_context(self.call(trains=False))
-        if content and content.get("frozen"):  # It needs what `init_from` gave to its run.
+        # Such a checkpoint needs what `init_from` gave to its run.
+        if content and content.get("frozen"):
             task._treadle.earlier = EarlierJobs(defaults=Defaults.of(content))
         self.weights.loaded |= bool(overtakes and content and not content.get("frozen"))
         strategy = self.place_modules(own, None if content is None else lambda: content, False)
@@ -240,7 +244,7 @@ class Session:
             return draw_seed(task)
         calls, place = self._predictions, [seed or 0]
         if self.evaluator is not None:
-            with Snapshot().generators(task.device):  # Each hook has seeded it in its own way.
+            with Snapshot().generators(task.device):  # Each hook has seeded torch in its own way.
                 calls, place = self.evaluator.predictions, [task.state.step, draw_seed(task)]
         calls[tuple(place)] += 1
         return seeding.derive(*place, calls[tuple(place)])

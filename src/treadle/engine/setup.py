@@ -140,7 +140,7 @@ def _place_for_fit(session: Session, start: Start, rewinds: bool, stack: ExitSta
     )
 
     def note_end(kind: type[BaseException] | None, *_: object) -> None:
-        if session.run and session.finish_saving:  # It got as far as training.
+        if session.run and session.finish_saving:  # The fit has got as far as training.
             session.failed_after = session.run.control.steps_taken if kind else 0
             mark_as_trained(task.model)
             with contextlib.suppress(RuntimeError):  # The device may be what has failed.
@@ -151,7 +151,9 @@ def _place_for_fit(session: Session, start: Start, rewinds: bool, stack: ExitSta
 
 
 def _leave_if_signalled(run: Run, kind: type[BaseException] | None, *_: object) -> None:
-    """One may come after the loop has last looked, while the logs and the store are closed."""
+    """A signal may come after the loop has last looked, while the logs and the store are being
+    closed.
+    """
     if kind in (None, Restart) and run.control.signals.received:
         signals.leave(run.control.signals.received)
 
@@ -357,7 +359,7 @@ def _build_reducer(
 def _adapt_optimizers(
     phases: list[Phase], rules: SchedulerRules, strategy: Strategy, stack: ExitStack
 ) -> list[OptimizerAdapter]:
-    """Each phase's. Phases that share an optimiser share its adapter."""
+    """Give each phase an adapter. Phases that share an optimiser share its adapter."""
     adapters: dict[int, OptimizerAdapter] = {}
     for phase in phases:
         if id(phase.optimizer) not in adapters:

@@ -26,7 +26,10 @@ log = logging.getLogger(__name__)
 
 @contextlib.contextmanager
 def fit_start(run: Run, checkpointer: Checkpointer) -> Iterator[None]:
-    """Surrounds `on_fit_start`. After it, a resumed run is back in the middle of its epoch."""
+    """Prepare for `on_fit_start`, and follow it up.
+
+    After this block, a resumed run is back in the middle of its epoch.
+    """
     saved = checkpointer.take_restored()
     with first_start(run) if saved is None else _repeated_start(run, saved):
         yield
@@ -55,7 +58,7 @@ def first_start(run: Run) -> Iterator[None]:
 
 @contextlib.contextmanager
 def epoch_start(run: Run) -> Iterator[None]:
-    """Surrounds `on_epoch_start`."""
+    """Begin an epoch, and follow up the `on_epoch_start` that runs within this block."""
     run.control.begin_epoch()
     yield
     if "on_epoch_start" in run.hooks:
@@ -96,8 +99,10 @@ def _follow_loader(run: Run, keep_position: bool) -> None:
 
 
 def _before_repeating(run: Run, saved: Collection[str], epoch: int) -> Snapshot:
-    """Takes the saved parts, and hides the groups that the hook for `epoch` will add again."""
-    # Of the plain attributes, only those that the run has saved. They are put back last.
+    """Take a snapshot of the saved parts, and hide the groups that the hook for `epoch` will add
+    again.
+    """
+    # Only those plain attributes are covered that the run has saved. They are put back last.
     others = run.parts().only(set(saved) - {"loop.variables"})
     snapshot = Snapshot().state(run.user.variables).on_restore(others.snapshot().restore)
     for optimizer in run.optimizers:
@@ -173,7 +178,9 @@ def _epoch_set_up_matters(run: Run) -> bool:
 
 
 def _repeat_epoch_start(run: Run, saved: Collection[str]) -> None:
-    """Under the counters and schedules of its first call, and with nothing logged."""
+    """Call the hook again, under the counters and schedules of its first call and with nothing
+    logged.
+    """
     state, counters = run.state, run.control.epoch_start
     with _before_repeating(run, saved, int(counters.get("epoch", 0))) as snapshot:
         snapshot.attributes([(run.metrics, "loggers")])

@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 Logs = list[tuple[str, Any, Any, bool]]
 #: The mean loss if there is one, what that is over, and the logs.
 Result = tuple[Tensor | None, Any, Logs]
-#: One forward and backward. Its last argument is the batch, on the device.
+#: Runs one forward and backward. Its last argument is the batch, on the device.
 Backprop = Callable[[MicroBatch, Split, Any], Result]
 #: Refuses the gradient of a parameter that is in no optimiser.
 Unclaimed = Callable[[Any], None]
@@ -157,7 +157,7 @@ def reduced_gradient(context: PhaseContext, gradient: Gradient, window: Window) 
             param.grad = param.grad.resolve_conj()
     losses = terms.losses
     if buffers.finite and (spoilt := buffers.nan_if_spoilt()) is not None:
-        losses = [*losses, (spoilt, 0.0)]  # It adds nothing to the loss, unless it is NaN.
+        losses = [*losses, (spoilt, 0.0)]  # This adds 0 to the loss, or NaN.
     tally = {**window.counts, **terms.tally, **context.flags()}
     return Reduced(params, terms, context.reducer.finish(params, losses, terms.scale, tally))
 
@@ -391,7 +391,7 @@ class PhaseRunner:
         return outcome
 
     def _isolate(self) -> ExitStack:
-        """Until it is closed, only this phase's parameters take gradients."""
+        """Let only this phase's parameters take gradients, until the returned stack is closed."""
         thawed = [param for param in self._other_params if param.requires_grad]
         before = Snapshot().attributes((param, "requires_grad") for param in thawed)
         stack = ExitStack()
@@ -416,7 +416,7 @@ class PhaseRunner:
             log.error("The device failed %s: %s", place, str(error).splitlines()[0])
 
     def settings(self) -> dict[str, float]:
-        """For the log: the latest update's learning rates, and the loss scale."""
+        """The values for the log: the latest update's learning rates, and the loss scale."""
         optimizer, guard, found = self.context.optimizer, self.context.guard, {}
         groups, rates = optimizer.raw.param_groups, self._rates or optimizer.rates.read()
         for index, (group, rate) in enumerate(zip(groups, rates, strict=False)):

@@ -67,7 +67,7 @@ class Evaluator:
     in_run: bool = False
     #: Has a snapshot take back what steps write to the user's other state.
     noting_writes: Callable[[Snapshot], AbstractContextManager[Any]] = contextlib.nullcontext
-    #: Of each set, in a dry run.
+    #: A dry run takes only this many batches of each set.
     most_batches: int | None = None
     begins_call: bool = False
 
@@ -76,7 +76,7 @@ class Evaluator:
         self._state, self.metrics = self.task.state, self.task._treadle.metrics
         self._draws = self.in_run and overrides(self.task, "log_pictures")
         self._seeds = seeding.derive(self.seed, "evaluation")
-        #: By set: the size of slices that `on_oom` has come down to.
+        #: The size of the slices that `on_oom` has come down to, for each set.
         self._smaller: dict[str | None, int] = {}
         self._slicer = slicer_of(self.task)
         if not all(plugin.weighs_loader_batches for plugin in plugins_of(self.task)):
@@ -136,13 +136,15 @@ class Evaluator:
 
     @contextlib.contextmanager
     def noting_first_batch(self) -> Iterator[dict[str, Any]]:
-        """Gives a dict that gets the set, the checksum and the loss of the next batch."""
+        """Give a dict that gets the set, the checksum and the loss of the next batch."""
         with Snapshot().attributes([(self, "_first_batch")]):
             self._first_batch = {}
             yield self._first_batch
 
     def score_first_batch(self, name: str, reader: Reader) -> dict[str, Any]:
-        """As a validation would, but without its hooks and its metrics of the whole set."""
+        """Score a set's first batch as a validation would, but without hooks and without metrics of
+        the whole set.
+        """
         scores = SetScores(self._slicer, self.strategy.is_compiled())
         with (
             self._evaluating(seeding.derive(self.seed, "evaluation")) as undo,
@@ -176,7 +178,10 @@ class Evaluator:
 
     @contextlib.contextmanager
     def _evaluating(self, seeds: int, abandonable: bool = False) -> Iterator[Snapshot]:
-        """Gives a snapshot, for whatever else is to be put back at the end."""
+        """Switch to evaluation for a block.
+
+        It gives a snapshot, for whatever else is to be put back at the end.
+        """
         before, was_used, self._was_used = Snapshot(), self._was_used, True
         if was_used:  # Otherwise the call that this is for puts them back.
             before.generators(self.strategy.device)
@@ -186,7 +191,8 @@ class Evaluator:
             ),
             evaluation_weights(self.optimizers),
             self.ema.apply() if self.ema else contextlib.nullcontext(),
-            self.strategy.modules.eval(),  # Last, since a LoRA layer may fold its weights then.
+            # This comes last, since a LoRA layer may fold its weights then.
+            self.strategy.modules.eval(),
             self.strategy.eager(self.double_backward),
             torch.no_grad(),
             waits_are_for("a validation or a prediction"),
@@ -301,7 +307,9 @@ class Evaluator:
     def _means_over_sets(
         self, known: Mapping[str, float], validated: Iterable[str], sets: Sequence[str]
     ) -> dict[str, float]:
-        """From each set's latest value, once all sets have one."""
+        """Average each key of `mean_over_sets` over the sets' latest values, once all sets have
+        one.
+        """
         means = {}
         for key in self._config.mean_over_sets:
             if lacking := [name for name in validated if f"{name}/{key}" not in known]:
@@ -329,7 +337,8 @@ class Evaluator:
         slices = self._load(reader, limit, signals, size)
         reader.share_out()
         self._failure = None
-        # Until it is known that the step can run alone, they meet before each batch near the end.
+        # Until it is known that the step can run alone, the ranks meet before each batch near the
+        # end.
         surely_even = min(((reader.dealt_count() or 0) // self._world.size) - 1, limit or math.inf)
         began, meeting, everyone = time.monotonic(), 0, True
         for turn in itertools.count():
@@ -374,7 +383,7 @@ class Evaluator:
             ) from None
 
     def _keep(self, error: BaseException, place: str) -> None:
-        """For the next meeting."""
+        """Keep an error for the ranks' next meeting, at which all of them raise."""
         annotate(error, f"{place}, at step {self._state.step}", state_is_whole=True)
         self._failure = error
 

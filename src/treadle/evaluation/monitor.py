@@ -91,7 +91,8 @@ class Monitor:
             return
         value, batches = metrics.get(self.main or "", math.nan), self._batches(self.main or "")
         if math.isfinite(value) and (batches or math.inf) > (self._best_batches or math.inf):
-            self.best, self._to_beat, self.waited = None, None, 0  # They were of less of the set.
+            # The earlier values were measured on less of the set.
+            self.best, self._to_beat, self.waited = None, None, 0
         is_comparable = self.best is None or batches == self._best_batches
         if is_comparable and self._beats(value, self.best, 0):
             self.best, self._best_batches = value, batches
@@ -156,7 +157,7 @@ class Monitor:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Follows the ledger's."""
+        """Load this after the ledger, whose ranking it reads."""
         afresh = "Scores would be mixed. Use a new run_dir with init_from."
         if state["best"] is not None and self.main not in (None, state["main"]):
             raise ConfigError(

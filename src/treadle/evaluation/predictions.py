@@ -30,7 +30,10 @@ class _Kept:
 
 
 class Predictions:
-    """Each array of the output grows in one block, so that joining needs no second copy."""
+    """Collects a pass's outputs.
+
+    Each array of the output grows in one block, so that joining needs no second copy.
+    """
 
     def __init__(self, world: World, is_listed: bool) -> None:
         """If the loader's order `is_listed` by the user, it is kept."""
@@ -177,7 +180,7 @@ def _order_of(parts: list[Sequence[Any]]) -> list[int]:
 
 
 def _bytes_of(leaf: Any) -> Any:
-    """None for what is not plain memory."""
+    """A leaf's memory as an array, or None if the leaf is not plain memory."""
     if type(leaf) is Tensor and leaf.dtype is torch.float32:
         try:
             array = np.ascontiguousarray(leaf.numpy())

@@ -31,7 +31,7 @@ class SetScores:
     def __init__(self, slicer: Slicer, is_compiled: bool) -> None:
         self._slicer, self._means = slicer, Means(totals_sums=True)
         self._is_compiled = is_compiled
-        #: Until a batch has shown that the step calls no cross-entropy.
+        #: The step is watched until a batch has shown that it calls no cross-entropy.
         self._watches = True
         #: The shapes of batches whose values have no count; "" stands for those that have one.
         self._kinds: set[str] = set()
@@ -134,7 +134,9 @@ def flatten_metric(name: str, value: Any) -> dict[str, float]:
 
 @contextlib.contextmanager
 def recording_updates(objects: Mapping[str, Any], world: World) -> Iterator[dict[str, list[Any]]]:
-    """Among ranks, the arguments of each update of those objects that may know nothing of ranks."""
+    """On several ranks, record the arguments of each update of those metric objects that may know
+    nothing of ranks.
+    """
     updates: dict[str, list[Any]] = {}
 
     def record(name: str, update: Any, *arguments: Any, **options: Any) -> Any:
@@ -164,7 +166,10 @@ def _put_back(metric: Any, own_update: Any) -> None:
 def of_whole_set(
     name: str, metric: Any, updates: list[Any] | None, world: World, device: torch.device
 ) -> dict[str, float]:
-    """Unless it joins the ranks itself, it is shown every rank's `updates`."""
+    """Compute a metric object on the whole set.
+
+    Unless the object joins the ranks itself, it is shown every rank's `updates`.
+    """
     if updates is None:
         return flatten_metric(name, _compute(metric, world))
     own, collectives = {}, list[None]()
@@ -172,7 +177,7 @@ def of_whole_set(
         contextlib.suppress(Exception),
         watching_collectives(lambda: collectives.append(None)),
     ):
-        own = flatten_metric(name, metric.compute())  # It may fail for want of a batch.
+        own = flatten_metric(name, metric.compute())  # This may fail for want of a batch.
     if world.max([bool(collectives)])[0]:
         return own
     if not (everyones := [one for theirs in world.gather(updates) for one in theirs]):
@@ -212,7 +217,7 @@ def _compute(metric: Any, world: World) -> Any:
 
 
 class Share:
-    """This rank's batches of a set, on the device, as often as they are asked for."""
+    """Gives this rank's batches of a set, on the device, as often as they are asked for."""
 
     def __init__(self, load: Callable[[], Iterator[Piece]], place: Callable[[Any], Any]) -> None:
         self._load, self._place = load, place
@@ -225,7 +230,7 @@ class Share:
             yield from map(self._place, parts_of(piece.batch))
 
     def average(self, values: dict[str, float], world: World) -> dict[str, float]:
-        """Of what each rank made of its share, by the samples in that."""
+        """Average the ranks' values, each weighted by the samples of that rank's share."""
         if all(theirs == values for theirs in world.gather(values)):
             return values
         means = Means()

@@ -37,7 +37,9 @@ def switch_on(model: nn.Module, choice: bool | list[str]) -> Snapshot:
 
 
 def _use_own_switch(model: Any, undo: Snapshot) -> bool:
-    """That of transformers, diffusers or timm, in the model or its outermost parts with one."""
+    """Use the switch of transformers, diffusers or timm, in the model or in its outermost parts
+    that have one.
+    """
     # Transformers is renaming its switch.
     kind = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
     if getattr(model, f"is_{kind}_checkpointing", False):
@@ -82,7 +84,10 @@ def _contexts(block: nn.Module) -> tuple[Any, Any]:
 
 
 class _AsBefore:
-    """It can be entered again, as a double backward does."""
+    """Gives a second forward the buffers and draws of the first.
+
+    It can be entered again, as a double backward does.
+    """
 
     def __init__(self, buffers: list[tuple[nn.Module, str, torch.Tensor]], drawn: Any) -> None:
         self._buffers, self._drawn = buffers, drawn

@@ -167,11 +167,14 @@ class Compiled:
 
 
 class CannotCompileError(Exception):
-    """Its text is the cause. The function has not run."""
+    """A function cannot be compiled, and has not run. The error's text is the cause."""
 
 
 class Graph:
-    """Each shape has its own graph, so which one runs does not depend on what ran before."""
+    """A function that is compiled as one graph.
+
+    Each shape has its own graph, so which one runs does not depend on what ran before.
+    """
 
     def __init__(self, method: Any) -> None:
         self._method = method

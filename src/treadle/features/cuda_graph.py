@@ -67,7 +67,8 @@ class Surroundings:
 
     def __init__(self, look: Callable[[], dict[str, Any]], ignored: Iterable[Any]) -> None:
         self._look, self._attributes = look, look()
-        #: Each with its entries as they were. Only containers give a view that is quick to compare.
+        #: Each object comes with its entries as they were. Only containers give a view that is
+        #: quick to compare.
         self._containers: list[tuple[Any, dict[Any, Any], Place]] = []
         self._others: list[tuple[Any, dict[Any, Any], Place]] = []
         self.tensors, self._places = list[Tensor](), list[Place]()
@@ -115,7 +116,10 @@ class Surroundings:
         return {}
 
     def changes(self) -> list[Place]:
-        """This comes before every replay, so finding none takes little more than passes in C."""
+        """List what has changed.
+
+        This comes before every replay, so finding nothing takes little more than a few passes in C.
+        """
         found = [(name, name) for name in _changed(self._look(), self._attributes)]
         if (addresses := torch_private.addresses(self.tensors)) != self._addresses:
             found += compress(self._places, map(operator.ne, addresses, self._addresses))
@@ -129,7 +133,7 @@ class Surroundings:
 
 @dataclass
 class _Attempt:
-    """It stands for as long as its surroundings do not change."""
+    """The outcome of trying to record. It holds for as long as its surroundings do not change."""
 
     recording: Recording | None
     surroundings: Surroundings
@@ -181,7 +185,7 @@ class Recorded:
         return one.form, self._weigher.basis, self._attributes.flags(), *needed
 
     def _run(self, one: Pass) -> Result | None:
-        """None if it has to run eagerly."""
+        """Replay or record a pass. Returns None if it has to run eagerly."""
         if attempt := self._attempts.get(key := self._key(one)):
             if not (changes := attempt.surroundings.changes()):
                 return self._replay(attempt, one)
@@ -244,7 +248,7 @@ class Recorded:
         is_compiled, tally = self._context.strategy.is_compiled(), dict(one.split.tally)
         result, undo = self._warm_up(one, [] if is_compiled else whole.tensors, leaves)
         self._passes[self._key(one)] += 1
-        if changes := whole.changes():  # It may only have filled a cache.
+        if changes := whole.changes():  # The step may only have filled a cache.
             self._waste(f"it changes {changes[0][1]}")
         elif seeding.host_state() != drawn:
             self._waste("it draws from a random generator on the CPU")
@@ -285,7 +289,7 @@ class Recorded:
         except RuntimeError as error:
             if not (tensors and self._recorder.graphs and devices.is_out_of_memory(error)):
                 raise
-        self._recorder.free()  # Their pool has held the memory.
+        self._recorder.free()  # The graphs' pool has held the memory.
         devices.release_memory(self._context.strategy.device)
         undo.restore()
         return self._warm_up(one, tensors, leaves)
@@ -304,7 +308,8 @@ class Recorded:
         """Count a recording that has not paid. Returns whether the phase now runs eagerly."""
         self._wasted += amount
         if gives_up := self._wasted > _MOST_WASTED + 2 * min(len(self._passes), MOST_SHAPES):
-            self._eager_until = 2 * self._owner.state.step + _FIRST_CHECK  # It may settle down.
+            # The step may settle down later.
+            self._eager_until = 2 * self._owner.state.step + _FIRST_CHECK
             self._wasted, self._attempts, self._passes = 0.0, {}, Counter()
             self._recorder.free()
             self._say(cause)
@@ -327,7 +332,11 @@ def _stale(step: int, difference: str) -> TreadleError:
 
 
 class Attributes:
-    """All count, but for those that keep changing and that the step can be recorded without."""
+    """Decides which of the trainer's attributes a graph is keyed by.
+
+    All of them count, apart from those that keep changing and that the step can be recorded
+    without.
+    """
 
     def __init__(self, owner: Any, plugins: list[Any]) -> None:
         self._owner = owner
@@ -340,7 +349,10 @@ class Attributes:
         self.changing, self.needed = set[str](), set[str]()
 
     def flags(self) -> tuple[Any, ...]:
-        """Each setting of these has graphs of its own, so they may switch to and fro."""
+        """The trainer's flags.
+
+        Each setting of them has graphs of its own, so they may switch to and fro.
+        """
         own = [(name, x) for name, x in vars(self._owner).items() if type(x) is bool]
         return *own, *[plugin.branches(self._owner) for plugin in self._deciding]
 
@@ -371,14 +383,17 @@ class Attributes:
                 if made.operators == real.operators:
                     return made, withheld
                 self.needed |= users
-            except Exception as error:  # If it is the step's own, an eager pass raises it again.
+            except Exception as error:
+                # If the error is the step's own, an eager pass raises it again.
                 if not optional & self.needed:
                     return cause_of(error), withheld
 
     def record_without(
         self, withheld: set[str], make: Callable[[Shown], Recording], unseen: Any = ()
     ) -> Recording:
-        """It leaves all attributes as they were."""
+        """Record with a stand-in for each withheld attribute, and leave all attributes as they
+        were.
+        """
         withheld, causes = withheld | {f"self.{name}" for name in _ACTIONS}, []
 
         def refuse(name: str) -> None:

@@ -78,7 +78,7 @@ class CacheEmbeddings:
         return Terms(losses, weighted, context.guard.loss_scale, tally)
 
     def _embed(self, micro_batch: MicroBatch) -> Embeddings:
-        """With the same random numbers in both passes."""
+        """Embed a micro-batch, with the same random numbers in both passes."""
         if not micro_batch.weight:
             self._strategy.idle()
             return ()
@@ -122,12 +122,13 @@ class CacheEmbeddings:
         if not joined:
             return None
         with self._strategy.autocast():
-            # Copies, which it is free to normalise in place.
+            # The loss gets copies, which it is free to normalise in place.
             output = self._loss_step(
                 sorted_back(joined, samples) if samples else [x.clone() for x in joined]
             )
             loss = read_output(output, context.metrics.log)
-            loss = getattr(loss, "value", loss)  # It is the whole step's, whatever it is over.
+            # The loss is the whole step's, whatever it is over.
+            loss = getattr(loss, "value", loss)
         # Parameters of the loss itself, such as a temperature, get a share from each rank.
         context.reducer.backward(loss, context.guard.loss_scale / self._world.size, last=False)
         return loss
@@ -135,7 +136,10 @@ class CacheEmbeddings:
     def _join(
         self, micro_batches: list[MicroBatch], embedded: list[Embeddings]
     ) -> tuple[list[Tensor], list[list[slice]], list[tuple[int, int]], float]:
-        """All ranks' rows, this rank's places in them, their samples, and the weight."""
+        """Gather all ranks' rows.
+
+        Also returns this rank's places in them, their samples, and the total weight.
+        """
         own = [
             (m.place, [len(x) for x in xs]) for m, xs in zip(micro_batches, embedded, strict=True)
         ]
@@ -173,7 +177,7 @@ class CacheEmbeddings:
         return joined, places, [(turn, row) for (turn, _), row in moved], sum(weights) or 1.0
 
     def _backward(self, embeddings: Embeddings, gradients: list[Tensor | None], last: bool) -> None:
-        """Through a scalar whose gradient by the embeddings is the cached one."""
+        """Run backward through a scalar whose gradient by the embeddings is the cached gradient."""
         products = [
             (_wide(x) * _wide(gradient).conj()).sum().real
             for x, gradient in zip(embeddings, gradients, strict=True)

@@ -65,13 +65,13 @@ class Pass:
 
 
 def _is_plain(node: Any) -> bool:
-    """Such as a list of the samples' names."""
+    """Whether a node holds only plain values, as a list of the samples' names does."""
     is_list = type(node) in (list, tuple)
     return all(map(_is_plain, node)) if is_list else type(node) in (int, float, str, bool)
 
 
 class LastingGradients:
-    """One tensor for each parameter, to which all of a phase's graphs add.
+    """Keeps one gradient tensor for each parameter, to which all of a phase's graphs add.
 
     It is a parameter's `.grad` only once a pass of the update has reached it. So a parameter
     without a gradient has None, as in an eager run.
@@ -85,13 +85,13 @@ class LastingGradients:
 
     @contextlib.contextmanager
     def receiving(self, params: list[Tensor]) -> Iterator[list[tuple[Tensor, Tensor]]]:
-        """Gives a list, which afterwards pairs each parameter that was reached with its tensor."""
+        """Give a list that, after the block, pairs each reached parameter with its tensor."""
         reached: list[tuple[Tensor, Tensor]] = []
         with Snapshot().attributes((param, "grad") for param in params):
             for bucket in buckets([p for p in params if self._forms.get(p) != _form(p)]):
                 self._flats.append(bucket[0].new_zeros(sum(param.numel() for param in bucket)))
                 gather_gradients(bucket, self._flats[-1])
-                # With `.data`, each counts its own writes.
+                # Through `.data`, each view counts its own writes.
                 self._kept |= {param: cast(Tensor, param.grad).data for param in bucket}
                 self._forms |= {param: _form(param) for param in bucket}
             versions = {param: torch_private.version(self._kept[param]) for param in params}
@@ -114,7 +114,9 @@ class LastingGradients:
         torch_private.each("zero_", blank)
 
     def release(self) -> None:
-        """For code that may keep a `.grad`, trusting that the next step makes a new one."""
+        """Give each parameter a copy, for code that keeps a `.grad` and trusts the next step to
+        make a new one.
+        """
         for param, kept in self._kept.items():
             if param.grad is kept:
                 param.grad = kept.clone()
@@ -200,7 +202,7 @@ class Recording:
         for target, tensor in zip(self._inputs, one.tensors, strict=True):
             target.copy_(tensor.detach())
         self._kept.prepare()
-        self.graph.replay()  # It reads the generator's seed anew.
+        self.graph.replay()  # The graph reads the generator's seed anew.
         for param, grad in self._reached:
             param.grad = grad
         values = [*one.numbers, *self._outputs.clone().unbind()]
@@ -212,7 +214,7 @@ class Recording:
 
 
 class CannotRecordError(Exception):
-    """Its text is the cause."""
+    """A pass cannot be recorded. The error's text is the cause."""
 
 
 def cause_of(error: Exception) -> str:
@@ -241,7 +243,7 @@ class Operators(torch_private.DispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        return True  # Or compiled code would run uncompiled.
+        return True  # Otherwise compiled code would run uncompiled.
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, arguments: tuple[Any, ...] = (), options: Any = None
@@ -278,12 +280,15 @@ class Recorder:
         self._cuda, self._device = getattr(torch, device.type), device
         self._stream = self._cuda.Stream()
         self._pool_bytes, self.is_recording = 0, False
-        #: They share their memory, so each replay overwrites the others' results.
+        #: The graphs share their memory, so each replay overwrites the others' results.
         self.graphs: list[Any] = []
 
     @contextlib.contextmanager
     def on_stream(self) -> Iterator[None]:
-        """For eager passes. Autograd remembers their stream, and may not use the default one."""
+        """Run an eager pass on the graphs' stream.
+
+        Autograd remembers a pass's stream, and may not use the default one.
+        """
         usual = self._cuda.current_stream()
         self._stream.wait_stream(usual)
         try:

@@ -16,7 +16,7 @@ from treadle.system.torch_private import is_sharded, local
 
 
 class Watching:
-    """It measures only in the steps for which `may_log` holds."""
+    """Measures the watched modules around another `Apply`, in steps for which `may_log` holds."""
 
     def __init__(self, context: PhaseContext, inner: Apply, may_log: Callable[[], bool]) -> None:
         self._context, self._inner, self._may_log = context, inner, may_log
@@ -30,7 +30,7 @@ class Watching:
                 else blocks.find(model, [pattern], "watch")
             )
         self._params: list[Tensor] = []
-        #: For each of them, the norms of its gradient, its weights and its update.
+        #: Each of those parameters has the norms of its gradient, its weights and its update.
         self._norms: Tensor | None = None
 
     def __call__(
@@ -47,7 +47,7 @@ class Watching:
             now = [local(param).detach() for param in watched]
             torch_private.each("sub_", before, now)
             norms = torch.stack([grads * totals.unscale, _norms(now), _norms(before)], 1)
-            # If the step's one wait is still to come, it brings them along.
+            # If the step's one wait is still to come, that wait brings the norms along.
             if isinstance(read, functools.partial) and backends.has_pinning(norms.device):
                 host = torch.empty_like(norms, device="cpu").pin_memory()
                 norms = host.copy_(norms, non_blocking=True)
@@ -55,7 +55,10 @@ class Watching:
         return read
 
     def figures(self) -> dict[str, float]:
-        """Of the latest step that was measured since the last call. All ranks must call it."""
+        """The figures of the latest step that was measured since the last call.
+
+        All ranks must call this.
+        """
         norms, self._norms, world = self._norms, None, self._context.strategy.world
         if norms is None:
             return {}

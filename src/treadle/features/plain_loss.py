@@ -59,7 +59,10 @@ class Form(TorchFunctionMode):
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Surrounds one call of the step. Compiled code is left alone, to spare a new graph."""
+        """Watch the one call of the step within this block.
+
+        Compiled code is left alone, to spare a new graph.
+        """
         self._outputs, self._models_outputs, self._losses = set(), set(), {}
         is_compiled = self._strategy.is_compiled() and self._strategy.config.compile != "step"
         with contextlib.ExitStack() as stack:

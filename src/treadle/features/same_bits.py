@@ -55,7 +55,10 @@ class AsLeaves:
 def make_reducer(
     strategy: Strategy, reader: Reader, phases: list[Phase], has_own_source: bool
 ) -> FixedOrder | None:
-    """None if the run cannot have one. It says whatever keeps the bits from being the same."""
+    """Make a reducer with a fixed order, or return None if the run cannot have one.
+
+    This also warns of whatever keeps the bits from being the same.
+    """
     blocking = list(_blocking(strategy, phases))
     blocking += ["the trainer deals out its own batches"] * has_own_source
     if (causes := [*blocking, *_spoiling(strategy, reader)]) and strategy.world.is_main:

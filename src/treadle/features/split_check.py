@@ -145,7 +145,7 @@ class SplitCheck:
         reader = job.data.reader if job.data else None
         trials = draw_trials(context, reader, window, joins, bool(found.may_count))
         measured = without_joint_loss(context) if is_repadded else context
-        is_sound = not (found.is_unusual or job.always_measures)  # But for any padding.
+        is_sound = not (found.is_unusual or job.always_measures)  # Padding is then the only doubt.
         verdict, basis = measure_split(measured, job.owner, trials, bases, job.requests, is_sound)
         asks = bool(found.is_unusual and found.has_other_terms)
         self.verdict = explain_verdict(verdict, setting, asks, bool(is_repadded))
@@ -170,7 +170,7 @@ class SplitCheck:
         from treadle.features.plain_loss import Form
 
         form, step = Form(self._context.strategy), self._eager.train_step
-        is_undeclared = bool(self._context.phase.joint_loss)  # Which cannot be declared.
+        is_undeclared = bool(self._context.phase.joint_loss)  # A joint loss cannot be declared.
 
         def watched_step(batch: Any) -> Any:
             with form.watching():
@@ -216,14 +216,17 @@ class SplitCheck:
 
 
 class Checks:
-    """One phase's. They last until some rank has had a loss, and `split` until a step is split."""
+    """The checks on one phase's first update.
+
+    They last until some rank has had a loss, and `split` lasts until a step is split.
+    """
 
     def __init__(self, eager: Eager, job: Job) -> None:
         self._context, self._eager, self._job = eager.context, eager, job
         self._world = eager.context.strategy.world
         self.split = SplitCheck(eager, job)
         self._is_first = True
-        #: False once only a window of several batches could call for a check.
+        #: This becomes false once only a window of several batches could call for a check.
         self.may_be_due = True
 
     def __call__(self, context: PhaseContext, gradient: Gradient, window: Window) -> Reduced:

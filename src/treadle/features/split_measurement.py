@@ -67,7 +67,7 @@ ROUNDING = 1e-4
 _NARROW_THRESHOLD = 0.1
 #: How many other seeds must give the same gradient, before a change is blamed on the split.
 _OTHER_SEEDS = 6
-#: Each gives independent numbers, for which one usual value can stand.
+#: These operations give independent numbers, for which one usual value can stand.
 _ELEMENTWISE = {
     "rand",
     "randn",
@@ -78,7 +78,7 @@ _ELEMENTWISE = {
     "exponential",
     "bernoulli",
 }
-#: That value, as a share of a draw's range.
+#: The usual value lies at this share of a draw's range.
 _USUAL = 0.3
 #: A step may draw until it likes the result. So after this many draws, it gets real ones.
 _MOST_DRAWS = 2000
@@ -101,7 +101,10 @@ class Trial(NamedTuple):
     apart: list[Loaded]
 
     def is_padded(self) -> bool:
-        """False only if its batches hold just tensors, which differ in nothing but their rows."""
+        """Whether the batches may be padded.
+
+        They are not if they hold only tensors that differ in nothing but their rows.
+        """
         whole, *parts = (list(trees.leaves(one.batch)) for one in (self.together, *self.apart))
         return not all(isinstance(leaf, Tensor) for leaf in whole) or any(
             [x.shape[1:] for x in part] != [x.shape[1:] for x in whole] for part in parts
@@ -149,12 +152,15 @@ def measure_split(
 
 
 def _rank(verdict: Verdict) -> float:
-    """Among ranks, any proof counts before none."""
+    """Order the ranks' verdicts, so that any proof counts before none."""
     return -1 if math.isnan(verdict.error) else verdict.error
 
 
 def _cost(verdict: Verdict) -> float:
-    """Among bases, one without a verdict is better only than one that is proven wrong."""
+    """Order the bases' verdicts.
+
+    A basis without a verdict is better only than one that is proven wrong.
+    """
     return THRESHOLD if math.isnan(verdict.error) else verdict.error
 
 
@@ -206,7 +212,10 @@ def without_joint_loss(context: PhaseContext) -> PhaseContext:
 def draw_trials(
     context: PhaseContext, reader: Reader | None, window: Window, joins: bool, may_count: bool
 ) -> Iterator[list[Trial]]:
-    """First through the loader's collation, and then by slicing. A way that fails gives none."""
+    """Draw trials through the loader's collation, and then by slicing.
+
+    A way that fails gives no trials.
+    """
     size = max([loaded.samples or 2 for loaded in window.loaded], default=2)
     size = min(size, context.feeder.micro_batch or size)
     # In a few samples, the parts' counts are often equal by chance.
@@ -227,7 +236,10 @@ def draw_trials(
 
 
 def explain_verdict(verdict: Verdict, setting: str, asks: bool, is_repadded: bool) -> Verdict:
-    """With its `problem`. If there is no verdict, that `asks` the user or else is empty."""
+    """Fill in a verdict's `problem`.
+
+    If nothing was proven, the problem `asks` the user or else is empty.
+    """
     setting, problem = setting or "accumulating or using several ranks", ""
     if math.isnan(verdict.error) and asks:
         problem = (
@@ -293,7 +305,7 @@ class Measurement:
     def judge(self, trials: list[Trial], basis: Basis) -> Verdict:
         """Run the trials, up to the first that shows a change."""
         self._weigher.basis, errors = basis, list[float]()
-        if not trials:  # Another rank has some, but this one could not load its own.
+        if not trials:  # Another rank has trials, but this one could not load its own.
             return Verdict(math.nan, "its samples could not be loaded")
         *usual, larger = trials
         for trial in usual:
@@ -337,7 +349,10 @@ class Measurement:
         return bool(self._context.strategy.world.max([is_so])[0])
 
     def _run(self, batches: list[Loaded], turn: int = 0, by_sample: bool = False) -> _Result:
-        """All batches have one turn, and so one seed, which holds a draw for each call still."""
+        """Make the gradient of these batches.
+
+        They all have one turn and so one seed, which holds a draw for each call still.
+        """
         window = Window(batches, [turn] * len(batches), {"samples": 0}, 0, 0)
         sizes = [loaded.samples or 0 for loaded in batches if by_sample]
         shares = torch.linspace(0.02, 0.98, sum(sizes), device="cpu")
@@ -365,7 +380,8 @@ class Measurement:
 
         If it fails, a sharded model's ranks must still end their passes.
         """
-        if self._context.strategy.sharded:  # Its layers swap their parameters between passes.
+        # A sharded model's layers swap their parameters between passes.
+        if self._context.strategy.sharded:
             self._rollback.restore_tensors()
         else:
             self._rollback.restore_for_next_call()
@@ -386,7 +402,10 @@ class Measurement:
         self._failure = self._failure or ("it calls a collective" if is_collective else cause)
 
     def _distance(self, result: _Result, reference: _Result) -> float:
-        """As a share of the reference's length, over all shards. NaN if a call has failed."""
+        """The distance of two gradients over all shards, as a share of the reference's length.
+
+        It is NaN if a call has failed.
+        """
         pairs = list(zip(result.gradient, reference.gradient, strict=False))
         apart = sum(float(torch.linalg.vector_norm(a - b)) ** 2 for a, b in pairs)
         length = sum(float(torch.linalg.vector_norm(b)) ** 2 for _, b in pairs)
@@ -403,7 +422,7 @@ class StillNoise(torch_private.DispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        #: For each kind of draw: its bounds, and whether it had a value for each sample.
+        #: Each kind of draw has its bounds, and whether it had a value for each sample.
         self.draws: set[tuple[Any, Any, bool]] = set()
         #: Whether anything was computed in 16 bits.
         self.is_narrow = False
@@ -459,7 +478,7 @@ class Samples:
         self._counts = [parts * self._part] * trials + [min(4 * parts, 8) * self._part]
 
     def collated(self, reader: IndexedReader) -> Iterator[Trial]:
-        """From all over the data, so that sorted data are judged too."""
+        """Collate trials from all over the data, so that sorted data are judged too."""
         keys, collate = reader.order.some_indices(), reader.loader.collate_fn
         chosen = [_spread(keys, count, seed) for seed, count in enumerate(self._counts)]
         for indices, samples in zip(chosen, reader.load_samples(chosen), strict=True):
@@ -509,7 +528,7 @@ class Samples:
         yield self._sliced(whole_piece(together))
 
     def sliced(self, listed: Sequence[Any]) -> Iterator[Trial]:
-        """From batches that are `Loaded`, or from those in the user's list."""
+        """Slice trials from batches that are `Loaded`, or from those in the user's list."""
         for seed, count in enumerate(self._counts):
             chosen = _spread(listed, -(-count // self._part), seed)
             loaded = [x if type(x) is Loaded else Loaded(x, 1, None, 0, None) for x in chosen]
@@ -523,7 +542,7 @@ class Samples:
                 yield self._sliced(self._slice(whole[seed % len(whole)], count, seed))
 
     def _size(self, samples: int) -> int:
-        """Of each part, so that there are two or more."""
+        """The size of each part, chosen so that there are two parts or more."""
         return min(self._part, -(-samples // 2))
 
     def _slice(self, piece: Piece, size: int, seed: int) -> Piece:
@@ -535,7 +554,7 @@ class Samples:
 
 
 def _spread(items: Sequence[Any], most: int, seed: int) -> list[Any]:
-    """Some of them, in their order."""
+    """Choose some of the items at random, and keep them in their order."""
     places = random.Random(seed).sample(range(len(items)), min(most, len(items)))
     return [items[place] for place in sorted(places)]
 

@@ -12,7 +12,9 @@ _UPDATES_BETWEEN_LOOKS = 100
 
 @dataclass(eq=False)
 class MergeWrites:
-    """Such a parameter counts as a buffer too. Each entry is the first rank's that has written it.
+    """Treats a parameter that a forward writes as a buffer too.
+
+    Each entry takes the value of the first rank that has written it.
 
     Torch does not count writes through `.data`, so they are found by checksums, now and then.
     """

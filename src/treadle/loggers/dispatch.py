@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def make_loggers(config: TrainConfig, only_adds: bool = False) -> list[Any]:
-    """With `only_adds`, they drop nothing that the run has logged."""
+    """Make the config's loggers. With `only_adds`, they drop nothing that the run has logged."""
     made: list[Any] = []
     for choice in config.loggers:
         if choice == "tensorboard":
@@ -48,7 +48,10 @@ def file_name(name: str) -> str:
 
 
 class Loggers:
-    """Until `start`, and on other ranks than 0, everything is dropped."""
+    """Hands values to every logger.
+
+    Before `start`, and on other ranks than 0, everything is dropped.
+    """
 
     def __init__(self, state: State) -> None:
         self._state = state
@@ -69,7 +72,10 @@ class Loggers:
         self._missed: list[tuple[int, Mapping[str, float]]] = []
 
     def _start_again(self) -> None:
-        """Those that failed to start. One that now does gets the rows that it has missed."""
+        """Try again to start the loggers that failed to.
+
+        A logger that now starts gets the rows that it has missed.
+        """
         for logger in [one for one in self._waiting if self._try(one, "start", *self._start)]:
             self._waiting = [one for one in self._waiting if one is not logger]
             self._loggers.append(logger)

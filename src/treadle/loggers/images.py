@@ -50,7 +50,7 @@ def _as_bytes(batch: Tensor, value_range: tuple[float, float] | None) -> Tensor:
 
 
 def png(pixels: Pixels) -> bytes:
-    from PIL import Image  # Only runs that draw need it.
+    from PIL import Image  # Only runs that draw need Pillow.
 
     file = io.BytesIO()
     Image.fromarray(pixels).save(file, "PNG", compress_level=1)

@@ -12,7 +12,7 @@ _MOST_UNWRITTEN = 64 << 20
 
 
 def rows_in(content: bytes) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each whole row, with the offset of its end. A kill may have torn the last one."""
+    """Give each whole row, with the offset of its end. A kill may have torn the last row."""
     offset = 0
     for line in content.splitlines(keepends=True):
         offset += len(line)
@@ -50,7 +50,9 @@ class JsonlLogger:
 
 
 class AppendOnly:
-    """It never keeps half a record. What could not be written is tried again with the next.
+    """A log file that never keeps half a record.
+
+    What could not be written is tried again with the next record.
 
     The file is cut to `length` first. A new one begins with `header`.
     """
@@ -69,7 +71,7 @@ class AppendOnly:
         if self._is_replaced(own := os.fstat(self._file.fileno())):
             self._open_again()
         else:
-            self._length = own.st_size  # It may have been edited in place.
+            self._length = own.st_size  # The file may have been edited in place.
         pending = min(replacing, len(self._unwritten))
         self._length = max(0, self._length - (replacing - pending))
         self._unwritten = self._unwritten[: len(self._unwritten) - pending]
@@ -87,7 +89,10 @@ class AppendOnly:
         self._unwritten = b""
 
     def _is_replaced(self, own: os.stat_result) -> bool:
-        """Not if the folder has been moved. Its old name may be another job's by now."""
+        """Whether the file has been deleted or replaced.
+
+        A moved folder does not count, since its old name may be another job's by now.
+        """
         try:
             if os.path.samestat(own, self._path.stat()):
                 return False

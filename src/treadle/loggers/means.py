@@ -35,7 +35,7 @@ class MetricLogger:
     def __init__(self, state: State, world: World) -> None:
         self._state, self._world = state, world
         self.means = Means()
-        #: Of the training values that are monitored.
+        #: The epoch's means of the training values that are monitored.
         self.epoch_means = Means()
         #: Where `log` puts values during an update, and within `capture`.
         self.captured: list[tuple[str, Scalar]] | None = None
@@ -45,7 +45,7 @@ class MetricLogger:
         self._speed: Speed | None = None
         self._counts_tokens = False
         self._samples = self._tokens = self._busy = self._waiting = 0.0
-        #: This step's, until it is flushed.
+        #: The row of this step, until it is flushed.
         self.row: dict[str, float] = {}
         #: The history, with a line of JSON for each logged step.
         self.rows: list[str] = []
@@ -80,7 +80,7 @@ class MetricLogger:
 
     @contextlib.contextmanager
     def capture(self) -> Iterator[list[tuple[str, Scalar]]]:
-        """Gives what the block logs to the caller, who knows what those values count for."""
+        """Give what the block logs to the caller, who knows what those values count for."""
         outer = self.captured
         self.captured = []
         try:
@@ -105,7 +105,7 @@ class MetricLogger:
             self.progress.count_step(self._state.epoch)
 
     def add(self, metrics: Mapping[str, float]) -> None:
-        """To this step's row."""
+        """Add metrics to this step's row."""
         self.row.update(metrics)
         self.latest.update(metrics)
 
@@ -175,7 +175,8 @@ class Means:
         """A `Sum` gives its total with `totals_sums`, and otherwise its total for a step."""
         self._totals_sums = totals_sums
         self._sums: dict[str, tuple[float, float]] = {}
-        #: Each name, value and weight that is not yet in them, and whether it is a `Sum`.
+        #: Each name, value and weight that is not yet in the sums, and whether the value is a
+        #: `Sum`.
         self._unread: list[tuple[str, Scalar, Scalar, bool]] = []
         #: Other means, which get the values of some name too.
         self.passing_on: dict[str, Means] = {}
@@ -196,7 +197,10 @@ class Means:
             self._read()
 
     def _read(self) -> None:
-        """They are added in order, so the sums have the same bits whenever this runs."""
+        """Add the unread values to the sums.
+
+        They are added in order, so the sums have the same bits whenever this runs.
+        """
         unread, self._unread = self._unread, []
         read = iter(devices.read([number for one in unread for number in one[1:3]]))
         for (name, _, _, is_sum), value, weight in zip(unread, read, read, strict=False):

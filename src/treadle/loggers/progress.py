@@ -51,7 +51,10 @@ def messages(verbose: bool) -> Iterator[None]:
 
 
 def is_detail(name: str) -> bool:
-    """One of a numbered series, such as a class's IoU or a rollout's step: too many to show."""
+    """Whether a metric is one of a numbered series, such as a class's IoU.
+
+    Those are too many to show.
+    """
     return re.fullmatch(r"(?!train/).+/.+/(step)?\d+", name) is not None
 
 
@@ -89,7 +92,7 @@ class Progress:
         self._refreshed = 0.0
         if mode == "bar" and step != total:
             with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # Without ipywidgets it warns, and draws text.
+                warnings.simplefilter("ignore")  # Without ipywidgets, tqdm warns and draws text.
                 from tqdm.auto import tqdm
             options = {"unit": "step", "dynamic_ncols": True, "smoothing": 0.05, "miniters": 1}
             self.bar = _console.bar = _Bar(tqdm, initial=step, total=total, **options)
@@ -98,7 +101,7 @@ class Progress:
             self._ticker.start()
 
     def _tick(self, bar: _Bar) -> None:
-        """So that its clock runs through a long step."""
+        """Refresh the bar each second, so that its clock runs through a long step."""
         while not self._closed.wait(1.0):
             bar.refresh(nolock=True)  # A write that fails leaves tqdm's lock taken.
 
@@ -156,7 +159,7 @@ class Speed:
         self._warned = False
 
     def metrics(self, samples: float, busy: float, waiting: float) -> dict[str, float]:
-        """For steps that took `busy` seconds, of which `waiting` went to loading."""
+        """The metrics of steps that took `busy` seconds, of which `waiting` went to loading."""
         metrics = {"samples_per_second": samples / busy, "data_wait": waiting / busy}
         elapsed = self._state.seconds - self._began["seconds"]
         estimates = [

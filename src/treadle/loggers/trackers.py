@@ -79,7 +79,9 @@ class InBackground:
 
 
 class WandbLogger:
-    """It uses the user's active run, if there is one, and leaves that open.
+    """Logs to Weights & Biases.
+
+    It uses the user's active run, if there is one, and leaves that open.
 
     Otherwise `options` go to `wandb.init`, and the run's id is kept in the run folder.
     """
@@ -102,7 +104,7 @@ class WandbLogger:
 
     def log_scalars(self, step: int, values: Mapping[str, Any]) -> None:
         for name in values.keys() - self._defined:
-            # Its own step may never go back, but ours does after a kill.
+            # The tracker's own step may never go back, but ours does after a kill.
             self._run.define_metric(name, step_metric="step")
         self._defined |= values.keys()
         self._run.log({"step": step, **values})
@@ -134,7 +136,11 @@ class _OnServer(InBackground):
 
 
 class MlflowLogger:
-    """It uses the user's active run, and leaves that open. Its own run's id is in the folder."""
+    """Logs to MLflow.
+
+    It uses the user's active run, and leaves that open. The id of a run that it makes is kept in
+    the folder.
+    """
 
     def __init__(self, options: MlflowConfig) -> None:
         self._mlflow = import_extra("mlflow", "mlflow")
@@ -209,5 +215,5 @@ class MlflowLogger:
 
 
 def _name(name: str) -> str:
-    """Without what MLflow refuses in one."""
+    """Replace whatever MLflow refuses in a name."""
     return re.sub(r"[^\w./ -]|\.\.|^/|//|/$", "_", name)[:250]

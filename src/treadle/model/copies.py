@@ -18,7 +18,10 @@ from treadle.system.torch_private import is_sharded, local, own_buffers, own_par
 
 @torch.no_grad()
 def move_towards(pairs: Iterable[tuple[Tensor, Tensor, bool]], pull: float) -> None:
-    """Each has an average, its live tensor, and whether it is averaged. If not, it is copied."""
+    """Move averages towards their live tensors.
+
+    Each entry has an average, its live tensor, and whether it is averaged or else copied.
+    """
     moving: tuple[list[Tensor], list[Tensor]] = [], []
     copied: tuple[list[Tensor], list[Tensor]] = [], []
     for average, live, averaged in pairs:
@@ -51,7 +54,7 @@ class Copy(nn.Module):
         held = [x for one in source.modules() for x in vars(one).values() if isinstance(x, Tensor)]
         memo = {id(x): x.detach().clone() for x in held if not x.is_leaf} | {id(p): p for p in base}
         self.module = copy.deepcopy(source, memo).requires_grad_(False)
-        self._treadle_source = (source,)  # In a tuple, so that it is no submodule.
+        self._treadle_source = (source,)  # The tuple keeps the source from becoming a submodule.
         self._treadle_shared, self._treadle_has_begun = base, False
         self.eval()
 
@@ -91,7 +94,9 @@ class Copy(nn.Module):
                 own.data = own.data.to(self._dtype_for(live))
 
     def stop_sharing(self, everything: bool = False) -> None:
-        """Of those parameters that have been thawed, before they move."""
+        """Give the copy its own values of the shared parameters that have been thawed, before those
+        move.
+        """
         if parting := {p for p in self._treadle_shared if everything or p.requires_grad}:
             own = {p: nn.Parameter(p.detach().clone(), requires_grad=False) for p in parting}
             for module in self.module.modules():
@@ -172,7 +177,9 @@ def _has_adapter(module: nn.Module) -> bool:
 
 
 def is_built_alike(first: nn.Module, second: nn.Module) -> bool:
-    """As a copy is: with other parameters of the same names and shapes."""
+    """Whether two modules are built as a copy is: with separate parameters of the same names and
+    shapes.
+    """
     ours, theirs = dict(first.named_parameters()), dict(second.named_parameters())
     is_alike = bool(ours) and ours.keys() == theirs.keys()
     return is_alike and all(

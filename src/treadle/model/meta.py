@@ -23,7 +23,7 @@ _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def find(
     roots: Mapping[str, nn.Module], world: World, device: torch.device
 ) -> "MetaModules | None":
-    """Those roots that have a meta tensor on any rank."""
+    """Find the roots that have a meta tensor on any rank."""
     own = [name for name, root in roots.items() if devices.has_meta(root)]
     anywhere = set().union(*world.gather(own)) if device.type != "meta" else ()
     found = {name: root for name, root in roots.items() if name in anywhere}
@@ -42,7 +42,7 @@ class MetaModules:
             _become(tensor, torch.empty_like(tensor, device="meta"))
 
     def _tensors(self) -> dict[str, Tensor]:
-        holder = nn.ModuleList(self._roots.values())  # It names a shared tensor only once.
+        holder = nn.ModuleList(self._roots.values())  # The list names a shared tensor only once.
         names = list(self._roots)
         found = {}
         for key, tensor in [*holder.named_parameters(), *holder.named_buffers()]:
@@ -86,7 +86,7 @@ class MetaModules:
 
     @torch.no_grad()
     def take_real_values(self) -> None:
-        """One tensor at a time."""
+        """Give rank 0's real values to all ranks, one tensor at a time."""
         tensors = self._tensors()
         for name in self._real_names:
             tensor = tensors[name]
@@ -116,7 +116,10 @@ class MetaModules:
 
 
 def _become(tensor: Tensor, values: Tensor) -> None:
-    """It stays the same object, so ties hold, and an optimiser still knows it."""
+    """Give a tensor other values and memory.
+
+    It stays the same object, so ties hold, and an optimiser still knows it.
+    """
     if isinstance(tensor, nn.Parameter):
         values = nn.Parameter(values, tensor.requires_grad)
     vars(values).update(vars(tensor))
@@ -142,7 +145,9 @@ def _is_unfilled(tensor: Tensor) -> bool:
 
 
 def initialize(module: nn.Module) -> None:
-    """With its own `init_weights`, or else as its constructor would: from the inside out."""
+    """Fill a module with its own `init_weights`, or else from the inside out as its constructor
+    would.
+    """
     if own := _method(module, "init_weights"):
         own()
         return
@@ -154,7 +159,7 @@ def initialize(module: nn.Module) -> None:
 
 
 def _method(module: nn.Module, name: str) -> Any:
-    """If it can be called without arguments."""
+    """A module's method of this name, if that can be called without arguments."""
     try:
         inspect.signature(method := getattr(module, name, None)).bind()  # type: ignore[arg-type]
     except (TypeError, ValueError):

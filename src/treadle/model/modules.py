@@ -1,4 +1,4 @@
-"""All of a trainer's modules as one: their parameters, buffers, modes and frozen flags."""
+"""Treats all of a trainer's modules as one: their parameters, buffers, modes and flags."""
 
 import contextlib
 import copy
@@ -44,7 +44,7 @@ class Modules:
                 for name, x in own_parameters(module)
             ]
         )
-        #: These go by owner and name, because a forward may put a new tensor in a buffer's place.
+        #: Buffers go by owner and name, because a forward may put a new tensor in a buffer's place.
         self.buffer_places = {
             f"{path}.{name}": (module, name)
             for path, module in modules
@@ -71,7 +71,7 @@ class Modules:
         return unique((name, getattr(*place, None)) for name, place in self.buffer_places.items())
 
     def filled_buffers(self) -> dict[tuple[nn.Module, str], Tensor]:
-        """By their places, without those that are None."""
+        """The buffers by their places, without those that are None."""
         held = buffers_at(places := self.buffer_places.values())
         return {place: x for place, x in zip(places, held, strict=True) if x is not None}
 
@@ -172,13 +172,13 @@ class Modules:
 
 
 def checksums(tensors: Iterable[Tensor]) -> list[float]:
-    """Of this rank's part of each, with one wait for the device."""
+    """The checksum of this rank's part of each tensor, with one wait for the device."""
     sums = [_bits(local(t)) for t in tensors if not (t.is_meta or nn.parameter.is_lazy(t))]
     return devices.read([(int(x) if type(x) is int or x.is_cpu else x) % 2**52 for x in sums])
 
 
 def unique(named: Iterable[tuple[str, Any]]) -> dict[str, Tensor]:
-    """Each tensor under the first of its names."""
+    """Keep each tensor under the first of its names."""
     first: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in named:
         if tensor is not None:
@@ -200,7 +200,10 @@ def _is_same(tensor: Tensor | None, before: Tensor) -> Any:
 
 
 def has_own_modes(module: nn.Module) -> bool:
-    """Such a layer may fold an adapter into its weight in eval mode, as loralib's do."""
+    """Whether a layer overrides `train`.
+
+    Such a layer may fold an adapter into its weight in eval mode, as loralib's do.
+    """
     return type(module).train is not nn.Module.train
 
 
@@ -236,8 +239,8 @@ def is_training(module: nn.Module) -> bool:
 
 
 def set_modes(modes: list[tuple[nn.Module, bool]]) -> None:
-    # Some modules act on the call to train. It reaches their children too, and one that has two
-    # parents may come before the second, so those take another round.
+    # Some modules act on the call to train. That call reaches their children too, and a child with
+    # two parents may come before the second, so those take another round.
     for module, training in modes * 2:
         if module.training != training:
             module.train(training)

@@ -18,7 +18,8 @@ from treadle.system.trees import map_tensors
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _TRANSFORMS = [f"fft_{kind}fft{axes}" for kind in ("", "i", "r", "ir") for axes in ("", "2", "n")]
 _TRANSFORMS += ["fft_hfft", "fft_ihfft", "view_as_complex", "polar"]
-#: On a module: the precision that each of its widened tensors had. It outlasts the trainer.
+#: A module keeps under this name the precision that each of its widened tensors had. The mark
+#: outlasts the trainer.
 _MARK = "_treadle_widened"
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
@@ -26,7 +27,10 @@ _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 def autocast(
     device: torch.device, precision: str, may_cache: bool
 ) -> Callable[[], AbstractContextManager[Any]]:
-    """Gives the context for a forward pass. With the cache, a weight that recurs is cast once."""
+    """Return what makes the context for a forward pass.
+
+    With the cache, a weight that recurs is cast once.
+    """
     precision = precision.removesuffix("-true")
     if precision not in DTYPES or device.type == "meta":  # Autocast does not know that device.
         return contextlib.nullcontext
@@ -70,7 +74,10 @@ def is_narrow(tensor: Tensor) -> bool:
 
 
 def widen(modules: Iterable[nn.Module], params: Iterable[Tensor]) -> None:
-    """With the rest of their layers, and all norms, whose kernels refuse a wider input."""
+    """Give 16-bit parameters 32 bits.
+
+    The rest of their layers follow, as do all norms, whose kernels refuse a wider input.
+    """
     if not (chosen := {id(param) for param in params if is_narrow(param)}):
         return
     for module in modules:
@@ -90,7 +97,10 @@ def widen(modules: Iterable[nn.Module], params: Iterable[Tensor]) -> None:
 
 
 def make_bf16(model: nn.Module) -> None:
-    """Its parameters, with the buffers of their own layers. Others, such as angles, need fp32."""
+    """Cast the parameters to bf16, with the buffers of their own layers.
+
+    Other buffers, such as angles, need fp32.
+    """
     for module in model.modules():
         own = list(module.parameters(recurse=False))
         for tensor in [*own, *(module.buffers(recurse=False) if own else ())]:

@@ -38,7 +38,8 @@ class Signature:
         named = [p for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self.names = [p.name for p in named]
         self.required = [p.name for p in named if p.default is p.empty]
-        #: Those that can be given by position. None if there is no telling, or no limit.
+        #: The names that can be given by position. This is None if there is no telling, or no
+        #: limit.
         self.positional: list[str] | None = [p.name for p in named if p.kind != p.KEYWORD_ONLY]
         if not found or any(p.kind is p.VAR_POSITIONAL for p in found):
             self.positional = None
@@ -54,7 +55,7 @@ class Signature:
             )
 
     def call(self, function: Callable[..., Any], inputs: Mapping[str, Any]) -> Any:
-        """By name where the names fit, and otherwise in order."""
+        """Call the function with the inputs by name where the names fit, and otherwise in order."""
         fits = self.open_ended or set(inputs) <= set(self.names)
         if fits and set(self.required) <= set(inputs):
             return function(**inputs)
@@ -83,7 +84,7 @@ class Signatures:
         self._known: dict[str, tuple[Any, Signature]] = {}
 
     def of(self, role: str, function: Callable[..., Any]) -> Signature:
-        """Of whatever plays this role now."""
+        """The signature of the function that plays this role now."""
         if torch.compiler.is_compiling():  # Filling the cache would force a second graph.
             return Signature(function)
         if role not in self._known or self._known[role][0] != function:
@@ -121,7 +122,7 @@ def loss_and_terms(value: Any, source: str) -> tuple[Any, dict[str, Any]]:
 
 
 def named_functions(given: Any, what: str) -> dict[str, Any]:
-    """From a dict, a list or a single one."""
+    """Name the functions in a dict or a list, or a single function."""
     if given is None:
         return {}
     if isinstance(given, Mapping | nn.ModuleDict) and not hasattr(given, "compute"):

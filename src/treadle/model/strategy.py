@@ -82,7 +82,7 @@ class Strategy:
             self.modules.adopt_main_rank(world)
         # A compiler finds repeated casts itself, and FSDP frees a block's weights after each call.
         may_cache = not (config.compile or self.sharded)
-        #: Gives the context for a forward pass.
+        #: Calling this gives the context for a forward pass.
         self.autocast = precision.autocast(device, config.precision, may_cache)
 
     def adopt(self, roots: Mapping[str, nn.Module]) -> None:
@@ -97,7 +97,7 @@ class Strategy:
         self.modules.index(roots)
 
     def _on_all_ranks(self, roots: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
-        """Without the private modules that only some ranks have, such as rank 0's scorer."""
+        """Leave out the private modules that only some ranks have, such as rank 0's scorer."""
         everywhere = set.intersection(*self.world.gather(set(roots)))
         return {n: root for n, root in roots.items() if n in everywhere or not n.startswith("_")}
 
@@ -125,7 +125,7 @@ class Strategy:
         from treadle.distributed import fsdp  # Slow to import.
 
         options = self.config.distributed
-        fsdp.find_blocks(self._model, options.blocks)  # One process finds a wrong name too.
+        fsdp.find_blocks(self._model, options.blocks)  # A single process reports a wrong name too.
         if self.world.size == 1:
             return None
         return fsdp.shard(
@@ -183,7 +183,7 @@ class Strategy:
         return undo
 
     def is_compiled(self) -> bool:
-        """By the config, or by the user."""
+        """Whether any module is compiled, either by the config or by the user."""
         modules = self.modules.submodules.values()
         return bool(self.config.compile) or any(map(torch_private.is_compiled, modules))
 

@@ -59,7 +59,8 @@ def _arguments(cls: Any, written: Section, path: str) -> dict[str, Any]:
             arguments[key] = value
             continue
         if value is None and not re.search("None|Optional", str(known.annotation)):
-            continue  # Its default, unless None is among the values that it takes.
+            # The argument keeps its default, since None is not among the values that it takes.
+            continue
         if isinstance(value, str) and type(known.default) in (int, float, bool):
             raise ConfigError(f"bad value {value!r} for '{path}.{key}'. Expected a number.")
         if isinstance(value, list) and isinstance(known.default, tuple):
@@ -153,7 +154,7 @@ def _optimizer(
 
 
 def _groups(params: Mapping[str, Tensor], rules: Any, cls: Any, path: str) -> list[dict[str, Any]]:
-    """One group for each combination of rules that some parameter matches. Later rules win."""
+    """Make one group for each combination of rules that some parameter matches. Later rules win."""
     if not isinstance(rules, list) or not all(isinstance(rule, Mapping) for rule in rules):
         raise ConfigError(f"'{path}' must be a list of sections, each with 'match' and settings.")
     matched: dict[str, tuple[int, ...]] = dict.fromkeys(params, ())

@@ -15,7 +15,7 @@ from treadle.system.trees import map_leaves, map_tensors
 
 #: One dict for each parameter group.
 Settings = list[dict[str, Any]]
-#: These say how torch computes a step on this machine, so a checkpoint has no say in them.
+#: These settings say how torch computes a step on this machine, so a checkpoint has no say in them.
 MECHANICS = ("param_names", "fused", "foreach", "capturable", "differentiable")
 _HELD = "held scheduler "
 
@@ -49,7 +49,10 @@ def same(a: Any, b: Any) -> bool:
 
 
 def as_text(value: Any) -> str:
-    """For comparing. A tensor's own text names its device, and a checkpoint's are on the CPU."""
+    """A value as text, for comparing.
+
+    A tensor's own text would name its device, and a checkpoint's tensors are on the CPU.
+    """
     return repr(map_tensors(Tensor.tolist, value))
 
 
@@ -67,7 +70,7 @@ def _filled(old: Any, new: Any) -> Any:
 
 
 def _held_schedulers(scheduler: Any) -> dict[str, list[Any]]:
-    """Those in its attributes, as in a warm-up that wraps another."""
+    """The schedulers in a scheduler's attributes, as in a warm-up that wraps another."""
     lists = {n: x if isinstance(x, list | tuple) else [x] for n, x in vars(scheduler).items()}
     return {
         name: list(held) for name, held in lists.items() if held and all(map(_is_scheduler, held))
@@ -84,7 +87,10 @@ def nested_schedulers(scheduler: Any) -> list[Any]:
 
 
 def scheduler_state(scheduler: Any) -> Any:
-    """With that of any scheduler it holds, which `state_dict` leaves out or gives as an object."""
+    """A scheduler's state, with that of any scheduler that it holds.
+
+    `state_dict` leaves those out, or gives them as objects.
+    """
     if not hasattr(scheduler, "state_dict"):
         return None
     state = scheduler.state_dict()
@@ -107,7 +113,10 @@ def load_scheduler(scheduler: Any, state: Any) -> None:
 
 
 class MultiOptimizer(Optimizer):
-    """Its groups are its members' own, so a schedule or a scheduler reaches them all."""
+    """Several optimisers that share one loss.
+
+    Its groups are its members' own, so a schedule or a scheduler reaches them all.
+    """
 
     def __init__(self, members: Sequence[Any]) -> None:
         # The base class would make groups and a state of its own.
@@ -147,7 +156,7 @@ class MultiOptimizer(Optimizer):
             member.step()
 
     def state_dict(self) -> dict[str, Any]:
-        """As if it were one optimiser, whose parameters are numbered through."""
+        """Give the state as if of one optimiser, whose parameters are numbered through."""
         joined: dict[str, Any] = {"state": {}, "param_groups": [], "members": []}
         for member, start in zip(self.members, self._starts(), strict=False):
             own = dict(member.state_dict())

@@ -22,10 +22,10 @@ from treadle.system.snapshot import Snapshot
 
 # Activation checkpointing may be turned on within a run, and leaves the model's keys alone.
 _WRAPPER = "_checkpoint_wrapped_module."
-#: Stands for `on_fit_start`, among the epochs at whose start groups were added.
+#: This stands for `on_fit_start`, among the epochs at whose start groups were added.
 BEFORE_EPOCHS = -1
 _FUSABLE = {(nn.Parameter, True, torch.float32)}
-#: Stands for a rate of 0, so that a course which passes through it can be scaled back up.
+#: This stands for a rate of 0, so that a course which passes through 0 can be scaled back up.
 _TINY = 2.0**-100
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "sum")
@@ -55,7 +55,7 @@ class OptimizerAdapter:
         self.rates = Rates(self.raw, self.schedulers)
         self.rates.apply_scales()
         self.rates.join_courses()
-        #: Those with a `zero_grad` of their own, which may clear more than the gradients.
+        #: The members' own `zero_grad` methods, which may clear more than the gradients.
         self.own_zero_grad = [
             member.zero_grad
             for member in self.members
@@ -64,7 +64,7 @@ class OptimizerAdapter:
         ]
         #: The settings before any schedule has acted on them.
         self.initial = settings_of(self.raw)
-        #: For each of the last groups, if hooks have added any, the epoch in which that was.
+        #: The epoch in which each of the last groups was added, if hooks have added any.
         self.added: list[int] = []
         #: Whether user code has changed what the groups hold, so that a resume must do so too.
         self._is_edited = False
@@ -76,7 +76,8 @@ class OptimizerAdapter:
         self._ids = list(map(id, self.params))
         self._sizes = [len(member.param_groups) for member in self.members]
         self.complex_params = [param for param in self.params if param.is_complex()]
-        #: Each group's parameters by name. One that is in no module goes by place and shape.
+        #: Each group's parameters by name. A parameter that is in no module goes by its place and
+        #: shape.
         self.names = _names(self.raw, self._known)
         self._layouts = match_layouts(self.raw) if is_fused(self.raw) else None
         #: The hooks on the members' steps. Any of these is true while there is such a hook.
@@ -184,7 +185,10 @@ class OptimizerAdapter:
                     del member.state[param]
 
     def hide_groups_since(self, epoch: int) -> None:
-        """From a starting hook that is repeated, and will add them again. Loading undoes it."""
+        """Hide added groups from a repeated starting hook, which will add them again.
+
+        Loading the state undoes this.
+        """
         if hidden := sum(added >= epoch for added in self.added):
             del self.members[-1].param_groups[-hidden:]
 
@@ -210,7 +214,9 @@ class OptimizerAdapter:
                 member.step()
 
     def step_unless(self, found_inf: Tensor | None, grad_scale: Tensor | None) -> None:
-        """For a fused optimiser, which reads these two as GradScaler would set them."""
+        """Step a fused optimiser, which reads `found_inf` and `grad_scale` as GradScaler would set
+        them.
+        """
         for member in self.members:
             member.found_inf, member.grad_scale = found_inf, grad_scale
         try:
@@ -269,7 +275,8 @@ class OptimizerAdapter:
             if name in saved["unowned"]:
                 param.detach().copy_(saved["unowned"][name])
         self._load_optimizer(saved)
-        if saved["dtypes"] == self.dtypes():  # If not, the model was converted on purpose.
+        # Other dtypes mean that the model was converted on purpose.
+        if saved["dtypes"] == self.dtypes():
             self._undo_casts(saved["optimizer"]["state"])
         lay_out_like_parameters(self.raw)  # A checkpoint's tensors are all contiguous.
         for scheduler, own in zip(self.schedulers, [saved, *saved["more_schedulers"]], strict=True):
@@ -289,7 +296,7 @@ class OptimizerAdapter:
             one.param_groups = raw.param_groups
         for group, old in zip(raw.param_groups, before, strict=True):
             for key in group.keys() & old.keys():  # Loading has replaced settings that are tensors.
-                if not isinstance(group[key], float):  # Unless the run itself had.
+                if not isinstance(group[key], float):  # A float was put there by the run itself.
                     assign(old, key, group[key])
                     group[key] = old[key]
 
@@ -364,7 +371,10 @@ def _names(optimizer: Any, known: Mapping[str, Tensor]) -> list[list[str]]:
 
 
 def factors_between(before: Sequence[Any], now: Sequence[Any]) -> list[float]:
-    """By group. One that has been added since, or has no rate, gets 1."""
+    """The factor by which each group's rate has changed.
+
+    A group that has been added since, or has no rate, gets 1.
+    """
     pairs = zip([*before, *now[len(before) :]], now, strict=False)
     return [1.0 if None in (a, b) else (float(b) or _TINY) / (float(a) or _TINY) for a, b in pairs]
 
@@ -376,12 +386,12 @@ class Rates:
         self._optimizer, self._schedulers = optimizer, schedulers
 
     def read(self) -> list[Any]:
-        """One that is a tensor is copied, as schedules write to it."""
+        """Each group's rate. A rate that is a tensor is copied, since schedules write to it."""
         rates = [group.get("lr") for group in self._optimizer.param_groups]
         return [rate.clone() if isinstance(rate, Tensor) else rate for rate in rates]
 
     def marks(self) -> list[Any]:
-        """These change when the rates do, and take no wait for a device."""
+        """Values that change whenever the rates do, and that take no wait for a device."""
         rates = [group.get("lr") for group in self._optimizer.param_groups]
         return [(id(x), torch_private.version(x)) if isinstance(x, Tensor) else x for x in rates]
 
@@ -413,7 +423,7 @@ class Rates:
             is_applied = any(_are_proportional(rates, scales) for rates in courses if any(rates))
         if not is_applied:
             self.rescale(scales)
-            is_cycle = "max_lr" in groups[0]  # Its base is rescaled already.
+            is_cycle = "max_lr" in groups[0]  # A cycle's base is rescaled already.
             self._multiply(scales, ["lr"] if is_cycle else ["lr", "initial_lr"])
 
     def join_courses(self) -> None:

@@ -20,7 +20,9 @@ class Stepped(NamedTuple):
 
 
 def stepped(given: Any, sections: Any = None) -> list[Stepped]:
-    """From a scheduler or a list, whose entries may be pairs or dicts with `Stepped`'s fields.
+    """Read a scheduler or a list of them.
+
+    An entry may be a pair, or a dict with `Stepped`'s fields.
 
     The config's `sections`, one for each, fill in what they leave out.
     """

@@ -47,7 +47,8 @@ class Passed:
         self._holder = holder
         self.optimizer, self._scheduler = holder.optimizer, holder.scheduler
         self.note_attributes()
-        #: By group of an optimiser that `fit` built: its rate as built, and as edited since.
+        #: For each group of an optimiser that `fit` built, this has the rate as built and as edited
+        #: since.
         self._edits: dict[int, tuple[Any, Any]] = {}
 
     def note_attributes(self) -> None:
@@ -72,7 +73,7 @@ class Passed:
 
     @property
     def scheduler(self) -> Any:
-        """One that `build_optimizer` has just assigned counts too."""
+        """The user's scheduler. One that `build_optimizer` has just assigned counts too."""
         assigned = self._holder.scheduler is not self._left_scheduler
         return self._holder.scheduler if assigned else self._scheduler
 
@@ -90,7 +91,7 @@ class Passed:
                 "the scheduler belongs to an optimiser that the run does not use. Give the two "
                 "together, or build it in build_scheduler."
             )
-        # By its groups, which a wrapper such as Lookahead shares.
+        # Optimisers are told by their groups, which a wrapper such as Lookahead shares.
         used = [one.param_groups for phase in phases for one in members_of(phase.optimizer)]
         own = getattr(members_of(self.optimizer)[0], "param_groups", None)
         if own is not None and not any(own is groups for groups in used):
@@ -116,7 +117,9 @@ def optimizer_of(schedulers: Any) -> Any:
 
 
 def schedulers_for(optimizer: Any, given: Any) -> Any:
-    """Those of the passed ones that are its own, and what any factories make for it."""
+    """The passed schedulers that belong to this optimiser, and what any passed factories make for
+    it.
+    """
     made = [
         one._replace(scheduler=one.scheduler(optimizer)) if is_factory(one.scheduler) else one
         for one in stepped(given)
@@ -165,7 +168,9 @@ def steps_taken(scheduler: Any) -> int:
 
 
 def keeping_notes() -> Snapshot:
-    """For a trial run, which is not to count as the last fit."""
+    """Take a snapshot of the notes on earlier fits, since a trial run must not count as the last
+    fit.
+    """
     return Snapshot().entries(_optimizers).entries(_schedulers).entries(_steps)
 
 
@@ -186,7 +191,9 @@ def rewind(optimizer: Optimizer) -> Settings:
 
 
 def take_up(scheduler: Any, optimizer: Optimizer, as_left: Settings, earlier: EarlierJobs) -> None:
-    """Follows `rewind`. A scheduler of an earlier fit goes on from where that has left it.
+    """Let a scheduler of an earlier fit go on from where that fit has left it.
+
+    Call this after `rewind`.
 
     It is rewound too only if that fit's run is being resumed, since the checkpoint then moves it.
     """

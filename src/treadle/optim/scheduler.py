@@ -39,7 +39,10 @@ class SchedulerRules(NamedTuple):
 
 
 def is_timms(scheduler: Any) -> bool:
-    """Such a one is told the count of epochs or of updates, and sets the rates from that alone."""
+    """Whether a scheduler is timm's.
+
+    Those are told the count of epochs or of updates, and set the rates from that alone.
+    """
     return hasattr(scheduler, "step_update")
 
 

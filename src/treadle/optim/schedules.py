@@ -109,8 +109,8 @@ class Schedules:
     ) -> None:
         self._values, self._length, values.read = values, length, {}
         self._curves: dict[str, Curve] = {}
-        #: After a change of the batch or the ranks: the step that an unbroken run of the present
-        #: kind would have reached, less the true one.
+        #: After a change of the batch or the ranks, this is the step that an unbroken run of the
+        #: present kind would have reached, less the true step.
         self.offset = 0.0
         self._named: list[tuple[str, Curve, float]] = []
         self._settings: list[tuple[str, Curve, float, OptimizerAdapter, float]] = []
@@ -130,7 +130,7 @@ class Schedules:
                 self._settings.append((name, curve, peak, owner, usual))
         #: The steps of the schedules in one of the run's, if an epoch is not of the usual length.
         self.pace = 1.0
-        #: By phase: the factors by which hooks have edited each group's rate.
+        #: The factors by which hooks have edited each group's rate, for each phase.
         self._edits: dict[str, list[float]] = {}
 
     def rescale(self, optimizer: OptimizerAdapter, factors: Sequence[float]) -> None:
@@ -141,7 +141,7 @@ class Schedules:
         return {name: str(curve) for name, curve in self._curves.items()}
 
     def settings(self) -> dict[str, float]:
-        """For the log: the values of the user's own scalars."""
+        """The values of the user's own scalars, for the log."""
         values = dict(dict.items(self._values))  # The log does not count as a reader.
         return {f"train/scheduled/{name}": values[name] for name, _, _ in self._named}
 

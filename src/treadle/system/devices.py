@@ -86,7 +86,7 @@ def has_meta(module: nn.Module) -> bool:
 
 
 def kept_modules(roots: Mapping[str, nn.Module], paths: Sequence[str]) -> set[nn.Module]:
-    """Those that `keep_on_cpu` names, and all within them."""
+    """The modules that `keep_on_cpu` names, and all within them."""
     if not (paths := [path for path in paths if not path.startswith("batch.")]):
         return set()
     named = {
@@ -103,12 +103,15 @@ def kept_modules(roots: Mapping[str, nn.Module], paths: Sequence[str]) -> set[nn
 
 
 def move(module: nn.Module, device: torch.device, kept: Collection[nn.Module] = ()) -> None:
-    """In place. On some plug-ins `to` makes new parameters, which no optimiser would know."""
+    """Move a module in place.
+
+    On some plug-ins `to` makes new parameters, which no optimiser would know.
+    """
     tensors = [*module.parameters(), *module.buffers()]
     if type(module).to is nn.Module.to and {x.device for x in tensors} == {device} and not kept:
         return
     if module in kept or (device.type != "meta" and has_meta(module)):
-        return  # It has no values yet, and gets its memory when it is filled.
+        return  # A meta module has no values yet, and gets its memory when it is filled.
     swaps = torch.__future__.get_swap_module_params_on_conversion()
     with Snapshot().on_restore(torch.__future__.set_swap_module_params_on_conversion, swaps):
         if backends.is_accelerator(device) and not backends.takes_over_tensors(device):
@@ -124,7 +127,7 @@ def identity(device: torch.device) -> str | None:
 
 
 def read(scalars: Sequence[Tensor | float]) -> list[float]:
-    """With one wait for the device. The meta device has no values, and gives zeros."""
+    """Read scalars with one wait for the device. The meta device has no values, and gives zeros."""
     queued = [x for x in scalars if isinstance(x, Tensor) and not x.is_cpu]
     if len({x.dtype for x in queued}) > 1:  # Stacking would round an integer to the floats' dtype.
         queued = [x.to(backends.widest_float(x.device)) for x in queued]
@@ -134,7 +137,7 @@ def read(scalars: Sequence[Tensor | float]) -> list[float]:
 
 
 def together(scalars: list[Tensor]) -> list[Tensor]:
-    """On one device, though some come from a module that is kept on the CPU."""
+    """Put scalars on one device, though some come from a module that is kept on the CPU."""
     if not scalars or len({x.is_cpu for x in scalars}) == 1:
         return scalars
     device = next(x.device for x in scalars if not x.is_cpu)
@@ -185,7 +188,10 @@ def keep_freed_host_memory() -> None:
 
 
 def release_memory(device: torch.device) -> None:
-    """Within an `except` block this frees little, as the traceback holds the activations."""
+    """Free unused memory.
+
+    Within an `except` block this frees little, since the traceback holds the activations.
+    """
     gc.collect()
     backends.call(device, "empty_cache")
 
@@ -201,7 +207,8 @@ def memory_metrics(device: torch.device) -> dict[str, float]:
     held = backends.call(device, "max_memory_allocated", device)
     if held := held or backends.call(device, "driver_allocated_memory"):
         metrics["device_memory_mb"] = held / 1e6
-    if reserved := backends.call(device, "max_memory_reserved", device):  # With any graphs' pool.
+    # This includes the pool of any graphs.
+    if reserved := backends.call(device, "max_memory_reserved", device):
         metrics["reserved_memory_mb"] = reserved / 1e6
     return metrics
 

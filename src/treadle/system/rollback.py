@@ -17,7 +17,8 @@ from treadle.system.snapshot import Snapshot
 
 #: NumPy tells of no writes, so its arrays must be copied beforehand. They get this many bytes.
 _ARRAY_BYTES = 2**28
-#: So many values, the nearest ones, are put back after each call. The rest wait for the last.
+#: This many values, the nearest ones, are put back after each call. The rest wait for the last
+#: call.
 _NEAREST = 10_000
 #: Attributes whose names begin like this are data, or are Treadle's or torch's.
 _NOT_SEARCHED = ("_treadle", "__", "scheduled", "train_loader", "valid_loader")
@@ -98,7 +99,7 @@ class Rollback(torch_private.DispatchMode):
     def restore_tensors(self) -> None:
         values, self._values = self._values, Snapshot(on_host=True)
         values.restore()
-        self._values = Snapshot(on_host=True)  # It has been told of those writes too.
+        self._values = Snapshot(on_host=True)  # Restoring was itself noted as writes.
         give_memory_back(self._tensors)
 
     def restore_for_next_call(self) -> None:

@@ -18,7 +18,7 @@ from treadle.system import backends
 
 _CPU = torch.device("cpu")
 _lock = threading.RLock()
-#: For each call that holds the lock, whether it trains.
+#: Each call that holds the lock has an entry, which says whether it trains.
 _holders: list[bool] = []
 
 
@@ -51,7 +51,7 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
 
 
 def host_state() -> object:
-    """It changes with each draw from a global generator on the host."""
+    """A value that changes with each draw from a global generator on the host."""
     state: Any = np.random.get_state()
     return random.getstate(), state[1].tobytes(), state[2:], torch.get_rng_state().tolist()
 
@@ -73,20 +73,26 @@ class PhaseSeeds:
         self._steps, self._updates = derive(seed, "step"), derive(seed, "update")
 
     def seed_pass(self, place: tuple[int, int]) -> None:
-        """By a micro-batch's place in the step's data, whichever rank has it."""
+        """Seed a micro-batch by its place in the step's data, whichever rank has it."""
         phase, phases = self._phase
         stream = self._steps if place == (0, 0) else derive(self._steps, *place)
         seed_all(nth(stream, self._state.step * phases + phase), self._device)
 
     def seed_alike(self) -> None:
-        """For what follows the reduction, where noise would drive the replicas apart."""
+        """Seed all ranks alike for what follows the reduction, where noise would drive the replicas
+        apart.
+        """
         phase, phases = self._phase
         seed_all(nth(self._updates, self._state.step * phases + phase), self._device)
 
 
 @contextlib.contextmanager
 def sole_trainer(trains: bool) -> Iterator[None]:
-    """It waits for another thread's evaluation, but not for a run, which may be waiting for it."""
+    """Let one trainer at a time use the process's random generators.
+
+    This waits for another thread's evaluation, but not for a run, which may be waiting for this
+    thread.
+    """
     lock = _lock
     while not lock.acquire(timeout=0.05):
         if any(_holders):

@@ -61,7 +61,7 @@ class Signals:
         self._earlier: dict[int, Any] = {}
         self._reminder: threading.Thread | None = None
         self._done = threading.Event()
-        #: Its one byte tells forked workers whether the run is still watching.
+        #: This one byte tells forked workers whether the run is still watching.
         self._shared = mmap.mmap(-1, 1)
 
     @contextlib.contextmanager
@@ -87,7 +87,7 @@ class Signals:
             if self._reminder is not None:
                 self._reminder.join()
             self._shared[0] = 0
-            if self in _active:  # Not in a forked child.
+            if self in _active:  # A forked child has removed it already.
                 _active.remove(self)
                 self._restore_handlers()
                 self._pass_on()
@@ -192,7 +192,9 @@ def shield_worker(run_is_watching: Any = b"\1") -> None:
 
 
 def end_with_parent() -> None:
-    """For a child of `multiprocessing`, which would otherwise outlive a job that is killed."""
+    """End a child of `multiprocessing` with its parent, since it would otherwise outlive a job that
+    is killed.
+    """
     parent, pid = multiprocessing.parent_process(), os.getppid()
 
     def watch() -> None:

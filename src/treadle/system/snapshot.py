@@ -34,7 +34,7 @@ class Snapshot(AbstractContextManager["Snapshot"]):
         self.restore()
 
     def restore(self) -> None:
-        """In reverse order. It may be called again and again."""
+        """Put everything back, in reverse order. This may be called again and again."""
         for undo in reversed(self._undo):
             undo()
 
@@ -43,12 +43,12 @@ class Snapshot(AbstractContextManager["Snapshot"]):
         return self
 
     def attributes(self, places: Iterable[tuple[Any, str]]) -> "Snapshot":
-        """Which object each `(owner, name)` holds."""
+        """Remember which object each `(owner, name)` holds."""
         held = [(owner, name, getattr(owner, name)) for owner, name in places]
         return self.on_restore(_set_attributes, held)
 
     def entries(self, mapping: MutableMapping[Any, Any]) -> "Snapshot":
-        """Which object each key holds."""
+        """Remember which object each key holds."""
         return self.on_restore(_set_entries, mapping, dict(mapping))
 
     def values(self, tensors: Iterable[Tensor]) -> "Snapshot":
@@ -112,7 +112,7 @@ def set_values(tensors: list[Tensor], copies: list[Tensor]) -> None:
 
 
 class Part(Protocol):
-    """It restores itself, and may keep the state that it is given.
+    """A piece of a run's state. It restores itself, and may keep the state that it is given.
 
     One whose state may differ between ranks sets `differs_by_rank`. One that can be put back in
     place, though its keys have changed, has a `snapshot` method.
@@ -151,7 +151,10 @@ class Parts:
                 part.load_state_dict(state[name])
 
     def snapshot(self) -> Snapshot:
-        """As in `with parts.snapshot(): trial()`. Tensors wait in host memory."""
+        """Take a snapshot of all parts, as in `with parts.snapshot(): trial()`.
+
+        Tensors wait in host memory.
+        """
         snapshot = Snapshot(on_host=True)
         for part in reversed(self._parts.values()):
             if hasattr(part, "snapshot"):
@@ -163,7 +166,7 @@ class Parts:
 
 @dataclass(frozen=True)
 class Field:
-    """One attribute of an object, as a part."""
+    """Makes a part of one attribute of an object."""
 
     owner: Any
     name: str

@@ -116,7 +116,7 @@ def step_hooks(optimizer: Any) -> list[Any]:
 
 
 def bare_step(optimizer: Any) -> Callable[[], Any]:
-    """Its `step`, without torch's wrappers for schedulers, hooks and profiling.
+    """An optimiser's `step`, without torch's wrappers for schedulers, hooks and profiling.
 
     For a small model, the Python around the update costs more than the update.
     """
@@ -151,7 +151,10 @@ def buffer_names(module: Any) -> list[str]:
 
 
 def own_parameters(module: Any) -> Iterable[tuple[str, Any]]:
-    """Some may be None. The public `named_parameters` takes ten times as long."""
+    """A module's own parameters, of which some may be None.
+
+    The public `named_parameters` takes ten times as long.
+    """
     return module._parameters.items()  # type: ignore[no-any-return]
 
 
@@ -168,7 +171,7 @@ def buffers_at(places: Iterable[tuple[Any, str]]) -> list[Any]:
 
 
 def transient_buffers(attributes: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    """Those that a state dict leaves out, from the `vars` of their module."""
+    """The buffers that a state dict leaves out, from the `vars` of their module."""
     names = attributes.get("_non_persistent_buffers_set", ())
     return [(name, attributes["_buffers"].get(name)) for name in names]
 
@@ -188,7 +191,10 @@ def forward_pre_hooks(module: Any) -> list[Any]:
 
 
 def read_by_forward(module: nn.Module) -> dict[str, Any]:
-    """Its attributes, but for its books on saving, and weights that torch's hooks compute anew."""
+    """The attributes that a module's forward may read.
+
+    This leaves out its books on saving, and weights that torch's hooks compute anew.
+    """
     sources = getattr(module, "_parameters", ()) if forward_pre_hooks(module) else ()
     return {
         name: value
@@ -247,7 +253,9 @@ def without_compiled_wrapper(module: Any) -> Any:
 
 @contextlib.contextmanager
 def autocast_kernels(device_type: str, kernels: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
-    """For the time being, run aten's operations of these names so, unless autocast has a rule."""
+    """Within this block, autocast runs these kernels for aten's operations of the same names,
+    unless it has a rule for them.
+    """
     built_in = device_type in ("cuda", "xpu", "mps", "mtia", "hpu", "xla")
     key = "Autocast" + (device_type.upper() if built_in else "PrivateUse1")
     library = torch.library.Library("aten", "IMPL")
@@ -315,7 +323,9 @@ def iterates_as_usual(loader: Any) -> bool:
 
 
 def when_worker_starts(action: Callable[[], None]) -> None:
-    """In a forked child: run `action` if it becomes a worker, after torch has set its handlers."""
+    """In a forked child, run `action` if the child becomes a worker, after torch has set its
+    handlers.
+    """
     handling: Any = torch.utils.data._utils.signal_handling
     torchs = handling._set_worker_signal_handlers
     handling._set_worker_signal_handlers = lambda: [call() for call in (torchs, action)]

@@ -61,7 +61,7 @@ def map_leaves(
     if (children := children_of(node)) is None:
         return function(node)
     if dataclasses.is_dataclass(node) and not isinstance(node, Mapping):
-        added = getattr(node, "__dict__", {}).items()  # As by `__post_init__`.
+        added = getattr(node, "__dict__", {}).items()  # `__post_init__` may have added attributes.
         children |= {k: v for k, v in added if isinstance(v, Tensor | list | tuple | dict)}
     return rebuild(node, {k: map_leaves(function, v, is_leaf) for k, v in children.items()})
 

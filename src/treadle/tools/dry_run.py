@@ -36,7 +36,8 @@ class DryRun:
     #: The parameters that are to be trained, but got no gradient in these steps.
     no_gradient: list[str]
     metrics: dict[str, float]
-    #: Of all steps at the pace of the second, without validation. None if the length is unknown.
+    #: The time of all steps at the pace of the second, without validation. It is None if the length
+    #: is unknown.
     projected_seconds: float | None
     peak_memory_mb: float
     #: Whether a split leaves the gradient alone, or None if that is not known; and that in words.

@@ -12,7 +12,7 @@ from treadle.loggers.progress import is_detail
 
 Rows = Sequence[Mapping[str, Any]]
 _MOST_PANELS, _STYLES = 24, ("-", "--", ":", "-.")
-#: In characters: the longest label within a panel, title of a panel, and name of a run.
+#: The most characters in a label within a panel, in the title of a panel, and in the name of a run.
 _LABEL, _TITLE, _RUN = 32, 44, 48
 #: With more runs than this, only the first have a colour and a name.
 _MOST_NAMED = 20
@@ -23,7 +23,7 @@ _HOUSEKEEPING = (
 
 
 def new_figure(width: float, height: float) -> Any:
-    figures = import_extra("matplotlib.figure", "plot")  # Not pyplot, which has global state.
+    figures = import_extra("matplotlib.figure", "plot")  # Pyplot would bring global state.
     return figures.Figure(figsize=(width, height), dpi=100, layout="constrained")
 
 
@@ -108,13 +108,16 @@ def _colours(count: int) -> list[Any]:
 def _run_labels(runs: list[str]) -> list[str]:
     names = _without_shared_parts(runs)[:_MOST_NAMED]
     labels = [_label(name, _RUN) for name in names]
-    if len(set(labels)) < len(labels):  # They differ only in the middle.
+    if len(set(labels)) < len(labels):  # The names differ only in the middle.
         labels = [_label(name, len(name)) for name in names]
     return labels + [f"{len(runs) - _MOST_NAMED} more"] * (len(runs) > _MOST_NAMED)
 
 
 def _without_shared_parts(names: list[str]) -> list[str]:
-    """Without the folders that all begin with. Long names lose the words that they share too."""
+    """Drop the folders that all names begin with.
+
+    Long names also lose the words that they share.
+    """
     marks = "/" if max(map(len, names)) <= _LABEL else "/-_,"
     shared = os.path.commonprefix([name.rstrip(marks) for name in names])  # noqa: RUF071
     rests = [name[max(map(shared.rfind, marks)) + 1 :] for name in names]

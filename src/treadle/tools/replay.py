@@ -38,14 +38,15 @@ class Replay:
     step: int
     #: The dataset indices of all ranks' samples, in order. A stream has none.
     indices: list[Any]
-    #: Of the first phase that was skipped, or else of the first.
+    #: The loss and the reason are those of the first phase that was skipped, or else of the first
+    #: phase.
     loss: float
     skip_reason: str | None
     #: The name, within the model, of the first module whose output or gradient was not finite.
     first_nonfinite: str | None
     #: The indices of those samples that themselves hold a value that is not finite.
     nonfinite_samples: list[Any]
-    #: This rank's, as the loader gave them.
+    #: This rank's batches, as the loader gave them.
     batches: list[Any] = dataclasses.field(repr=False)
 
     @property
@@ -203,7 +204,8 @@ class _Tracer:
     def __init__(self, model: nn.Module, stack: contextlib.ExitStack) -> None:
         self._model = model
         self.in_forward: str | None = None
-        #: Of the first tensor with such a gradient: the module that made it, and one that took it.
+        #: The module that made the first tensor with such a gradient, and a module that took that
+        #: tensor.
         self._maker: str | None = None
         self._taker: str | None = None
         self._first: Tensor | None = None

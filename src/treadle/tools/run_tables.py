@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 #: A longer value is cut in the table, though not in JSON.
 _WIDEST_OPTION = 40
 Rows = Sequence[Mapping[str, Any]]
-#: They differ between two runs of one thing.
+#: These options differ even between two runs of the same thing.
 PLACES = {"run_dir", "local_dir", "resume", "command"}
 _TIMINGS = ("_per_second", "/data_wait", "/seconds_left", "memory_mb")
 _ABSENT = "(absent)"
@@ -28,7 +28,7 @@ class Row(NamedTuple):
 
 
 def row_of(run: str, state: str, saved: Mapping[str, Any]) -> Row:
-    """From entries that checkpoints of every format have."""
+    """Make a run's row from the entries that checkpoints of every format have."""
     monitor = saved["monitor"]
     top: Mapping[str, Any] = next(iter(saved["ledger"]["best"].get(monitor["main"], ())), {})
     options = {name: x for name, x in saved["config"].items() if name not in PLACES}
@@ -37,7 +37,10 @@ def row_of(run: str, state: str, saved: Mapping[str, Any]) -> Row:
 
 
 def _differing(values: Mapping[int, Any], name: str) -> Iterator[tuple[str, Mapping[int, Any]]]:
-    """Of one option's value in each run that has it. A section that some runs lack counts once."""
+    """Find where runs differ, given one option's value in each run that has it.
+
+    A section that some runs lack counts once.
+    """
     sections = {run: value for run, value in values.items() if isinstance(value, dict)}
     shown = {run: "on" if run in sections else value for run, value in values.items()}
     if len(set(map(repr, shown.values()))) > 1:
@@ -72,7 +75,7 @@ def as_json(rows: Sequence[Row]) -> str:
 
 
 def as_text(rows: Sequence[Row]) -> str:
-    """Each monitored metric and each option has a column."""
+    """Lay the rows out as a table, with a column for each monitored metric and each option."""
     metrics = [*dict.fromkeys(row.monitor for row in rows if row.best is not None)]
     options = [*dict.fromkeys(name for row in rows for name in row.options)]
     lines = [["run", "state", "step", *(f"best {metric}" for metric in metrics), *options]]
@@ -87,7 +90,7 @@ def as_text(rows: Sequence[Row]) -> str:
 def _cell(value: Any) -> str:
     text = "-" if value is None else f"{value:.6g}" if type(value) is float else str(value)
     text = " ".join(text.split())
-    # Its end is kept, since that is where two paths differ.
+    # The end is kept, since that is where two paths differ.
     return text if len(text) <= _WIDEST_OPTION else f"...{text[3 - _WIDEST_OPTION :]}"
 
 

@@ -129,7 +129,8 @@ def benchmark(run: Run, steps: int, warmup: int) -> dict[str, float]:
     seconds = timed(steps)
     metrics = {"steps_per_second": steps / seconds}
     metrics["samples_per_second"] = (state.samples - samples) / seconds
-    # In steps of their own, since waiting for the device at each stage slows the whole.
+    # The stages are timed in steps of their own, since waiting for the device at each stage slows
+    # the whole.
     with watch_stages(run, timing):
         whole = timed(steps)
     metrics |= {f"{stage}_share": taken / whole for stage, taken in spent.items()}
@@ -210,7 +211,7 @@ def find_lr(run: Run, start: float, end: float, steps: int) -> RangeTest:
 
 @contextlib.contextmanager
 def protecting_frozen(strategy: Strategy) -> Iterator[set[int]]:
-    """Gives the ids of the parameters that it puts back.
+    """Let a dry run put frozen parameters back without copying them. The block is given their ids.
 
     It has none where a checkpoint would copy them anyway, or compiled kernels could write unseen.
     """

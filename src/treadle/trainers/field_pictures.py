@@ -15,7 +15,7 @@ from treadle.tools.plots import new_figure
 MOST_SAMPLES = 4
 _SIDE = 128
 _BLUE, _WHITE, _RED = (26, 64, 178), (255, 255, 255), (191, 26, 26)
-_STEPS = 127  # Of colour, on each side of zero.
+_STEPS = 127  # The shades of colour on each side of zero.
 _COLOURS = np.concatenate(
     [np.linspace(_BLUE, _WHITE, _STEPS, endpoint=False), np.linspace(_WHITE, _RED, _STEPS + 1)]
 ).round().astype(np.uint8)  # fmt: skip
@@ -23,7 +23,7 @@ Field = NDArray[np.float32]
 
 
 class Sketch:
-    """For each sample, four `panels` of channel 0: input, truth, prediction and error.
+    """Draws four `panels` of channel 0 for each sample: input, truth, prediction and error.
 
     Truth and prediction share a scale, and the error has the same span around zero. There are
     none if the fields are not 1-D or 2-D.

@@ -281,7 +281,7 @@ class GANTrainer(Trainer):
         shown = min(len(real), len(fake), 32)
         pairs = torch.stack([real[:shown].float(), fake[:shown]], 1).flatten(0, 1)
         self.log_images(f"{name}/real_and_generated", pairs, columns=8, value_range=span)
-        if not inherits(self.generate, GANTrainer):  # Only then can there be a condition.
+        if not inherits(self.generate, GANTrainer):  # Only an override can have a condition.
             self.log_images(f"{name}/draws", draw(rows // 8), columns=8, value_range=span)
 
     def __watched(self, drawn: Tensor) -> Tensor:
@@ -386,7 +386,7 @@ def _checked(fake: Any, real: Any) -> Any:
 
 @contextlib.contextmanager
 def _as_onlooker(network: nn.Module) -> Iterator[None]:
-    """It passes no gradient on, and its statistics stay as they are."""
+    """Within this block the network passes no gradient on, and its statistics stay as they are."""
     with Modules({"network": network}).eval(), torch.no_grad():
         yield
 
@@ -416,7 +416,7 @@ def _correct_for_laziness(optimizer: torch.optim.Optimizer, every: int) -> None:
 
 
 class Objective(NamedTuple):
-    """Each is a function of the discriminator's scores."""
+    """A GAN's three losses, each as a function of the discriminator's scores."""
 
     real: Callable[[Tensor], Tensor]
     fake: Callable[[Tensor], Tensor]
@@ -466,7 +466,7 @@ def are_probabilities(output: Any) -> bool:
 
 
 def mean_over(function: Callable[[Tensor], Tensor], output: Any) -> Tensor:
-    """Each scale counts the same, whatever its size."""
+    """Average a function of the scores. Each scale counts the same, whatever its size."""
     means = [function(scores).mean() for scores in scores_of(output)]
     return means[0] if len(means) == 1 else torch.stack(means).mean()
 
@@ -477,7 +477,10 @@ def total_score(output: Any) -> Tensor:
 
 
 def input_gradient(outputs: Tensor, *inputs: Tensor) -> Tensor:
-    """One row for each sample. It is taken apart from the loss, so no loss scale touches it."""
+    """The gradient by the inputs, with one row for each sample.
+
+    It is taken apart from the loss, so no loss scale touches it.
+    """
     gradients = torch.autograd.grad(outputs.sum(), inputs, create_graph=True)
     rows = [at_least_fp32(gradient).reshape(len(gradient), -1) for gradient in gradients]
     return rows[0] if len(rows) == 1 else torch.cat(rows, 1)
@@ -505,7 +508,9 @@ class PathLength(Plugin[Task]):
         return (lengths - self.mean).square().mean()
 
     def on_step_end(self, trainer: Task) -> None:
-        """Once a step and over all ranks, so that it does not depend on how the batch was split."""
+        """Move the running mean once a step and over all ranks, so that it does not depend on how
+        the batch was split.
+        """
         lengths, self._lengths = self._lengths, []
         own = [sum(float(x.sum()) for x in lengths), sum(map(len, lengths))]
         total, count = trainer.world.data.sum(own)

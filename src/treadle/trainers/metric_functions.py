@@ -23,7 +23,7 @@ from treadle.system import trees
 from treadle.task import Task
 from treadle.values import Mean, Sum
 
-#: Of one rank's outputs and targets.
+#: One rank holds at most this many bytes of outputs and targets.
 MOST_BYTES = 128 * 2**20
 #: What a function may be a mean over.
 BASES = ("labels", "labels after each row's first", "samples")
@@ -33,7 +33,7 @@ _PARTS = 8
 _TOLERANCE = 1e-3
 #: The basis of a value that is a `Mean` or a `Sum`, and so needs no measurement.
 _DECLARED = "declared"
-#: These broadcast their arguments, but reduce the result before that can be seen.
+#: These functions broadcast their arguments, but reduce the result before that can be seen.
 _REDUCING = re.compile(
     r"(?!nll|multi_margin).*_loss|binary_cross_entropy.*|kl_div|cosine_similarity|dist|allclose|"
     r"pairwise_distance|linalg_vecdot"
@@ -43,13 +43,13 @@ _REDUCING = re.compile(
 class Held(NamedTuple):
     output: Any
     target: Any
-    #: None if the loader does not tell.
+    #: This is None if the loader does not tell.
     samples: int | None
     #: The label that stands for padding.
     ignored: int
-    #: Its place among the batches of all ranks.
+    #: The batch's place among those of all ranks.
     number: int
-    #: Those of its loader's whole batch.
+    #: The dataset indices of the loader's whole batch.
     indices: Sequence[Any] | None
 
     @property
@@ -75,7 +75,10 @@ class Held(NamedTuple):
         return self.map(lambda x: x.to(device))
 
     def counts(self) -> dict[str, float]:
-        """For each of the `BASES`. It is empty if all the labels are padding."""
+        """The batch's count for each of the `BASES`.
+
+        The dict is empty if all the labels are padding.
+        """
         if not isinstance(self.target, Tensor):
             return dict.fromkeys(BASES, float(self.rows))
         counted = (
@@ -86,7 +89,10 @@ class Held(NamedTuple):
         return dict(zip(BASES, counts, strict=True)) if counts[0] else {}
 
     def parts(self) -> list["Held"]:
-        """It is its own only part, unless both sides are tensors with a row for each sample."""
+        """Cut the batch into a few parts.
+
+        It stays whole unless both sides are tensors with a row for each sample.
+        """
         pair = self.output, self.target
         if not all(isinstance(x, Tensor) and x.shape[:1] == (self.samples,) for x in pair):
             return [self]
@@ -105,14 +111,18 @@ class ByBatches:
         self._call = call
         self._means = {basis: Means(totals_sums=True) for basis in (*BASES, _DECLARED)}
         self._previous: Held | None = None
-        #: By name and basis: the largest error in a measurement that could have shown one.
+        #: The largest error in a measurement that could have shown one, by name and basis.
         self._errors: dict[str, dict[str, float]] = defaultdict(dict)
-        #: By name: the batches' values; and the names whose values depend on how they are laid out.
+        #: The batches' values by name, and the names whose values depend on how a batch is laid
+        #: out.
         self._seen: dict[str, set[float]] = defaultdict(set)
         self._need_layout: set[str] = set()
 
     def add(self, batch: Held, is_held: bool) -> None:
-        """If the set `is_held`, its positions may be joined, so all of those must be tried."""
+        """Take in a batch.
+
+        If the set `is_held`, its positions may be joined, so all of those must be tried.
+        """
         if not (counts := batch.counts()):
             return
         values = self._call(batch)
@@ -283,7 +293,7 @@ class UnjoinableError(Exception):
 
 
 def join_held(held: Sequence[Held]) -> Held:
-    """As one batch would have them."""
+    """Join batches into the one batch that would hold all their samples."""
     if len(held) == 1:
         return held[0]
     held = _padded(held) or held
@@ -314,7 +324,7 @@ def _join_tensors(parts: list[Tensor], held: Sequence[Held]) -> Tensor:
     pairs = list(zip(parts, held, strict=True))
     if len({part.ndim for part in parts}) > 1:
         raise UnjoinableError("they differ in shape")
-    if not parts[0].ndim:  # Such as an auxiliary loss.
+    if not parts[0].ndim:  # A scalar may be an auxiliary loss, for one.
         return torch.stack([x * one.rows for x, one in pairs]).sum() / sum(x.rows for x in held)
     axes = [n for n in range(parts[0].ndim) if all(x.shape[n] == one.samples for x, one in pairs)]
     # The rows may also be a graph's nodes or packed tokens, each with its target.
@@ -323,7 +333,7 @@ def _join_tensors(parts: list[Tensor], held: Sequence[Held]) -> Tensor:
     for axis in axes:
         if len({(x.shape[:axis], x.shape[axis + 1 :]) for x in parts}) == 1:
             return torch.cat(parts, axis)
-    if all(torch.equal(part, parts[0]) for part in parts):  # Such as a parameter of the model.
+    if all(torch.equal(part, parts[0]) for part in parts):  # This may be a parameter of the model.
         return parts[0]
     raise UnjoinableError("they differ in shape" if axes else "a tensor has no axis of samples")
 
@@ -344,7 +354,10 @@ def _hold_samples(parts: list[Any], held: Sequence[Held]) -> bool:
 
 
 def _padded(held: Sequence[Held]) -> list[Held] | None:
-    """To the widest of them. None unless their labels are padded already, and the outputs alike."""
+    """Pad batches to the widest of them.
+
+    Returns None unless their labels are padded already, and their outputs can be padded alike.
+    """
     if not all(isinstance(one.target, Tensor) and one.target.is_signed() for one in held):
         return None
     wanted = _gaps([one.target for one in held])
@@ -370,7 +383,7 @@ def _tensors(tree: Any) -> list[Tensor]:
 
 
 def _gaps(tensors: list[Tensor]) -> list[list[int]]:
-    """For each tensor, how far it is from the largest along each axis after the first."""
+    """Measure how far each tensor is from the largest, along each axis after the first."""
     if len({tensor.ndim for tensor in tensors}) > 1:
         return []
     largest = list(map(max, zip(*(tensor.shape[1:] for tensor in tensors), strict=True)))
@@ -386,7 +399,10 @@ def _are_heads(entries: Sequence[Any]) -> bool:
 
 
 def in_order(batch: Held, order: list[int]) -> Held:
-    """Its samples in another order. It stays as it is unless every entry has a row for each."""
+    """Put a batch's samples into another order.
+
+    The batch stays as it is unless every entry has a row for each sample.
+    """
 
     def has_rows(node: Any) -> bool:
         is_listed = type(node) in (list, tuple) and len(node) == len(order) and not _are_heads(node)
@@ -406,7 +422,7 @@ def in_order(batch: Held, order: list[int]) -> Held:
 
 
 def by_positions(batch: Held) -> Held:
-    """With each token or pixel as a sample of its own. The classes stay on their axis."""
+    """Make each token or pixel a sample of its own. The classes stay on their axis."""
     output, target = batch.output, batch.target
     ones = [1] * (target.ndim - 1)
     if output.shape == target.shape:
@@ -464,7 +480,7 @@ class _Pairing(TorchFunctionMode):
 
     def __init__(self, output: Tensor, target: Tensor) -> None:
         super().__init__()
-        #: Each of the two, followed by all that has been computed from it.
+        #: The output and the target, each followed by all that has been computed from it.
         self._outputs, self._targets = [output], [target]
 
     def __torch_function__(

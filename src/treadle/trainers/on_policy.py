@@ -107,7 +107,8 @@ class Experience:
     ) -> None:
         self._stream, self._collect, self._options = stream, collect, options
         self._state, self._world, self._seed = state, world, seed
-        #: One for each of the loader's batches, unless they could be joined; and their samples.
+        #: What was collected from each of the loader's batches, joined if possible, and the samples
+        #: of each chunk.
         self._chunks: list[Any] = []
         self._sizes: list[int] = []
         #: The step at which they were collected, the samples used since, and whether they are last.
@@ -159,7 +160,8 @@ class Experience:
         for _, counts in everyones:
             tally.update(counts)
         chunks = batches.joined([chunk for _, chunk in found if _size(chunk)])
-        self._stream.prefetch()  # As an update does, so that it knows where its pass ends.
+        # An update does this too, so that the stream knows where its pass ends.
+        self._stream.prefetch()
         self._ends_pass = self._stream.commit(window, dict(tally))
         self._chunks, self._sizes = chunks, list(map(_size, chunks))
         self._step, self._used = self._state.step, 0

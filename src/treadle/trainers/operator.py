@@ -118,7 +118,7 @@ class OperatorTrainer(Trainer):
         if self.state.valid_set in self.config.rollout:
             for name in self.metrics or ["loss"]:
                 values |= {f"{name}/step{n}": value for n, value in enumerate(scores[name], 1)}
-        if inherits(self.log_pictures, OperatorTrainer):  # Another would expect the batch.
+        if inherits(self.log_pictures, OperatorTrainer):  # An override would expect the batch.
             return Illustrated(values, lambda: surrogate.sketch(batch, frame))
         return values
 
@@ -128,7 +128,9 @@ class OperatorTrainer(Trainer):
         return self.__surrogate().apply(batch).output
 
     def batch_weight(self, batch: Any) -> Any:
-        """By the target, since other entries, such as a mesh, may be shared by the samples."""
+        """Count the target's rows, since other entries, such as a mesh, may be shared by the
+        samples.
+        """
         target = self.__surrogate().as_dict(batch).get(self.config.target_key)
         return len(target) if isinstance(target, Tensor) else super().batch_weight(batch)
 

@@ -173,7 +173,10 @@ class SupervisedTrainer(Trainer):
         return self.model(*(parts if own_loss or len(parts) == 1 else parts[:-1])), target
 
     def __inputs_to_predict_from(self, parts: list[Any]) -> Sequence[Any] | None:
-        """None if the batch is like those of training."""
+        """The model's inputs within an unlabelled batch.
+
+        Returns None if the batch is like those of training.
+        """
         signature, length = self.__signatures.of("model", self.model), len(parts)
         optional = (signature.positional or [])[length - 1 : length]
         if length == 1 or length <= len(signature.required):

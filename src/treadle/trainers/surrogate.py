@@ -85,7 +85,7 @@ class Normalizer(nn.Module):
 def _take_saved_fields(
     normalizer: Normalizer, state: Mapping[str, Tensor], prefix: str, *_: Any
 ) -> None:
-    """Without keys of its own, it normalises whatever the weights were trained with."""
+    """Let a normaliser without keys of its own normalise whatever the weights were trained with."""
     for name, saved in state.items() if not normalizer.keys else ():
         if name.startswith(prefix) and not hasattr(normalizer, name.removeprefix(prefix)):
             normalizer.register_buffer(name.removeprefix(prefix), saved.clone())
@@ -207,7 +207,7 @@ class Scorer(NamedTuple):
 
     def score(self, role: str, function: Any, output: Any, batch: Mapping[str, Any]) -> Any:
         if _neuraloperators_name(function) == "WeightedSumLoss":
-            # Its terms differ in what they take, and in whether they sum over the batch.
+            # The terms differ in what they take, and in whether they sum over the batch.
             return sum(
                 weight * self.score(f"{role} {index}", term, output, batch)
                 for index, (term, weight) in enumerate(function.losses)
@@ -218,7 +218,7 @@ class Scorer(NamedTuple):
         keys = [name for name in named if name in batch or name in signature.required]
         if signature.open_ended:
             keys += self.loss_keys
-            if len(in_order) == 1 and not named:  # As in `loss(output, **batch)`.
+            if len(in_order) == 1 and not named:  # The loss is called as `loss(output, **batch)`.
                 keys += [self.target_key] if self.loss_keys else batch
         value = function(*in_order, **pick(batch, keys, "the loss's arguments"))
         return map_leaves(lambda x: x / len(output), value) if _sums(function) else value
@@ -246,7 +246,8 @@ def _sums(function: Any) -> bool:
     if isinstance(function, functools.partial):
         reduction = function.keywords.get("reduction")
         return bool(reduction == "sum") if reduction else _sums(function.func)
-    owner = getattr(function, "__self__", function)  # Of a method, such as `LpLoss(2).abs`.
+    # The function may be a method, such as `LpLoss(2).abs`.
+    owner = getattr(function, "__self__", function)
     return getattr(owner, "reduction", None) == "sum" or _neuraloperators_name(owner) == "MSELoss"
 
 
@@ -282,7 +283,10 @@ class Surrogate:
 
     @property
     def _outputs_are_physical(self) -> bool:
-        """They must be for a processor and for feeding back. Else learning saves the round trip."""
+        """Whether outputs are in physical units, as a processor and feeding back need them.
+
+        Otherwise learning saves the round trip.
+        """
         return not self.learning or self.processor is not None or bool(self.config.unroll)
 
     def as_dict(self, batch: Any) -> Batch:

@@ -37,13 +37,16 @@ from treadle.weights.sources import AVERAGE, describe_weights, has_best, rank_st
 
 log = logging.getLogger(__name__)
 OF_THE_RUN = ("best", "last", AVERAGE)
-#: One of those, "current" or a path. None is the usual choice.
+#: A choice is one of those words, "current" or a path. None is the usual choice.
 Choice = str | os.PathLike[str] | None
 
 
 @contextlib.contextmanager
 def evaluating(session: Session, choice: Choice, which: str = "best") -> Iterator[Evaluator]:
-    """Within a fit, this is the fit's own evaluator. Chosen weights last for the block."""
+    """Give an evaluator with the chosen weights, which last for the block.
+
+    Within a fit, this is the fit's own evaluator.
+    """
     is_inner = session.evaluator is not None
     stays = choice is None and not is_inner and _is_untrained(session)
     content = _read(session, "best" if stays else choice, which)
@@ -53,7 +56,7 @@ def evaluating(session: Session, choice: Choice, which: str = "best") -> Iterato
             undo = Snapshot() if stays else stack.enter_context(Snapshot())
             _load(session, content, undo, lent=not stays)
             evaluator = dataclasses.replace(evaluator, ema=None, optimizers=(), in_run=False)
-        if stays:  # Like weights that the user has loaded.
+        if stays:  # The weights now count like those that the user has loaded.
             mark_as_trained(session.task.model)
             if session.task.world.is_main:
                 log.info(
@@ -136,7 +139,9 @@ def _load(session: Session, content: dict[str, Any], undo: Snapshot, lent: bool)
 
 @contextlib.contextmanager
 def lent_weights(session: Session, choice: Choice) -> Iterator[str]:
-    """It needs no other rank, unless weights are to be loaded or the model is sharded.
+    """Lend the chosen weights to the model.
+
+    This needs no other rank, unless weights are to be loaded or the model is sharded.
 
     Gives a description of the weights.
     """
@@ -238,7 +243,7 @@ def score_test_set(session: Session, loaders: Any, choice: Choice, which: str) -
 
 
 def _add_to_logs(session: Session, metrics: Mapping[str, float]) -> None:
-    """At the run's last step."""
+    """Add metrics to a finished run's logs, at its last step."""
     config, world = session.task.config, session.task.world
 
     def write() -> None:
@@ -290,9 +295,9 @@ def _collators_own(task: Task) -> Any:
     for loader in [*(own.values() if isinstance(own, dict) else [own]), *loaders]:
         collator = getattr(loader, "collate_fn", None)
         collator = collator.collate_fn if isinstance(collator, ByLength) else collator
-        given = getattr(collator, "keywords", {})  # As of a `functools.partial`.
+        given = getattr(collator, "keywords", {})  # A `functools.partial` has keywords.
         function = getattr(collator, "func", collator)
-        owner = getattr(function, "__self__", function)  # As of `tokenizer.pad`.
+        owner = getattr(function, "__self__", function)  # The collator may be `tokenizer.pad`.
         held = [given.get(name, getattr(owner, name, None)) for name in ("processor", "tokenizer")]
         for one in [*held, owner]:
             if hasattr(one, "save_pretrained"):

@@ -25,7 +25,7 @@ class _Entry(NamedTuple):
     #: Where the live tensor is. A forward may put a new one in a buffer's place.
     module: nn.Module
     key: str
-    #: If not, it is copied.
+    #: A tensor that is not averaged is copied.
     averaged: bool
     #: The live tensor, if it is a parameter. Pruning moves that to another key.
     param: Tensor | None
@@ -54,7 +54,7 @@ class Ema:
         self._restart(keeping=list(self._entries.values()))
 
     def follow_thawed(self) -> None:
-        """Before they first train."""
+        """Begin to average parameters that have been thawed, before they first train."""
         if any([param.requires_grad for _, _, param in self._frozen]):
             self.follow_model()
 
@@ -119,7 +119,7 @@ class Ema:
         return pairs
 
     def weights(self) -> dict[str, Tensor]:
-        """By their keys in the model's state dict. Tied weights share one."""
+        """The averages, by their keys in the model's state dict. Tied weights share one."""
         if any(getattr(module, key, None) is not param for module, key, param in self._frozen):
             self.follow_model()
         self._pairs()
@@ -180,7 +180,7 @@ class Ema:
         return {name: tensor.detach() for name, tensor in self.weights().items()}
 
     def snapshot(self) -> Snapshot:
-        """By key, since a hook may put a new layer under an old name."""
+        """This snapshot goes by key, since a hook may put a new layer under an old name."""
         weights, averages = self.weights(), [entry.average for entry in self._entries.values()]
         frozen = self._frozen_ids()
         state = {name: Omitted([]) if id(x) in frozen else x for name, x in weights.items()}
@@ -199,7 +199,7 @@ class Ema:
 
         ids = self._frozen_ids()
         frozen = {name: self._weights[name] for name in saved if id(self._weights[name]) in ids}
-        # One that was frozen in the course of the run has an average of its own.
+        # A parameter that was frozen in the course of the run has an average of its own.
         trained = {id(x) for n, x in frozen.items() if not local(x).equal(value_of(n).to(local(x)))}
         if trained:
             self._restart(only=weights, trained=trained)
@@ -227,7 +227,10 @@ def _is_statistic(module: nn.Module, key: str) -> bool:
 
 
 def _normalised(places: Mapping[Place, Tensor]) -> Iterator[tuple[Place, Place, Place, int]]:
-    """Each such weight, its two vectors, and its output's axis: in torch's old way and its new."""
+    """Find each weight under spectral norm, with its two vectors and its output's axis.
+
+    Torch has an old way and a new way of keeping them.
+    """
     for module, key in places:
         name = key.removesuffix("_orig")
         if name != key and (module, f"{name}_u") in places:
@@ -241,7 +244,10 @@ def _normalised(places: Mapping[Place, Tensor]) -> Iterator[tuple[Place, Place, 
 
 @torch.no_grad()
 def fit_spectral_norms(averages: Mapping[Place, Tensor]) -> None:
-    """By power iteration from the live vectors, so that doing it again changes nothing."""
+    """Fit the vectors to the averaged weights.
+
+    The power iteration starts from the live vectors, so doing it again changes nothing.
+    """
     for weight, left, right, axis in _normalised(averages):
         if is_sharded(averages[weight]) or right not in averages:
             continue

@@ -62,7 +62,8 @@ def _as_safetensors(weights: Mapping[str, Any]) -> bytes:
         raise ConfigError(
             f"safetensors cannot hold '{others[0]}', which is no tensor. Export to .pt."
         )
-    # It rejects tensors that share memory, as tied weights do. transformers asks for the format.
+    # Safetensors rejects tensors that share memory, as tied weights do. Transformers asks for the
+    # format.
     apart = {key: value.contiguous().clone() for key, value in weights.items()}
     try:
         return bytes(import_extra("safetensors.torch", "safetensors").save(apart, {"format": "pt"}))

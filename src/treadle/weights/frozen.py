@@ -22,7 +22,7 @@ class Frozen:
 
     def __init__(self, roots: Mapping[str, nn.Module], world: World) -> None:
         self._world = world
-        #: By root and name: the parameter, and the checksum that this rank's share began with.
+        #: Each parameter with the checksum that this rank's share began with, by root and name.
         self._began = {
             (root, unwrapped_key(name)): (param, int(checksum(local(param))))
             for root, module in roots.items()
@@ -39,13 +39,14 @@ class Frozen:
         self._whole: dict[int, list[int]] = {}
         #: What `unchanged` gave before a hook, while the state from before it is being saved.
         self.as_before: set[int] | None = None
-        #: Those that a rewind may need as they began, and the ones of them that have been thawed.
+        #: The parameters that a rewind may need as they began, and those of them that are still
+        #: frozen.
         self._uncopied = {param for param, _ in self._began.values()}
         self._cold = {param for param in self._uncopied if not param.requires_grad}
         self._thawed = Snapshot(on_host=True)
 
     def copy_thawed(self) -> None:
-        """Before they first train, since the checkpoints so far lack them."""
+        """Copy thawed parameters before they train, since the checkpoints so far lack them."""
         if thawed := [param for param in self._cold if param.requires_grad]:
             self._thawed.values(thawed)
             self._uncopied.difference_update(thawed)

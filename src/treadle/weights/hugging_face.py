@@ -25,7 +25,10 @@ _WRAPPED = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=
 
 
 def converted(weights: State, model: Any) -> State:
-    """Under the model's keys. A PEFT model keeps the half of its weights that a folder lacks."""
+    """Put weights under the model's keys.
+
+    A PEFT model keeps the half of its weights that a folder lacks.
+    """
     if not hasattr(model, "get_base_model"):
         return _by_transformers(weights, model, module_state(model))
     own, base = module_state(model), model.get_base_model()
@@ -99,7 +102,7 @@ def _quiet(library: Any) -> Iterator[None]:
 
 
 def check_adapter(saved: Mapping[str, Any], model: Any, origin: str) -> None:
-    """These settings scale an adapter, and no tensor's shape shows them."""
+    """Compare the settings that scale an adapter, since no tensor's shape shows them."""
     own = getattr(model, "active_peft_config", None)
     if own is None:
         raise CheckpointError(

@@ -32,7 +32,7 @@ from treadle.weights.state_dicts import load_into, module_state
 
 log = logging.getLogger(__name__)
 Roots = Mapping[str, nn.Module]
-#: So many of a tensor's numbers tell their order.
+#: This many of a tensor's numbers tell their order.
 _ORDERED_NUMBERS = 2**12
 
 
@@ -65,11 +65,11 @@ class InitialWeights:
         self._task, self._made_at = task, moment()
         #: Whether `init_from` has been loaded, or overtaken by a checkpoint.
         self.loaded = False
-        #: That option, once it has had its effect.
+        #: The value of `init_from`, once it has had its effect.
         self.loaded_with: dict[str, Any] = {}
-        #: Of the weights that it gave.
+        #: A digest of the weights that `init_from` gave.
         self.source_digest: int | None = None
-        #: Of the parameters: as the trainer got them, and as its latest fit left them.
+        #: The parameters' checksums as the trainer got them, and as its latest fit left them.
         self._as_built = self._checksums() if task.world.is_main else []
         self._as_left: list[float] | None = None
         self._left_at, self._buffers_as_left = -1, list[float]()
@@ -146,7 +146,10 @@ class InitialWeights:
                 optimizer["names"] = [[renamed.get(n, n) for n in x] for x in optimizer["names"]]
 
     def were_edited(self) -> bool:
-        """Since the latest fit. A forward changes buffers, and is no edit."""
+        """Whether the weights have changed since the latest fit.
+
+        A forward changes buffers, and that is no edit.
+        """
         return self._as_left is not None and not self._are_still(self._as_left)
 
     @property
@@ -224,7 +227,7 @@ class InitialWeights:
     def _fill(
         self, roots: Roots, empty: meta.MetaModules, seed: int, saved: Mapping[str, Any]
     ) -> None:
-        """Each source overwrites those before it."""
+        """Give meta modules their values. Each source overwrites those before it."""
         task, config = self._task, self._task.config
         has_file = (saved and not saved.get("frozen")) or (config.init_from and config.init_strict)
         empty.allocate()
@@ -236,9 +239,10 @@ class InitialWeights:
             empty.run(task.init_weights if name == "model" else own)
         empty.take_real_values()
         self._init_from(roots)
-        if saved:  # Already, as an optimiser or an average may copy them.
+        # The weights are loaded this early since an optimiser or an average may copy them.
+        if saved:
             load_into(task.model, saved["model"], "the checkpoint")
-            for copy in _copies(roots):  # Their own weights follow, with the rest of the run.
+            for copy in _copies(roots):  # The copies' own weights follow, with the rest of the run.
                 copy.on_weights_loaded(begins_run=True)
         empty.check_filled()
 

@@ -24,7 +24,7 @@ from treadle.weights.state_dicts import (
 )
 
 log = logging.getLogger(__name__)
-#: Gives a later number at each call.
+#: Each call of this gives a later number.
 moment = itertools.count().__next__
 _TRAINED = "_treadle_trained"
 
@@ -103,7 +103,7 @@ def resolve_weights(
 
 
 def mark_as_trained(model: nn.Module) -> None:
-    """In an attribute, so that a copy of the model has it too."""
+    """Mark the model in an attribute, so that a copy of the model has the mark too."""
     vars(model)[_TRAINED] = True
     for network in model.children() if isinstance(model, nn.ModuleDict) else ():
         vars(network)[_TRAINED] = True
@@ -151,7 +151,10 @@ def load_init_from(
 def load_trained_modules(
     roots: Mapping[str, nn.Module], content: Mapping[str, Any], since: int
 ) -> None:
-    """Those beside the model that the run trained. One of another shape is a new one."""
+    """Load the modules that the run has trained beside the model.
+
+    A module of another shape counts as a new one.
+    """
     for name in roots.keys() & set(content.get("trained", ())):
         saved, own = content.get(files.ATTRIBUTE + name, {}), module_state(roots[name])
         shapes = {key: getattr(value, "shape", None) for key, value in saved.items()}

@@ -30,7 +30,7 @@ AVERAGE = "average"
 Checkpoint = dict[str, Any]
 #: A module's key in a checkpoint, and a tensor's key in that module.
 Place = tuple[str, str]
-# In the order of preference, each as transformers or diffusers names it.
+# The files of a folder, in the order of preference, as transformers or diffusers names them.
 _IN_FOLDERS = (
     *("*.safetensors.index.json", "model.safetensors", "*.safetensors"),
     *("*.bin.index.json", "*pytorch_model.bin", "adapter_model.bin"),
@@ -96,7 +96,10 @@ def with_stand_ins(checkpoint: dict[str, Any], path: Location) -> dict[str, Any]
 def select_weights(
     content: Mapping[str, Any], source: str, ema: bool | None, part: str | None
 ) -> dict[str, Any]:
-    """With `ema` None they are those that the run scored: the average, if it has one."""
+    """Pick the weights from a checkpoint.
+
+    With `ema` None, they are those that the run scored: the average, if it has one.
+    """
     weights: dict[str, Any] = copy.copy(content["model"])
     averaged = content.get("ema") or {}
     if ema and not averaged:
@@ -209,7 +212,7 @@ def _undamaged(folder: Location, names: list[str]) -> Iterator[Found]:
 
 
 def describe_weights(content: Mapping[str, Any]) -> str:
-    """Which step's weights it has, in words."""
+    """Say in words which step's weights a checkpoint has."""
     if steps := content.get("averaged_steps"):
         return f"the average of steps {listing(map(str, steps), 10)}"
     return f"step {content['step']}" if "step" in content else "no run"
@@ -242,7 +245,7 @@ def average_checkpoints(
 
 
 def _weights_of(checkpoint: Checkpoint) -> dict[Place, Any]:
-    """Those of the model, its EMA and the other modules that the run has trained."""
+    """The weights of the model, of its EMA and of the other modules that the run has trained."""
     roots = ["model", "ema", *(files.ATTRIBUTE + name for name in checkpoint.get("trained", ()))]
     return {(root, key): x for root in roots for key, x in (checkpoint.get(root) or {}).items()}
 
@@ -339,12 +342,12 @@ def _without_objects(path: Path) -> Any:
     names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_archive else []
     try:
         content = _with_stand_ins(path, names, guesses_dicts=False)
-    except (pickle.UnpicklingError, TypeError):  # One may be a dict by another name.
+    except (pickle.UnpicklingError, TypeError):  # One of the objects may be a dict by another name.
         content = _with_stand_ins(path, names, guesses_dicts=True)
     needed = content["model"] if files.is_checkpoint(content) else _weights_in(content)[0]
     is_whole = isinstance(needed, dict) and holds_tensors(needed)
     if names and (not is_whole or any(map(_is_stand_in, needed.values()))):
-        raise ValueError("Weights only load failed")  # As torch says it.
+        raise ValueError("Weights only load failed")  # These are torch's own words.
     return content
 
 

@@ -87,7 +87,7 @@ def load_into(module: nn.Module, saved: Mapping[str, Any], origin: str, strict: 
 
 
 def would_change(module: nn.Module, saved: Mapping[str, Any], among: set[int]) -> list[Tensor]:
-    """Those of its parameters, `among` these ids, to which `saved` may give other values."""
+    """The parameters, `among` these ids, to which `saved` may give other values."""
 
     def is_same(param: Tensor, value: Any) -> bool:
         is_whole = type(value) is Tensor and value.shape == param.shape
@@ -98,7 +98,9 @@ def would_change(module: nn.Module, saved: Mapping[str, Any], among: set[int]) -
 
 
 def before_pruning(module: nn.Module, saved: Mapping[str, Any]) -> Snapshot:
-    """Of the layers that loading will prune, or whose pruned weights it will compute anew."""
+    """Take a snapshot of the layers that loading will prune, or whose pruned weights it will
+    compute anew.
+    """
     masks = (key for key in (*saved, *dict(module.named_buffers())) if key.endswith("_mask"))
     layers, undo = dict(module.named_modules(remove_duplicate=False)), Snapshot()
     for path in layers.keys() & {key.rpartition(".")[0] for key in masks}:
@@ -126,7 +128,10 @@ def _advice(report: Any, weights: Mapping[str, Any], own: Mapping[str, Any]) -> 
 def _let_torch_load(
     module: nn.Module, weights: dict[str, Any], odd: dict[str, Any], origin: str
 ) -> Any:
-    """Some modules take another shape, so only those that torch has refused are moved to `odd`."""
+    """Have torch load the weights.
+
+    Some modules take another shape, so only the tensors that torch has refused are moved to `odd`.
+    """
     try:
         report = module.load_state_dict(weights, strict=False)
     except RuntimeError as error:
@@ -202,7 +207,8 @@ def _prune_alike(module: nn.Module, weights: dict[str, Any]) -> None:
         if f"{key}_orig" in weights and f"{key}_mask" in weights:
             path, _, name = key.rpartition(".")
             prune.identity(module.get_submodule(path), name)
-        elif plain != key and key not in weights and plain in weights:  # From before the pruning.
+        elif plain != key and key not in weights and plain in weights:
+            # The weight is from before the pruning.
             mask = dict(module.named_buffers()).get(f"{plain}_mask")
             if mask is not None:
                 weights[key], weights[f"{plain}_mask"] = weights.pop(plain), torch.ones_like(mask)
@@ -265,7 +271,10 @@ def child_names(state: State) -> list[str]:
 
 
 def wrapped_like(state: State, keys: Collection[str], paths: Collection[str]) -> dict[str, Any]:
-    """With the wrappers that a model's `keys` show. `paths` are those of all its modules."""
+    """Give a state dict the wrappers that a model's `keys` show.
+
+    `paths` are those of all its modules.
+    """
     own = set(map(head_of, keys))
     by_plain = {unwrapped_key(head): head for head in sorted(own, key=len, reverse=True)}
 
@@ -296,7 +305,7 @@ def matching_part(saved: State, own: State, base: str = "") -> State:
         return fitting, fitting == len(part)
 
     paths = {".".join(key.split(".")[:-1][:depth]) for key in saved for depth in (1, 2, 3)}
-    # Of a part and the same part without its wrapper, the first will do.
+    # Where a part also fits without its wrapper, the first of the two will do.
     parts = {unwrapped_key(f"{path}."): path for path in sorted(paths - {""}, reverse=True)}
     found: list[State] = [state_within(saved, path) for path in parts.values()]
     found += [with_paths(saved, lambda head: f"{base}.{head}")] if base else []
