@@ -21,8 +21,8 @@ __all__ = ["ConfusionMatrix", "FrechetDistance", "Gathered"]
 
 def _sum_over_ranks(tensor: Tensor | None) -> Tensor | None:
     everyones = world.current().data.gather(None if tensor is None else tensor.cpu())
-    found = [theirs for theirs in everyones if theirs is not None]
-    return torch.stack(found).sum(0) if found else None
+    present = [theirs for theirs in everyones if theirs is not None]
+    return torch.stack(present).sum(0) if present else None
 
 
 class Position(NamedTuple):
@@ -40,7 +40,9 @@ position = ContextVar("position", default=Position())  # noqa: B039
 
 def dataset_order(batches: Iterable[tuple[int, Sequence[Any] | None]]) -> list[int]:
     """What sorts the samples of these numbered batches. Empty if they are sorted, or unnumbered."""
-    indices = [index for own in dict(batches).values() for index in own or ()]
+    indices = [
+        index for indices_of_batch in dict(batches).values() for index in indices_of_batch or ()
+    ]
     is_numbered = all([hasattr(index, "__index__") for index in indices])
     order = sorted(range(len(indices)), key=indices.__getitem__) if is_numbered else []
     return order if order != list(range(len(order))) else []

@@ -76,10 +76,12 @@ class BudgetBatchSampler(Sampler[list[int]]):
         if oversized not in ("raise", "alone", "skip"):
             raise ConfigError(f"oversized must be raise, alone or skip, not {oversized!r}.")
         if over := [i for i, cost in enumerate(self._costs) if cost > budget]:
-            found = f"{len(over)} item(s) cost more than the budget of {budget}: {listing(over)}."
+            problem = f"{len(over)} item(s) cost more than the budget of {budget}: {listing(over)}."
             if oversized == "raise":
-                raise ConfigError(f"{found} Raise it, or pass oversized='alone' or 'skip'.")
-            log.warning("%s They are %s.", found, "skipped" if oversized == "skip" else "run alone")
+                raise ConfigError(f"{problem} Raise it, or pass oversized='alone' or 'skip'.")
+            log.warning(
+                "%s They are %s.", problem, "skipped" if oversized == "skip" else "run alone"
+            )
         self._skipped = set(over) if oversized == "skip" else set()
         self._length = sum(1 for _ in self._pack(torch.Generator().manual_seed(0)))
 

@@ -92,12 +92,12 @@ def was_masked(value: Any, name: str) -> bool:
 
 def masked_arguments(arguments: Sequence[str]) -> list[str]:
     """A command line or overrides, with `--key value`, `--key=value` and `key=value`."""
-    found = []
+    shown = []
     for before, argument in zip(["", *arguments], arguments, strict=False):
         key, equals, text = argument.partition("=")
         if before.startswith("-") and "=" not in before and is_secret(before, argument):
             argument = MASK
         elif equals and is_secret(key.strip(), text):
             argument = f"{key}={MASK}"
-        found.append(argument)
-    return masked(found)  # type: ignore[no-any-return]
+        shown.append(argument)
+    return masked(shown)  # type: ignore[no-any-return]

@@ -36,10 +36,10 @@ ValidLoaders = Loader | Mapping[Any, Loader]
 
 
 @dataclass
-class Link:
+class CurrentCall:
     """What a task's own methods use of the call in progress. That call fills it in."""
 
-    passed: reuse.Passed
+    passed: reuse.GivenOptimizer
     #: Where `log` and its kin go. Outside a call, nobody reads it.
     metrics: MetricLogger
     requests: Requests | None = None
@@ -73,7 +73,7 @@ class Task:
     total_steps: int | None
     #: The current value of each of the config's `schedules`.
     scheduled: ScheduledValues
-    _treadle: Link
+    _treadle: CurrentCall
 
     # What to compute
 
@@ -131,8 +131,12 @@ class Task:
 
     def step_scheduler(self, scheduler: Any, metric: float | None) -> None:
         """Override it for another kind of scheduler. `metric` is the latest monitored value."""
-        adapters = [one for optimizer in self._treadle.optimizers for one in optimizer.schedulers]
-        count = next((one.steps for one in adapters if one.raw is scheduler), 0)
+        adapters = [
+            scheduler
+            for optimizer in self._treadle.optimizers
+            for scheduler in optimizer.schedulers
+        ]
+        count = next((adapter.steps for adapter in adapters if adapter.raw is scheduler), 0)
         step_as_usual(scheduler, count, metric)
 
     def build_source(self, stream: DataStream, strategy: Strategy, seed: int) -> Source:

@@ -23,7 +23,7 @@ from treadle.optim.groups import as_one
 from treadle.optim.schedules import ScheduledValues
 from treadle.state import Result, State
 from treadle.system import devices, torch_private
-from treadle.task import Link, Loader, Task, ValidLoaders
+from treadle.task import CurrentCall, Loader, Task, ValidLoaders
 from treadle.weights.choice import Choice, evaluating, lent_weights, score_test_set
 
 if TYPE_CHECKING:
@@ -71,7 +71,9 @@ class Trainer(Task):
         if self.config.strategy != "fsdp":
             paths = [path for path in self.config.keep_on_cpu if path.split(".")[0] == "model"]
             devices.move(model, self.device, devices.kept_modules({"model": model}, paths))
-        self._treadle = Link(reuse.Passed(self), MetricLogger(self.state, self.world.data))
+        self._treadle = CurrentCall(
+            reuse.GivenOptimizer(self), MetricLogger(self.state, self.world.data)
+        )
         self._treadle.known_parameters = {id(param): param for param in model.parameters()}
         self._treadle_session = Session(self)
 
@@ -112,7 +114,7 @@ class Trainer(Task):
         seed = self._treadle_session.prediction_seed()
         with evaluating(self._treadle_session, weights) as evaluator:
             if isinstance(loader, Mapping):
-                loaders = {name: unshuffled(one) for name, one in loader.items()}
+                loaders = {name: unshuffled(named) for name, named in loader.items()}
                 with open_sets(loaders, self.world.data, seed) as sets:
                     return {k: evaluator.predict(sets[str(k)], str(k), seed) for k in loader}
             reader = open_reader(unshuffled(loader), self.world.data, seed, "the loader")
@@ -190,7 +192,7 @@ class Trainer(Task):
         from treadle.tools import trials
 
         with trials.trial(self._treadle_session) as run:
-            found = trials.find_lr(run, start, end, steps)
+            result = trials.find_lr(run, start, end, steps)
         if plot is not None and self.world.is_main:
-            found.plot(plot)
-        return found
+            result.plot(plot)
+        return result

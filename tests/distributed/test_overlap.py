@@ -123,9 +123,9 @@ def test_buckets_follow_the_order_of_gradients_from_the_second_step_and_after_a_
 @pytest.mark.parametrize("strategy", ["ddp", "allreduce"])
 def test_update_that_the_device_judges_equals_one_that_the_host_does(outcomes, strategy):
     (usual, skipped, kinds), _ = outcomes[strategy, False]
-    assert skipped == 1 and "OnDevice" not in kinds
+    assert skipped == 1 and "ApplyOnDevice" not in kinds
     for queued, skipped, kinds in outcomes[strategy, True]:
-        assert skipped == 1 and "OnDevice" in kinds and distance(queued, usual) < 1e-9
+        assert skipped == 1 and "ApplyOnDevice" in kinds and distance(queued, usual) < 1e-9
 
 
 def test_rank_that_waits_long_says_for_what(outcomes):

@@ -68,8 +68,8 @@ def is_stateful(value: Any) -> bool:
 
 
 def find_modules(attributes: Mapping[str, Any], callbacks: Iterable[Any]) -> dict[str, nn.Module]:
-    found = [*_members(attributes), *named_callbacks(callbacks)]
-    return {name: value for name, value in found if isinstance(value, nn.Module)}
+    members = [*_members(attributes), *named_callbacks(callbacks)]
+    return {name: value for name, value in members if isinstance(value, nn.Module)}
 
 
 def named_callbacks(callbacks: Iterable[Any]) -> Iterator[tuple[str, Any]]:
@@ -92,12 +92,12 @@ def find_stateful(
     """A private attribute counts only if it has an `optimised` parameter, or copies the model."""
     trained = set(map(id, optimised))
     seen = set(map(id, saved_elsewhere))
-    found = {}
+    stateful = {}
     for name, value in [*_members(attributes), *named_callbacks(callbacks)]:
         params = value.parameters() if isinstance(value, nn.Module) else ()
         wanted = name[0] != "_" or any(id(p) in trained for p in params)
         wanted |= isinstance(value, nn.Module) and hasattr(value, "_treadle_saved")
         if is_stateful(value) and wanted and id(value) not in seen:
             seen.add(id(value))
-            found[name] = value
-    return found
+            stateful[name] = value
+    return stateful

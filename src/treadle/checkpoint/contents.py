@@ -13,7 +13,7 @@ from treadle.checkpoint import files
 from treadle.checkpoint.history import HistoryFile, earlier_rows, logged_rows
 from treadle.checkpoint.identity import Identity
 from treadle.checkpoint.resume import Rewind, fit_to_settings
-from treadle.checkpoint.run_folder import Start, names_checkpoint
+from treadle.checkpoint.run_folder import RunStart, names_checkpoint
 from treadle.checkpoint.writer import rank_differences
 from treadle.distributed.world import World
 from treadle.engine.run import Run
@@ -35,10 +35,10 @@ _NEEDED = (
 )
 
 
-class Contents:
+class CheckpointContents:
     """A checkpoint is the state of every part, with a description of the run."""
 
-    def __init__(self, run: Run, start: Start, identity: Identity) -> None:
+    def __init__(self, run: Run, start: RunStart, identity: Identity) -> None:
         self._run, self._start, self._world = run, start, run.task.world
         self._identity = identity
         self.trained = TrainedModules(run)
@@ -62,7 +62,7 @@ class Contents:
         self.rewinds: list[int] = []
         self.frozen = None
         if not run.task.config.save_frozen:
-            self.frozen = frozen.Frozen(run.user.saved_modules(), self._world)
+            self.frozen = frozen.FrozenParameters(run.user.saved_modules(), self._world)
             if run.task.config.on_diverge == "rewind":
                 for phase in run.phases:
                     phase.on_start.append(self.frozen.copy_thawed)
@@ -203,8 +203,8 @@ class TrainedModules:
         self._initial: dict[str, list[float]] = {}
 
     def _checksums(self) -> dict[str, list[float]]:
-        found = self._run.user.saved_modules().items()
-        named = {key.removeprefix(files.ATTRIBUTE): x for key, x in found if key != "model"}
+        modules = self._run.user.saved_modules().items()
+        named = {key.removeprefix(files.ATTRIBUTE): x for key, x in modules if key != "model"}
         named = {name: x for name, x in named.items() if not isinstance(x, copies.Copy)}
         return {
             name: checksums([*module.parameters(), *module.buffers()])
@@ -228,7 +228,7 @@ class TrainedModules:
 class History:
     """The latest metrics and the logged rows, as a part. Most rows are in a file of their own."""
 
-    def __init__(self, metrics: MetricLogger, start: Start, world: World) -> None:
+    def __init__(self, metrics: MetricLogger, start: RunStart, world: World) -> None:
         self._metrics, self._start, self._world = metrics, start, world
         self.file = HistoryFile()
 
@@ -243,7 +243,7 @@ class History:
         self._world.jointly(lambda: self._load(state))
 
     def _load(self, state: Mapping[str, Any]) -> None:
-        path, in_place, own = (
+        path, in_place, own_rows = (
             self._start.checkpoint,
             self._start.in_place,
             state["history"].splitlines(),
@@ -251,13 +251,13 @@ class History:
         assert path is not None
         earlier = earlier_rows(path, state) if self._world.is_main else []  # No other needs them.
         if earlier is None:
-            first = json.loads(own[0])["step"]
+            first = json.loads(own_rows[0])["step"]
             rows = logged_rows(path.parent.parent)
             earlier, in_place = [json.dumps(row) for row in rows if row["step"] < first], False
             if not earlier:
                 log.warning("%s has lost its %s, so history begins there.", path, files.HISTORY)
         self.file.restore(earlier, state, in_place)
-        self._metrics.restore(state["latest"], earlier + own, state["row"])
+        self._metrics.restore(state["latest"], earlier + own_rows, state["row"])
 
 
 def _nested(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from treadle.checkpoint.writer import newest_good
 from treadle.distributed.rendezvous import FailedRanks
 from treadle.distributed.world import is_lost_rank, raise_if_lost, talks_over_gloo
 from treadle.engine.run import Run
-from treadle.engine.step import PhaseRunner
+from treadle.engine.step import PhaseUpdate
 from treadle.errors import CheckpointError, DivergedError, ending_of, left_state_whole, listing
 from treadle.optim.optimizer import OptimizerAdapter
 from treadle.system import signals
@@ -121,7 +121,7 @@ class Survivor:
     def _remember(self) -> None:
         """Note how to take the coming step back. This copies nothing, and so takes no time."""
         run = self._run
-        self._step, self._undo = run.state.step, Snapshot().on_restore(run.upkeep.end_step)
+        self._step, self._undo = run.state.step, Snapshot().on_restore(run.hook_effects.end_step)
         if self._looks != run.user.variables.looks:
             # Later, the writer of an object may have been a hook that follows a validation.
             if not (run.state.epoch_step and run.control.steps_taken in (1, 2)):
@@ -130,7 +130,7 @@ class Survivor:
                 self._say(cause)
             self._looks, self._objects = run.user.variables.looks, self._outline_objects()
 
-    def _remember_phase(self, phase: PhaseRunner) -> None:
+    def _remember_phase(self, phase: PhaseUpdate) -> None:
         """Note how to take a phase's update back.
 
         The last update needs no copy, since it follows all of the step's collectives.
@@ -279,6 +279,6 @@ def _hold_update(undo: Snapshot, optimizer: OptimizerAdapter) -> None:
             undo.state(member)
             continue
         undo.entries(member.state)
-        for own in member.state.values():
-            undo.entries(own).values([x for x in own.values() if isinstance(x, Tensor)])
+        for moments in member.state.values():
+            undo.entries(moments).values([x for x in moments.values() if isinstance(x, Tensor)])
     undo.values(optimizer.trainable())

@@ -55,8 +55,8 @@ def folder_of(path: Location) -> Location:
 
 
 def newest_first(folder: Location) -> list[Location]:
-    found = [folder / name for name in folder.list() if step_of(name) is not None]
-    return sorted(found, key=lambda path: place_of(path.name) or (0, 0), reverse=True)
+    paths = [folder / name for name in folder.list() if step_of(name) is not None]
+    return sorted(paths, key=lambda path: place_of(path.name) or (0, 0), reverse=True)
 
 
 def shards_of(checkpoint: Location) -> list[Location]:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from treadle.checkpoint.plain_values import checksum
-from treadle.checkpoint.run_folder import Start
+from treadle.checkpoint.run_folder import RunStart
 from treadle.config import edits
 from treadle.config.length import LIMITS, limits
 from treadle.config.options import traits_of
@@ -68,7 +68,7 @@ class Identity:
     def __init__(
         self,
         run: Run,
-        start: Start,
+        start: RunStart,
         torch_seed: int | None,
         source_digest: int | None = None,
         prepare: Callable[[], None] = lambda: None,
@@ -110,10 +110,15 @@ class Identity:
             else:  # A rank's own share has another length on another number of ranks.
                 share = "" if reader.shared else f" of {run.task.world.size}"
                 stage["data"][name] = {key + share: x for key, x in describe_data(reader).items()}
-        built = {f"the {one.name} optimiser": as_text(one.initial) for one in run.optimizers}
+        built = {
+            f"the {optimizer.name} optimiser": as_text(optimizer.initial)
+            for optimizer in run.optimizers
+        }
         for one in run.optimizers:  # A scheduler's state may follow from the number of ranks.
             name = f"the {one.name} scheduler over {run.task.total_steps} steps"
-            built[name] = as_text([(str(own), own.initial) for own in one.schedulers])
+            built[name] = as_text(
+                [(str(scheduler), scheduler.initial) for scheduler in one.schedulers]
+            )
         stage["built"] = {name: zlib.crc32(text.encode()) for name, text in built.items()}
         stage["batch"] = [run.data.reader.batch_size, run.length.step_samples]
         return stage | {"torch_seed": self._torch_seed}
@@ -121,7 +126,9 @@ class Identity:
     def note_ending(self) -> None:
         with contextlib.suppress(Exception):  # A fit's own error comes first.
             readers = self._readers().items()
-            datasets = {name: (self._holder(one), _id_and_length(one)) for name, one in readers}
+            datasets = {
+                name: (self._holder(reader), _id_and_length(reader)) for name, reader in readers
+            }
             _endings[str(self._start.home)] = _Ending(self._stage, self._settings(), datasets)
 
     def _holder(self, reader: Reader) -> weakref.ref[Any]:
@@ -146,18 +153,20 @@ class Identity:
         if not is_chosen:
             self._run.task.world.on_main(lambda: self._check_source(earlier["init_from"]))
         if not is_chosen and self.is_finished and stages:
-            if all(found := [self._differences(one, saved) for one in stages]):
-                self.refuse(found[-1], would_extend=not _other_data(stages[-1], stage))
+            if all(
+                by_stage := [self._differences(earlier_stage, saved) for earlier_stage in stages]
+            ):
+                self.refuse(by_stage[-1], would_extend=not _other_data(stages[-1], stage))
             self.losses.state |= earlier["losses"]
             self.state = earlier | {"losses": self.losses.state}
             data = [(stages[-1]["data"].get(name, {}), x) for name, x in stage["data"].items()]
-            self._compares_losses = not (found[-1] or any(are_reordered(*pair) for pair in data))
+            self._compares_losses = not (by_stage[-1] or any(are_reordered(*pair) for pair in data))
             self._refuse_other_loss(self.losses.first_step_difference)
             return []
         other = _other_data(stages[-1], stage) if stages else []
         if other and not is_chosen:
             self.refuse(self._differences(stages[-1], saved)[: len(other)])
-        stages = [*(one for one in stages if one != stage), stage]
+        stages = [*(earlier_stage for earlier_stage in stages if earlier_stage != stage), stage]
         self.state = earlier | {"stages": stages, "losses": self.losses.state}
         return other
 
@@ -185,25 +194,25 @@ class Identity:
 
     def _differences(self, old: Stage, saved: Mapping[str, Any]) -> list[str]:
         new = self._stage
-        found = [
+        differences = [
             "other training data" if name == TRAIN else f"other data in the set '{name}'"
             for name in _other_data(old, new)
         ]
         if None not in (seeds := (old["torch_seed"], new["torch_seed"])) and seeds[0] != seeds[1]:
-            found.append("torch.manual_seed({}), and not {}".format(*seeds))
+            differences.append("torch.manual_seed({}), and not {}".format(*seeds))
         # A limit bears on the result only if the run has gone past it.
         passed = [n for n, u, most in limits(self._config) if saved[COUNTER_OF_UNIT[u]] > most]
         idle = {*LIMITS, "seed"} - (set(passed) - {"max_time"})
         if old["batch"][1] and old["batch"][1] == new["batch"][1]:
             idle |= {"accumulate", "global_batch"}
         elif old["batch"][0] != new["batch"][0]:
-            found.append(f"batch_size: {old['batch'][0]} -> {new['batch'][0]}")
+            differences.append(f"batch_size: {old['batch'][0]} -> {new['batch'][0]}")
         counted = {name: value for name, value in new["settings"].items() if name not in idle}
-        found += edits.describe_changes(old["settings"], counted)
-        found += [
+        differences += edits.describe_changes(old["settings"], counted)
+        differences += [
             f"{n} was another" for n, x in new["built"].items() if old["built"].get(n, x) != x
         ]
-        return found
+        return differences
 
     def _check_source(self, earlier: Mapping[str, Any] | None) -> None:
         """The same weights may lie in another place, and the option may have been dropped."""
@@ -273,7 +282,9 @@ class RecordedLosses:
     def note_first_step(self) -> None:
         """Record the loss of the run's first step. All ranks call this after that step."""
         initial, self._initial_inputs = self._initial_inputs, None
-        has_validated = any(one.last_step == 0 for one in self._run.control.validation.values())
+        has_validated = any(
+            trigger.last_step == 0 for trigger in self._run.control.validation.values()
+        )
         if initial is not None and not has_validated:
             conditions = [self._hardware(), initial]
             self.state["first"] = {"conditions": conditions, "losses": self._step_losses()}

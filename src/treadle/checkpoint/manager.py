@@ -10,19 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from treadle.checkpoint import files
-from treadle.checkpoint.contents import Contents
+from treadle.checkpoint.contents import CheckpointContents
 from treadle.checkpoint.identity import Identity
 from treadle.checkpoint.resume import Rewind
 from treadle.checkpoint.retention import FiniteWeights, Health
 from treadle.checkpoint.run_folder import (
-    Start,
+    RunStart,
     describe_run,
     names_checkpoint,
     set_aside_later,
     set_aside_log,
 )
 from treadle.checkpoint.storage import LOCK_NAME, Location
-from treadle.checkpoint.writer import Staging, Store
+from treadle.checkpoint.writer import CheckpointWriter, Staging
 from treadle.config import Interval
 from treadle.distributed import slurm
 from treadle.distributed.world import World, waits_are_for
@@ -35,7 +35,7 @@ from treadle.optim.optimizer import OptimizerAdapter
 from treadle.state import Result
 from treadle.system import signals
 from treadle.system.snapshot import Parts, Snapshot
-from treadle.weights.frozen import Frozen
+from treadle.weights.frozen import FrozenParameters
 
 log = logging.getLogger(__name__)
 
@@ -43,18 +43,20 @@ log = logging.getLogger(__name__)
 class Checkpointer:
     """Restores the run, and only then writes to the folder: a refusal leaves that as it was."""
 
-    def __init__(self, run: Run, start: Start, identity: Identity, rewind: Rewind | None) -> None:
+    def __init__(
+        self, run: Run, start: RunStart, identity: Identity, rewind: Rewind | None
+    ) -> None:
         self._run, self._control, self._state = run, run.control, run.state
         self._config, self._world = run.task.config, run.task.world
         self._monitor, self._hooks = run.control.monitor, methods_of(run.task, "on_checkpoint")
-        self.contents, self.ledger = Contents(run, start, identity), self._monitor.ledger
+        self.contents, self.ledger = CheckpointContents(run, start, identity), self._monitor.ledger
         self._start, self.identity, self._rewinds = start, identity, rewind is not None
         #: Whether the state is saved, and the fit is ending for a signal.
         self.is_leaving = False
         self._local = start.run_dir / files.CHECKPOINTS
         on_failure = functools.partial(setattr, run.control, "own_save_failed", True)
         patience = Interval.parse(self._config.upload_timeout).amount
-        self.store = Store(
+        self.store = CheckpointWriter(
             self._local, start.mirror, patience, self.ledger, self._world, on_failure
         )
         self._finite = FiniteWeights({}, self._world)
@@ -178,7 +180,7 @@ class Checkpointer:
         """Returns once the state is copied. It is written in the background."""
         control, step = self._control, self._state.step
         self.store.wait(for_upload=False)
-        self._run.upkeep.follow_groups()
+        self._run.hook_effects.follow_groups()
         # This save may displace a checkpoint that the hooks have yet to be told of.
         self.call_hooks()
         asked = control.keep_requested or (control.save_requested and not self._config.keep_last)
@@ -198,7 +200,7 @@ class Checkpointer:
             self.ledger.forget(lambda name: name != self.ledger.name(step))
         self._write(self.ledger.name(step))
 
-    def _write(self, name: str, alone: bool = False, store: Store | None = None) -> None:
+    def _write(self, name: str, alone: bool = False, store: CheckpointWriter | None = None) -> None:
         """Every checkpoint is written here. With `alone`, no other rank takes part.
 
         A resume takes one under a step's name unasked, so that one is checked and gets the history.
@@ -238,7 +240,7 @@ class Checkpointer:
         folder = world.on_main(
             lambda: Path(tempfile.mkdtemp("", f"{run_dir.name}-", run_dir.parent))
         )
-        store = Store(folder, None, 0, self.ledger, world, lambda: None)
+        store = CheckpointWriter(folder, None, 0, self.ledger, world, lambda: None)
         name = files.rescue_name(self._state.step)
         self._write(name, alone, store)
         store.wait()
@@ -365,7 +367,7 @@ class ScoredState:
     def __init__(
         self,
         run: Run,
-        frozen: Frozen | None,
+        frozen: FrozenParameters | None,
         save: Callable[[], None],
         is_saved: Callable[[], bool],
     ) -> None:
@@ -388,7 +390,7 @@ class ScoredState:
         yield
         if self._have_changed(before):
             if scored is not None:
-                run.upkeep.follow_groups()  # The snapshot must cover any new layers.
+                run.hook_effects.follow_groups()  # The snapshot must cover any new layers.
                 with parts.snapshot() as undo:
                     if self._frozen:
                         undo.attributes([(self._frozen, "as_before")])
@@ -421,7 +423,7 @@ class ScoredState:
     def _small_parts(self) -> Parts:
         """What hooks change, apart from the weights."""
         run = self._run
-        rates = Parts({one.name: _Rates(one) for one in run.optimizers})
+        rates = Parts({optimizer.name: _Rates(optimizer) for optimizer in run.optimizers})
         return run.user.parts(weights=False) | Parts({"rates": rates, "schedules": run.schedules})
 
     @contextlib.contextmanager
@@ -435,7 +437,7 @@ class ScoredState:
 
     def _checksums(self) -> list[float]:
         modules = self._run.user.saved_modules().values()
-        return checksums(t for one in modules for t in (*one.parameters(), *one.buffers()))
+        return checksums(t for module in modules for t in (*module.parameters(), *module.buffers()))
 
     def _have_changed(self, before: list[float]) -> bool:
         return bool(self._run.task.world.max([before != self._checksums()])[0])
@@ -450,12 +452,12 @@ class _Rates:
     def state_dict(self) -> dict[str, Any]:
         return {
             "groups": settings_of(self._optimizer.raw),
-            "schedulers": [one.state_dict() for one in self._optimizer.schedulers],
+            "schedulers": [scheduler.state_dict() for scheduler in self._optimizer.schedulers],
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for group, settings in zip(self._optimizer.raw.param_groups, state["groups"], strict=False):
             for key, value in settings.items():
                 assign(group, key, value)
-        for scheduler, own in zip(self._optimizer.schedulers, state["schedulers"], strict=True):
-            scheduler.load_state_dict(own)
+        for scheduler, saved in zip(self._optimizer.schedulers, state["schedulers"], strict=True):
+            scheduler.load_state_dict(saved)

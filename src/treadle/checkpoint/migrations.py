@@ -145,7 +145,10 @@ def _describe_run(old: Checkpoint) -> None:
     source = {"source": config["init_from"], "digest": None} if config.get("init_from") else None
     old["identity"] = {"stages": [], "init_from": source, _BEGUN_BEFORE_FORMAT_3: True}
     params = [
-        n for one in old.get("optimizers", {}).values() for names in one["names"] for n in names
+        n
+        for optimizer in old.get("optimizers", {}).values()
+        for names in optimizer["names"]
+        for n in names
     ]
     held = [key.removeprefix("self.") for key in old if key.startswith("self.")]
     old["trained"] = [root for root in held if any(n.startswith(f"{root}.") for n in params)]
@@ -165,14 +168,14 @@ def _curves(old: Checkpoint) -> dict[str, list[Any]]:
     """The lengths that each schedule's parts had in that run."""
     from treadle.optim.schedules import Curve  # Slow to import.
 
-    names, facts, found = [*LIMITS, "steps_per_epoch", "schedules"], old["facts"], {}
+    names, facts, curves = [*LIMITS, "steps_per_epoch", "schedules"], old["facts"], {}
     with contextlib.suppress(ConfigError):  # The present run's lengths hold, if these are unknown.
         config = TrainConfig(**{name: old["config"][name] for name in names})
         steps = old["data"]["steps_per_pass"]
         length = RunLength(config, steps, facts["samples_per_pass"], facts["global_batch"])
         for name, schedule in config.schedules.items():
-            found[name] = [*Curve(name, schedule, length).parts, None]
-    return found
+            curves[name] = [*Curve(name, schedule, length).parts, None]
+    return curves
 
 
 # Format 3 to 4

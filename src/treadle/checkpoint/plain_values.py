@@ -126,9 +126,13 @@ def decode(saved: Any, live: Any, device: torch.device, in_place: bool = False) 
         return generator
     state = decode(content, None, device)
     cls: Any = np.random.Generator if kind == "numpy" else np.random.RandomState
-    own = live if type(live) is cls else cls(getattr(np.random, state["bit_generator"])())
-    own.set_state(state) if kind == "legacy" else setattr(own.bit_generator, "state", state)
-    return own
+    numpy_generator = (
+        live if type(live) is cls else cls(getattr(np.random, state["bit_generator"])())
+    )
+    numpy_generator.set_state(state) if kind == "legacy" else setattr(
+        numpy_generator.bit_generator, "state", state
+    )
+    return numpy_generator
 
 
 def _container(kind: str, content: list[Any], detail: Any, live: Any, device: torch.device) -> Any:
@@ -147,10 +151,10 @@ def _container(kind: str, content: list[Any], detail: Any, live: Any, device: to
         ]
     if cls is tuple:
         return tuple(items)
-    own: Any = live if fits else deque(maxlen=detail) if cls is deque else cls()
-    own.clear()
-    own.extend(items) if cls in (list, deque) else own.update(items)
-    return own
+    container: Any = live if fits else deque(maxlen=detail) if cls is deque else cls()
+    container.clear()
+    container.extend(items) if cls in (list, deque) else container.update(items)
+    return container
 
 
 def _entry(mapping: dict[Any, Any], key: Any) -> Any:
@@ -176,23 +180,23 @@ def outline(value: Any) -> list[Any]:
 
     It can miss a write deep within a large container or array, which `checksum` finds.
     """
-    found: list[Any] = []
+    summaries: list[Any] = []
     pending = [value]
     for node in pending:
         kind = type(node)
         if kind in SCALARS:
-            found.append((kind, node if node == node else None))  # NaN equals nothing.
+            summaries.append((kind, node if node == node else None))  # NaN equals nothing.
         elif kind not in CONTAINERS:
-            found.append(_summary(node, _OUTLINED_NUMBERS))
+            summaries.append(_summary(node, _OUTLINED_NUMBERS))
         elif len(pending) + len(node) <= _OUTLINED_VALUES:
-            found.append(len(node))
+            summaries.append(len(node))
             pending += [*node, *node.values()] if isinstance(node, dict) else node
         else:
             entries = node.values() if isinstance(node, dict) else node
             is_short = len(node) <= _OUTLINED_ENTRIES
-            found.append((len(node), hash(tuple(map(id, entries))) if is_short else id(node)))
-            found.append(id(node[-1]) if kind is deque and node else None)
-    return found
+            summaries.append((len(node), hash(tuple(map(id, entries))) if is_short else id(node)))
+            summaries.append(id(node[-1]) if kind is deque and node else None)
+    return summaries
 
 
 def private_outline(value: Any, depth: int = 2) -> list[Any]:

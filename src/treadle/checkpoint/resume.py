@@ -111,13 +111,18 @@ def _schedule_from(saved: Saved, length: RunLength, steps_into_pass: int) -> boo
 def _reconcile_optimizers(
     saved: Saved, config: Mapping[str, Any], run: Run, length_changed: bool, moved: bool
 ) -> list[str]:
-    states, optimizers = saved["optimizers"], {one.name: one for one in run.optimizers}
+    states, optimizers = (
+        saved["optimizers"],
+        {optimizer.name: optimizer for optimizer in run.optimizers},
+    )
     if list(states) != list(optimizers):
         raise ConfigError(
             f"the phases cannot change from {list(states)} to {list(optimizers)} in a run. "
             "Use a new run_dir with init_from."
         )
-    before, now = (set(map(str.lower, one["schedules"])) for one in (saved["config"], config))
+    before, now = (
+        set(map(str.lower, settings["schedules"])) for settings in (saved["config"], config)
+    )
     unscheduled = ["betas" if name == "beta1" else name for name in before - now]
     counters = saved["loop.counters"]
     position = {"step": round(counters["step"] + saved["schedules"]["offset"])}
@@ -129,8 +134,10 @@ def _reconcile_optimizers(
             from treadle.distributed import shards  # Slow to import.
 
             states[name] = shards.laid_out(states[name], optimizer.params)
-        own = _fit_optimizer(states[name], optimizer, position, unscheduled, length_changed, moved)
-        changed += [f"{name} optimiser's {change}" for change in own]
+        changes = _fit_optimizer(
+            states[name], optimizer, position, unscheduled, length_changed, moved
+        )
+        changed += [f"{name} optimiser's {change}" for change in changes]
     return changed
 
 
@@ -174,7 +181,7 @@ def _fit_optimizer(
     that step. Returns the changes, in words.
     """
     schedulers = optimizer.schedulers
-    only_plateau = all(one.on_plateau for one in schedulers)
+    only_plateau = all(scheduler.on_plateau for scheduler in schedulers)
     changes, rate_changed = [], False
     for live, new, old, group in zip(
         optimizer.raw.param_groups,
@@ -193,11 +200,15 @@ def _fit_optimizer(
         group.update(changed | {key: live[key] for key in MECHANICS if key in live})
 
     earlier = [saved, *saved["more_schedulers"]]
-    same_kinds = list(map(str, schedulers)) == [one["scheduler_class"] for one in earlier]
+    same_kinds = list(map(str, schedulers)) == [
+        old_state["scheduler_class"] for old_state in earlier
+    ]
     edits = [_edits(*pair, optimizer) for pair in zip(earlier, schedulers, strict=False)]
     # A function of the user's is in no state, and may go by `total_steps`.
-    may_differ = length_changed and "lr_lambdas" in as_text([one.initial for one in schedulers])
-    may_differ |= moved and any(one.frequency == "step" for one in schedulers)
+    may_differ = length_changed and "lr_lambdas" in as_text(
+        [scheduler.initial for scheduler in schedulers]
+    )
+    may_differ |= moved and any(scheduler.frequency == "step" for scheduler in schedulers)
     unchanged = same_kinds and not (any(edits) or rate_changed)
     for own, edited in zip(earlier, edits, strict=False):
         own["scheduler"] = own["scheduler"] | edited if edited and same_kinds else own["scheduler"]

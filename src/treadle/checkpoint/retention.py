@@ -132,8 +132,12 @@ class Ledger:
         return copy.deepcopy(index) | {"best": {m: list(top) for m, top in self.best.items()}}
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"written": list(self._written), "steady": self._steady, "milestone": self._milestone}
-        return self.index() | own | {"revised": self._revised}
+        private = {
+            "written": list(self._written),
+            "steady": self._steady,
+            "milestone": self._milestone,
+        }
+        return self.index() | private | {"revised": self._revised}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.newest, self.best, self._written = state["newest"], state["best"], state["written"]

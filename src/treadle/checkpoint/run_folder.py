@@ -47,7 +47,7 @@ _OF_A_RUN = (CHECKPOINTS, _LOG, "events.out.tfevents.*", "images", "wandb-id.txt
 _CHUNK_BYTES = 2**24
 
 
-class Start(NamedTuple):
+class RunStart(NamedTuple):
     """Where a fit begins, the same on every rank. Files are written to `run_dir`."""
 
     run_dir: Path
@@ -81,7 +81,7 @@ def find_start(
     world: World,
     stack: contextlib.ExitStack,
     chosen: Location | bool | None = None,
-) -> Start:
+) -> RunStart:
     """Claim the folder and read its checkpoint. `own_dir` is that of this trainer's last fit.
 
     `chosen` overrules `resume`: it is one of the folder's own checkpoints, or True for its newest.
@@ -105,14 +105,14 @@ def find_start(
         if mirror:
             mirror.open()
         home = mirror.url if mirror else Local(run_dir)
-        found: tuple[Location, dict[str, Any]] | None = None
+        chosen_pair: tuple[Location, dict[str, Any]] | None = None
         if resume == RESTART:
             files.reading(home, lambda: _set_aside_run(home, mirror))
         elif isinstance(chosen, Location):
-            found = chosen, files.read_checkpoint(chosen)
+            chosen_pair = chosen, files.read_checkpoint(chosen)
         else:
-            found = files.reading(home, lambda: _find_checkpoint(home, run_dir, resume))
-        path, saved = found or (None, {})
+            chosen_pair = files.reading(home, lambda: _find_checkpoint(home, run_dir, resume))
+        path, saved = chosen_pair or (None, {})
         read.update(saved)
         kept = saved["config"]["seed"] if saved else config.seed
         if config.seed not in (None, kept) and config.resume is True and chosen is not True:
@@ -131,7 +131,7 @@ def find_start(
         read = broadcast_tree(read, world)  # The nodes share no file system.
     elif path is not None and not world.is_main:
         read = files.read_checkpoint(path, verify=False)
-    return Start(mirror.local if mirror else run_dir, mirror, held, seed, path, read)
+    return RunStart(mirror.local if mirror else run_dir, mirror, held, seed, path, read)
 
 
 def _mirror(name: str, local_dir: str | None, own_dir: Path | None) -> Mirror:
@@ -196,31 +196,31 @@ def _find_checkpoint(
                 "resume: true to continue it."
             )
         return None
-    own = newest_good(folder)
+    newest = newest_good(folder)
     if resume is True:
-        _mention_rescue(folder, own[1]["step"] if own else 0)
-        return own
+        _mention_rescue(folder, newest[1]["step"] if newest else 0)
+        return newest
     named = locate(resume if is_url(resume) else Path(resume).absolute())
     if named.is_same(home) or named.is_same(folder):
-        return own
-    if own and masked(own[1]["config"]["resume"]) == masked(resume):  # A requeued job.
+        return newest
+    if newest and masked(newest[1]["config"]["resume"]) == masked(resume):  # A requeued job.
         log.warning(
             "This run has gone on from %s already, so it continues from its newest checkpoint. To "
             "start from that one once more, name a new run_dir.",
             resume,
         )
-        return own
+        return newest
     if named.kind() == "folder":
-        found = newest_good(files.folder_of(named))
-        if found is None:
+        named_pair = newest_good(files.folder_of(named))
+        if named_pair is None:
             raise CheckpointError(f"resume names the folder {named}, which has no checkpoint.")
     else:
-        found = named, files.read_checkpoint(named)
-    if own and not found[0].parent.is_same(folder):
+        named_pair = named, files.read_checkpoint(named)
+    if newest and not named_pair[0].parent.is_same(folder):
         raise ConfigError(
             f"resume names {named}, but {home} holds a run of its own. Use a new run_dir."
         )
-    return found
+    return named_pair
 
 
 def _mention_rescue(folder: Location, step: int) -> None:
@@ -319,8 +319,12 @@ def fetch_latest(folder: Path, world: World) -> None:
     names = [name for name in names if (folder / name).is_file()]
     if world.is_main:
         names += [path.name for path in files.newest_first(Local(folder))[:1]]
-    own = max([(files.place_of(name) or (0, 0), -world.rank, name) for name in names], default=None)
-    if (latest := max(filter(None, world.gather(own)), default=None)) and (source := -latest[1]):
+    local_latest = max(
+        [(files.place_of(name) or (0, 0), -world.rank, name) for name in names], default=None
+    )
+    if (latest := max(filter(None, world.gather(local_latest)), default=None)) and (
+        source := -latest[1]
+    ):
         opened = (folder / latest[2]).open("rb") if world.rank == source else None
 
         def pass_on(target: IO[bytes] | None) -> None:

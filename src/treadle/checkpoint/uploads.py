@@ -174,12 +174,12 @@ class Mirror:
         paths = [folder / files.HISTORY]
         for entry in self.local.glob("*"):
             paths += [] if entry == folder else [entry, *entry.rglob("*")]
-        found = {}
+        stamps = {}
         for path in paths:
             with contextlib.suppress(FileNotFoundError):
                 if path.is_file() and not path.is_symlink() and not path.name.startswith("."):
-                    found[path] = path.stat().st_size, path.stat().st_mtime_ns
-        return found
+                    stamps[path] = path.stat().st_size, path.stat().st_mtime_ns
+        return stamps
 
 
 def _pauses(patience: float) -> Iterator[float]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.checkpoint import attributes, files
-from treadle.checkpoint.variables import Variables
+from treadle.checkpoint.variables import PlainAttributes
 from treadle.config.edits import ConfigEdits
 from treadle.engine.hooks import overrides
 from treadle.model.modules import Modules, frozen_parameters
@@ -33,7 +33,7 @@ class UserState:
     ) -> None:
         self._task, self._modules, self._optimizers = task, modules, optimizers
         self.edits, self.extra = ConfigEdits(task.config), Extra(task.state, task.device)
-        self.flags, self.variables = Flags(modules), Variables(task, modules)
+        self.flags, self.variables = Flags(modules), PlainAttributes(task, modules)
 
     def parts(self, origin: str = "the checkpoint", weights: bool = True) -> Parts:
         """What a checkpoint holds. `origin` names it in errors."""
@@ -61,11 +61,11 @@ class UserState:
         return self._weights(self._all_modules(), origin, spared)
 
     def _all_modules(self) -> dict[str, nn.Module]:
-        found = attributes.find_modules(vars(self._task), self._task.callbacks)
+        modules = attributes.find_modules(vars(self._task), self._task.callbacks)
         inner = set(self._task.model.modules())
         private = {
             files.ATTRIBUTE + n: root
-            for n, root in found.items()
+            for n, root in modules.items()
             if n[0] == "_" and root not in inner
         }
         return self.saved_modules() | private
@@ -95,10 +95,8 @@ class UserState:
 
     def objects(self) -> Parts:
         """The trainer's stateful attributes, other than modules."""
-        found = {k: x for k, x in self.attributes().items() if not k.startswith("self.callbacks.")}
-        return Parts(
-            {key: Attribute(x) for key, x in found.items() if not isinstance(x, nn.Module)}
-        )
+        held = {k: x for k, x in self.attributes().items() if not k.startswith("self.callbacks.")}
+        return Parts({key: Attribute(x) for key, x in held.items() if not isinstance(x, nn.Module)})
 
     def lend_values(self, saved: Mapping[str, Any], undo: Snapshot) -> None:
         """A checkpoint's plain attributes and `state.extra`."""
@@ -134,14 +132,14 @@ class UserState:
         task = self._task
         elsewhere = [
             x
-            for one in self._optimizers
-            for x in (one.raw, *one.members, *(s.raw for s in one.schedulers))
+            for optimizer in self._optimizers
+            for x in (optimizer.raw, *optimizer.members, *(s.raw for s in optimizer.schedulers))
         ]
         elsewhere += task.model.modules()
-        optimised = {param for one in self._optimizers for param in one.params}
+        optimised = {param for optimizer in self._optimizers for param in optimizer.params}
         optimised -= set(task.model.parameters())
-        found = attributes.find_stateful(vars(task), task.callbacks, elsewhere, optimised)
-        return {files.ATTRIBUTE + name: value for name, value in found.items()}
+        stateful = attributes.find_stateful(vars(task), task.callbacks, elsewhere, optimised)
+        return {files.ATTRIBUTE + name: value for name, value in stateful.items()}
 
     def saved_modules(self) -> dict[str, nn.Module]:
         held = {key: x for key, x in self.attributes().items() if isinstance(x, nn.Module)}
@@ -292,11 +290,11 @@ class MetricCounts:
                 vars(metric).update(counts, _update_count=state[name]["updates"])
 
     def _metrics(self) -> dict[str, Any]:
-        found = self.modules.submodules.items()
-        return {n: m for n, m in found if hasattr(type(m), "update_count") and n[0] != "_"}
+        modules = self.modules.submodules.items()
+        return {n: m for n, m in modules if hasattr(type(m), "update_count") and n[0] != "_"}
 
     def _counting(self) -> dict[str, Any]:
         used = {name: metric for name, metric in self._metrics().items() if metric.update_count}
         others = self.of_validation() if used else ()
-        left_out = {id(part) for one in others for part in getattr(one, "modules", list)()}
+        left_out = {id(part) for metric in others for part in getattr(metric, "modules", list)()}
         return {name: metric for name, metric in used.items() if id(metric) not in left_out}

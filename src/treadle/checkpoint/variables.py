@@ -75,7 +75,7 @@ class Owner(NamedTuple):
         return set(self.attributes) - self.ignored
 
 
-class Variables:
+class PlainAttributes:
     """Saves each public attribute that a step or an ending hook has changed.
 
     What only `__init__` or a starting hook writes, such as a deadline, is theirs to write again.
@@ -120,16 +120,16 @@ class Variables:
         return find_owners(self._task, self._modules) | {EXTRA: extra}
 
     def _values(self, owners: Mapping[str, Owner] | None = None) -> dict[Place, Any]:
-        found = {}
+        values = {}
         for path, owner in (self._owners() if owners is None else owners).items():
             for name in owner.names():
                 value = owner.attributes[name]
                 is_part = path == TRAINER and name[0] != "_" and is_stateful(value)
                 if path == EXTRA or (_is_followed(name, owner.attributes) and not is_part):
-                    found[path, name] = value
+                    values[path, name] = value
             for name, buffer in torch_private.transient_buffers(owner.attributes):
-                found[path, f"_{name}"] = buffer
-        return found
+                values[path, f"_{name}"] = buffer
+        return values
 
     # Looking for changes
 
@@ -158,23 +158,23 @@ class Variables:
 
         An id stands for whatever cannot be compared, since no other job has the same one.
         """
-        owners, found = self._owners(), dict[Place, Any]()
+        owners, readable = self._owners(), dict[Place, Any]()
         for place, value in self._values(owners).items():
             if place in self._touched:
-                found[place] = (
+                readable[place] = (
                     value if is_plain_kind(value) and not _is_private(place) else id(value)
                 )
             elif _is_private(place):
-                found[place] = writes(value) if type(value) is Tensor else None
+                readable[place] = writes(value) if type(value) is Tensor else None
             elif type(value) in (Tensor, np.ndarray, *GENERATORS):
                 # Such a value may have been drawn without a seed.
-                found[place] = outline(value)
+                readable[place] = outline(value)
         for path, owner in owners.items():
             for name in owner.names():
                 is_users = _is_private((path, name)) and not _TREADLES.match(name)
                 if is_users and type(owner.attributes[name]) in SCALARS:
-                    found[path, name] = owner.attributes[name]
-        known = [entry for entry in found.items() if entry[1] is not None]
+                    readable[path, name] = owner.attributes[name]
+        known = [entry for entry in readable.items() if entry[1] is not None]
         return checksum(sorted(known, key=lambda entry: str(entry[0])))
 
     def forget_changes(self) -> None:
@@ -325,8 +325,8 @@ class Variables:
         before, datasets = self._values(owners), self._values(self._datasets)
         plain = {p: x for p, x in before.items() if _is_public(p) and is_plain_kind(x)}
         # What is known of the changes goes back with them. What has been said stays said.
-        own = ("_outlines", "_arrays", "_has_seen_step")
-        undo = Snapshot().attributes((self, name) for name in own)
+        notes = ("_outlines", "_arrays", "_has_seen_step")
+        undo = Snapshot().attributes((self, name) for name in notes)
         known = self._changed.copy(), self.by_steps.copy(), self._rebound.copy()
 
         def rebind() -> None:
@@ -370,8 +370,8 @@ class Variables:
             return
 
         def chosen() -> dict[Place, Any]:
-            found = self._values(owners).items()
-            return {p: x for p, x in found if not _is_private(p) and (not places or p in places)}
+            values = self._values(owners).items()
+            return {p: x for p, x in values if not _is_private(p) and (not places or p in places)}
 
         def take_back(written: Mapping[Place, Any]) -> None:
             for place, value in chosen().items():
@@ -424,7 +424,9 @@ def find_owners(task: Task, modules: Modules) -> dict[str, Owner]:
     """The trainer, its callbacks, its public layers, and the helper objects that those hold."""
     callbacks = attributes.named_callbacks(task.callbacks)
     objects: dict[str, Any] = {TRAINER: task}
-    objects |= {name: one for name, one in callbacks if not attributes.is_stateful(one)}
+    objects |= {
+        name: callback for name, callback in callbacks if not attributes.is_stateful(callback)
+    }
     for path, module in modules.submodules.items():
         if path[0] != "_" and not hasattr(type(module), "update_count"):  # Torchmetrics' are saved.
             objects[f"{TRAINER}.{path}"] = module
@@ -450,10 +452,10 @@ def find_owners(task: Task, modules: Modules) -> dict[str, Owner]:
         for name in sorted(name for name in owner.names() if name[0] != "_"):
             search(f"{path}.{name}", owner.attributes[name], owner.group, level + 1)
 
-    for path, one in objects.items():
-        if type(getattr(one, "__dict__", None)) is dict:
-            ignored = _NOT_THE_USERS if isinstance(one, Task | nn.Module) else set()
-            add(path, Owner(vars(one), path, ignored), 0)
+    for path, holder in objects.items():
+        if type(getattr(holder, "__dict__", None)) is dict:
+            ignored = _NOT_THE_USERS if isinstance(holder, Task | nn.Module) else set()
+            add(path, Owner(vars(holder), path, ignored), 0)
     return owners
 
 

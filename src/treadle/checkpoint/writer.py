@@ -59,7 +59,7 @@ def newest_good(
     return None
 
 
-class Store:
+class CheckpointWriter:
     """Every rank keeps the ledger and calls every method. Rank 0 writes, into `local`.
 
     With a `mirror`, files are then uploaded, and given up after `patience` seconds of failures.
@@ -98,8 +98,8 @@ class Store:
                 self._uploader = Uploader(
                     self._mirror, self._patience, self.stored.append, self._fail
                 )
-            found = files.reading(self.folder, lambda: files.newest_first(self.folder))
-            return {path.name for path in found}
+            paths = files.reading(self.folder, lambda: files.newest_first(self.folder))
+            return {path.name for path in paths}
 
         present = self._world.on_main(look)
         self._ledger.forget(lambda name: name not in present)
@@ -127,11 +127,11 @@ class Store:
         path = self._local / name
         shards = None
         if self.staging.sharded:
-            from treadle.distributed.shards import Saving
+            from treadle.distributed.shards import ShardWriter
 
             # A new name each time, so that saving a step again leaves its earlier shards whole.
             folder = f"{path.stem}-{world.broadcast(uuid.uuid4().hex[:8])}{files.SHARDS_SUFFIX}"
-            shards = Saving(self.staging.sharded, self._local / folder, world)
+            shards = ShardWriter(self.staging.sharded, self._local / folder, world)
 
         def write() -> None:
             if shards:
@@ -352,11 +352,13 @@ def _pinned_like(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     Each buffer has a storage of its own, so that it can be saved.
     """
     sizes = {name: -(-x.nbytes // _ALIGNMENT) * _ALIGNMENT for name, x in tensors.items()}
-    left, found = sum(sizes.values()), {}
+    left, buffers = sum(sizes.values()), {}
     used: dict[Tensor, int] = {}
     for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
         size, tensor = sizes[name], tensors[name]
-        block = next((one for one in used if used[one] + size <= len(one)), None)
+        block = next(
+            (candidate for candidate in used if used[candidate] + size <= len(candidate)), None
+        )
         if block is None:
             # The power of two below what is left, unless this tensor needs the one above its own.
             length = max(
@@ -369,7 +371,7 @@ def _pinned_like(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         start = used.get(block, 0)
         used[block], left = start + size, left - size
         memory = block.untyped_storage()[start : start + tensor.nbytes]
-        found[name] = (
+        buffers[name] = (
             torch.empty(0, dtype=tensor.dtype, device="cpu").set_(memory).view(tensor.shape)
         )
-    return found
+    return buffers

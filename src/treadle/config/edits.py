@@ -57,8 +57,8 @@ def _live_edits(node: Any, edited: Any) -> Any:
     """`node` as plain values, with those of `edited` for its live options."""
     if dataclasses.is_dataclass(node) and isinstance(edited, dict):
         return {
-            name: edited[name] if own.live else _live_edits(getattr(node, name), edited[name])
-            for name, own in traits_of(node).items()
+            name: edited[name] if traits.live else _live_edits(getattr(node, name), edited[name])
+            for name, traits in traits_of(node).items()
         }
     if isinstance(node, dict) and isinstance(edited, dict):
         return {key: _live_edits(value, edited.get(key)) for key, value in node.items()}
@@ -116,7 +116,7 @@ def describe_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[
     """
     both = [name for name in now if name in before and before[name] != now[name]]
     # An earlier release may have masked other values than this one does.
-    changed = _differences(*(masked({name: one[name] for name in both}) for one in (before, now)))
+    changed = _differences(*(masked({name: side[name] for name in both}) for side in (before, now)))
     return [
         f"{key}: {old} -> {new}"
         for key, (old, new) in changed.items()

@@ -51,7 +51,9 @@ class RunLength:
 
     def total(self, unit: str) -> int | None:
         """The run's length by the first limit that is known to be reached."""
-        lengths = [self.convert(Interval(n, own), unit) for _, own, n in limits(self.config)]
+        lengths = [
+            self.convert(Interval(n, limit_unit), unit) for _, limit_unit, n in limits(self.config)
+        ]
         return min((length for length in lengths if length is not None), default=None)
 
     def convert(self, interval: Interval, unit: str) -> int | None:

@@ -57,7 +57,9 @@ class Monitored:
     def find_mode(self, metric: str | None) -> str | None:
         """The run's `mode` is that of its own metric's key, and says nothing of another."""
         sets, key = self._config.validation.items(), self._key(metric or "loss")
-        given: list[str | None] = [own.mode for name, own in sets if metric_of(name, own) == metric]
+        given: list[str | None] = [
+            options.mode for name, options in sets if metric_of(name, options) == metric
+        ]
         if key == self._key(self.main or "loss"):
             given += [
                 self._config.mode,

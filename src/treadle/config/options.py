@@ -60,11 +60,11 @@ def traits_of(config: Any) -> dict[str, Traits]:
 
 @functools.cache
 def _of_class(cls: Any) -> dict[str, Traits]:
-    found = dict.fromkeys((field.name for field in dataclasses.fields(cls)), _USERS)
+    traits = dict.fromkeys((field.name for field in dataclasses.fields(cls)), _USERS)
     for base in reversed(cls.__mro__):
         if base.__module__.startswith("treadle."):
-            found |= {f.name: f.metadata.get("traits", Traits()) for f in dataclasses.fields(base)}
-    return found
+            traits |= {f.name: f.metadata.get("traits", Traits()) for f in dataclasses.fields(base)}
+    return traits
 
 
 def _within(
@@ -148,10 +148,10 @@ def _component(value: Any) -> dict[str, Any]:
         value = {"class": value}
     if not isinstance(value, Mapping):
         raise ValueError("expected a name, or a section with 'class' and its arguments")
-    own = ("class", "groups", "frequency", "monitor", "lr")
+    known_keys = ("class", "groups", "frequency", "monitor", "lr")
     section: dict[str, Any] = {}
     for key, item in _from_hydra(value):
-        name = str(key).lower() if str(key).lower() in own else str(key)
+        name = str(key).lower() if str(key).lower() in known_keys else str(key)
         if name.lower() in map(str.lower, section):
             raise OptionError(name, "duplicate option", "Keep one of them.")
         if name == "groups" and isinstance(item, list):
@@ -175,11 +175,11 @@ def _scheduler(value: Any) -> Any:
     if isinstance(value, list | tuple):
         sections = [convert(SchedulerSection, x, str(n)) or {} for n, x in enumerate(value)]
         return sections or None
-    own = ("frequency", "monitor")
-    section = {k: v for k, v in _component(value).items() if v is not None or k not in own}
+    known_keys = ("frequency", "monitor")
+    section = {k: v for k, v in _component(value).items() if v is not None or k not in known_keys}
     if not section:
         return None
-    if "class" not in section and set(section) - set(own):
+    if "class" not in section and set(section) - set(known_keys):
         raise ValueError("it needs a 'class', such as CosineAnnealingLR")
     if "frequency" in section:
         section["frequency"] = frequency = str(section["frequency"]).lower()

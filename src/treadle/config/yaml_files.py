@@ -63,7 +63,7 @@ def _as_spelt_in(node: Any, key: str) -> str:
     for index, part in enumerate(parts):
         if not isinstance(node, dict):
             break
-        name = next((own for own in node if str(own).lower() == part.lower()), part)
+        name = next((spelling for spelling in node if str(spelling).lower() == part.lower()), part)
         is_named = isinstance(node.get(name), str) and "${" not in node[name]
         if is_named and parts[index + 1 :] and part.lower().endswith(("optimizer", "scheduler")):
             node[name] = {"class": node[name]}

@@ -22,7 +22,7 @@ _PLAIN = str, bytes, int, float
 _MOST_ELEMENTS = 2**16
 
 
-class Loaded(NamedTuple):
+class LoadedBatch(NamedTuple):
     batch: Any
     #: How far it advances the position: its indices, or 1 where those are unknown.
     length: int
@@ -97,8 +97,8 @@ def sample_count(batch: Any) -> int | None:
             return int(rows)
     if (rows := rows_of_all(batch)) > 1:
         return rows
-    if found := possible_counts(batch, is_batch=not is_column(batch)):
-        return found[0]
+    if counts := possible_counts(batch, is_batch=not is_column(batch)):
+        return counts[0]
     found_leaves = list(leaves(batch, is_column))
     sizes = {len(x) for x in found_leaves if has_rows(x)}
     sizes = sizes or {len(x) for x in found_leaves if is_column(x)}
@@ -184,7 +184,9 @@ def joined(batches: list[Any]) -> list[Any]:
 def _concatenated(nodes: list[Any]) -> Any:
     if (children := children_of(nodes[0])) is None:
         return torch.cat(nodes)
-    return rebuild(nodes[0], {key: _concatenated([one[key] for one in nodes]) for key in children})
+    return rebuild(
+        nodes[0], {key: _concatenated([node[key] for node in nodes]) for key in children}
+    )
 
 
 def digest(batch: Any) -> int:

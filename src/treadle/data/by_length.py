@@ -81,7 +81,7 @@ class ByLength:
         extremes = Extremes([samples[row] for row in ends])
         cuts = best_cuts([lengths[row] for row in order], self.max_tokens)
         rows = [order[start:end] for start, end in itertools.pairwise(cuts)]
-        batches = [self.collate_fn([samples[row] for row in own]) for own in rows]
+        batches = [self.collate_fn([samples[row] for row in piece_rows]) for piece_rows in rows]
         return Pieces(batches, rows, extremes)
 
 
@@ -94,7 +94,7 @@ def measure(sample: Any, length: Any) -> int:
             f"entry to measure, as in length={key}, or give a function of a sample."
         )
     try:
-        found = operator.index(length(sample) if callable(length) else len(sample[length]))
+        count = operator.index(length(sample) if callable(length) else len(sample[length]))
     except (TypeError, LookupError) as error:
         is_absent = isinstance(sample, Mapping) and isinstance(length, str)
         advice = suggest(length, sample) if is_absent and length not in sample else ""
@@ -102,9 +102,9 @@ def measure(sample: Any, length: Any) -> int:
             f"ByLength's length, {getattr(length, '__name__', length)!r}, gives no whole "
             f"number for a sample ({type(error).__name__}: {error}). {advice}".strip()
         ) from error
-    if found < 0:
-        raise ConfigError(f"ByLength's length cannot be negative, but gave {found}.")
-    return found
+    if count < 0:
+        raise ConfigError(f"ByLength's length cannot be negative, but gave {count}.")
+    return count
 
 
 def _has_fields(sample: Any) -> bool:

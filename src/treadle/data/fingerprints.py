@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler, TensorDataset
 
 from treadle.data import batches
-from treadle.data.batches import Loaded, digest
+from treadle.data.batches import LoadedBatch, digest
 from treadle.data.indexed import IndexedReader
 from treadle.data.readers import Reader, start_workers
 from treadle.data.sampling import epoch_listeners, length_of, nested_datasets, nested_samplers
@@ -49,24 +49,24 @@ def describe_data(reader: Reader, skips_redrawn: bool = True) -> Description:
     By default this leaves out a dataset with `set_epoch`, which may draw its contents anew.
     """
     dataset, seen = dataset_of(reader), Counter[str]()
-    found: Description = {"length": length_of(dataset)}
+    description: Description = {"length": length_of(dataset)}
     redrawn = {id(listener) for listener in epoch_listeners(dataset) if skips_redrawn}
     samplers = nested_samplers(getattr(reader.loader, "batch_sampler", None))
-    splits = [one for one in samplers if isinstance(one, SubsetRandomSampler)]
-    for part in [*nested_datasets(dataset, into=lambda one: id(one) not in redrawn), *splits]:
+    splits = [part for part in samplers if isinstance(part, SubsetRandomSampler)]
+    for part in [*nested_datasets(dataset, into=lambda inner: id(inner) not in redrawn), *splits]:
         seen[kind := type(part).__name__] += 1
         if id(part) in redrawn:
             continue
         if isinstance(part, Subset | SubsetRandomSampler):
             given: Any = part.indices
             indices = np.asarray(given.cpu() if isinstance(given, Tensor) else given)
-            found[f"indices of {kind} {seen[kind]}"] = _order_free_checksum(indices)
+            description[f"indices of {kind} {seen[kind]}"] = _order_free_checksum(indices)
             columns: Any = [("indices", indices)]
         else:
             columns = _columns(part)
         for name, column in columns:
-            found[f"sums of {kind} {seen[kind]} {name}"] = _figures(column, name[0] == "_")
-    return found
+            description[f"sums of {kind} {seen[kind]} {name}"] = _figures(column, name[0] == "_")
+    return description
 
 
 def _order_free_checksum(indices: np.ndarray[Any, Any]) -> int:
@@ -204,14 +204,14 @@ class Fingerprints:
         self._first_layout: list[int] = []
         self._warned = False
 
-    def note_first(self, first: Loaded | None, reader: Reader) -> None:
+    def note_first(self, first: LoadedBatch | None, reader: Reader) -> None:
         self._first, self._first_layout = _of(first), self._layout(reader)
 
     def _layout(self, reader: Reader) -> list[int]:
         """A stream may begin otherwise if it is shared out otherwise."""
         return [self._world.size, getattr(reader.loader, "num_workers", 0)]
 
-    def differs(self, loaded: Loaded | None, reader: Reader, position: int) -> bool:
+    def differs(self, loaded: LoadedBatch | None, reader: Reader, position: int) -> bool:
         """Whether the first batch after a resume is not the one that was about to come."""
         expected, self._next = self._next, None
         first, reader.first_replayed = reader.first_replayed, None
@@ -221,11 +221,13 @@ class Fingerprints:
             )
         return position > 0 and self._is_other(expected, loaded, reader)
 
-    def _is_other(self, expected: list[int] | None, loaded: Loaded | None, reader: Reader) -> bool:
+    def _is_other(
+        self, expected: list[int] | None, loaded: LoadedBatch | None, reader: Reader
+    ) -> bool:
         if expected is None or (reader.shared and not self._world.is_main):
             return False
-        found = _of(loaded)
-        return found is None or (found[0] == expected[0] and found[1] != expected[1])
+        actual = _of(loaded)
+        return actual is None or (actual[0] == expected[0] and actual[1] != expected[1])
 
     def warn(self) -> None:
         if self._world.is_main and not self._warned:
@@ -236,7 +238,7 @@ class Fingerprints:
             )
         self._warned = True
 
-    def state_dict(self, waiting: Sequence[Loaded]) -> dict[str, Any]:
+    def state_dict(self, waiting: Sequence[LoadedBatch]) -> dict[str, Any]:
         following = _of(waiting[0]) if waiting else self._next
         return {"next": following, "first": self._first, "layout": self._first_layout}
 
@@ -245,7 +247,7 @@ class Fingerprints:
         self._first_layout = state.get("layout", [])
 
 
-def _of(loaded: Loaded | None) -> list[int] | None:
+def _of(loaded: LoadedBatch | None) -> list[int] | None:
     if loaded is None:
         return None
     return [loaded.samples or batches.sample_count(loaded.batch) or 0, digest(loaded.batch)]
@@ -309,7 +311,7 @@ class _Probe(Dataset[Any]):
 def _load_twice(loader: DataLoader[Any]) -> list[Any]:
     size = length_of(loader.dataset) or 0
     indices, probe = range(0, size, 1 + size // _SAMPLES), _Probe(loader.dataset)
-    kinds = {type(one) for one in nested_datasets(loader.dataset)}
+    kinds = {type(dataset) for dataset in nested_datasets(loader.dataset)}
     if not loader.num_workers or kinds <= {Subset, TensorDataset, list, tuple, Tensor, np.ndarray}:
         return list(signals.until_signalled(map(probe.__getitem__, indices)))
     # A worker loads them, since here a dataset might open a file that its forked workers would then

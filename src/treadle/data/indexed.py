@@ -22,7 +22,7 @@ from torch.utils.data import (
 )
 
 from treadle.data import batches, sampling
-from treadle.data.batches import Loaded
+from treadle.data.batches import LoadedBatch
 from treadle.data.readers import Reader, own_state_holder, start_workers
 from treadle.data.sampling import Order, epoch_listeners, length_of, nested_samplers
 from treadle.distributed.world import World
@@ -77,7 +77,7 @@ class IndexedReader(Reader):
             **{name: getattr(self.loader, name) for name in kept} | options,
         )
 
-    def batches(self, number: int, position: int = 0, saved: Any = None) -> Iterator[Loaded]:
+    def batches(self, number: int, position: int = 0, saved: Any = None) -> Iterator[LoadedBatch]:
         if saved is not None and self._holder is not None:
             self._holder.load_state_dict(saved)
         self._fetcher.begin_pass(number)
@@ -91,15 +91,15 @@ class IndexedReader(Reader):
             number = request.turn if self.shared else request.turn * size + rank
             yield self.describe(batch, request.indices, number)
 
-    def describe(self, batch: Any, indices: list[Any], number: int) -> Loaded:
+    def describe(self, batch: Any, indices: list[Any], number: int) -> LoadedBatch:
         """Count the samples of a batch that was made from these indices."""
         if self._has_default_collate and not self._may_list:
-            return Loaded(batch, len(indices), len(indices), number, indices, True)
+            return LoadedBatch(batch, len(indices), len(indices), number, indices, True)
         is_listed = self._may_list and isinstance(indices[0], list | np.ndarray)
         samples = len(indices[0] if is_listed else indices) if self.order.collated else None
         if batch is None or (samples and not (self._has_default_collate or is_listed)):
             samples = batches.survivors(batch, samples or 0)
-        return Loaded(batch, len(indices), samples, number, indices, self._has_default_collate)
+        return LoadedBatch(batch, len(indices), samples, number, indices, self._has_default_collate)
 
     def load_samples(self, groups: list[list[Any]]) -> list[list[Any]]:
         """Load the samples of each group of indices, without collating them.
@@ -109,7 +109,9 @@ class IndexedReader(Reader):
         if self.stateful or not self.order.collated or isinstance(groups[0][0], list | np.ndarray):
             raise ValueError("the loader's samples cannot be loaded out of turn")
         fetcher = Fetcher(self.loader, reseeds=True, collate=list)
-        requests = [Request(own, self._seed, self._fetcher.pass_number or 0, 0) for own in groups]
+        requests = [
+            Request(indices, self._seed, self._fetcher.pass_number or 0, 0) for indices in groups
+        ]
         if self._pool is None:
             return [fetcher[request] for request in requests]
         # A dataset may open files that must not be shared with the workers of later epochs.
@@ -137,7 +139,7 @@ class IndexedReader(Reader):
         """Samplers that give the ranks other indices have made their shares."""
         drawn = self._world.gather(self.order.first_indices())
         sampler = nested_samplers(self.order.sampler)[-1]
-        self.shared = all(one == drawn[0] for one in drawn)
+        self.shared = all(theirs == drawn[0] for theirs in drawn)
         if isinstance(sampler, SubsetRandomSampler) and not self.shared:
             # If the shares overlap, the ranks have split the data at random, each in its own way.
             shares = self._world.gather({int(index) for index in sampler.indices})

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler
 from treadle.config import TrainConfig
 from treadle.config.length import RunLength
 from treadle.data import batches
-from treadle.data.batches import Loaded
+from treadle.data.batches import LoadedBatch
 from treadle.data.by_length import refuse_pieces
 from treadle.data.fingerprints import datasets_differ
 from treadle.data.indexed import IndexedReader
@@ -151,17 +151,17 @@ class CalledReader(Reader):
 
     shared, is_endless = True, True
 
-    def batches(self, number: int, position: int = 0, saved: Any = None) -> Iterator[Loaded]:
+    def batches(self, number: int, position: int = 0, saved: Any = None) -> Iterator[LoadedBatch]:
         function: Callable[[], Any] | None = self.loader
         stream = seeding.derive(self._seed, "calls", number)
         turns, count = self._own_turns()
         for turn in (turn for turn in itertools.count() if turn % count in turns) if turns else ():
             if function is None:
-                yield Loaded(None, 1, 1, turn, None)
+                yield LoadedBatch(None, 1, 1, turn, None)
                 continue
             seeding.seed_loading(seeding.nth(stream, position + turn))
             batch = function()
-            yield Loaded(batch, 1, 0 if batch is None else None, turn, None)
+            yield LoadedBatch(batch, 1, 0 if batch is None else None, turn, None)
 
 
 class JointReader(Reader):
@@ -171,7 +171,10 @@ class JointReader(Reader):
         self, loaders: Mapping[Any, Any], readers: Mapping[Any, Reader], world: World, name: str
     ) -> None:
         super().__init__(loaders, world, 0, name)
-        self._readers, ending = readers, [n for n, one in readers.items() if not one.is_endless]
+        self._readers, ending = (
+            readers,
+            [n for n, reader in readers.items() if not reader.is_endless],
+        )
         counts = {n: readers[n].batch_count() for n in ending}
         unknown = [n for n in ending if world.max([counts[n] is None])[0]]
         longest = dict(zip(ending, world.max([counts[n] or 0 for n in ending]), strict=True))
@@ -179,7 +182,7 @@ class JointReader(Reader):
         self._leaders = unknown or sorted(ending, key=lambda n: -longest[n])[:1]
         self._first = readers[next(iter(self._leaders or readers))]
         self.batch_size, self.is_endless = self._first.batch_size, not ending
-        self.may_read_ahead = all(one.may_read_ahead for one in readers.values())
+        self.may_read_ahead = all(reader.may_read_ahead for reader in readers.values())
         for key in readers.keys() - self._leaders:
             if (readers[key].dealt_count() or world.size) < world.size:
                 raise ConfigError(
@@ -187,15 +190,15 @@ class JointReader(Reader):
                     "smaller batch_size."
                 )
 
-    def batches(self, number: int, position: int = 0, saved: Any = None) -> Iterator[Loaded]:
+    def batches(self, number: int, position: int = 0, saved: Any = None) -> Iterator[LoadedBatch]:
         rank, size, ended = self._world.rank, self._world.size, set[Any]()
         cycles = {key: self._cycle(key, number, position, ended) for key in self._readers}
         try:
             for index in itertools.count():
-                found = {key: next(cycles[key], None) for key in self._leaders}
+                leading = {key: next(cycles[key], None) for key in self._leaders}
                 if self._leaders and ended.issuperset(self._leaders):
                     return
-                parts = {key: found.get(key) or next(cycle) for key, cycle in cycles.items()}
+                parts = {key: leading.get(key) or next(cycle) for key, cycle in cycles.items()}
                 first = parts[next(iter(self._leaders or parts))]
                 samples = (
                     batches.sample_count(first.batch) if first.samples is None else first.samples
@@ -204,11 +207,13 @@ class JointReader(Reader):
                     refuse_pieces(loaded.batch, "A dict of training loaders")
                 batch = {key: loaded.batch for key, loaded in parts.items()}
                 is_default = all(loaded.has_default_collate for loaded in parts.values())
-                yield Loaded(batch, 1, samples, index * size + rank, first.indices, is_default)
+                yield LoadedBatch(batch, 1, samples, index * size + rank, first.indices, is_default)
         finally:
             self.close()
 
-    def _cycle(self, key: Any, number: int, position: int, ended: set[Any]) -> Iterator[Loaded]:
+    def _cycle(
+        self, key: Any, number: int, position: int, ended: set[Any]
+    ) -> Iterator[LoadedBatch]:
         """Repeat one loader, from after this rank's first `position` batches.
 
         Each round is a pass of its own.
@@ -218,15 +223,17 @@ class JointReader(Reader):
             isinstance(reader, IndexedReader) and reader.batch_size and not reader.remembers
         )
         count = reader.dealt_count() if is_indexed else None
-        own = len(range(world.rank, count, world.size)) if count else 0
+        own_batches = len(range(world.rank, count, world.size)) if count else 0
         for turn in itertools.count():
             its_pass = number if [key] == self._leaders else number * 2**20 + turn
             if reader.remembers and [key] != self._leaders:
                 reader.begin_at(its_pass)
-            if own and position >= own:
-                position, given = position - own, True
+            if own_batches and position >= own_batches:
+                position, given = position - own_batches, True
             else:
-                per_turn = world.size * (reader.batch_size or 1) if own or reader.is_endless else 0
+                per_turn = (
+                    world.size * (reader.batch_size or 1) if own_batches or reader.is_endless else 0
+                )
                 start, position = (position * per_turn, 0) if per_turn else (0, position)
                 given = bool(start)
                 for loaded in reader.batches(its_pass, start):

@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from treadle.data import batches
-from treadle.data.batches import Loaded
+from treadle.data.batches import LoadedBatch
 from treadle.data.by_length import ByLength
 from treadle.data.sampling import PassStarter, epoch_listeners, length_of, nested_samplers
 from treadle.data.slices import take_rows
@@ -46,7 +46,7 @@ class Reader:
     #: The samples of the next batch that were used before a resume at another batch size.
     cut = 0
     #: The first batch of a pass that a resume has had to replay, until it has been looked at.
-    first_replayed: Loaded | None = None
+    first_replayed: LoadedBatch | None = None
 
     def __init__(
         self, loader: Any, world: World, seed: int, name: str, starter: PassStarter | None = None
@@ -87,8 +87,10 @@ class Reader:
         """
         if type(loader := self.loader) in (list, tuple):
             some = [*loader[:_COMPARED], *loader[:: 1 + len(loader) // _COMPARED], *loader[-1:]]
-            found = list(map(batches.digest, some))
-            self.is_dealt = len({*self._world.gather((len(loader), *found))}) == 1 and any(found)
+            digests = list(map(batches.digest, some))
+            self.is_dealt = len({*self._world.gather((len(loader), *digests))}) == 1 and any(
+                digests
+            )
 
     def share_out(self, number: int = 0, has_begun: bool = False) -> None:
         """Find out whether ranks or workers give the same batches, before pass `number` is read.
@@ -112,12 +114,14 @@ class Reader:
 
         is_alike = world.size > 1
         for index in range(_COMPARED if is_alike else 0):
-            found = set(world.gather(digest(index)))
-            if not (is_alike := len(found) == 1) or None in found:
+            digests = set(world.gather(digest(index)))
+            if not (is_alike := len(digests) == 1) or None in digests:
                 break
         self.is_dealt = is_alike and any(map(batches.digest, seen))
-        rounds = ({digest(n * workers + one) for one in range(workers)} for n in range(_COMPARED))
-        repeats = workers > 1 and all(len(found) == 1 for found in rounds)
+        rounds = (
+            {digest(n * workers + worker) for worker in range(workers)} for n in range(_COMPARED)
+        )
+        repeats = workers > 1 and all(len(of_round) == 1 for of_round in rounds)
         repeats = repeats and any(map(batches.digest, seen))
         self._begun = number, _replayed(seen, failures, source)
         if world.max([repeats])[0]:
@@ -126,7 +130,7 @@ class Reader:
                 "worker's share, by torch.utils.data.get_worker_info(), or use one worker."
             )
 
-    def batches(self, number: int, position: int = 0, saved: Any = None) -> Iterator[Loaded]:
+    def batches(self, number: int, position: int = 0, saved: Any = None) -> Iterator[LoadedBatch]:
         rank, size = self._world.rank, self._world.size
         # Where the batches are dealt, the loader has given those of the other ranks too.
         stride = size if self.is_dealt else 1
@@ -149,7 +153,7 @@ class Reader:
                 is_own = collate and not is_default
                 if is_own and self.batch_size in (batches.possible_counts(batch) or ()):
                     samples = self.batch_size
-                yield Loaded(batch, 1, samples, index * size + rank, None, is_default)
+                yield LoadedBatch(batch, 1, samples, index * size + rank, None, is_default)
         finally:
             # Persistent workers too: their random state would carry over, and cannot be saved.
             self.close()
@@ -158,7 +162,7 @@ class Reader:
         """The loader's own batches, after the first `position`."""
         if type(self.loader) in (list, tuple):  # Nothing is drawn, so nothing needs a seed.
             if position and self.loader and not self.is_dealt:
-                self.first_replayed = Loaded(self.loader[0], 1, None, 0, None)
+                self.first_replayed = LoadedBatch(self.loader[0], 1, None, 0, None)
             return itertools.islice(self.loader, position, None)
         return self._read_stream(number, position, saved)
 
@@ -200,7 +204,7 @@ class Reader:
             if index >= position:
                 yield batch
             elif index == 0 and not self.is_dealt:
-                self.first_replayed = Loaded(batch, 1, None, 0, None)
+                self.first_replayed = LoadedBatch(batch, 1, None, 0, None)
 
     def turns(self, accumulate: int = 1) -> range:
         """This rank's places among the batches that all ranks take in a step."""
@@ -217,7 +221,7 @@ class Reader:
     def restart_workers(self) -> None:
         """Restart the workers in the middle of a pass, so that they see what a hook has changed."""
 
-    def give_back(self, unused: list[Loaded]) -> None:
+    def give_back(self, unused: list[LoadedBatch]) -> None:
         """Batches that were read ahead, which a one-shot iterator could not give again."""
         if self._one_shot and not self.is_dealt:
             self._unused[:0] = [loaded.batch for loaded in unused]

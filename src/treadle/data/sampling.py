@@ -103,26 +103,26 @@ def seed_generator(generator: Any, value: int) -> None:
 
 
 def nested_samplers(sampler: Any) -> list[Any]:
-    found: list[Any] = []
-    while sampler is not None and not any(sampler is other for other in found):
-        found.append(sampler)
+    samplers: list[Any] = []
+    while sampler is not None and not any(sampler is other for other in samplers):
+        samplers.append(sampler)
         sampler = getattr(sampler, "sampler", None)
-    return found
+    return samplers
 
 
 def nested_datasets(dataset: Any, into: Callable[[Any], bool] = lambda part: True) -> list[Any]:
     """A dataset, and all that it wraps as a Subset or a ConcatDataset does."""
-    found, pending = {}, [dataset]
+    datasets, pending = {}, [dataset]
     while pending:
         part = pending.pop(0)
-        if id(part) not in found:
-            found[id(part)] = part
+        if id(part) not in datasets:
+            datasets[id(part)] = part
             held = getattr(part, "__dict__", {}) if into(part) else {}
             several = held.get("datasets", ())
             several = several.values() if isinstance(several, dict) else several
             pending += [held["dataset"]] if "dataset" in held else []
             pending += several if isinstance(several, Collection) else ()
-    return list(found.values())
+    return list(datasets.values())
 
 
 def epoch_listeners(dataset: Any) -> list[Any]:
@@ -266,7 +266,7 @@ class PassStarter:
 
     def __init__(self, owners: Sequence[Any]) -> None:
         self._states = {
-            place: first_state(found) for place, found in find_generators(owners).items()
+            place: first_state(generator) for place, generator in find_generators(owners).items()
         }
         self._offsets = dict.fromkeys(self._states, 0)
 

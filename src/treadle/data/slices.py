@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
 from treadle.data import batches
-from treadle.data.batches import Loaded, has_rows, is_column
+from treadle.data.batches import LoadedBatch, has_rows, is_column
 from treadle.data.by_length import Pieces, refuse_pieces
 from treadle.errors import ConfigError
 from treadle.system.trees import leaves, map_leaves
@@ -80,7 +80,9 @@ def _lists_samples(
         return True
     entries = [entry for entry in node if entry is not None]
     kinds = {(type(x), getattr(x, "ndim", None), getattr(x, "dtype", None)) for x in entries}
-    has_row_each = [samples in own or (is_batch and own == {1}) for own in map(_lengths, entries)]
+    has_row_each = [
+        samples in lengths or (is_batch and lengths == {1}) for lengths in map(_lengths, entries)
+    ]
     if len(kinds) > 1 and (is_batch or all(has_row_each)):
         return False  # Samples would be of one kind.
     if not any(has_row_each) or (len(set(map(type, entries))) == 1 and not all(has_row_each)):
@@ -99,15 +101,15 @@ def _lists_samples(
 
 def _lengths(node: Any) -> set[int]:
     """The lengths of the arrays in a node, and the node's own length if it is a list."""
-    own = {len(node)} if type(node) in (list, tuple) else set()
-    return own | {len(x) for x in leaves(node, is_column) if has_rows(x) or is_column(x)}
+    of_list = {len(node)} if type(node) in (list, tuple) else set()
+    return of_list | {len(x) for x in leaves(node, is_column) if has_rows(x) or is_column(x)}
 
 
-class Piece(NamedTuple):
+class Slice(NamedTuple):
     batch: Any
     #: This is None if neither the loader nor the batch tells.
     samples: int | None
-    loaded: Loaded
+    loaded: LoadedBatch
     #: In training, this is the batch's turn in the step, and which slice of that batch it is.
     place: tuple[int, int]
     #: The places of its samples in the loader's batch, if `ByLength` has put them in another order.
@@ -115,7 +117,7 @@ class Piece(NamedTuple):
 
 
 #: The one that a trainer's method is being asked about, since that gets only its batch.
-_asked: ContextVar[tuple[Piece, Layout] | None] = ContextVar("piece", default=None)
+_asked: ContextVar[tuple[Slice, Layout] | None] = ContextVar("piece", default=None)
 
 
 def known_layout(batch: Any) -> tuple[int | None, Layout | None]:
@@ -130,12 +132,12 @@ def default_split(batch: Any, size: int) -> list[Any]:
     return split_evenly(batch, size, *known_layout(batch))
 
 
-def whole_piece(loaded: Loaded, turn: int = 0) -> Piece:
+def whole_piece(loaded: LoadedBatch, turn: int = 0) -> Slice:
     samples = batches.sample_count(loaded.batch) if loaded.samples is None else loaded.samples
-    return Piece(loaded.batch, samples, loaded, (turn, 0))
+    return Slice(loaded.batch, samples, loaded, (turn, 0))
 
 
-def _pieces_of(piece: Piece) -> list[Piece]:
+def _pieces_of(piece: Slice) -> list[Slice]:
     """Take a batch of `ByLength` apart.
 
     The pieces' indices follow their order, and can sort them back.
@@ -149,7 +151,7 @@ def _pieces_of(piece: Piece) -> list[Piece]:
     pairs = [pair for pair in zip(pieces.batches, pieces.rows, strict=True) if pair[0] is not None]
     loaded = loaded._replace(indices=[keys[row] for _, rows in pairs for row in rows])
     return [
-        Piece(batch, batches.survivors(batch, len(rows)), loaded, piece.place, rows)
+        Slice(batch, batches.survivors(batch, len(rows)), loaded, piece.place, rows)
         for batch, rows in pairs
     ]
 
@@ -165,37 +167,37 @@ class Slicer:
     cuts_evenly: bool = True
     layout: Layout = field(default_factory=dict)
 
-    def slices(self, piece: Piece, size: int | None) -> list[Piece]:
+    def slices(self, piece: Slice, size: int | None) -> list[Slice]:
         """Cut a batch into slices of at most `size` samples.
 
         A batch that the loader has given as None has none.
         """
         samples = piece.samples
         if type(piece.batch) is Pieces:
-            found = [one for part in _pieces_of(piece) for one in self.slices(part, size)]
-            return [one._replace(place=(piece.place[0], n)) for n, one in enumerate(found)]
+            parts = [inner for part in _pieces_of(piece) for inner in self.slices(part, size)]
+            return [part._replace(place=(piece.place[0], n)) for n, part in enumerate(parts)]
         if size is None or (samples is not None and samples <= size):
             return [] if piece.loaded.samples == 0 else [piece]
-        found = list(self._ask(piece, self.split_batch, size))
-        counts = list(map(batches.sample_count, found))
+        parts = list(self._ask(piece, self.split_batch, size))
+        counts = list(map(batches.sample_count, parts))
         if samples and self.cuts_evenly:
             counts = [rows.stop - rows.start for rows in even_slices(samples, size)]
-        elif samples and sum(filter(None, counts)) != samples and len(found) == -(-samples // size):
+        elif samples and sum(filter(None, counts)) != samples and len(parts) == -(-samples // size):
             counts = [min(size, samples - start) for start in range(0, samples, size)]
         left = iter(piece.rows or ())
         rows = [[*itertools.islice(left, count or 0)] or None for count in counts]
         return [
-            Piece(one, count, piece.loaded, (piece.place[0], index), own)
-            for index, (one, count, own) in enumerate(zip(found, counts, rows, strict=True))
+            Slice(part, count, piece.loaded, (piece.place[0], index), part_rows)
+            for index, (part, count, part_rows) in enumerate(zip(parts, counts, rows, strict=True))
         ]
 
-    def can_slice(self, piece: Piece) -> bool:
+    def can_slice(self, piece: Slice) -> bool:
         try:
             return len(self.slices(piece, max(1, ((piece.samples or 2) + 1) // 2))) > 1
         except ConfigError:
             return False
 
-    def weigh(self, piece: Piece) -> tuple[batches.Weight, bool]:
+    def weigh(self, piece: Slice) -> tuple[batches.Weight, bool]:
         """A slice's weight, and whether that gives way to a count that is found in the loss.
 
         A batch that does not tell its samples weighs 1, until it has to be weighed against another.
@@ -205,7 +207,7 @@ class Slicer:
         given = self._ask(piece, self.batch_weight)
         return batches.checked_weight(given), type(given) is batches.Guess
 
-    def _ask(self, piece: Piece, method: Callable[..., Any], *arguments: Any) -> Any:
+    def _ask(self, piece: Slice, method: Callable[..., Any], *arguments: Any) -> Any:
         token = _asked.set((piece, self.layout))
         try:
             return method(piece.batch, *arguments)

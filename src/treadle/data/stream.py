@@ -12,7 +12,7 @@ from torch import Tensor
 from treadle.config import TrainConfig
 from treadle.config.length import RunLength
 from treadle.data import batches
-from treadle.data.batches import Loaded
+from treadle.data.batches import LoadedBatch
 from treadle.data.fingerprints import Fingerprints
 from treadle.data.indexed import IndexedReader
 from treadle.data.loaders import deal
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 class Window(NamedTuple):
     """This rank's batches for one step: one for each turn, or fewer at the end of a pass."""
 
-    loaded: list[Loaded]
+    loaded: list[LoadedBatch]
     #: The batches' places among those that all ranks take in the step.
     turns: Sequence[int]
     #: The "samples", and whatever else the source wants summed over the ranks.
@@ -55,7 +55,7 @@ class Source(Protocol):
         step.
         """
 
-    def prefetch(self) -> Loaded | None:
+    def prefetch(self) -> LoadedBatch | None:
         """Load the next window while the device works, and return its first batch."""
 
     def commit(self, window: Window, tally: Tally) -> bool:
@@ -73,11 +73,11 @@ class ReadAhead:
     take effect only when the run gets that far.
     """
 
-    def __init__(self, reader: Reader, source: Iterator[Loaded], checks: bool = False) -> None:
+    def __init__(self, reader: Reader, source: Iterator[LoadedBatch], checks: bool = False) -> None:
         """With `checks`, a loader that reuses a batch's memory is refused."""
         self._reader = reader
         self._source = _refusing_reused_memory(source) if checks else source
-        self.waiting: list[Loaded] = []
+        self.waiting: list[LoadedBatch] = []
         #: The loader's state after the last batch that was taken, and after each that is waiting.
         self.states: list[Any] = [None]
         self.is_exhausted = False
@@ -105,10 +105,10 @@ class ReadAhead:
         return self._reader.loader_state() if is_over else self.states[0]
 
 
-def _refusing_reused_memory(source: Iterator[Loaded]) -> Iterator[Loaded]:
+def _refusing_reused_memory(source: Iterator[LoadedBatch]) -> Iterator[LoadedBatch]:
     """Give the same batches, and check that loading the second leaves the first as it was."""
 
-    def first_two() -> Iterator[Loaded]:
+    def first_two() -> Iterator[LoadedBatch]:
         for first in itertools.islice(source, 1):
             yield first
             before = _checksums(first.batch)
@@ -158,7 +158,7 @@ class DataStream:
         self._is_counted = is_counted(world)
         self.fingerprints = Fingerprints(world)
         #: The batches of the latest window.
-        self.latest: list[Loaded] = []
+        self.latest: list[LoadedBatch] = []
         self._pass_number = 0
         #: Whether this loader took over from another; and with which pass, if that matters to it.
         self._switched = False
@@ -204,7 +204,7 @@ class DataStream:
         samples = length = 0
         for place, loaded in enumerate(self.latest):
             if (count := loaded.samples) is None and (count := batches.sample_count(loaded.batch)):
-                self.latest[place] = Loaded(loaded.batch, loaded.length, count, *loaded[3:])
+                self.latest[place] = LoadedBatch(loaded.batch, loaded.length, count, *loaded[3:])
             samples += self._weigh(loaded.batch) if count is None else count
             length += loaded.length
         self._length = length
@@ -271,7 +271,7 @@ class DataStream:
         self._pass.fill(size + 1)  # The loader's collate_fn may only have dropped some samples.
         return len(self._pass.waiting) == size
 
-    def prefetch(self) -> Loaded | None:
+    def prefetch(self) -> LoadedBatch | None:
         if not (self._pass and self._reads_ahead):
             return None
         self._pass.fill(self.window_size() * (2 if self._world.size > 1 else 1))
@@ -342,8 +342,8 @@ class DataStream:
         fails = self._pass.fill(self.window_size() or 1)
         first = self._pass.waiting[0] if self._pass.waiting else None
         differs = not fails and self.fingerprints.differs(first, self.reader, self._position)
-        own = [bool(first), self._position > 0, fails, self._is_short(), differs]
-        has_data, midway, anyone_fails, short, anyones_differ = self._world.max(own)
+        findings = [bool(first), self._position > 0, fails, self._is_short(), differs]
+        has_data, midway, anyone_fails, short, anyones_differ = self._world.max(findings)
         if anyone_fails:
             raise_together(self._world, self._annotated_failure() if fails else None)
         if anyones_differ:

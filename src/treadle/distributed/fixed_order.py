@@ -20,14 +20,14 @@ from treadle.system import devices
 Node = tuple[int, int]
 
 
-def subtrees(own: range, node: Node) -> Iterator[Node]:
+def subtrees(leaves: range, node: Node) -> Iterator[Node]:
     """The largest nodes under `node` that have only these leaves."""
     low, high = node
-    if own.start <= low and high <= own.stop:
+    if leaves.start <= low and high <= leaves.stop:
         yield node
-    elif max(low, own.start) < min(high, own.stop):
+    elif max(low, leaves.start) < min(high, leaves.stop):
         for half in _halves(node):
-            yield from subtrees(own, half)
+            yield from subtrees(leaves, half)
 
 
 def _halves(node: Node) -> tuple[Node, Node]:
@@ -94,7 +94,7 @@ class FixedOrder(Reducer):
         numbers = [number for theirs, _, _ in everyones for number in theirs]
         pairs = list(zip(numbers[::2], numbers[1::2], strict=True))
         sums = {name: math.fsum([theirs[name] for _, theirs, _ in everyones]) for name in tally}
-        weight, loss = sum([own for _, own in pairs]), sum([x * own for x, own in pairs])
+        weight, loss = sum([count for _, count in pairs]), sum([x * count for x, count in pairs])
         return Totals.of(sums, weight, loss, self.norm(params), scale, sums["summed"])
 
     def _join(self, group: list[Tensor], known: dict[Node, Tensor]) -> Tensor:
@@ -104,16 +104,18 @@ class FixedOrder(Reducer):
             total = _add_up(known, self._root)
             return group[0].new_zeros(length) if total is None else total.add_(0)
         nodes = [list(subtrees(block, self._root)) for block in self._blocks]
-        own, width = nodes[world.rank], -(-length // world.size)
-        rows = group[0].new_zeros(len(own), world.size * width)
-        for row, node in zip(rows, own, strict=True):
+        own_nodes, width = nodes[world.rank], -(-length // world.size)
+        rows = group[0].new_zeros(len(own_nodes), world.size * width)
+        for row, node in zip(rows, own_nodes, strict=True):
             if (total := _add_up(known, node)) is not None:
                 row[:length] = total
-        sent = rows.view(len(own), world.size, width).transpose(0, 1).contiguous().flatten(0, 1)
+        sent = (
+            rows.view(len(own_nodes), world.size, width).transpose(0, 1).contiguous().flatten(0, 1)
+        )
         slices = sent.new_empty(sum(map(len, nodes)), width)
         whole = sent.new_empty(world.size, width)
         with waiting:
-            counts = list(map(len, nodes)), [len(own)] * world.size
+            counts = list(map(len, nodes)), [len(own_nodes)] * world.size
             dist.all_to_all_single(as_real(slices), as_real(sent), *counts)
             everyones = dict(
                 zip([node for theirs in nodes for node in theirs], slices, strict=True)

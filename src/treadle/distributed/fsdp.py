@@ -157,7 +157,7 @@ class Sharded(AllReduce):
         #: Whether a step is running; and the network whose call outside one has gathered the rest.
         self._is_in_step = self._has_run = False
         self._called: nn.Module | None = None
-        self._generators = [one for one in self._outer if hasattr(type(one), "generate")]
+        self._generators = [module for module in self._outer if hasattr(type(module), "generate")]
         for network in self._networks:
             network.register_forward_pre_hook(self._before_call, prepend=True)
             network.register_forward_hook(self._after_call, always_call=True)
@@ -318,7 +318,7 @@ class Sharded(AllReduce):
         def forward(x: Tensor) -> Tensor:
             return x + torch.zeros_like(x, requires_grad=trains)
 
-        own = vars(block).get("forward")
+        own_forward = vars(block).get("forward")
         block.forward, self._announcing = forward, False
         try:
             with torch.set_grad_enabled(with_grad), hiding_hooks([block], self._other_hooks):
@@ -326,8 +326,8 @@ class Sharded(AllReduce):
         finally:
             self._announcing = True
             vars(block).pop("forward")
-            if own is not None:
-                block.forward = own
+            if own_forward is not None:
+                block.forward = own_forward
         if dummy.requires_grad:
             self._dummies.append(dummy)
 
@@ -341,17 +341,17 @@ class Sharded(AllReduce):
 
     def _watch(self, modules: list[nn.Module]) -> list[Tensor]:
         """The gathered parameters of these modules, each set to report when it is used."""
-        found: list[Tensor] = []
+        gathered: list[Tensor] = []
         for module in modules:
             for key, param in module.named_parameters(recurse=False):
                 if param.requires_grad and id(param) not in self._names:
-                    found.append(param)
+                    gathered.append(param)
                     if id(param) not in self._watched:
                         name = self._watched[id(param)] = self._paths[module] + key
                         param.register_post_accumulate_grad_hook(
                             functools.partial(self._note_gradient, name)
                         )
-        return found
+        return gathered
 
     def _fill_gradients(self, params: list[Tensor]) -> None:
         """FSDP accumulates in the dtype that it reduces in, and cannot reduce a mix of dtypes."""
@@ -401,14 +401,14 @@ class Sharded(AllReduce):
 
 def _nodes_behind(tensors: list[Tensor]) -> set[Any]:
     """The nodes that a backward from these tensors would run."""
-    found: set[Any] = set()
+    nodes: set[Any] = set()
     waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
     while waiting:
         node = waiting.pop()
-        if node is not None and node not in found:
-            found.add(node)
+        if node is not None and node not in nodes:
+            nodes.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
-    return found
+    return nodes
 
 
 def _inputs_to_bf16(model: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -495,9 +495,9 @@ class AsWhole(TorchFunctionMode):
         for storage, shards in self._open.items():
             if local(shards).untyped_storage() is local(leaf).untyped_storage():
                 return _view(storage, leaf)
-        found = whole(leaf).clone(memory_format=torch.contiguous_format)
-        self._open[found.untyped_storage()] = leaf
-        return found
+        gathered = whole(leaf).clone(memory_format=torch.contiguous_format)
+        self._open[gathered.untyped_storage()] = leaf
+        return gathered
 
     def _write_back(self, storage: Any) -> None:
         if (shards := self._open.get(storage)) is not None:

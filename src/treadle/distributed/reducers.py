@@ -75,8 +75,8 @@ class Totals(NamedTuple):
         for param, users in zip(self.unused, fields["users"] or (), strict=True):
             if not users:
                 param.grad = None  # Otherwise weight decay and momentum would move the parameter.
-        own = self.tally | {"tokens": fields["tokens"]}
-        tally = dict(zip(own, fields["summed"] or own.values(), strict=True))
+        local_tally = self.tally | {"tokens": fields["tokens"]}
+        tally = dict(zip(local_tally, fields["summed"] or local_tally.values(), strict=True))
         return Totals(tally, *(fields[name] for name in ("weight", "loss", "grad_norm", "unscale")))
 
 
@@ -345,15 +345,19 @@ class SparseAllReduce(AllReduce):
         self, world: World, wire: torch.dtype | None, optimizers: Iterable[object]
     ) -> None:
         super().__init__(world, wire)
-        self._optimizers = [one for one in optimizers if isinstance(one, torch.optim.SparseAdam)]
+        self._optimizers = [
+            optimizer for optimizer in optimizers if isinstance(optimizer, torch.optim.SparseAdam)
+        ]
 
     def all_reduce(self, params: list[Tensor], packed: Tensor) -> Tensor:
-        groups = [group for one in self._optimizers for group in one.param_groups]
+        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
         chosen = {param for group in groups for param in group["params"]}
         sparse = [param for param in params if param in chosen]
-        own = [_rows(param) for param in sparse]
-        counts = self.world.gather([len(indices) for indices, _ in own])
-        for param, parts, lengths in zip(sparse, own, zip(*counts, strict=True), strict=True):
+        local_rows = [_rows(param) for param in sparse]
+        counts = self.world.gather([len(indices) for indices, _ in local_rows])
+        for param, parts, lengths in zip(
+            sparse, local_rows, zip(*counts, strict=True), strict=True
+        ):
             if any(lengths):
                 indices, values = (torch.cat(gather_rows(part, lengths)) for part in parts)
                 param.grad = torch.sparse_coo_tensor(

@@ -29,7 +29,7 @@ from treadle.system.trees import map_leaves
 _groups: dict[World, Any] = {}
 
 
-class Saving:
+class ShardWriter:
     """Copies the shards and starts to write them. The methods are for a background thread."""
 
     def __init__(self, tensors: Mapping[str, Tensor], folder: Path, world: World) -> None:
@@ -65,11 +65,11 @@ class Saving:
         """
         outcomes: list[Any] = [None] * self._world.size
         try:
-            own = action()
+            result = action()
         except (TreadleError, OSError) as error:
-            own = error
-        dist.all_gather_object(outcomes, own, group=self._group)
-        for outcome in [own, *outcomes]:
+            result = error
+        dist.all_gather_object(outcomes, result, group=self._group)
+        for outcome in [result, *outcomes]:
             if isinstance(outcome, Exception):
                 raise outcome
         return outcomes
@@ -103,12 +103,12 @@ class _MetadataUnpickler(pickle.Unpickler):
             or (module, name) in (("torch.serialization", "_get_layout"), ("torch", "Size"))
             or (module == "torch" and isinstance(vars(torch).get(name), torch.dtype))
         )
-        found = super().find_class(module, name) if allowed and "." not in name else None
-        if found is None or not (module == "torch" or getattr(found, "__module__", "") == module):
+        cls = super().find_class(module, name) if allowed and "." not in name else None
+        if cls is None or not (module == "torch" or getattr(cls, "__module__", "") == module):
             raise CheckpointError(
                 f"{module}.{name} has no place in a checkpoint, so it is not loaded."
             )
-        return found
+        return cls
 
 
 class _Files(FileSystem):

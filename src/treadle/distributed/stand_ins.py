@@ -43,11 +43,11 @@ def share_of(saved: Tensor, like: Any) -> Tensor:
     from torch.distributed.tensor import DTensor  # Slow to import.
 
     (box,) = like.__create_chunk_list__()
-    own = saved[
+    share = saved[
         tuple(slice(at, at + size) for at, size in zip(box.offsets, box.sizes, strict=True))
     ]
     return DTensor.from_local(
-        own.to(like.device, copy=True, memory_format=torch.contiguous_format),
+        share.to(like.device, copy=True, memory_format=torch.contiguous_format),
         like.device_mesh,
         like.placements,
         shape=like.shape,
@@ -60,5 +60,5 @@ def whole(tensor: Any) -> Tensor:
 
     Any other tensor is returned as it is.
     """
-    found: Tensor = tensor.detach().full_tensor() if is_sharded(tensor) else tensor
-    return found
+    gathered: Tensor = tensor.detach().full_tensor() if is_sharded(tensor) else tensor
+    return gathered

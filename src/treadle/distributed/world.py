@@ -171,8 +171,8 @@ class _Groups(World):
         return self.everyone.max(values)
 
     def gather(self, value: T) -> list[T]:
-        own: Any = value if is_counted(self) else None
-        return self.everyone.gather(own)[:: self.group_size]
+        offered: Any = value if is_counted(self) else None
+        return self.everyone.gather(offered)[:: self.group_size]
 
     def broadcast(self, value: T, source: int = 0) -> T:
         return self.everyone.broadcast(value, source * self.group_size)
@@ -356,15 +356,15 @@ def _shares_devices(store: Any, rank: int, size: int, identity: str | None) -> b
 
 
 def backend_for(device: torch.device) -> str:
-    own = dist.Backend.default_device_backend_map.get(device.type)
+    usual = dist.Backend.default_device_backend_map.get(device.type)
     if device.type == "cpu" or (device.type == "cuda" and not dist.is_nccl_available()):
         return "gloo"
-    if own in (None, "gloo"):
+    if usual in (None, "gloo"):
         raise ConfigError(
             f"several ranks cannot train on {device.type}, which has no distributed back end. "
             "Set device: cpu, or start one process."
         )
-    return f"cpu:gloo,{device.type}:{own}"
+    return f"cpu:gloo,{device.type}:{usual}"
 
 
 def _fresh_prefix(store: Any, rank: int, size: int, timeout: datetime.timedelta) -> str:

@@ -89,8 +89,8 @@ def check_task(task: Task) -> None:
     _check_callbacks(task.callbacks)
     for name in _ARGUMENTS | dict.fromkeys(hooks.NAMES):
         _check_arguments(task, name)
-    for one in stepped(task.scheduler):
-        reuse.check_scheduler(one.scheduler, hooks.overrides(task, "step_scheduler"))
+    for entry in stepped(task.scheduler):
+        reuse.check_scheduler(entry.scheduler, hooks.overrides(task, "step_scheduler"))
     _check_sections(task.config)
     named_sets(task.valid_loader)
     has_limit = any(getattr(task.config, name) for name in LIMITS)  # Only training needs a limit.
@@ -183,8 +183,8 @@ def check_validation(
                 f"{name} needs validation metrics. Pass a valid_loader, or monitor a training "
                 "value such as train/loss."
             )
-    own = config.validation.get(monitored.owner(monitored.main or "") or "", SetConfig())
-    by_epochs = Interval.parse(own.every or config.validate_every).unit == "epochs" or not sets
+    options = config.validation.get(monitored.owner(monitored.main or "") or "", SetConfig())
+    by_epochs = Interval.parse(options.every or config.validate_every).unit == "epochs" or not sets
     by_epochs |= any((metric or "").startswith("train/") for metric in for_plateaus)
     may_be_endless = not (length.epoch_steps or config.max_epochs)
     if (config.patience or plateau) and by_epochs and may_be_endless and refuses_idle:
@@ -209,14 +209,14 @@ def check_phases(phases: Any, config: TrainConfig, world: World) -> list[Phase]:
             f"strategy: fsdp cannot do the double backward that phase '{twice[0]}' needs, for a "
             "gradient penalty or input gradients. Use strategy: allreduce."
         )
-    optimizers = [one for phase in phases for one in members_of(phase.optimizer)]
+    optimizers = [member for phase in phases for member in members_of(phase.optimizer)]
     is_sharded = config.strategy == "fsdp" and world.size > 1
     for kind in (torch.optim.LBFGS, torch.optim.SparseAdam) if is_sharded else ():
-        if any(isinstance(one, kind) for one in optimizers):
+        if any(isinstance(optimizer, kind) for optimizer in optimizers):
             raise ConfigError(
                 f"{kind.__name__} needs whole parameters, and fsdp shards them. Use strategy: auto."
             )
-    if any(type(one).__name__ == "ZeroRedundancyOptimizer" for one in optimizers):
+    if any(type(optimizer).__name__ == "ZeroRedundancyOptimizer" for optimizer in optimizers):
         raise ConfigError(
             "ZeroRedundancyOptimizer is not supported, as it can save only by gathering its state "
             "on one rank. Use the plain optimiser with strategy: fsdp, which shards that too."
@@ -246,12 +246,15 @@ def checking_options(task: Task, phases: list[Phase]) -> Iterator[None]:
         config.scheduler = schedulers[0] if type(config.scheduler) is dict else schedulers or None
         yield
     built = _optimizers_and_schedulers(phases)
-    settings = [getattr(one, "__dict__", {}) for one in built]
-    settings += [group for one in built for group in getattr(one, "param_groups", ())]
-    for path, section in [("optimizer", optimizer), *(("scheduler", one) for one in schedulers)]:
+    settings = [getattr(part, "__dict__", {}) for part in built]
+    settings += [group for part in built for group in getattr(part, "param_groups", ())]
+    for path, section in [
+        ("optimizer", optimizer),
+        *(("scheduler", scheduler) for scheduler in schedulers),
+    ]:
         for key in sorted(section.keys() - section.read.keys() - {"frequency", "monitor"}):
-            values = [own.get(name) for own in settings for name in (key, f"initial_{key}")]
-            values += [name for one in built for name in (type(one), type(one).__name__)]
+            values = [entries.get(name) for entries in settings for name in (key, f"initial_{key}")]
+            values += [name for part in built for name in (type(part), type(part).__name__)]
             values += [DEFAULT_OPTIMIZER.get(key)]
             if _text(section[key]) not in map(_text, values):
                 raise ConfigError(
@@ -267,16 +270,18 @@ def _text(value: Any) -> str:
 
 
 def _optimizers_and_schedulers(phases: Sequence[Phase]) -> list[Any]:
-    optimizers = [one for phase in phases for one in members_of(phase.optimizer)]
-    schedulers = [one.scheduler for phase in phases for one in phase.schedulers]
-    return optimizers + [inner for one in schedulers for inner in nested_schedulers(one)]
+    optimizers = [member for phase in phases for member in members_of(phase.optimizer)]
+    schedulers = [scheduler.scheduler for phase in phases for scheduler in phase.schedulers]
+    return optimizers + [
+        inner for scheduler in schedulers for inner in nested_schedulers(scheduler)
+    ]
 
 
 def check_optimizer_attributes(task: Task, phases: Sequence[Phase]) -> None:
     """Refuse a second optimiser or scheduler for the run's parameters, if no hook can step it."""
     used = _optimizers_and_schedulers(phases)
     # Wrappers hold others.
-    used += [x for one in used for x in getattr(one, "__dict__", {}).values()]
+    used += [x for wrapper in used for x in getattr(wrapper, "__dict__", {}).values()]
     trained = {id(param) for phase in phases for param in parameters_of(phase.optimizer)}
     has_hooks = any(hooks.methods_of(task, name) for name in hooks.NAMES)
     # Nobody has asked for the default optimiser, so beside it not even a hook explains another one.
@@ -311,13 +316,13 @@ class IdleParameters:
     ) -> None:
         self._task, self._modules, self._optimizers = task, modules, optimizers
         held = task._treadle.known_parameters
-        own = [p for p in task.model.parameters() if p.requires_grad and id(p) in held]
+        trainable = [p for p in task.model.parameters() if p.requires_grad and id(p) in held]
         #: The model's, which the user has seen fit to leave out of the optimiser.
-        self._left_out = {id(param): param for param in own}
-        optimised = [param for one in optimizers for param in one.params]
+        self._left_out = {id(param): param for param in trainable}
+        optimised = [param for optimizer in optimizers for param in optimizer.params]
         known = set(map(id, modules.parameters.values()))
         lost = [param.ndim for param in optimised if id(param) not in known]
-        if lost and lost == [p.ndim for p in own if id(p) not in set(map(id, optimised))]:
+        if lost and lost == [p.ndim for p in trainable if id(p) not in set(map(id, optimised))]:
             # The model's parameters were replaced after the optimiser was made.
             self._left_out = {}
 
@@ -325,23 +330,25 @@ class IdleParameters:
         task = self._task
         spaces = [getattr(owner, "__dict__", {}) for owner in (task, *task.callbacks)]
         values = [x for space in spaces for x in space.values()]
-        values += [x for one in values if isinstance(one, list | tuple) for x in one[:100]]
+        values += [x for held in values if isinstance(held, list | tuple) for x in held[:100]]
         values += [
-            x for one in values if type(one) is dict and len(one) < 100 for x in one.values()
+            x for held in values if type(held) is dict and len(held) < 100 for x in held.values()
         ]
         optimizers = [
             *(x for x in values if isinstance(x, Optimizer)),
             *(o.raw for o in self._optimizers),
         ]
-        claimed = {id(p) for one in optimizers for p in parameters_of(one)} | self._left_out.keys()
-        found: dict[int, Unclaimed] = {}
+        claimed = {
+            id(p) for optimizer in optimizers for p in parameters_of(optimizer)
+        } | self._left_out.keys()
+        suspects: dict[int, Unclaimed] = {}
         for path, module in self._modules.submodules.items():
             # Eval mode says that an attribute only judges, as a leading underscore does.
             is_meant = path.split(".")[0] == "model" or (path[0] != "_" and is_training(module))
             for name, param in nn.Module.named_parameters(module, path, recurse=False):
                 if is_meant and id(param) not in claimed:
-                    found[id(param)] = functools.partial(_refuse, name)
-        return found
+                    suspects[id(param)] = functools.partial(_refuse, name)
+        return suspects
 
 
 def _refuse(name: str, gradient: Tensor) -> None:

@@ -94,8 +94,10 @@ class Control:
         self.pictures = Trigger(config.pictures.train_every or usual, state)
         self.validation: dict[str, Trigger] = {}
         for name in monitor.sets:
-            own = config.validation.get(name, SetConfig())
-            self.validation[name] = Trigger(own.every or config.validate_every, state, own.at_start)
+            options = config.validation.get(name, SetConfig())
+            self.validation[name] = Trigger(
+                options.every or config.validate_every, state, options.at_start
+            )
         self.triggers = {
             **{name: getattr(self, name) for name in _TRIGGERS},
             **{f"set.{name}": trigger for name, trigger in self.validation.items()},

@@ -50,7 +50,7 @@ def number(value: Any) -> Any:
     return float(value.item() if isinstance(value, Tensor) else value)
 
 
-class Watch(TorchFunctionMode):
+class CrossEntropyWatch(TorchFunctionMode):
     """Notes each call of a cross-entropy, and follows its result through sums and factors."""
 
     def __init__(self) -> None:
@@ -115,7 +115,7 @@ class Watch(TorchFunctionMode):
         other = other.detach().clone() if isinstance(other, Tensor) else other
         if kind == "mul":
             return _times(left or right, other)
-        return [one._replace(divisors=(*one.divisors, other)) for one in left]
+        return [term._replace(divisors=(*term.divisors, other)) for term in left]
 
 
 def _times(terms: list[Term], factor: Any) -> list[Term]:
@@ -153,7 +153,7 @@ def counts_of(terms: list[Term], samples: float) -> list[Any]:
     """What each term of a validation's value is a mean over. None stands for the samples."""
     divisors = [[number(x) for x in term.divisors[-1:]] for term in terms]
     if len(terms) == samples and all(
-        [type(x) is float and x == samples for x in own] == [True] for own in divisors
+        [type(x) is float and x == samples for x in of_term] == [True] for of_term in divisors
     ):
         return [None] * len(terms)  # The cross-entropy is called once for each sample.
     return [_unless_undone(term, samples) for term in terms]

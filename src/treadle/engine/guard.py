@@ -332,8 +332,8 @@ class BufferBackup:
         copy_of = dict(zip(map(id, live), copies, strict=True))
         for bucket in buckets(live):
             now, before = (
-                torch.cat([x.reshape(-1) for x in own])
-                for own in (bucket, [copy_of[id(x)] for x in bucket])
+                torch.cat([x.reshape(-1) for x in tensors])
+                for tensors in (bucket, [copy_of[id(x)] for x in bucket])
             )
             parts = torch.where(skipped, before, now).split([x.numel() for x in bucket])
             _copy(bucket, [part.view(x.shape) for part, x in zip(parts, bucket, strict=True)])

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from treadle.config.length import RunLength
 from treadle.engine import checks
 from treadle.engine.hooks import Hooks, modules_of
-from treadle.engine.step import PhaseRunner
+from treadle.engine.step import PhaseUpdate
 from treadle.errors import ConfigError
 from treadle.model import copies, precision
 from treadle.model.modules import Modules, is_training, set_modes
@@ -39,21 +39,29 @@ class Modes:
         optimised: Callable[[], Iterable[Tensor]],
     ) -> None:
         self._modules, self._optimised = modules, optimised
-        self._networks = [one for one in networks if list(one.children()) or not _is_norm(one)]
-        self._pretrained = [part for one in networks for part in _pretrained_in_eval(one)]
+        self._networks = [
+            module for module in networks if list(module.children()) or not _is_norm(module)
+        ]
+        self._pretrained = [part for module in networks for part in _pretrained_in_eval(module)]
         for module in self._trained([*self._networks, *self._pretrained]):
             if not is_training(module):
                 module.train()
 
     def _trained(self, modules: Sequence[nn.Module]) -> list[nn.Module]:
-        own = {id(param) for param in self._optimised() if param.requires_grad} if modules else {0}
-        return [one for one in modules if not own.isdisjoint(map(id, one.parameters()))]
+        trained = (
+            {id(param) for param in self._optimised() if param.requires_grad} if modules else {0}
+        )
+        return [
+            module for module in modules if not trained.isdisjoint(map(id, module.parameters()))
+        ]
 
     def before_starting_hook(self) -> Callable[[], None]:
         """Returns what is to follow it. It may freeze or thaw a pretrained part."""
         trained = self._trained(self._pretrained)
         usual = [
-            (one, one.training) for one in self._pretrained if one.training == (one in trained)
+            (module, module.training)
+            for module in self._pretrained
+            if module.training == (module in trained)
         ]
 
         def follow() -> None:
@@ -70,10 +78,10 @@ class Modes:
         Such a hook may switch a whole network to eval mode for a look at it, and leave it so.
         """
         modes = [(module, is_training(module)) for module in self._modules.submodules.values()]
-        awake = [one for one in self._networks if is_training(one)]
+        awake = [module for module in self._networks if is_training(module)]
 
         def follow() -> None:
-            for network in self._trained([one for one in awake if not one.training]):
+            for network in self._trained([module for module in awake if not module.training]):
                 inner = set(network.modules())
                 set_modes([(module, mode) for module, mode in modes if module in inner])
 
@@ -92,20 +100,20 @@ def _pretrained_in_eval(module: nn.Module) -> Iterator[nn.Module]:
         yield from _pretrained_in_eval(child)
 
 
-class Upkeep:
+class HookEffects:
     def __init__(
         self,
         task: Task,
         strategy: Strategy,
         hooks: Hooks,
-        phases: Sequence[PhaseRunner],
+        phases: Sequence[PhaseUpdate],
         schedules: Schedules,
         length: RunLength,
         ema: Ema | None,
     ) -> None:
         self._task, self._strategy, self._hooks = task, strategy, hooks
         self._phases, self._schedules, self._ema = phases, schedules, ema
-        self._optimizers = list(dict.fromkeys(one.context.optimizer for one in phases))
+        self._optimizers = list(dict.fromkeys(phase.context.optimizer for phase in phases))
         self._began_with = {name: getattr(task, name) for name in _FIXED}
         self._known = self._module_ids()
         #: The steps of an epoch as the run began, if its length is counted in those.
@@ -123,7 +131,12 @@ class Upkeep:
             phase.on_start += [ema.follow_thawed] if ema else []
 
     def _optimised(self) -> list[Any]:
-        return [p for one in self._optimizers for g in one.raw.param_groups for p in g["params"]]
+        return [
+            p
+            for optimizer in self._optimizers
+            for g in optimizer.raw.param_groups
+            for p in g["params"]
+        ]
 
     def _networks(self) -> list[nn.Module]:
         model = self._task.model
@@ -141,22 +154,22 @@ class Upkeep:
             follow.append(self._modes.before_starting_hook())
         elif name not in ("on_valid_start", "on_valid_end", "on_fit_end"):
             follow.append(self._modes.before_other_hook())
-        for one in self._scheduled:
-            before = one.rates.read(), one.rates.marks(), one.rates.positions()
-            follow.append(functools.partial(self._follow_rates, name, one, *before))
+        for optimizer in self._scheduled:
+            before = optimizer.rates.read(), optimizer.rates.marks(), optimizer.rates.positions()
+            follow.append(functools.partial(self._follow_rates, name, optimizer, *before))
         return follow
 
     def _follow_rates(
         self, hook: str, optimizer: OptimizerAdapter, rates: list[Any], marks: Any, positions: Any
     ) -> None:
-        own = optimizer.rates
-        if own.marks()[: len(marks)] == marks or own.positions() != positions:
+        live = optimizer.rates
+        if live.marks()[: len(marks)] == marks or live.positions() != positions:
             return
         if hook in _WITHIN_A_STEP:  # An edit that lasted beyond its step would compound.
             self.edited_for_step.setdefault(optimizer, rates)
             return
-        factors = factors_between(rates, own.read()[: len(rates)])
-        own.rescale(factors)
+        factors = factors_between(rates, live.read()[: len(rates)])
+        live.rescale(factors)
         self._schedules.rescale(optimizer, factors)
         self._schedules.apply(self._task.state)
 
@@ -169,7 +182,7 @@ class Upkeep:
     # Between steps
 
     def _module_ids(self) -> list[int]:
-        return [id(one) for root in modules_of(self._task).values() for one in root.modules()]
+        return [id(module) for root in modules_of(self._task).values() for module in root.modules()]
 
     def follow_modules(self, *hooks: str) -> None:
         """Take in those that these hooks have made. All ranks must call it."""

@@ -52,7 +52,7 @@ class Hooks(dict[str, list[Callable[..., Any]]]):
         self.before_each: Callable[[str], list[Callable[[], None]]] = lambda name: []
         plugins = plugins_of(task)
         methods = {name: methods_of(task, name, plugins) for name in NAMES}
-        anywhere = task.world.max([len(found) for found in methods.values()])
+        anywhere = task.world.max([len(listed) for listed in methods.values()])
         super().__init__((n, methods[n]) for n, count in zip(NAMES, anywhere, strict=True) if count)
         # That hook runs after the flags were reduced, and may stop the run.
         if "before_update" in self:
@@ -104,9 +104,12 @@ def plugins_of(task: Task) -> list[Plugin[Task]]:
 
 
 def slicer_of(task: Task) -> Slicer:
-    own = task.batch_weight if overrides(task, "batch_weight") else None
+    batch_weight = task.batch_weight if overrides(task, "batch_weight") else None
     return Slicer(
-        own, task.split_batch, is_users(task, "batch_weight"), not overrides(task, "split_batch")
+        batch_weight,
+        task.split_batch,
+        is_users(task, "batch_weight"),
+        not overrides(task, "split_batch"),
     )
 
 

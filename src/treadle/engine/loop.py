@@ -57,11 +57,11 @@ class Loop:
             checkpointer.call_hooks()
         if not control.anything_due():
             return
-        run.upkeep.check_not_replaced()
+        run.hook_effects.check_not_replaced()
         if control.steps_taken == 1:
             checkpointer.identity.losses.note_first_step()
         if control.steps_taken <= 2 or not control.only_logs_are_due():
-            run.upkeep.follow_modules("on_step_start", "on_step_end")
+            run.hook_effects.follow_modules("on_step_start", "on_step_end")
             run.user.variables.note_changes(control.steps_taken)
         if run.strategy.records and not control.only_logs_are_due():
             run.strategy.records.make_room()

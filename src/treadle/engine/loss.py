@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from treadle.data import batches
-from treadle.data.batches import Loaded
+from treadle.data.batches import LoadedBatch
 from treadle.data.by_length import Pieces, parts_of
-from treadle.data.slices import Piece, Slicer, refuse_to_count, whole_piece
+from treadle.data.slices import Slice, Slicer, refuse_to_count, whole_piece
 from treadle.data.stream import Source, Window
 from treadle.distributed.reducers import Reducer, Tally
 from treadle.distributed.world import is_counted, start_sum
-from treadle.engine.cross_entropy import Watch, number
+from treadle.engine.cross_entropy import CrossEntropyWatch, number
 from treadle.errors import ConfigError, listing
 from treadle.loggers.means import scalar
 from treadle.model.signatures import Signature
@@ -127,7 +127,7 @@ class Split(NamedTuple):
     is_whole: bool
 
 
-class Feeder:
+class MicroBatcher:
     """Cuts a window into weighted micro-batches on the device.
 
     All phases share one, so that a window is sliced and copied only once.
@@ -160,7 +160,7 @@ class Feeder:
         self._has_terms: bool | None = None
         #: The latest window; and the slices of its batches, by a batch's id and their size.
         self._window: Window | None = None
-        self._slices: dict[tuple[int, int | None], list[Piece]] = {}
+        self._slices: dict[tuple[int, int | None], list[Slice]] = {}
         #: Batches with their copies on the device, by id: of that window, and of the next.
         self._placed: dict[int, tuple[Any, Any]] = {}
         self._placed_ahead: dict[int, tuple[Any, Any]] = {}
@@ -168,11 +168,13 @@ class Feeder:
         self.place = self._place_once if self._reuses_batches or strategy.queues else strategy.place
         self._is_alone = strategy.world.size == 1 and not reducer.is_ordered
 
-    def for_trial(self, strategy: Strategy, reducer: Reducer) -> "Feeder":
+    def for_trial(self, strategy: Strategy, reducer: Reducer) -> "MicroBatcher":
         """Make a second one that takes each batch whole, and that leaves this one as it is."""
-        feeder = Feeder(self._source, strategy, reducer, self.slicer, self._usual_weight, True)
-        feeder.micro_batch = None
-        return feeder
+        batcher = MicroBatcher(
+            self._source, strategy, reducer, self.slicer, self._usual_weight, True
+        )
+        batcher.micro_batch = None
+        return batcher
 
     def split(self, window: Window, loss_scale: float) -> Split:
         """Cut the step's batches into micro-batches, and choose the factor for their losses.
@@ -238,7 +240,7 @@ class Feeder:
                     tokens += batches.first_weight(weight)
         return micro_batches, tokens * self._is_counted
 
-    def _slices_of(self, loaded: Loaded, turn: int) -> list[Piece]:
+    def _slices_of(self, loaded: LoadedBatch, turn: int) -> list[Slice]:
         if (key := (id(loaded), self.micro_batch)) not in self._slices:
             self._slices[key] = self.slicer.slices(whole_piece(loaded, turn), self.micro_batch)
         return self._slices[key]
@@ -316,10 +318,10 @@ def read_output(output: Any, log: Log, terms: TermShares | None = None) -> Any:
     if terms and is_sum_of_terms(output, terms.counted):
         loss = _sum_of_terms(output, terms, log)
     elif terms and not terms.even:
-        found = listing(output) if isinstance(output, Mapping) else type(output).__name__
+        given = listing(output) if isinstance(output, Mapping) else type(output).__name__
         raise ConfigError(
             f"the terms {listing(terms.counted)} are means over different counts, as batch_weight "
-            f"gives them, so train_step must return a dict of them. It gave: {found}. Leave 'loss' "
+            f"gives them, so train_step must return a dict of them. It gave: {given}. Leave 'loss' "
             "out, and put any factors into the terms. To leave a batch out, give it weight 0."
         )
     elif output is None:
@@ -391,7 +393,7 @@ class Weigher:
         self.observe: Callable[[Tensor, float], None] | None = None
 
     def weigh(
-        self, loss: Any, micro_batch: MicroBatch, split: Split, watch: Watch | None
+        self, loss: Any, micro_batch: MicroBatch, split: Split, watch: CrossEntropyWatch | None
     ) -> tuple[Tensor | None, Any]:
         """The mean loss, and what it is a mean over. A count on the device stays a tensor."""
         if type(loss) is Sum:
@@ -427,7 +429,7 @@ class Weigher:
         return micro_batch.weight
 
 
-def labels_within(node: Any, watch: Watch | None) -> Any:
+def labels_within(node: Any, watch: CrossEntropyWatch | None) -> Any:
     """What the first cross-entropy within a loss has divided by, or None if the loss has none.
 
     Ignored labels, class weights and any shift are all in this count, which is torch's own.

@@ -11,10 +11,10 @@ from treadle.distributed.reducers import Reducer
 from treadle.distributed.world import sum_by_name
 from treadle.engine.control import Control
 from treadle.engine.guard import HARMLESS, NO_LOSS, describe_skip
-from treadle.engine.hook_effects import Upkeep
+from treadle.engine.hook_effects import HookEffects
 from treadle.engine.hooks import Hooks
-from treadle.engine.loss import Feeder
-from treadle.engine.step import PhaseRunner
+from treadle.engine.loss import MicroBatcher
+from treadle.engine.step import PhaseUpdate
 from treadle.evaluation.evaluator import Evaluator
 from treadle.loggers.means import MetricLogger
 from treadle.model.strategy import Strategy
@@ -36,10 +36,10 @@ class Run:
     data: DataStream
     #: What the steps get their windows from. It is `data`, unless the trainer has built another.
     source: Source
-    feeder: Feeder
+    batcher: MicroBatcher
     strategy: Strategy
     reducer: Reducer
-    phases: list[PhaseRunner]
+    phases: list[PhaseUpdate]
     #: Phases may share an optimiser, which is then listed once.
     optimizers: list[OptimizerAdapter]
     schedules: Schedules
@@ -48,7 +48,7 @@ class Run:
     valid_sets: dict[str, Reader]
     metrics: MetricLogger
     hooks: Hooks
-    upkeep: Upkeep
+    hook_effects: HookEffects
     #: Opens the task's `train_loader`, which a hook may have replaced.
     open_reader: Callable[[], Reader]
     #: Called once a step has its window, before anything has changed.
@@ -63,9 +63,9 @@ class Run:
         return self.user.parts(weights=weights) | self.loop_parts()
 
     def loop_parts(self) -> Parts:
-        own: dict[str, Part] = {
-            "optimizers": Parts({one.name: one for one in self.optimizers}),
-            "guards": Parts({one.phase.name: one.context.guard for one in self.phases}),
+        parts: dict[str, Part] = {
+            "optimizers": Parts({optimizer.name: optimizer for optimizer in self.optimizers}),
+            "guards": Parts({phase.phase.name: phase.context.guard for phase in self.phases}),
             "schedules": self.schedules,
             "monitor": self.control.monitor,
             "gradient_order": self.reducer,
@@ -73,35 +73,35 @@ class Run:
             "loop.epoch_start": Field(self.control, "epoch_start"),
             "loop.triggers": Parts(self.control.triggers),
             "loop.data": self.data,
-            "loop.micro_batch": self.feeder,
-            "loop.phases": Parts({one.phase.name: one for one in self.phases}),
-            "loop.split": Parts({one.phase.name: one.checks.split for one in self.phases}),
+            "loop.micro_batch": self.batcher,
+            "loop.phases": Parts({phase.phase.name: phase for phase in self.phases}),
+            "loop.split": Parts({phase.phase.name: phase.checks.split for phase in self.phases}),
             "loop.means": self.metrics.means,
             "loop.epoch_means": self.metrics.epoch_means,
         }
         if self.ema:
-            own |= {"ema": self.ema, "loop.ema_updates": Field(self.ema, "updates")}
+            parts |= {"ema": self.ema, "loop.ema_updates": Field(self.ema, "updates")}
         if self.source is not self.data:
-            own["loop.source"] = self.source
-        return Parts(own)
+            parts["loop.source"] = self.source
+        return Parts(parts)
 
     def refresh(self) -> None:
         """Catch up after the parts were loaded, or after a starting hook has added modules or
         groups.
         """
-        self.upkeep.follow_parameters()
+        self.hook_effects.follow_parameters()
         self.schedules.apply(self.state)
 
     def take_step(self) -> None:
         """Take a step for a trial: as in the loop, but without the hooks and whatever falls due."""
         window, updated = self.source.next_window(), []
         assert window is not None
-        for phase in filter(PhaseRunner.is_due, self.phases):
+        for phase in filter(PhaseUpdate.is_due, self.phases):
             phase.update(window)
             updated.append(phase)
         self.commit(window, updated)
 
-    def commit(self, window: Window, updated: Sequence[PhaseRunner]) -> None:
+    def commit(self, window: Window, updated: Sequence[PhaseUpdate]) -> None:
         """Count a finished step.
 
         Only here do the position, the counters, the schedules and the EMA move on.
@@ -116,7 +116,7 @@ class Run:
             tally, first = outcome.tally, outcomes[0][1]
             tokens = first.weight if first.tally["counted"] else first.tally["tokens"]
         else:
-            counts = {**window.counts, "tokens": self.feeder.tokens(window), **control.flags()}
+            counts = {**window.counts, "tokens": self.batcher.tokens(window), **control.flags()}
             tally = sum_by_name(self.task.world, counts)
             tokens = tally["tokens"]
         control.accept(tally)
@@ -143,20 +143,20 @@ class Run:
         has_schedulers = any(x.schedulers[0].raw is not None for x in self.optimizers)
         if has_schedulers or self.task.config.schedules:
             self.after_update.append(self._advance_schedules)
-        if self.hooks or self.upkeep.copies:  # A hook may make a copy later.
+        if self.hooks or self.hook_effects.copies:  # A hook may make a copy later.
             self.after_update.append(self._move_copies)
         if self.ema:
             self.after_update.append(self._move_ema)
 
     def _advance_schedules(self, stepped: list[OptimizerAdapter], samples: int) -> None:
-        self.upkeep.end_step()
+        self.hook_effects.end_step()
         self.schedules.offset += self.schedules.pace - 1
         self.step_schedulers("step")
         if self.task.config.schedules:
             self.schedules.apply(self.state)
 
     def _move_copies(self, stepped: list[OptimizerAdapter], samples: int) -> None:
-        for copy in self.upkeep.copies:
+        for copy in self.hook_effects.copies:
             copy.after_update(param for optimizer in stepped for param in optimizer.params)
 
     def _move_ema(self, stepped: list[OptimizerAdapter], samples: int) -> None:
@@ -168,10 +168,10 @@ class Run:
             ema.copy_back()
             copy_back.done()
 
-    def _explain_skip(self, phase: PhaseRunner, window: Window) -> str:
+    def _explain_skip(self, phase: PhaseUpdate, window: Window) -> str:
         params = phase.context.optimizer.params
         text = describe_skip(self.strategy, window, phase.terms.losses, params, phase.gradients)
-        if self.keep_for_replay and not any(one.context.guard.bad for one in self.phases):
+        if self.keep_for_replay and not any(phase.context.guard.bad for phase in self.phases):
             self.keep_for_replay.pop()()
         if self.task.config.keep_last:
             text += f" To look into it: trainer.replay({self.state.step})"
@@ -188,12 +188,14 @@ class Run:
         After a validation, only those whose metric is among `metrics` are stepped.
         """
         for optimizer in self.optimizers:
-            for one in optimizer.schedulers:
-                if one.frequency != frequency or (metrics and one.metric not in metrics):
+            for scheduler in optimizer.schedulers:
+                if scheduler.frequency != frequency or (
+                    metrics and scheduler.metric not in metrics
+                ):
                     continue
-                value = metrics[one.metric or ""] if metrics else self.control.monitor.latest
+                value = metrics[scheduler.metric or ""] if metrics else self.control.monitor.latest
                 due = 1
-                if one.spans_run and self.schedules.pace != 1:
-                    due = round(self.state.step + self.schedules.offset) - one.steps
+                if scheduler.spans_run and self.schedules.pace != 1:
+                    due = round(self.state.step + self.schedules.offset) - scheduler.steps
                 for _ in range(due):
-                    optimizer.rates.step(one, value)
+                    optimizer.rates.step(scheduler, value)

@@ -192,12 +192,14 @@ class Session:
         self, stack: ExitStack, content: Mapping[str, Any] | None, overtakes: bool
     ) -> Evaluator:
         """A call outside any fit. `content` is to be loaded, and `overtakes` init_from for good."""
-        task, own = self.task, stack.enter_context(self.call(trains=False))
+        task, call_stack = self.task, stack.enter_context(self.call(trains=False))
         # Such a checkpoint needs what `init_from` gave to its run.
         if content and content.get("frozen"):
             task._treadle.earlier = EarlierJobs(defaults=Defaults.of(content))
         self.weights.loaded |= bool(overtakes and content and not content.get("frozen"))
-        strategy = self.place_modules(own, None if content is None else lambda: content, False)
+        strategy = self.place_modules(
+            call_stack, None if content is None else lambda: content, False
+        )
         if self.ema and task.world.max([self.weights.were_edited()])[0]:
             self.ema = None  # Other weights were loaded since, and those are the ones meant.
         hooks = Hooks(task, self.seed, sync=None)

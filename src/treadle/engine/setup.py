@@ -11,7 +11,7 @@ from treadle.checkpoint.failures import Restart
 from treadle.checkpoint.identity import Identity
 from treadle.checkpoint.manager import Checkpointer
 from treadle.checkpoint.resume import Rewind
-from treadle.checkpoint.run_folder import Start, find_start, names_checkpoint
+from treadle.checkpoint.run_folder import RunStart, find_start, names_checkpoint
 from treadle.checkpoint.user_state import UserState
 from treadle.config.edits import EarlierJobs
 from treadle.config.length import limits
@@ -25,26 +25,26 @@ from treadle.engine import checks
 from treadle.engine.checks import check_methods, check_optimizer_attributes, checking_options
 from treadle.engine.control import Control
 from treadle.engine.guard import BufferBackup, Guard
-from treadle.engine.hook_effects import Upkeep
+from treadle.engine.hook_effects import HookEffects
 from treadle.engine.hooks import Hooks, overrides, plugins_of, slicer_of
 from treadle.engine.loop import Loop
-from treadle.engine.loss import Feeder, Weigher
+from treadle.engine.loss import MicroBatcher, Weigher
 from treadle.engine.run import Run
 from treadle.engine.session import Session
 from treadle.engine.step import (
     Accumulate,
     Apply,
+    ApplyOnHost,
     Backprop,
-    Eager,
+    EagerBackprop,
     Gradient,
-    OnHost,
     PhaseContext,
-    PhaseRunner,
+    PhaseUpdate,
 )
 from treadle.errors import ConfigError, listing
 from treadle.evaluation.evaluator import Evaluator
 from treadle.evaluation.monitor import Monitor
-from treadle.features.split_check import Checks, Job
+from treadle.features.split_check import FirstUpdateChecks, Job
 from treadle.loggers.dispatch import make_loggers
 from treadle.model import precision
 from treadle.model.strategy import Strategy
@@ -111,9 +111,9 @@ def open_loop(session: Session, rewind: Rewind | None) -> Iterator[Loop]:
                 yield Loop(run, checkpointer)
 
 
-def _place_for_fit(session: Session, start: Start, rewinds: bool, stack: ExitStack) -> Strategy:
-    task, own, path = session.task, session.weights, start.checkpoint
-    edited = not rewinds and task.world.max([own.were_edited()])[0]
+def _place_for_fit(session: Session, start: RunStart, rewinds: bool, stack: ExitStack) -> Strategy:
+    task, weights, path = session.task, session.weights, start.checkpoint
+    edited = not rewinds and task.world.max([weights.were_edited()])[0]
     is_named = path and names_checkpoint(task.config) and path.name in str(task.config.resume)
     is_own = start.in_place or not names_checkpoint(task.config)
     goes_on = path is not None and is_own and not (rewinds or is_named)
@@ -124,7 +124,7 @@ def _place_for_fit(session: Session, start: Start, rewinds: bool, stack: ExitSta
             f"without the change, set config.resume to {path}"
         )
     if goes_on and start.run_dir == session.run_dir and (edited or not session.failed_after):
-        own.keep_edits(start.saved)
+        weights.keep_edits(start.saved)
     if path is None and session.failed_after and start.run_dir == session.run_dir and not edited:
         raise ConfigError(
             f"the last fit failed after {session.failed_after} steps, before its first checkpoint, "
@@ -132,7 +132,7 @@ def _place_for_fit(session: Session, start: Start, rewinds: bool, stack: ExitSta
             "trainer again; or set config.resume to the rescue checkpoint, if it made one."
         )
     # What a checkpoint has left out may have come from `init_from`.
-    own.loaded |= path is not None and not start.saved.get("frozen")
+    weights.loaded |= path is not None and not start.saved.get("frozen")
     task._treadle.earlier = EarlierJobs.of(start.saved)
     session.set_dtypes()
     strategy = session.place_modules(
@@ -144,7 +144,7 @@ def _place_for_fit(session: Session, start: Start, rewinds: bool, stack: ExitSta
             session.failed_after = session.run.control.steps_taken if kind else 0
             mark_as_trained(task.model)
             with contextlib.suppress(RuntimeError):  # The device may be what has failed.
-                own.note_as_left(session.run.optimizers)
+                weights.note_as_left(session.run.optimizers)
 
     stack.push(note_end)
     return strategy
@@ -204,7 +204,9 @@ def build_run(
     for optimizer in optimizers:
         stack.callback(optimizer.switch, "eval")  # A fit leaves the weights that are meant for use.
 
-    for_plateaus = [s.metric for one in optimizers for s in one.schedulers if s.on_plateau]
+    for_plateaus = [
+        s.metric for optimizer in optimizers for s in optimizer.schedulers if s.on_plateau
+    ]
     if valid_sets or task.valid_loader is None:  # A trial does without the sets.
         checks.check_validation(
             config, length, monitored, for_plateaus, earlier.defaults.refuses_idle
@@ -219,8 +221,8 @@ def build_run(
     reducer = _build_reducer(task, strategy, reader, phases, one_backward)
     stack.callback(reducer.close)
     usual_weight = length.step_samples or 1
-    feeder = Feeder(source, strategy, reducer, slicer, usual_weight, not one_backward)
-    stack.callback(feeder.free_device)
+    batcher = MicroBatcher(source, strategy, reducer, slicer, usual_weight, not one_backward)
+    stack.callback(batcher.free_device)
 
     runners = []
     job = Job(
@@ -231,7 +233,7 @@ def build_run(
         is_at_start=lambda: (
             control.steps_taken == control.steps_without_loss and not earlier.has_split
         ),
-        is_declared=slicer.is_users or any(one.makes_means for one in plugins_of(task)),
+        is_declared=slicer.is_users or any(plugin.makes_means for plugin in plugins_of(task)),
         has_hooks=bool(hooks),
         always_measures=always_measures,
     )
@@ -243,7 +245,7 @@ def build_run(
             config=config,
             state=state,
             strategy=strategy,
-            feeder=feeder,
+            batcher=batcher,
             optimizer=adapter,
             reducer=reducer,
             guard=Guard(phase.name, config, world.is_main, bool(modules.buffer_places)),
@@ -255,10 +257,15 @@ def build_run(
         )
         runners.append(compose(context, job, hook))
 
-    upkeep = Upkeep(task, strategy, hooks, runners, schedules, length, ema)
-    upkeep.on_weights_loaded()
+    hook_effects = HookEffects(task, strategy, hooks, runners, schedules, length, ema)
+    hook_effects.on_weights_loaded()
     if names := session.weights.take_earlier_copies():
-        trained = {id(param) for one in optimizers for param in one.params if param.requires_grad}
+        trained = {
+            id(param)
+            for optimizer in optimizers
+            for param in optimizer.params
+            if param.requires_grad
+        }
         runners[0].once.append(refusing_those_left_behind(task, names, trained))
     twice = any(phase.double_backward for phase in phases)
     user = UserState(task, modules, optimizers)
@@ -273,7 +280,7 @@ def build_run(
         control=control,
         data=data,
         source=source,
-        feeder=feeder,
+        batcher=batcher,
         strategy=strategy,
         reducer=reducer,
         phases=runners,
@@ -284,7 +291,7 @@ def build_run(
         valid_sets=valid_sets,
         metrics=link.metrics,
         hooks=hooks,
-        upkeep=upkeep,
+        hook_effects=hook_effects,
         open_reader=session.open_train_reader,
     )
     return session.run
@@ -293,7 +300,7 @@ def build_run(
 def _known_modes(task: Task) -> dict[str, str]:
     """A term of the loss falls, whatever its name. Torchmetrics' objects say which way they go."""
     metrics = {} if task.valid_loader is None else task.valid_metrics()
-    told = {name: getattr(one, "higher_is_better", None) for name, one in metrics.items()}
+    told = {name: getattr(metric, "higher_is_better", None) for name, metric in metrics.items()}
     losses = getattr(task, "losses", None)
     terms = [
         *(losses if isinstance(losses, dict) else ()),
@@ -318,10 +325,10 @@ def _build_phases(task: Task, strategy: Strategy) -> list[Phase]:
         check_methods(task)
         check_optimizer_attributes(task, phases)
     if len(phases) == 1:
-        own = [one.scheduler for one in phases[0].schedulers]
+        schedulers = [scheduler.scheduler for scheduler in phases[0].schedulers]
         task.optimizer, task.scheduler = (
             phases[0].optimizer,
-            own[0] if len(own) == 1 else own or None,
+            schedulers[0] if len(schedulers) == 1 else schedulers or None,
         )
     passed.note_attributes()
     if strategy.sharded:  # An optimiser may have been made before the model was sharded.
@@ -350,7 +357,7 @@ def _build_reducer(
 
         reducer = same_bits.make_reducer(strategy, reader, phases, overrides(task, "build_source"))
     suits_ddp = one_backward and not own_backward and not has_sparse_gradients(task.model)
-    optimizers = [one for phase in phases for one in members_of(phase.optimizer)]
+    optimizers = [member for phase in phases for member in members_of(phase.optimizer)]
     chosen = reducer or strategy.make_reducer(suits_ddp, optimizers)
     chosen.own_backward = own_backward
     return chosen
@@ -378,24 +385,28 @@ def _build_ema(task: Task) -> Ema | None:
 
 def compose(
     context: PhaseContext, job: Job, before_update: Callable[[], None] | None
-) -> PhaseRunner:
+) -> PhaseUpdate:
     owner = job.owner
-    eager = Eager(context, context.strategy.wrap(owner.train_step), Weigher(context.strategy))
+    eager = EagerBackprop(
+        context, context.strategy.wrap(owner.train_step), Weigher(context.strategy)
+    )
     backprop: Backprop = eager
     if context.config.compile == "step":
-        from treadle.features.compile import Compiled
+        from treadle.features.compile import CompiledBackprop
 
-        backprop = Compiled(eager, owner.scheduled)
+        backprop = CompiledBackprop(eager, owner.scheduled)
     if context.strategy.records:
-        from treadle.features.cuda_graph import Recorded
+        from treadle.features.cuda_graph import RecordedBackprop
 
-        backprop = Recorded(context, backprop, eager.weigher, job, before_update is not None)
+        backprop = RecordedBackprop(
+            context, backprop, eager.weigher, job, before_update is not None
+        )
     if context.reducer.is_ordered:
         from treadle.features.same_bits import AsLeaves
 
         backprop = AsLeaves(context, backprop)
-    gradient, checks = _gradient(context, backprop), Checks(eager, job)
-    return PhaseRunner(context, gradient, _apply(context, gradient, before_update), checks)
+    gradient, checks = _gradient(context, backprop), FirstUpdateChecks(eager, job)
+    return PhaseUpdate(context, gradient, _apply(context, gradient, before_update), checks)
 
 
 def _gradient(context: PhaseContext, backprop: Backprop) -> Gradient:
@@ -421,9 +432,9 @@ def _apply(
 ) -> Apply:
     apply = _unwatched(context, gradient, before_update)
     if context.config.watch:
-        from treadle.features.layer_watch import Watching
+        from treadle.features.layer_watch import LayerWatch
 
-        apply = Watching(context, apply, context.may_log)
+        apply = LayerWatch(context, apply, context.may_log)
         context.figures.append(apply.figures)
     return apply
 
@@ -431,24 +442,24 @@ def _apply(
 def _unwatched(
     context: PhaseContext, gradient: Gradient, before_update: Callable[[], None] | None
 ) -> Apply:
-    strategy, on_host = context.strategy, OnHost(context, before_update)
+    strategy, on_host = context.strategy, ApplyOnHost(context, before_update)
     if context.phase.has_closure:
-        from treadle.features.closure import WithClosure
+        from treadle.features.closure import ApplyWithClosure
 
-        return WithClosure(on_host, gradient)
+        return ApplyWithClosure(on_host, gradient)
     # A hook may change the gradient, and must not see a bad one.
     can_judge = strategy.queues and backends.has_float64(strategy.device) and not before_update
     can_judge &= not (strategy.kept or context.reducer.is_ordered)
     if can_judge and can_skip_on_device(context.optimizer.raw):
-        from treadle.features.on_device import OnDevice
+        from treadle.features.on_device import ApplyOnDevice
 
-        return OnDevice(context)
+        return ApplyOnDevice(context)
     return on_host
 
 
 def announce(run: Run, home: object) -> None:
     size, modules = run.task.world.size, run.strategy.modules
-    trained = {id(p) for one in run.optimizers for p in one.params if p.requires_grad}
+    trained = {id(p) for optimizer in run.optimizers for p in optimizer.params if p.requires_grad}
     sizes = {name: p.numel() for name, p in modules.parameters.items() if id(p) in trained}
     log.info(
         "Training %s of %s parameters (in %s) with %s, on %s%s. The run is in %s\n%s",
@@ -474,10 +485,10 @@ def _could_be_fused(run: Run) -> str:
     return " and ".join(
         {
             type(member).__name__: None
-            for one in run.optimizers
-            for member in one.members
+            for optimizer in run.optimizers
+            for member in optimizer.members
             if not is_fused(member)
-            and factory.can_fuse(type(member), run.task.model, one.params)
+            and factory.can_fuse(type(member), run.task.model, optimizer.params)
             and member.defaults["fused"] is member.defaults["foreach"] is None
             and not member.defaults.get("dampening")
         }
@@ -498,10 +509,11 @@ def _decisions(run: Run) -> Iterator[tuple[str, str]]:
     yield "Length", f"{total:,} steps, by {ends}" if total else ends
     lengths = {"step": total, "epoch": length.total("epochs")}
     schedules = [
-        f"{one}" + (f", {count:,} times" if (count := lengths.get(one.frequency)) else "")
+        f"{scheduler}"
+        + (f", {count:,} times" if (count := lengths.get(scheduler.frequency)) else "")
         for optimizer in run.optimizers
-        for one in optimizer.schedulers
-        if one.raw is not None
+        for scheduler in optimizer.schedulers
+        if scheduler.raw is not None
     ]
     schedules += [f"{name} {text}" for name, text in run.schedules.describe().items()]
     yield "Schedule", "; ".join(dict.fromkeys(schedules)) or "none"

@@ -49,7 +49,7 @@ def first_start(run: Run) -> Iterator[None]:
     _follow_fit_start(run)
     if follow:
         follow()
-        run.upkeep.on_weights_loaded()
+        run.hook_effects.on_weights_loaded()
     run.user.variables.forget_changes()
     run.user.extra.set_up_keys = list(run.state.extra)
     if run.ema:
@@ -63,9 +63,9 @@ def epoch_start(run: Run) -> Iterator[None]:
     yield
     if "on_epoch_start" in run.hooks:
         run.user.variables.forget_changes()
-    run.upkeep.check_not_replaced()
+    run.hook_effects.check_not_replaced()
     run.user.edits.check()
-    run.upkeep.follow_modules("on_epoch_start", "on_epoch_end")
+    run.hook_effects.follow_modules("on_epoch_start", "on_epoch_end")
     _follow_loader(run, keep_position=False)
     if "on_epoch_start" in run.hooks or "on_epoch_end" in run.hooks:
         run.data.restart_workers()
@@ -78,15 +78,15 @@ def _follow_length(run: Run) -> None:
     is_scheduled = task.config.schedules or any(
         s.spans_run for o in run.optimizers for s in o.schedulers
     )
-    if is_scheduled and run.upkeep.usual_steps:
+    if is_scheduled and run.hook_effects.usual_steps:
         length = loaders.measure_run(task.config, run.data.reader, task.world.data)
         now = run.source.measure(length).epoch_steps
-        run.schedules.pace = run.upkeep.usual_steps / (now or run.upkeep.usual_steps)
+        run.schedules.pace = run.hook_effects.usual_steps / (now or run.hook_effects.usual_steps)
 
 
 def _follow_fit_start(run: Run) -> None:
     if "on_fit_start" in run.hooks:
-        run.upkeep.follow_modules("on_fit_start")
+        run.hook_effects.follow_modules("on_fit_start")
         _follow_loader(run, keep_position=True)
 
 
@@ -189,6 +189,6 @@ def _repeat_epoch_start(run: Run, saved: Collection[str]) -> None:
         run.schedules.apply(state)
         run.hooks.call("on_epoch_start", sync=False)
         _follow_loader(run, keep_position=True)
-    run.upkeep.check_not_replaced()
-    run.upkeep.follow_modules("on_epoch_start")
+    run.hook_effects.check_not_replaced()
+    run.hook_effects.follow_modules("on_epoch_start")
     run.schedules.apply(state)

@@ -12,9 +12,9 @@ from torch import Tensor
 from treadle.config import TrainConfig, to_plain
 from treadle.data.stream import Window
 from treadle.distributed.reducers import Reducer, Tally, Totals
-from treadle.engine.cross_entropy import Watch
+from treadle.engine.cross_entropy import CrossEntropyWatch
 from treadle.engine.guard import NO_LOSS, BufferBackup, Guard, clip_factor
-from treadle.engine.loss import Feeder, MicroBatch, Split, Weigher, read_output
+from treadle.engine.loss import MicroBatch, MicroBatcher, Split, Weigher, read_output
 from treadle.errors import annotate, listing
 from treadle.loggers.means import OF_ALL, MetricLogger
 from treadle.model.signatures import advise
@@ -32,9 +32,9 @@ log = logging.getLogger(__name__)
 #: part of the loss's weight.
 Logs = list[tuple[str, Any, Any, bool]]
 #: The mean loss if there is one, what that is over, and the logs.
-Result = tuple[Tensor | None, Any, Logs]
+PassResult = tuple[Tensor | None, Any, Logs]
 #: Runs one forward and backward. Its last argument is the batch, on the device.
-Backprop = Callable[[MicroBatch, Split, Any], Result]
+Backprop = Callable[[MicroBatch, Split, Any], PassResult]
 #: Refuses the gradient of a parameter that is in no optimiser.
 Unclaimed = Callable[[Any], None]
 
@@ -49,7 +49,7 @@ class Owner(Protocol):
     def train_step(self, batch: Any) -> Any: ...
 
 
-class Terms(NamedTuple):
+class Passes(NamedTuple):
     """What this rank's passes over a window gave, beside the gradient."""
 
     #: Each mean loss, still on the device, with its weight.
@@ -66,7 +66,7 @@ class Reduced(NamedTuple):
     """A gradient that all ranks have summed. It lies in the parameters' `.grad`."""
 
     params: list[Tensor]
-    terms: Terms
+    terms: Passes
     totals: Totals
 
 
@@ -82,7 +82,7 @@ class Outcome(NamedTuple):
 
 
 #: Fills `.grad` from this rank's share of a window.
-Gradient = Callable[[Window], Terms]
+Gradient = Callable[[Window], Passes]
 
 
 #: Judges the reduced gradient of some parameters, and then unscales, clips and steps, or does not.
@@ -110,7 +110,7 @@ class PhaseContext:
     config: TrainConfig
     state: State
     strategy: Strategy
-    feeder: Feeder
+    batcher: MicroBatcher
     optimizer: OptimizerAdapter
     reducer: Reducer
     guard: Guard
@@ -126,20 +126,20 @@ class PhaseContext:
 
     def weighted(self, logged: list[tuple[str, Any]], piece: MicroBatch, weight: Any) -> Logs:
         """What a step has logged. `weight` is its loss's."""
-        terms, found = piece.terms, []
-        by_samples = bool(piece.samples) and not self.feeder.slicer.is_users
+        terms, logs = piece.terms, []
+        by_samples = bool(piece.samples) and not self.batcher.slicer.is_users
         for name, value in logged:
             if type(value) is LikeLoss:
-                found.append((name, value.value, weight, False))
+                logs.append((name, value.value, weight, False))
             elif terms and (name in terms.shares or not by_samples):
                 term = name if name in terms.counted else next(iter(terms.shares))
                 share = terms.shares[term] if term in terms.counted else piece.weight
-                found.append((name, value, share, False))
+                logs.append((name, value, share, False))
             else:
-                found.append(
+                logs.append(
                     (name, value, piece.samples if by_samples else piece.weight, by_samples)
                 )
-        return found
+        return logs
 
 
 def reduced_gradient(context: PhaseContext, gradient: Gradient, window: Window) -> Reduced:
@@ -169,14 +169,14 @@ class Accumulate:
     context: PhaseContext
     backprop: Backprop
 
-    def __call__(self, window: Window) -> Terms:
+    def __call__(self, window: Window) -> Passes:
         context, losses, logs = self.context, [], []
         device, loss_scale = context.strategy.device, context.guard.loss_scale
-        split = context.feeder.split(window, loss_scale)
+        split = context.batcher.split(window, loss_scale)
         for micro_batch in split.micro_batches:
             context.seeds.seed_pass(micro_batch.place)
             try:
-                batch = None if micro_batch.is_idle else context.feeder.place(micro_batch.batch)
+                batch = None if micro_batch.is_idle else context.batcher.place(micro_batch.batch)
                 loss, weight, logged = self.backprop(micro_batch, split, batch)
             except (RuntimeError, MemoryError) as error:
                 advise(error, context.config.compile is True)
@@ -189,11 +189,11 @@ class Accumulate:
         # A lone loss was differentiated as it is, before its own count was known.
         if split.is_whole and losses and split.tally["counted"]:
             scale = loss_scale / (weight + (weight == 0))
-        return Terms(losses, logs, scale, split.tally)
+        return Passes(losses, logs, scale, split.tally)
 
 
 @dataclass(eq=False)
-class Eager:
+class EagerBackprop:
     """The usual `Backprop`: the user's step under autocast, and then backward."""
 
     context: PhaseContext
@@ -210,7 +210,7 @@ class Eager:
         self.train_step, self.weigher.observe = step, observe
         return undo
 
-    def __call__(self, micro_batch: MicroBatch, split: Split, batch: Any) -> Result:
+    def __call__(self, micro_batch: MicroBatch, split: Split, batch: Any) -> PassResult:
         context, loss, weight = self.context, None, micro_batch.weight
         strategy, metrics = context.strategy, context.metrics
         # The step may call backward or zero_grad for ends of its own, such as an attack.
@@ -218,7 +218,7 @@ class Eager:
         earlier = [(param, param.grad) for param in params if param.grad is not None]
         for param, _ in earlier:
             param.grad = None
-        watch = Watch() if self.weigher.watches else None
+        watch = CrossEntropyWatch() if self.weigher.watches else None
         with strategy.autocast():
             if micro_batch.is_idle:
                 strategy.idle()
@@ -243,7 +243,7 @@ class Eager:
 
 
 @dataclass(eq=False)
-class OnHost:
+class ApplyOnHost:
     """The usual `Apply`: wait for the gradient's norm, and step if the guard finds it good."""
 
     context: PhaseContext
@@ -270,7 +270,7 @@ class OnHost:
     ) -> Outcome:
         context = self.context
         if type(totals.loss) is not float:
-            context.feeder.prefetch()  # The host loads while the device works.
+            context.batcher.prefetch()  # The host loads while the device works.
             totals = totals.read()
         if not totals.weight:
             return Outcome(totals.tally, 0.0, totals.loss, totals.grad_norm, NO_LOSS)
@@ -295,7 +295,7 @@ def multiply_gradients(params: list[Tensor], factor: float | Tensor) -> None:
     torch_private.each("mul_", grads, factor)
 
 
-class PhaseRunner:
+class PhaseUpdate:
     """Updates one phase's weights from a window, as if all ranks' micro-batches were one batch.
 
     It has no subclasses: set-up gives it the `gradient` and the `apply` that the run needs.
@@ -328,8 +328,8 @@ class PhaseRunner:
     def refresh(self, unclaimed: Mapping[int, Unclaimed]) -> None:
         """A hook may have added modules, or parameters to the optimiser. `unclaimed` is by id."""
         self._unclaimed = unclaimed
-        own = set(map(id, self.context.optimizer.params))
-        self._other_params = [p for p in self._modules.parameters.values() if id(p) not in own]
+        trained = set(map(id, self.context.optimizer.params))
+        self._other_params = [p for p in self._modules.parameters.values() if id(p) not in trained]
 
     def is_due(self) -> bool:
         step, when = self._state.step, self.phase.when
@@ -417,17 +417,17 @@ class PhaseRunner:
 
     def settings(self) -> dict[str, float]:
         """The values for the log: the latest update's learning rates, and the loss scale."""
-        optimizer, guard, found = self.context.optimizer, self.context.guard, {}
+        optimizer, guard, settings = self.context.optimizer, self.context.guard, {}
         groups, rates = optimizer.raw.param_groups, self._rates or optimizer.rates.read()
         for index, (group, rate) in enumerate(zip(groups, rates, strict=False)):
             suffix = f"/{group.get('name', index)}" if len(groups) > 1 else ""
             if rate is not None:
-                found[f"{self._prefix}lr{suffix}"] = float(rate)
+                settings[f"{self._prefix}lr{suffix}"] = float(rate)
         for figures in self.context.figures:
-            found |= figures()
+            settings |= figures()
         if guard.scale:
-            found[f"{self._prefix}loss_scale"] = guard.loss_scale
-        return found
+            settings[f"{self._prefix}loss_scale"] = guard.loss_scale
+        return settings
 
     def state_dict(self) -> dict[str, Any]:
         return {"rates": to_plain(self._rates)}

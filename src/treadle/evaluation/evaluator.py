@@ -15,19 +15,19 @@ from typing import Any, Literal
 import torch
 
 from treadle.data import batches
-from treadle.data.batches import Loaded, digest
+from treadle.data.batches import LoadedBatch, digest
 from treadle.data.by_length import Pieces, parts_of
 from treadle.data.loaders import named_sets
 from treadle.data.readers import Reader
-from treadle.data.slices import Piece, Slicer, default_split, whole_piece
+from treadle.data.slices import Slice, Slicer, default_split, whole_piece
 from treadle.distributed.collectives import CollectiveError, watching_collectives
 from treadle.distributed.world import World, raise_together, waits_are_for
 from treadle.engine.hooks import Hooks, overrides, plugins_of, slicer_of
 from treadle.errors import ConfigError, annotate, left_state_whole
 from treadle.evaluation.predictions import Predictions
 from treadle.evaluation.scores import (
+    RankBatches,
     SetScores,
-    Share,
     agreed_metrics,
     flatten_metric,
     of_whole_set,
@@ -46,7 +46,7 @@ from treadle.values import Illustrated, Mean, Sum, entries_of
 from treadle.weights.ema import Ema
 
 log = logging.getLogger(__name__)
-Visit = Callable[[Piece], None]
+Visit = Callable[[Slice], None]
 # A batch is seeded by its number. These stand for what all ranks do alike.
 _START, _WHOLE_SET, _END = -1, -2, -3
 
@@ -106,10 +106,10 @@ class Evaluator:
             with self.strategy.modules.noting_writes(undo), self.noting_writes(undo):
                 for name, reader in readers.items():
                     self._state.valid_set = name
-                    own = self._config.validation.get(name) if own_sets else None
-                    limit = self.most_batches or (own.max_batches if own else None)
-                    found = self._measure(name, reader, limit, signals)
-                    metrics |= {f"{name}/{key}": value for key, value in found.items()}
+                    options = self._config.validation.get(name) if own_sets else None
+                    limit = self.most_batches or (options.max_batches if options else None)
+                    of_set = self._measure(name, reader, limit, signals)
+                    metrics |= {f"{name}/{key}": value for key, value in of_set.items()}
             self._state.valid_set = None
             known = self.metrics.latest | metrics
             metrics |= self._means_over_sets(known, readers, own_sets or list(readers))
@@ -161,7 +161,7 @@ class Evaluator:
         keeps_order = reader.is_listed and not reader.by_length
         predictions, step = Predictions(self._world, keeps_order), self.task.predict_step
 
-        def visit(piece: Piece) -> None:
+        def visit(piece: Slice) -> None:
             if predictions.on_device:  # Fetching waits until now, to let loading overlap the work.
                 predictions.fetch()
             predictions.add(piece, self._run(step, piece.batch))
@@ -171,7 +171,7 @@ class Evaluator:
             self._visit_all(reader, visit, None, None, self._slice_size(name, predicts=True))
         return predictions.join()
 
-    def draw_training(self, window: Sequence[Loaded]) -> None:
+    def draw_training(self, window: Sequence[LoadedBatch]) -> None:
         if self._draws and (first := self._world.broadcast(window[:1])):
             with self._evaluating(self._seeds) as undo, self.strategy.modules.noting_writes(undo):
                 self._draw(parts_of(first[0].batch)[0], "train")
@@ -237,7 +237,9 @@ class Evaluator:
         self, name: str, reader: Reader, limit: int | None, signals: Signals | None
     ) -> dict[str, float]:
         objects = self.task.valid_metrics()
-        unnamed = [x for x in (one.set_metric(self.task) for one in plugins_of(self.task)) if x]
+        unnamed = [
+            x for x in (plugin.set_metric(self.task) for plugin in plugins_of(self.task)) if x
+        ]
         for metric in [*objects.values(), *unnamed]:
             metric.reset()
         scores = SetScores(self._slicer, self.strategy.is_compiled())
@@ -246,7 +248,7 @@ class Evaluator:
         progress, count = self.metrics.progress, reader.dealt_count()
         total = f"/{min(count, limit or count)}" if count else ""
 
-        def visit(piece: Piece) -> None:
+        def visit(piece: Slice) -> None:
             loaded = piece.loaded
             if progress.bar is not None:
                 progress.describe(
@@ -262,27 +264,29 @@ class Evaluator:
         with recording_updates(objects, self._world) as updates:
             self._visit_all(reader, visit, limit, signals, self._slice_size(name))
         progress.describe(self._state.epoch)
-        found = scores.compute(self._world)
+        metrics = scores.compute(self._world)
         for metric in unnamed:
-            found |= flatten_metric("", metric.compute())
+            metrics |= flatten_metric("", metric.compute())
         for key, metric in objects.items():
-            found |= of_whole_set(key, metric, updates.get(key), self._world, self.strategy.device)
+            metrics |= of_whole_set(
+                key, metric, updates.get(key), self._world, self.strategy.device
+            )
         for plugin in plugins_of(self.task):
-            share = Share(lambda: self._load(reader, limit, signals), self.strategy.place)
+            share = RankBatches(lambda: self._load(reader, limit, signals), self.strategy.place)
             self._reseed(_WHOLE_SET)
             try:
                 values = self._run(functools.partial(plugin.score_set, self.task), share)
             except (Exception, Interrupted) as error:
                 self._keep(error, f"in the metrics of {reader.name}")
             self._meet(signals)
-            found |= share.average(flatten_metric("", values), self._world)
+            metrics |= share.average(flatten_metric("", values), self._world)
         if drawn:  # All ranks draw each batch, whichever of them had it.
             everyones = {n: b for theirs in self._world.gather(to_draw) for n, b in theirs.items()}
             for number in sorted(everyones):
                 self._draw(everyones[number], f"{name}/batch{number}")
-        return found
+        return metrics
 
-    def _valid_step(self, piece: Piece, scores: SetScores) -> Any:
+    def _valid_step(self, piece: Slice, scores: SetScores) -> Any:
         """Add what the step returns and logs to `scores`, and return its values."""
         first, self._first_batch = self._first_batch, None
         if first is not None:
@@ -350,8 +354,8 @@ class Evaluator:
             if self._world.size == 1 and turn and piece and not self.strategy.sharded:
                 meeting += 1  # Nothing is amiss, and there is nobody to meet.
             elif turn == meeting:
-                own = piece is not None, piece is None, time.monotonic() - began
-                anyone, is_idle, seconds = self._meet(signals, *own)
+                status = piece is not None, piece is None, time.monotonic() - began
+                anyone, is_idle, seconds = self._meet(signals, *status)
                 if turn == 0:
                     self._check(reader, bool(anyone))
                 if not anyone:
@@ -370,7 +374,7 @@ class Evaluator:
             except (Exception, Interrupted) as error:
                 self._keep(error, f"on batch {piece.loaded.number} of {reader.name}")
 
-    def _visit_alone(self, visit: Visit, piece: Piece, reader: Reader) -> None:
+    def _visit_alone(self, visit: Visit, piece: Slice, reader: Reader) -> None:
         try:
             with watching_collectives():
                 self._visit(visit, piece)
@@ -389,8 +393,8 @@ class Evaluator:
 
     def _meet(self, signals: Signals | None, *numbers: float) -> list[float]:
         """The largest of each number. All ranks raise if one has been signalled or has failed."""
-        own = [signals.received if signals else 0, self._failure is not None, *numbers]
-        signalled, failed, *largest = self._world.max(own)
+        status = [signals.received if signals else 0, self._failure is not None, *numbers]
+        signalled, failed, *largest = self._world.max(status)
         failure, self._failure = self._failure, None
         if signalled:
             raise Interrupted
@@ -404,7 +408,7 @@ class Evaluator:
         limit: int | None,
         signals: Signals | None,
         size: int | Literal["whole"] | None = "whole",
-    ) -> Iterator[Piece]:
+    ) -> Iterator[Slice]:
         """This rank's batches, in slices of at most `size` samples. A signal ends them.
 
         Each pass has the same order, and each batch the same seed.
@@ -429,7 +433,7 @@ class Evaluator:
             raise ConfigError(f"{reader.name} is empty.{again} Pass a loader that gives batches.")
         self._read_before.add(reader.name)
 
-    def _visit(self, visit: Visit, piece: Piece) -> None:
+    def _visit(self, visit: Visit, piece: Slice) -> None:
         """Dropping a batch would bias the metrics, so `on_oom: skip` splits here too."""
         try:
             return visit(piece)

@@ -40,11 +40,11 @@ class Monitor:
         if self.main:
             self._watches[self.main] = Ranking(self.mode, config.top_k)
             self._required |= {self.main} if config.monitor or config.patience else set()
-        for name, own in config.validation.items():
-            if own.monitor or own.mode or own.top_k is not None:
+        for name, options in config.validation.items():
+            if options.monitor or options.mode or options.top_k is not None:
                 metric, top_k = (
-                    metric_of(name, own),
-                    config.top_k if own.top_k is None else own.top_k,
+                    metric_of(name, options),
+                    config.top_k if options.top_k is None else options.top_k,
                 )
                 self._watches[metric] = Ranking(monitored.mode(metric), top_k)
                 self._required.add(metric)
@@ -76,15 +76,15 @@ class Monitor:
             self.training_values -= metrics.keys()
             if metric in metrics or not expected or metric in self.training_values:
                 continue
-            found = f"monitor '{metric}' was not produced by validation, which gave: "
-            found += f"{listing(metrics, 30)}."
+            message = f"monitor '{metric}' was not produced by validation, which gave: "
+            message += f"{listing(metrics, 30)}."
             if metric in self._required:
-                error = ConfigError(f"{found} Set monitor to one of these.")
+                error = ConfigError(f"{message} Set monitor to one of these.")
                 annotate(error, "after a validation", state_is_whole=True)
                 raise error
             if not self._warned:
                 self._warned = True
-                log.warning("The default %s Set monitor to keep best checkpoints.", found)
+                log.warning("The default %s Set monitor to keep best checkpoints.", message)
 
     def rank(self, metrics: Mapping[str, float], step: int) -> None:
         if not self.has_begun:
@@ -111,14 +111,14 @@ class Monitor:
 
     def count(self, metrics: Mapping[str, float], sets: Collection[str]) -> dict[str, float]:
         """Returns the metrics that come from these sets. The main one counts for patience."""
-        own = {k: x for k, x in metrics.items() if sets and self.owner(k) in (*sets, None)}
-        if (value := own.get(self.main or "")) is not None:
+        counted = {k: x for k, x in metrics.items() if sets and self.owner(k) in (*sets, None)}
+        if (value := counted.get(self.main or "")) is not None:
             self.latest = value
         if value is not None and self.has_begun:
             self.waited += 1
             if self._beats(value, self._to_beat, self._config.min_delta):
                 self._to_beat, self.waited = value, 0
-        return own
+        return counted
 
     def count_epoch(self, metrics: MetricLogger, state: State, has_hook: bool) -> dict[str, float]:
         """Rank, count and return the epoch's means of the training values that are followed.
@@ -127,17 +127,17 @@ class Monitor:
         """
         if not self.training_values:
             return {}
-        found = metrics.end_epoch()
+        means = metrics.end_epoch()
         is_first = state.epoch == 1 and not state.skipped_steps
-        missing = sorted(self.training_values - found.keys())
+        missing = sorted(self.training_values - means.keys())
         may_come = has_hook and self.sets and not any(map(self.owner, metrics.latest))
         if missing and is_first and not may_come:
             raise ConfigError(
                 f"monitor '{missing[0]}' was neither logged by a step nor produced by validation."
             )
-        metrics.add({f"{name}_epoch": value for name, value in found.items()})
-        self.rank(found, state.step)
-        return self.count(found, ["train"])
+        metrics.add({f"{name}_epoch": value for name, value in means.items()})
+        self.rank(means, state.step)
+        return self.count(means, ["train"])
 
     def _beats(self, value: float, best: float | None, margin: float) -> bool:
         if not math.isfinite(value) or best is None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from treadle.data import batches
 from treadle.data.batches import is_column
-from treadle.data.slices import Piece
+from treadle.data.slices import Slice
 from treadle.distributed.world import World
 from treadle.errors import ConfigError, listing
 from treadle.system import trees
@@ -42,9 +42,9 @@ class Predictions:
         self._parts: list[tuple[int, Sequence[Any], Any, int | None]] = []
         self._blocks: dict[Block, bytearray] = defaultdict(bytearray)
         #: The outputs that have yet to be copied to the CPU.
-        self.on_device: list[tuple[Piece, Any]] = []
+        self.on_device: list[tuple[Slice, Any]] = []
 
-    def add(self, piece: Piece, output: Any) -> None:
+    def add(self, piece: Slice, output: Any) -> None:
         arrays = [output] if type(output) is Tensor else trees.leaves(output, is_column)
         for array in arrays:
             if isinstance(array, Tensor) and not array.is_cpu:
@@ -56,7 +56,7 @@ class Predictions:
         while self.on_device:
             self._store(*self.on_device.pop(0))
 
-    def _store(self, piece: Piece, output: Any) -> None:
+    def _store(self, piece: Slice, output: Any) -> None:
         parts, loaded, self._leaf = self._parts, piece.loaded, 0
         is_tensor = type(output) is Tensor
         kept = self._keep(output) if is_tensor else trees.map_leaves(self._keep, output, is_column)
@@ -210,8 +210,8 @@ def _kind(node: Any) -> str:
 
 def _rows(output: Any) -> set[int]:
     """The lengths of the arrays and columns within a list."""
-    found = [leaf for entry in output for leaf in trees.leaves(entry, is_column)]
-    shapes = [(len(x),) if is_column(x) else getattr(x, "shape", ()) for x in found]
+    leaves = [leaf for entry in output for leaf in trees.leaves(entry, is_column)]
+    shapes = [(len(x),) if is_column(x) else getattr(x, "shape", ()) for x in leaves]
     return {shape[0] for shape in shapes if shape}
 
 

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from treadle.data import batches
 from treadle.data.by_length import parts_of
-from treadle.data.slices import Piece, Slicer, refuse_to_count
+from treadle.data.slices import Slice, Slicer, refuse_to_count
 from treadle.distributed.collectives import watching_collectives
 from treadle.distributed.world import World
-from treadle.engine.cross_entropy import Term, Watch, counts_of, number
+from treadle.engine.cross_entropy import CrossEntropyWatch, Term, counts_of, number
 from treadle.errors import ConfigError
 from treadle.loggers.means import Means, scalar
 from treadle.metrics import position
@@ -36,11 +36,11 @@ class SetScores:
         #: The shapes of batches whose values have no count; "" stands for those that have one.
         self._kinds: set[str] = set()
 
-    def watching(self, step: Callable[[Any], Any], piece: Piece) -> Callable[[Any], Any]:
+    def watching(self, step: Callable[[Any], Any], piece: Slice) -> Callable[[Any], Any]:
         """Begin a batch. Returns the step, which is watched if it may call a cross-entropy."""
         self._piece, (self._weight, is_guess) = piece, self._slicer.weigh(piece)
         self._is_uncounted = is_guess and piece.samples is None
-        self._watch = Watch() if is_guess and self._watches else None
+        self._watch = CrossEntropyWatch() if is_guess and self._watches else None
         return functools.partial(self._watch.call, step) if self._watch else step
 
     def add(self, output: Any, logged: list[tuple[str, Any]]) -> Mapping[str, Any]:
@@ -97,15 +97,15 @@ class SetScores:
     def compute(self, world: World) -> dict[str, float]:
         for kind in self._kinds:
             self._means.add(_KIND + kind, 0.0, 1.0)
-        found, totals = self._means.compute(world), dict[str, float]()
-        kinds = sorted(key for key in found if key.startswith(_KIND))
+        means, totals = self._means.compute(world), dict[str, float]()
+        kinds = sorted(key for key in means if key.startswith(_KIND))
         if len(kinds) > 1:  # Batches of one shape weigh alike, whatever their samples are.
             refuse_to_count(kinds[-1][1:])
-        found = {key: value for key, value in found.items() if key not in kinds}
-        for key in [key for key in found if _TERM in key]:
+        means = {key: value for key, value in means.items() if key not in kinds}
+        for key in [key for key in means if _TERM in key]:
             name = key.partition(_TERM)[0]
-            totals[name] = totals.get(name, 0) + found.pop(key)
-        return found | totals
+            totals[name] = totals.get(name, 0) + means.pop(key)
+        return means | totals
 
 
 def _times(value: Any, factor: float) -> Any:
@@ -172,18 +172,18 @@ def of_whole_set(
     """
     if updates is None:
         return flatten_metric(name, _compute(metric, world))
-    own, collectives = {}, list[None]()
+    local_values, collectives = {}, list[None]()
     with (
         contextlib.suppress(Exception),
         watching_collectives(lambda: collectives.append(None)),
     ):
-        own = flatten_metric(name, metric.compute())  # This may fail for want of a batch.
+        local_values = flatten_metric(name, metric.compute())  # This may fail for want of a batch.
     if world.max([bool(collectives)])[0]:
-        return own
-    if not (everyones := [one for theirs in world.gather(updates) for one in theirs]):
+        return local_values
+    if not (everyones := [recorded for theirs in world.gather(updates) for recorded in theirs]):
         return agreed_metrics(flatten_metric(name, metric.compute()), world)
     metric.reset()
-    for _, call, on_device in sorted(everyones, key=lambda one: one[0][0]):
+    for _, call, on_device in sorted(everyones, key=lambda recorded: recorded[0][0]):
         arguments, options = trees.map_tensors(lambda x: x.to(device), call) if on_device else call
         metric.update(*arguments, **options)
     return flatten_metric(name, metric.compute())
@@ -205,8 +205,8 @@ def _compute(metric: Any, world: World) -> Any:
     """`metric.compute()`. torchmetrics' own gather aborts on a rank that had no batch."""
 
     def gather(state: Tensor, group: Any = None) -> list[Tensor]:
-        found = world.gather(state.cpu())
-        return [theirs.to(state.device) for theirs in found if theirs.numel()] or [state]
+        states = world.gather(state.cpu())
+        return [theirs.to(state.device) for theirs in states if theirs.numel()] or [state]
 
     parts = metric.modules() if isinstance(metric, nn.Module) else ()
     unset = [part for part in parts if getattr(part, "dist_sync_fn", gather) is None]
@@ -216,10 +216,10 @@ def _compute(metric: Any, world: World) -> Any:
         return metric.compute()
 
 
-class Share:
+class RankBatches:
     """Gives this rank's batches of a set, on the device, as often as they are asked for."""
 
-    def __init__(self, load: Callable[[], Iterator[Piece]], place: Callable[[Any], Any]) -> None:
+    def __init__(self, load: Callable[[], Iterator[Slice]], place: Callable[[Any], Any]) -> None:
         self._load, self._place = load, place
         self._samples = 0
 

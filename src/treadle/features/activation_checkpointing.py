@@ -24,9 +24,9 @@ def switch_on(model: nn.Module, choice: bool | list[str]) -> Snapshot:
             vars(config)["use_cache"] = False
     if isinstance(choice, list):
         for block in blocks.find(model, choice, "activation_checkpointing").values():
-            own = vars(block).get("forward")
-            undo.on_restore(_put_back, block, own)
-            block.forward = _wrapped(block, own)
+            own_forward = vars(block).get("forward")
+            undo.on_restore(_put_back, block, own_forward)
+            block.forward = _wrapped(block, own_forward)
     elif not _use_own_switch(model, undo):
         undo.restore()
         raise ConfigError(
@@ -58,15 +58,17 @@ def _use_own_switch(model: Any, undo: Snapshot) -> bool:
     return True
 
 
-def _put_back(block: nn.Module, own: Any) -> None:
+def _put_back(block: nn.Module, own_forward: Any) -> None:
     del block.forward
-    vars(block).update({"forward": own} if own else {})
+    vars(block).update({"forward": own_forward} if own_forward else {})
 
 
-def _wrapped(block: nn.Module, own: Any) -> Any:
+def _wrapped(block: nn.Module, own_forward: Any) -> Any:
     @functools.wraps(type(block).forward)
     def forward(self: nn.Module, *arguments: Any, **options: Any) -> Any:
-        inner = functools.partial(own or types.MethodType(type(self).forward, self), **options)
+        inner = functools.partial(
+            own_forward or types.MethodType(type(self).forward, self), **options
+        )
         if not torch.is_grad_enabled():
             return inner(*arguments)
         more: Any = {} if torch.compiler.is_compiling() else {"context_fn": lambda: _contexts(self)}

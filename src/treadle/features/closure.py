@@ -8,7 +8,7 @@ from torch import Tensor
 
 from treadle.data.stream import Window
 from treadle.distributed.reducers import Totals
-from treadle.engine.step import Gradient, OnHost, Outcome, reduced_gradient
+from treadle.engine.step import ApplyOnHost, Gradient, Outcome, reduced_gradient
 from treadle.system.snapshot import Snapshot
 
 
@@ -16,10 +16,10 @@ class _Abandon(Exception):
     """Leaves the optimiser's line search, with the reason to skip the update."""
 
 
-class WithClosure:
+class ApplyWithClosure:
     """The closure makes the window's gradient again, and clips it."""
 
-    def __init__(self, on_host: OnHost, gradient: Gradient) -> None:
+    def __init__(self, on_host: ApplyOnHost, gradient: Gradient) -> None:
         self._context, self._on_host = on_host.context, on_host
         self._gradient = gradient
 

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.engine.cross_entropy import Watch
+from treadle.engine.cross_entropy import CrossEntropyWatch
 from treadle.engine.loss import MicroBatch, Split, TermShares, read_output
-from treadle.engine.step import Eager, Result
+from treadle.engine.step import EagerBackprop, PassResult
 from treadle.system import backends, torch_private, trees
 from treadle.values import LikeLoss, Mean, Sum
 
@@ -27,14 +27,14 @@ TermNames = tuple[tuple[str, ...], tuple[str, ...], bool]
 MOST_GRAPHS = 6
 
 
-class Compiled:
+class CompiledBackprop:
     """A `Backprop` that runs the user's step and backward as one graph, or else `eager`.
 
     Whatever changes from step to step enters as a tensor, and torch's guards see to it that a
     graph is used only while its Python would do the same.
     """
 
-    def __init__(self, eager: Eager, scheduled: dict[str, Any]) -> None:
+    def __init__(self, eager: EagerBackprop, scheduled: dict[str, Any]) -> None:
         self._context, self._eager, self._scheduled = eager.context, eager, scheduled
         self._graph = Graph(self._forward_and_backward)
         self._is_eager = False
@@ -62,7 +62,7 @@ class Compiled:
             log.warning("compile: step: phase '%s' runs eagerly, because %s.", name, cause)
         self._is_eager = True
 
-    def __call__(self, micro_batch: MicroBatch, split: Split, batch: Any) -> Result:
+    def __call__(self, micro_batch: MicroBatch, split: Split, batch: Any) -> PassResult:
         self._params = [param for param in self._context.optimizer.params if param.requires_grad]
         if torch_private.has_gradient_hooks(self._params):
             self._fall_back("a parameter has a gradient hook")
@@ -133,15 +133,17 @@ class Compiled:
     ) -> Any:
         """The loss, the gradients, the loss's kind and count, and the logged names and values."""
         weight, scale, *shares = numbers.unbind()
-        own = terms and TermShares(dict(zip(terms[0], shares, strict=True)), weight, *terms[1:])
-        watch = Watch()
+        term_shares = terms and TermShares(
+            dict(zip(terms[0], shares, strict=True)), weight, *terms[1:]
+        )
+        watch = CrossEntropyWatch()
         with (
             self._context.metrics.capture() as logged,
             watch if finds_labels else contextlib.nullcontext(),
         ):
             # Only a tensor that is made within the graph can be set to require a gradient.
             output = self._eager.train_step(trees.map_tensors(torch.clone, batch))
-            loss = read_output(output, self._context.metrics.log, own)
+            loss = read_output(output, self._context.metrics.log, term_shares)
         names = [(name, type(x).__name__ if isinstance(x, tuple) else None) for name, x in logged]
         parts = [part for _, x in logged for part in (x if isinstance(x, tuple) else [x])]
         values = [numbers.new_zeros(()) + part for part in parts]
@@ -186,10 +188,10 @@ class Graph:
     def __call__(self, *arguments: Any) -> Any:
         if self._compiled is None:
             self._function = torch_private.with_own_code(self._method.__func__)
-            own = weakref.WeakMethod(self._compile)  # Torch keeps a backend for good.
+            compile_weakly = weakref.WeakMethod(self._compile)  # Torch keeps a backend for good.
 
             def backend(graph: Any, inputs: list[Any]) -> Any:
-                return own()(graph, inputs)  # type: ignore[misc]
+                return compile_weakly()(graph, inputs)  # type: ignore[misc]
 
             options: Any = {"fullgraph": True, "dynamic": False, "backend": backend}
             self._compiled = torch.compile(self._function, **options)
@@ -219,6 +221,6 @@ def _cause(error: Any) -> str:
     summary = next(iter(str(inner).strip().splitlines()), type(inner).__name__).rstrip(".")
     places = re.findall(r'File "(.*?)", line (\d+), in (\w+)\n\s*(.*)', str(error))
     in_library = r"[/\\](torch|python3[.\d]*(?![.\d]|.site-packages))[/\\]"
-    own = [place for place in places if not re.search(in_library, place[0])]
-    where = " (in {2}, line {1}: {3})".format(*own[-1]) if own else ""
+    users_places = [place for place in places if not re.search(in_library, place[0])]
+    where = " (in {2}, line {1}: {3})".format(*users_places[-1]) if users_places else ""
     return f"torch cannot compile it: {summary[:300]}{where}"

@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from treadle.data import batches
 from treadle.engine.loss import MicroBatch, Split, Weigher
-from treadle.engine.step import Backprop, PhaseContext, Result
+from treadle.engine.step import Backprop, PassResult, PhaseContext
 from treadle.errors import TreadleError
 from treadle.features.graph_recording import (
     CannotRecordError,
@@ -74,13 +74,13 @@ class Surroundings:
         self.tensors, self._places = list[Tensor](), list[Place]()
         #: The attributes that are slow to compare; and those with state that cannot be seen.
         self.large, self.unseen = set[str](), dict[str, str]()
-        seen = {id(one): one for one in ignored}
+        seen = {id(value): value for value in ignored}
         for name, root in self._attributes.items():
             for value, path in (pending := [(root, name)]):
                 if type(value) not in _SCALARS and id(value) not in seen:
                     seen[id(value)], inner = value, self._enter(value, name, path)
                     pending += [(x, _member(path, key)) for key, x in inner.items()]
-        views = [_values(one) for one, _, _ in self._containers]
+        views = [_values(container) for container, _, _ in self._containers]
         self._views, self._empty = [x for x in views if x], [x for x in views if not x]
         self._items, self._lengths = [*chain(*self._views)], [*map(len, self._views)]
         self._addresses = torch_private.addresses(self.tensors)
@@ -108,10 +108,10 @@ class Surroundings:
         elif not (isinstance(value, _NOT_ENTERED) or type(value).__module__.startswith("torch._")):
             if inner := _entries(value):
                 self._others.append((value, inner, (name, path)))
-            own = getattr(value, "__dict__", {})
+            attributes = getattr(value, "__dict__", {})
             self.large |= {name} if isinstance(value, np.ndarray) else set()
-            if not any(isinstance(x, HANDLES) for x in (value, *own.values())):
-                return inner | {(): own}
+            if not any(isinstance(x, HANDLES) for x in (value, *attributes.values())):
+                return inner | {(): attributes}
             self.unseen[name] = path
         return {}
 
@@ -120,15 +120,15 @@ class Surroundings:
 
         This comes before every replay, so finding nothing takes little more than a few passes in C.
         """
-        found = [(name, name) for name in _changed(self._look(), self._attributes)]
+        changed = [(name, name) for name in _changed(self._look(), self._attributes)]
         if (addresses := torch_private.addresses(self.tensors)) != self._addresses:
-            found += compress(self._places, map(operator.ne, addresses, self._addresses))
+            changed += compress(self._places, map(operator.ne, addresses, self._addresses))
         now, is_alike = [*chain(*self._views)], [*map(len, self._views)] == self._lengths
         is_alike = is_alike and not any(chain(self._empty, map(operator.is_not, now, self._items)))
-        for one, before, (name, path) in self._others + ([] if is_alike else self._containers):
-            found += [(name, _member(path, key)) for key in _changed(_entries(one), before)]
-        self._items = self._items if found else now
-        return found
+        for holder, before, (name, path) in self._others + ([] if is_alike else self._containers):
+            changed += [(name, _member(path, key)) for key in _changed(_entries(holder), before)]
+        self._items = self._items if changed else now
+        return changed
 
 
 @dataclass
@@ -143,7 +143,7 @@ class _Attempt:
     step: int
 
 
-class Recorded:
+class RecordedBackprop:
     """`inner` is the eager or the compiled `Backprop`."""
 
     def __init__(
@@ -152,7 +152,7 @@ class Recorded:
         self._context, self._inner, self._weigher, self._owner = context, inner, weigher, job.owner
         self._recorder, self._attributes = (
             context.strategy.records,
-            Attributes(job.owner, job.plugins),
+            GraphAttributes(job.owner, job.plugins),
         )
         self._kept = LastingGradients()
         self._attempts: dict[Hashable, _Attempt] = {}
@@ -164,7 +164,7 @@ class Recorded:
         if context.phase.joint_loss:
             self._say("it has a joint loss")
 
-    def __call__(self, micro_batch: MicroBatch, split: Split, batch: Any) -> Result:
+    def __call__(self, micro_batch: MicroBatch, split: Split, batch: Any) -> PassResult:
         result, is_eager = None, self._owner.state.step < self._eager_until
         if micro_batch.weight and not (is_eager or self._weigher.observe):
             try:
@@ -180,42 +180,42 @@ class Recorded:
             self._kept.release()
         return result
 
-    def _key(self, one: Pass) -> Hashable:
-        needed = [x for name, x in one.values.items() if name in self._attributes.needed]
-        return one.form, self._weigher.basis, self._attributes.flags(), *needed
+    def _key(self, current: Pass) -> Hashable:
+        needed = [x for name, x in current.values.items() if name in self._attributes.needed]
+        return current.form, self._weigher.basis, self._attributes.flags(), *needed
 
-    def _run(self, one: Pass) -> Result | None:
+    def _run(self, current: Pass) -> PassResult | None:
         """Replay or record a pass. Returns None if it has to run eagerly."""
-        if attempt := self._attempts.get(key := self._key(one)):
+        if attempt := self._attempts.get(key := self._key(current)):
             if not (changes := attempt.surroundings.changes()):
-                return self._replay(attempt, one)
+                return self._replay(attempt, current)
             self._attributes.changing |= {name for name, _ in changes}
             del self._attempts[key]
             self._passes[key] = 0
             if self._waste(f"it would keep recording anew, for a change in {changes[0][1]}"):
                 return None
         elif len(self._attempts) >= MOST_SHAPES:
-            names = ", ".join(self._attributes.needed & one.values.keys())
+            names = ", ".join(self._attributes.needed & current.values.keys())
             cause = f"values of {names}" if names else "shapes. Pad them to a few"
             raise CannotRecordError(f"its batches have over {MOST_SHAPES} {cause}")
-        return self._record(one)
+        return self._record(current)
 
-    def _replay(self, attempt: _Attempt, one: Pass) -> Result | None:
+    def _replay(self, attempt: _Attempt, current: Pass) -> PassResult | None:
         if (recording := attempt.recording) is None:
             return None
         step = self._owner.state.step
         if recording.graph not in self._recorder.graphs:
             is_hopeless = self._waste("the device has too little memory to keep its graphs")
-            return None if is_hopeless else self._record_again(attempt, recording, one)
+            return None if is_hopeless else self._record_again(attempt, recording, current)
         if step >= max(self._checked_at + self._check_after, attempt.step + _FIRST_CHECK):
             self._checked_at, self._check_after = step, min(2 * self._check_after, _LONGEST_CHECK)
-            return self._record_again(attempt, recording, one)
+            return self._record_again(attempt, recording, current)
         self._wasted = max(0.0, self._wasted - 0.25)
-        return recording.replay(one)
+        return recording.replay(current)
 
-    def _record_again(self, attempt: _Attempt, old: Recording, one: Pass) -> Result | None:
+    def _record_again(self, attempt: _Attempt, old: Recording, current: Pass) -> PassResult | None:
         """The step's Python must queue the same as before, or it reads something unseen."""
-        make = functools.partial(self._make, attempt.leaves, one)
+        make = functools.partial(self._make, attempt.leaves, current)
         try:
             new = self._attributes.record_without(attempt.withheld, make)
         except Exception as error:
@@ -226,17 +226,17 @@ class Recorded:
             if before != now:
                 raise _stale(attempt.step, f"it had {before}, and now has {now}")
         attempt.recording = new
-        return new.replay(one)
+        return new.replay(current)
 
-    def _make(self, leaves: list[Tensor], one: Pass, shown: Shown) -> Recording:
-        arguments = self._context, self._inner, self._kept, leaves, one, shown
+    def _make(self, leaves: list[Tensor], current: Pass, shown: Shown) -> Recording:
+        arguments = self._context, self._inner, self._kept, leaves, current, shown
         if self._recorder.graphs:
             with contextlib.suppress(torch.OutOfMemoryError):
                 return Recording(*arguments)
             self._recorder.free()  # A new pool has no blocks of the wrong sizes.
         return Recording(*arguments)
 
-    def _record(self, one: Pass) -> Result:
+    def _record(self, current: Pass) -> PassResult:
         """Warm up, record, and replay. The warm-up is the real pass if there is no recording."""
         whole, drawn = self._attributes.surroundings(), seeding.host_state()
         trained = self._context.optimizer.trainable()
@@ -245,9 +245,9 @@ class Recorded:
         ]
         self._may_keep_gradients |= len(leaves) > len(trained)
         # Compiled code writes to tensors unseen, but a graph of it has the same kernels anyway.
-        is_compiled, tally = self._context.strategy.is_compiled(), dict(one.split.tally)
-        result, undo = self._warm_up(one, [] if is_compiled else whole.tensors, leaves)
-        self._passes[self._key(one)] += 1
+        is_compiled, tally = self._context.strategy.is_compiled(), dict(current.split.tally)
+        result, undo = self._warm_up(current, [] if is_compiled else whole.tensors, leaves)
+        self._passes[self._key(current)] += 1
         if changes := whole.changes():  # The step may only have filled a cache.
             self._waste(f"it changes {changes[0][1]}")
         elif seeding.host_state() != drawn:
@@ -255,27 +255,29 @@ class Recorded:
         elif cause := self._obstacle():
             self._waste(cause, float("inf"))
         # Inductor still tunes kernels in its second call, and that waits for the device.
-        elif self._passes[self._key(one)] >= (3 if is_compiled else 1):
-            recording = self._attempt(one, leaves, whole)
+        elif self._passes[self._key(current)] >= (3 if is_compiled else 1):
+            recording = self._attempt(current, leaves, whole)
             if recording and not is_compiled:
                 undo.restore()
-                one.split.tally.update(tally)
-                return recording.replay(one)
+                current.split.tally.update(tally)
+                return recording.replay(current)
         return result
 
-    def _attempt(self, one: Pass, leaves: list[Tensor], whole: Surroundings) -> Recording | None:
-        make = functools.partial(self._make, leaves, one)
-        made, withheld = self._attributes.record(make, one.values, whole)
+    def _attempt(
+        self, current: Pass, leaves: list[Tensor], whole: Surroundings
+    ) -> Recording | None:
+        make = functools.partial(self._make, leaves, current)
+        made, withheld = self._attributes.record(make, current.values, whole)
         if isinstance(made, str):
             self._say(made)
         recording = None if isinstance(made, str) else made
         watched, step = self._attributes.surroundings(withheld), self._owner.state.step
-        self._attempts[self._key(one)] = _Attempt(recording, watched, withheld, leaves, step)
+        self._attempts[self._key(current)] = _Attempt(recording, watched, withheld, leaves, step)
         return recording
 
     def _warm_up(
-        self, one: Pass, tensors: list[Any], leaves: list[Tensor]
-    ) -> tuple[Result, Snapshot]:
+        self, current: Pass, tensors: list[Any], leaves: list[Tensor]
+    ) -> tuple[PassResult, Snapshot]:
         """An eager pass, and the way to take back what it does on the device."""
         writes = CopyOnWrite([*tensors, *(p.grad for p in leaves if p.grad is not None)])
         undo = Snapshot().generators(self._context.strategy.device).on_restore(writes.restore)
@@ -285,14 +287,16 @@ class Recorded:
         undo.values(filter(is_writable, small))
         try:
             with self._recorder.on_stream(), writes if tensors else contextlib.nullcontext():
-                return self._inner(one.micro_batch, one.split, batches.clone(one.batch)), undo
+                return self._inner(
+                    current.micro_batch, current.split, batches.clone(current.batch)
+                ), undo
         except RuntimeError as error:
             if not (tensors and self._recorder.graphs and devices.is_out_of_memory(error)):
                 raise
         self._recorder.free()  # The graphs' pool has held the memory.
         devices.release_memory(self._context.strategy.device)
         undo.restore()
-        return self._warm_up(one, tensors, leaves)
+        return self._warm_up(current, tensors, leaves)
 
     def _obstacle(self) -> str | None:
         modules = self._context.strategy.modules
@@ -331,7 +335,7 @@ def _stale(step: int, difference: str) -> TreadleError:
     )
 
 
-class Attributes:
+class GraphAttributes:
     """Decides which of the trainer's attributes a graph is keyed by.
 
     All of them count, apart from those that keep changing and that the step can be recorded
@@ -353,17 +357,19 @@ class Attributes:
 
         Each setting of them has graphs of its own, so they may switch to and fro.
         """
-        own = [(name, x) for name, x in vars(self._owner).items() if type(x) is bool]
-        return *own, *[plugin.branches(self._owner) for plugin in self._deciding]
+        flags = [(name, x) for name, x in vars(self._owner).items() if type(x) is bool]
+        return *flags, *[plugin.branches(self._owner) for plugin in self._deciding]
 
     def _look(self, withheld: Collection[str]) -> dict[str, Any]:
         spaces = [*map(vars, self._classes[-2::-1]), vars(self._owner)]
-        found = {f"self.{k}": x for s in spaces for k, x in s.items() if not k.startswith(_SKIPPED)}
-        found |= {_STATE + name: x for name, x in vars(found.pop("self.state")).items()}
+        attributes = {
+            f"self.{k}": x for s in spaces for k, x in s.items() if not k.startswith(_SKIPPED)
+        }
+        attributes |= {_STATE + name: x for name, x in vars(attributes.pop("self.state")).items()}
         for name in withheld:
-            if _can_be_withheld(value := found.get(name)):
-                found[name] = type(value) if isinstance(value, _DATA) else id(value)
-        return found | {"a hook for all modules": torch_private.GLOBAL_HOOKS}
+            if _can_be_withheld(value := attributes.get(name)):
+                attributes[name] = type(value) if isinstance(value, _DATA) else id(value)
+        return attributes | {"a hook for all modules": torch_private.GLOBAL_HOOKS}
 
     def surroundings(self, withheld: Collection[str] = ()) -> Surroundings:
         ignored = self._owner, self._owner.scheduled, self._owner._treadle, *self._deciding
@@ -406,12 +412,12 @@ class Attributes:
             is_withheld = name in withheld and _can_be_withheld(value)
             return Withheld(functools.partial(refuse, name)) if is_withheld else value
 
-        owner, own = self._owner, vars(self._owner)
+        owner, attributes = self._owner, vars(self._owner)
         with Snapshot().on_restore(Rollback([owner]).restore):
             names = [name for name in dir(owner) if f"self.{name}" in withheld]
-            own |= {name: shown(f"self.{name}", getattr(owner, name)) for name in names}
+            attributes |= {name: shown(f"self.{name}", getattr(owner, name)) for name in names}
             counters = {name: shown(_STATE + name, x) for name, x in vars(owner.state).items()}
-            own["state"] = dataclasses.replace(owner.state, **counters)
+            attributes["state"] = dataclasses.replace(owner.state, **counters)
             before, made = self.surroundings(), make(shown)
             causes += [f"it changes {path}" for _, path in before.changes()]
         if causes:
@@ -424,22 +430,22 @@ def _can_be_withheld(value: Any) -> bool:
     return value is not None and type(value) is not bool
 
 
-def _values(one: Any) -> Any:
-    one = vars(one) if isinstance(one, nn.Module) else one
-    return dict.values(one) if isinstance(one, dict) else one
+def _values(container: Any) -> Any:
+    container = vars(container) if isinstance(container, nn.Module) else container
+    return dict.values(container) if isinstance(container, dict) else container
 
 
-def _entries(one: Any) -> dict[Any, Any]:
-    if isinstance(one, nn.Module):
-        return torch_private.read_by_forward(one)
-    if isinstance(one, _CONTAINERS):
-        return dict(dict.items(one) if isinstance(one, dict) else enumerate(one))
-    if isinstance(one, types.CellType):  # A variable of a closure, which may be empty.
-        return dict(zip([None], gc.get_referents(one), strict=False))
-    if isinstance(one, Tensor):
-        return {None: hash(torch_private.version(one))}
-    one = one.get_state().numpy() if isinstance(one, torch.Generator) else one
-    return {None: hash(pickle.dumps(one))} if isinstance(one, _PICKLED) else slots_of(one)
+def _entries(holder: Any) -> dict[Any, Any]:
+    if isinstance(holder, nn.Module):
+        return torch_private.read_by_forward(holder)
+    if isinstance(holder, _CONTAINERS):
+        return dict(dict.items(holder) if isinstance(holder, dict) else enumerate(holder))
+    if isinstance(holder, types.CellType):  # A variable of a closure, which may be empty.
+        return dict(zip([None], gc.get_referents(holder), strict=False))
+    if isinstance(holder, Tensor):
+        return {None: hash(torch_private.version(holder))}
+    holder = holder.get_state().numpy() if isinstance(holder, torch.Generator) else holder
+    return {None: hash(pickle.dumps(holder))} if isinstance(holder, _PICKLED) else slots_of(holder)
 
 
 def _changed(now: dict[Any, Any], before: dict[Any, Any]) -> list[Any]:

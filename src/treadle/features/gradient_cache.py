@@ -11,7 +11,7 @@ from treadle.data.by_length import sorted_back
 from treadle.data.stream import Window
 from treadle.distributed.collectives import gather_rows
 from treadle.engine.loss import MicroBatch, read_output
-from treadle.engine.step import PhaseContext, Terms
+from treadle.engine.step import Passes, PhaseContext
 from treadle.errors import ConfigError
 from treadle.features.oom import check_other_ranks
 from treadle.model.signatures import advise
@@ -35,9 +35,9 @@ class CacheEmbeddings:
         self._embed_step = strategy.wrap(phase.embed)
         self._loss_step = strategy.wrap(lambda columns: joint_loss(*columns))
 
-    def __call__(self, window: Window) -> Terms:
+    def __call__(self, window: Window) -> Passes:
         context = self._context
-        micro_batches, _, tally, self._is_whole = context.feeder.split(
+        micro_batches, _, tally, self._is_whole = context.batcher.split(
             window, context.guard.loss_scale
         )
         try:
@@ -46,7 +46,7 @@ class CacheEmbeddings:
             advise(error, context.config.compile is True)
             raise
 
-    def _accumulate(self, micro_batches: list[MicroBatch], tally: dict[str, float]) -> Terms:
+    def _accumulate(self, micro_batches: list[MicroBatch], tally: dict[str, float]) -> Passes:
         context, capture, share = self._context, self._context.metrics.capture, 1 / self._world.size
         # The last one keeps its graph, and needs no second pass. FSDP can hold only one graph.
         repeated = len(micro_batches) - bool(micro_batches and not self._strategy.sharded)
@@ -62,11 +62,14 @@ class CacheEmbeddings:
         joined, places, samples, weight = self._join(micro_batches, embedded)
         with capture() as logged:
             loss = self._differentiate(joined, samples)
-        weighted = [(name, value, own / weight, False) for name, value, own in logs]
+        weighted = [(name, value, count / weight, False) for name, value, count in logs]
         weighted += [(name, getattr(x, "value", x), share, False) for name, x in logged]
         gradients = [
-            [None if x.grad is None else x.grad[rows] for x, rows in zip(joined, own, strict=False)]
-            for own in places
+            [
+                None if x.grad is None else x.grad[rows]
+                for x, rows in zip(joined, own_rows, strict=False)
+            ]
+            for own_rows in places
         ]
 
         if repeated < len(micro_batches):
@@ -75,7 +78,7 @@ class CacheEmbeddings:
         if repeated:
             self._embed_again(micro_batches[:repeated], gradients)
         losses = [] if loss is None else [(loss.detach(), share)]
-        return Terms(losses, weighted, context.guard.loss_scale, tally)
+        return Passes(losses, weighted, context.guard.loss_scale, tally)
 
     def _embed(self, micro_batch: MicroBatch) -> Embeddings:
         """Embed a micro-batch, with the same random numbers in both passes."""
@@ -83,23 +86,23 @@ class CacheEmbeddings:
             self._strategy.idle()
             return ()
         self._context.seeds.seed_pass(micro_batch.place)
-        batch = self._context.feeder.place(micro_batch.batch)
+        batch = self._context.batcher.place(micro_batch.batch)
         with self._strategy.autocast():
             output = self._embed_step(batch if torch.is_grad_enabled() else batches.clone(batch))
-        found = tuple(output) if isinstance(output, tuple | list) else (output,)
-        if not found or not all(isinstance(x, Tensor) and x.ndim for x in found):
+        columns = tuple(output) if isinstance(output, tuple | list) else (output,)
+        if not columns or not all(isinstance(x, Tensor) and x.ndim for x in columns):
             raise ConfigError(
                 "embed must return a tensor or a tuple of them, each with a row for each sample, "
                 f"but gave {batches.describe(output)}."
             )
-        is_stacked = len(found) == 1 and micro_batch.samples not in (0, len(found[0]))
+        is_stacked = len(columns) == 1 and micro_batch.samples not in (0, len(columns[0]))
         if is_stacked and micro_batch.is_guess and not self._is_whole:
             raise ConfigError(
-                f"embed gave {len(found[0])} rows for {micro_batch.samples:.0f} samples, and the "
+                f"embed gave {len(columns[0])} rows for {micro_batch.samples:.0f} samples, and the "
                 "step has several pieces, whose rows joint_loss would pair wrongly. Return a "
                 "tensor for each view, as with `.chunk(2)`."
             )
-        return found
+        return columns
 
     def _embed_again(
         self, micro_batches: list[MicroBatch], gradients: list[list[Tensor | None]]
@@ -140,12 +143,14 @@ class CacheEmbeddings:
 
         Also returns this rank's places in them, their samples, and the total weight.
         """
-        own = [
+        own_layout = [
             (m.place, [len(x) for x in xs]) for m, xs in zip(micro_batches, embedded, strict=True)
         ]
         forms = {tuple((x.shape[1:], x.dtype) for x in xs) for xs in embedded if xs}
         moved = [(m.place, row) for m in micro_batches for row in m.rows or ()]
-        everyones = self._world.gather((own, forms, moved, sum(m.weight for m in micro_batches)))
+        everyones = self._world.gather(
+            (own_layout, forms, moved, sum(m.weight for m in micro_batches))
+        )
         layouts, all_forms, all_moved, weights = zip(*everyones, strict=True)
         if len(forms := set().union(*all_forms)) > 1:
             raise ConfigError(f"embed must give rows of one shape and dtype, but gave {forms}.")

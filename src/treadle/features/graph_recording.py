@@ -17,7 +17,7 @@ from torch import Tensor
 from treadle.distributed.collectives import buckets
 from treadle.distributed.reducers import gather_gradients
 from treadle.engine.loss import MicroBatch, Split
-from treadle.engine.step import Backprop, PhaseContext, Result
+from treadle.engine.step import Backprop, PassResult, PhaseContext
 from treadle.system import backends, devices, torch_private, trees
 from treadle.system.snapshot import Snapshot
 from treadle.system.trees import leaves
@@ -44,8 +44,8 @@ class Pass:
         self.numbers += terms.shares.values() if terms else ()
         self.tensors, self.values = list[Tensor](), dict[str, str]()
         names = terms and (tuple(terms.shares), terms.counted, terms.even)
-        own = micro_batch.samples, micro_batch.is_guess, split.is_whole, names
-        self.form: Hashable = (*own, self._form(batch, "batch"))
+        facts = micro_batch.samples, micro_batch.is_guess, split.is_whole, names
+        self.form: Hashable = (*facts, self._form(batch, "batch"))
 
     def _form(self, node: Any, name: str) -> Any:
         if isinstance(node, Tensor) and node.layout is torch.strided and not node.is_nested:
@@ -131,18 +131,18 @@ class Recording:
         inner: Backprop,
         kept: LastingGradients,
         params: list[Tensor],
-        one: Pass,
+        current: Pass,
         shown: Shown,
     ) -> None:
         self._context, self._kept, strategy = context, kept, context.strategy
-        self._inputs = [torch.empty_like(tensor.detach()) for tensor in one.tensors]
-        self._slots = torch.zeros(len(one.numbers), dtype=torch.float64, device=strategy.device)
+        self._inputs = [torch.empty_like(tensor.detach()) for tensor in current.tensors]
+        self._slots = torch.zeros(len(current.numbers), dtype=torch.float64, device=strategy.device)
         self._written: list[float] = []
         with kept.receiving(params) as self._reached:
-            self.graph = strategy.records.record(lambda: self._run(inner, one, shown))
+            self.graph = strategy.records.record(lambda: self._run(inner, current, shown))
 
-    def _run(self, inner: Backprop, one: Pass, shown: Shown) -> None:
-        context, inputs, terms = self._context, iter(self._inputs), one.micro_batch.terms
+    def _run(self, inner: Backprop, current: Pass, shown: Shown) -> None:
+        context, inputs, terms = self._context, iter(self._inputs), current.micro_batch.terms
 
         def staged(node: Any, name: str) -> Any:
             if isinstance(node, Tensor) and not node.is_cpu:
@@ -156,26 +156,28 @@ class Recording:
         numbers: Any = self._slots.unbind()
         weight, scale, *rest = numbers
         if terms:
-            shares = dict(zip(terms.shares, rest[len(one.scheduled) :], strict=True))
+            shares = dict(zip(terms.shares, rest[len(current.scheduled) :], strict=True))
             terms = terms._replace(shares=shares, weight=weight)
-        split = one.split._replace(scale=lambda: scale, tally=dict.fromkeys(one.split.tally, 0.0))
+        split = current.split._replace(
+            scale=lambda: scale, tally=dict.fromkeys(current.split.tally, 0.0)
+        )
         dtype = torch.promote_types(context.optimizer.params[0].real.dtype, torch.float32)
         scheduled = {
-            key: x.to(dtype, copy=True) for key, x in zip(one.scheduled, rest, strict=False)
+            key: x.to(dtype, copy=True) for key, x in zip(current.scheduled, rest, strict=False)
         }
         versions, operators = [*map(torch_private.version, scheduled.values())], Operators()
         with contextlib.ExitStack() as stack:
             stack.enter_context(context.metrics.capture())
-            stack.callback(one.scheduled.update, [*dict.items(one.scheduled)])
-            one.scheduled.update(scheduled)
+            stack.callback(current.scheduled.update, [*dict.items(current.scheduled)])
+            current.scheduled.update(scheduled)
             if (
                 is_compiled := context.strategy.is_compiled()
             ) and not context.phase.double_backward:
                 stack.enter_context(torch.compiler.set_stance("fail_on_recompile"))
             if backends.torch_is_at_least(2, 9) or not is_compiled:
                 stack.enter_context(operators)
-            micro_batch = dataclasses.replace(one.micro_batch, weight=weight, terms=terms)
-            result = inner(micro_batch, split, staged(one.batch, "batch")), split.tally
+            micro_batch = dataclasses.replace(current.micro_batch, weight=weight, terms=terms)
+            result = inner(micro_batch, split, staged(current.batch, "batch")), split.tally
         if versions != [*map(torch_private.version, scheduled.values())]:
             raise CannotRecordError("it changes a value of self.scheduled in place")
 
@@ -194,23 +196,25 @@ class Recording:
         self._result, self.operators = trees.map_leaves(placed, result), operators.listed
         self._outputs = torch.stack(outputs) if outputs else self._slots[:0]
 
-    def replay(self, one: Pass) -> Result:
-        if one.numbers != self._written:
-            host = torch.frombuffer(array("d", one.numbers), dtype=torch.float64).pin_memory()
+    def replay(self, current: Pass) -> PassResult:
+        if current.numbers != self._written:
+            host = torch.frombuffer(array("d", current.numbers), dtype=torch.float64).pin_memory()
             self._slots.copy_(host, non_blocking=True)
-            self._written = one.numbers
-        for target, tensor in zip(self._inputs, one.tensors, strict=True):
+            self._written = current.numbers
+        for target, tensor in zip(self._inputs, current.tensors, strict=True):
             target.copy_(tensor.detach())
         self._kept.prepare()
         self.graph.replay()  # The graph reads the generator's seed anew.
         for param, grad in self._reached:
             param.grad = grad
-        values = [*one.numbers, *self._outputs.clone().unbind()]
+        values = [*current.numbers, *self._outputs.clone().unbind()]
         result, tally = trees.map_leaves(
             lambda leaf: leaf(values) if type(leaf) is operator.itemgetter else leaf, self._result
         )
-        one.split.tally.update({name: one.split.tally[name] + x for name, x in tally.items()})
-        return cast(Result, result)
+        current.split.tally.update(
+            {name: current.split.tally[name] + x for name, x in tally.items()}
+        )
+        return cast(PassResult, result)
 
 
 class CannotRecordError(Exception):

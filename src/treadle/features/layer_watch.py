@@ -15,7 +15,7 @@ from treadle.system import backends, blocks, torch_private
 from treadle.system.torch_private import is_sharded, local
 
 
-class Watching:
+class LayerWatch:
     """Measures the watched modules around another `Apply`, in steps for which `may_log` holds."""
 
     def __init__(self, context: PhaseContext, inner: Apply, may_log: Callable[[], bool]) -> None:
@@ -38,7 +38,7 @@ class Watching:
     ) -> Callable[[], Outcome]:
         if not self._may_log():
             return self._inner(window, params, totals)
-        watched = dict.fromkeys(p for one in self._modules.values() for p in one.parameters())
+        watched = dict.fromkeys(p for module in self._modules.values() for p in module.parameters())
         self._params, self._trained = list(watched), set(params)
         grads = _norms([p.new_zeros(()) if p.grad is None else p.grad for p in watched])
         before = [local(param).detach().clone() for param in watched]
@@ -66,17 +66,19 @@ class Watching:
             norms.tolist(),
             [shard_count(p) if is_sharded(p) else 1 for p in self._params],
         )
-        own = [x * x * n / world.size for row, n in zip(rows, shares, strict=True) for x in row]
-        sums, found = iter(world.sum(own)), {}
+        local_squares = [
+            x * x * n / world.size for row, n in zip(rows, shares, strict=True) for x in row
+        ]
+        sums, figures = iter(world.sum(local_squares)), {}
         squares = {param: (next(sums), next(sums), next(sums)) for param in self._params}
         for name, module in self._modules.items():
             if members := [squares[param] for param in module.parameters() if param in squares]:
                 grad, weight, update = (math.sqrt(sum(x)) for x in zip(*members, strict=True))
-                found[f"watch/{name}/weight_norm"] = weight
+                figures[f"watch/{name}/weight_norm"] = weight
                 if not self._trained.isdisjoint(module.parameters()):
-                    found[f"watch/{name}/grad_norm"] = grad
-                    found[f"watch/{name}/update_ratio"] = update / weight if weight else 0.0
-        return found
+                    figures[f"watch/{name}/grad_norm"] = grad
+                    figures[f"watch/{name}/update_ratio"] = update / weight if weight else 0.0
+        return figures
 
 
 def _norms(tensors: list[Tensor]) -> Tensor:

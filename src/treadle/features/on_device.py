@@ -14,7 +14,7 @@ from treadle.engine.step import Outcome, PhaseContext, multiply_gradients
 
 
 @dataclass(eq=False)
-class OnDevice:
+class ApplyOnDevice:
     """The device judges the gradient, and a fused optimiser skips a bad one through `found_inf`.
 
     The host comes to the same verdict from the same numbers, when it reads them.
@@ -62,7 +62,7 @@ class OnDevice:
         self.context.optimizer.step_unless(found_inf, grad_scale)
 
     def _read(self, queued: Totals) -> Outcome:
-        self.context.feeder.prefetch()  # The host loads while the device works.
+        self.context.batcher.prefetch()  # The host loads while the device works.
         tally, weight, loss, norm, *_ = queued.read()
         skip_reason = self.context.guard.skip_reason(loss, norm) if weight else NO_LOSS
         return Outcome(tally, weight, loss, norm, skip_reason)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from treadle.data.stream import Window
 from treadle.distributed.world import World
-from treadle.engine.step import Gradient, PhaseContext, Terms
+from treadle.engine.step import Gradient, Passes, PhaseContext
 from treadle.system import devices
 
 log = logging.getLogger(__name__)
@@ -28,8 +28,8 @@ class RetryOnOom:
     context: PhaseContext
     gradient: Gradient
 
-    def __call__(self, window: Window) -> Terms:
-        context, feeder, world = self.context, self.context.feeder, self.context.strategy.world
+    def __call__(self, window: Window) -> Passes:
+        context, batcher, world = self.context, self.context.batcher, self.context.strategy.world
         while True:
             try:
                 terms = self.gradient(window)
@@ -40,21 +40,21 @@ class RetryOnOom:
             except (RuntimeError, MemoryError) as error:
                 if not devices.is_out_of_memory(error):
                     raise
-                too_large = int(world.max([feeder.largest_slice(window)])[0])
+                too_large = int(world.max([batcher.largest_slice(window)])[0])
             self._free_memory()
             if context.config.on_oom == "skip":
-                tally = {"tokens": feeder.tokens(window), "counted": 0.0, "summed": 0.0}
-                return Terms([], [], 1.0, tally, "it ran out of memory")
+                tally = {"tokens": batcher.tokens(window), "counted": 0.0, "summed": 0.0}
+                return Passes([], [], 1.0, tally, "it ran out of memory")
             if too_large == 1:
                 raise devices.UnrecoverableMemoryError
-            feeder.micro_batch = (too_large + 1) // 2
+            batcher.micro_batch = (too_large + 1) // 2
             if world.is_main:
-                log.warning("Out of memory: continuing with micro_batch %d.", feeder.micro_batch)
+                log.warning("Out of memory: continuing with micro_batch %d.", batcher.micro_batch)
 
     def _free_memory(self) -> None:
         for param in self.context.optimizer.params:
             param.grad = None
         self.context.metrics.take_captured()
         self.context.buffers.restore()
-        self.context.feeder.free_device()
+        self.context.batcher.free_device()
         devices.release_memory(self.context.strategy.device)

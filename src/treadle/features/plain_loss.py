@@ -37,7 +37,7 @@ _BY_SAMPLE = re.compile(
 )
 
 
-class Form(TorchFunctionMode):
+class LossForm(TorchFunctionMode):
     """Looks at real calls of the step, and so calls nothing again."""
 
     def __init__(self, strategy: Strategy) -> None:

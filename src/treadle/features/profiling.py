@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 def watch_stages(run: Run, around: Callable[[str], AbstractContextManager[Any]]) -> Snapshot:
     """Run each stage within `around(stage)`, until the snapshot is restored."""
     watched: list[tuple[Any, str, str]] = [(run.data, "next_window", "data")]
-    watched += [(run.feeder, "prefetch", "data")] if run.strategy.queues else []
+    watched += [(run.batcher, "prefetch", "data")] if run.strategy.queues else []
     watched += [(run.reducer, "backward", "backward"), (run.reducer, "finish", "reduce")]
     for runner in run.phases:  # What the other stages leave of a gradient is its forward.
         watched += [(runner, "gradient", "forward"), (runner, "apply", "update")]

@@ -10,7 +10,7 @@ import torch
 from treadle.data.readers import Reader
 from treadle.distributed.fixed_order import FixedOrder
 from treadle.engine.loss import MicroBatch, Split
-from treadle.engine.step import Backprop, PhaseContext, Result
+from treadle.engine.step import Backprop, PassResult, PhaseContext
 from treadle.errors import listing
 from treadle.model.strategy import Strategy
 from treadle.optim.groups import members_of
@@ -29,7 +29,7 @@ class AsLeaves:
     _steps: int = 0
     _has_warned: bool = False
 
-    def __call__(self, micro_batch: MicroBatch, split: Split, batch: Any) -> Result:
+    def __call__(self, micro_batch: MicroBatch, split: Split, batch: Any) -> PassResult:
         reducer, turn = self.context.reducer, micro_batch.place[0]
         assert isinstance(reducer, FixedOrder)
         if micro_batch is split.micro_batches[0]:
@@ -39,7 +39,7 @@ class AsLeaves:
             reducer.take(turn)
         if micro_batch.last:
             self._name_written_buffers()
-            self.context.feeder.prefetch()  # The host loads while the device works.
+            self.context.batcher.prefetch()  # The host loads while the device works.
         return result
 
     def _name_written_buffers(self) -> None:
@@ -68,14 +68,14 @@ def make_reducer(
 
 
 def _blocking(strategy: Strategy, phases: list[Phase]) -> Iterator[str]:
-    optimizers = [one for phase in phases for one in members_of(phase.optimizer)]
+    optimizers = [member for phase in phases for member in members_of(phase.optimizer)]
     if strategy.config.strategy == "fsdp":
         yield "fsdp sums in an order of its own"
     if strategy.config.distributed.gradient_dtype:
         yield "distributed.gradient_dtype rounds each rank's sum"
     if any(phase.joint_loss for phase in phases):
         yield "a joint loss is summed by rank"
-    if any(isinstance(one, torch.optim.SparseAdam) for one in optimizers):
+    if any(isinstance(optimizer, torch.optim.SparseAdam) for optimizer in optimizers):
         yield "SparseAdam's gradients are summed by rank"
 
 

@@ -13,12 +13,12 @@ from treadle.data.stream import DataStream, Window
 from treadle.distributed.collectives import CollectiveError, watching_collectives
 from treadle.engine.loss import Basis
 from treadle.engine.step import (
-    Eager,
+    EagerBackprop,
     Gradient,
     Owner,
+    Passes,
     PhaseContext,
     Reduced,
-    Terms,
     reduced_gradient,
 )
 from treadle.errors import ConfigError, listing
@@ -64,7 +64,7 @@ class Findings(NamedTuple):
 class SplitCheck:
     """Makes a window's reduced gradient, and checks the first one that the run splits."""
 
-    def __init__(self, eager: Eager, job: Job) -> None:
+    def __init__(self, eager: EagerBackprop, job: Job) -> None:
         self._context, self._eager, self._weigher, self._job = (
             eager.context,
             eager,
@@ -92,7 +92,9 @@ class SplitCheck:
 
     def __call__(self, gradient: Gradient, window: Window) -> Reduced:
         context, job, setting = self._context, self._job, self._setting(window)
-        if setting and any(hasattr(one, "noise_multiplier") for one in context.optimizer.members):
+        if setting and any(
+            hasattr(member, "noise_multiplier") for member in context.optimizer.members
+        ):
             raise ConfigError(
                 "the optimiser clips each sample's gradient, which it takes from the backward of "
                 f"one whole batch. Do without {setting}."
@@ -105,14 +107,14 @@ class SplitCheck:
 
     def _setting(self, window: Window) -> str:
         """What splits this step or may split a later one. It is empty if nothing does."""
-        config, feeder, ranks = self._config, self._context.feeder, self._world.data.size
+        config, batcher, ranks = self._config, self._context.batcher, self._world.data.size
         settings = [f"training on {ranks} ranks"] * (ranks > 1)
         if len(window.turns) > 1 and (ranks > 1 or len(window.loaded) > 1):
             name = "global_batch" if config.global_batch else "accumulate"
             settings.insert(0, f"{name}={getattr(config, name)}")
         settings += ["ByLength"] * self._is_by_length
         most = self._job.data and self._job.data.reader.batch_size
-        if feeder.micro_batch != config.micro_batch:
+        if batcher.micro_batch != config.micro_batch:
             settings.append("on_oom: split")
         elif config.micro_batch and not (most and most <= config.micro_batch):
             settings.append(f"micro_batch={config.micro_batch}")
@@ -129,25 +131,29 @@ class SplitCheck:
         )
 
         context, job = self._context, self._job
-        reduced, found = self._look_at_form(gradient, window)
-        self.is_settled = bool(job.is_declared or (setting and found.has_loss))
+        reduced, findings = self._look_at_form(gradient, window)
+        self.is_settled = bool(job.is_declared or (setting and findings.has_loss))
         if not self._config.check_split:
-            self._weigher.basis = "alike" if found.is_unusual and self._averages_alike else "labels"
+            self._weigher.basis = (
+                "alike" if findings.is_unusual and self._averages_alike else "labels"
+            )
             return reduced
         # ByLength changes the padding, on which a plain loss may depend too.
-        is_repadded = self._is_by_length and found.is_undeclared
-        is_doubtful = found.is_unusual or is_repadded
-        if not (found.has_loss and (is_doubtful or job.always_measures)):
+        is_repadded = self._is_by_length and findings.is_undeclared
+        is_doubtful = findings.is_unusual or is_repadded
+        if not (findings.has_loss and (is_doubtful or job.always_measures)):
             return reduced
 
-        bases: list[Basis] = ["labels", "samples"] if found.has_count else ["samples"]
+        bases: list[Basis] = ["labels", "samples"] if findings.has_count else ["samples"]
         joins = not setting or len(window.loaded) > 1 or self._world.data.size > 1
         reader = job.data.reader if job.data else None
-        trials = draw_trials(context, reader, window, joins, bool(found.may_count))
+        trials = draw_trials(context, reader, window, joins, bool(findings.may_count))
         measured = without_joint_loss(context) if is_repadded else context
-        is_sound = not (found.is_unusual or job.always_measures)  # Padding is then the only doubt.
+        is_sound = not (
+            findings.is_unusual or job.always_measures
+        )  # Padding is then the only doubt.
         verdict, basis = measure_split(measured, job.owner, trials, bases, job.requests, is_sound)
-        asks = bool(found.is_unusual and found.has_other_terms)
+        asks = bool(findings.is_unusual and findings.has_other_terms)
         self.verdict = explain_verdict(verdict, setting, asks, bool(is_repadded))
         if is_repadded and math.isnan(verdict.error) and not asks and self._world.is_main:
             log.warning(
@@ -167,9 +173,9 @@ class SplitCheck:
             return pass_again(context, job.owner, job.requests, passes)
 
     def _look_at_form(self, gradient: Gradient, window: Window) -> tuple[Reduced, Findings]:
-        from treadle.features.plain_loss import Form
+        from treadle.features.plain_loss import LossForm
 
-        form, step = Form(self._context.strategy), self._eager.train_step
+        form, step = LossForm(self._context.strategy), self._eager.train_step
         is_undeclared = bool(self._context.phase.joint_loss)  # A joint loss cannot be declared.
 
         def watched_step(batch: Any) -> Any:
@@ -185,7 +191,7 @@ class SplitCheck:
 
         with self._eager.observed(watched_step, observe):
             reduced = reduced_gradient(self._context, gradient, window)
-        own = Findings(
+        findings = Findings(
             has_loss=bool(reduced.terms.losses),
             has_count=reduced.terms.tally["counted"],
             is_unusual=not (form.is_plain or self._job.is_declared),
@@ -193,11 +199,11 @@ class SplitCheck:
             may_count=form.may_count,
             is_undeclared=is_undeclared and not self._job.is_declared,
         )
-        return reduced, Findings(*self._world.max(list(own)))
+        return reduced, Findings(*self._world.max(list(findings)))
 
     def _refuse_or_warn(self, problem: str) -> None:
         """A run is refused only before a job's first update, and never because of `on_oom`."""
-        is_for_memory = self._context.feeder.micro_batch != self._config.micro_batch
+        is_for_memory = self._context.batcher.micro_batch != self._config.micro_batch
         is_set_by_first_hook = not (is_for_memory or self._job.owner.state.step)
         if self._job.is_at_start() and (self._began_split or is_set_by_first_hook):
             self._context.buffers.restore()
@@ -215,13 +221,13 @@ class SplitCheck:
         self._weigher.basis = state["basis"] if self.is_settled else "labels"
 
 
-class Checks:
+class FirstUpdateChecks:
     """The checks on one phase's first update.
 
     They last until some rank has had a loss, and `split` lasts until a step is split.
     """
 
-    def __init__(self, eager: Eager, job: Job) -> None:
+    def __init__(self, eager: EagerBackprop, job: Job) -> None:
         self._context, self._eager, self._job = eager.context, eager, job
         self._world = eager.context.strategy.world
         self.split = SplitCheck(eager, job)
@@ -238,13 +244,13 @@ class Checks:
             return self.split(gradient, window)
         job, config = self._job, context.config
         is_by_length = bool(job.data and job.data.reader.by_length)
-        is_split = len(window.loaded) > 1 or context.feeder.micro_batch or is_by_length
+        is_split = len(window.loaded) > 1 or context.batcher.micro_batch or is_by_length
         self.may_be_due = bool(is_split or job.has_hooks or config.on_oom == "split")
         if is_split and not self.split.is_settled:
             return self.split(gradient, window)
         return reduced_gradient(context, gradient, window)
 
-    def _refuse_inner_backward(self, gradient: Gradient, window: Window) -> Terms:
+    def _refuse_inner_backward(self, gradient: Gradient, window: Window) -> Passes:
         """The update leaves such gradients out, as it must for an attack on the inputs."""
         terms, params = gradient(window), self._context.strategy.modules.parameters.items()
         inner = {name for name, param in params if id(param) in self._eager.reached_within}
@@ -270,7 +276,7 @@ class Checks:
         has_graphs = (context.config.compile == "step" or strategy.records) and owner.state.step
         if self._world.size == 1 or has_own or has_graphs:
             return False
-        return len({*self._world.gather(context.feeder.count_passes(window))}) > 1 or (
+        return len({*self._world.gather(context.batcher.count_passes(window))}) > 1 or (
             data.may_be_uneven(owner.total_steps) if data else not context.config.drop_last_step
         )
 

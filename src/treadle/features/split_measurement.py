@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from treadle.data import batches, sampling
-from treadle.data.batches import Loaded
+from treadle.data.batches import LoadedBatch
 from treadle.data.by_length import Pieces, measure
 from treadle.data.indexed import IndexedReader
 from treadle.data.readers import Reader
-from treadle.data.slices import Piece, Slicer, even_slices, whole_piece
+from treadle.data.slices import Slice, Slicer, even_slices, whole_piece
 from treadle.data.stream import Window
 from treadle.distributed.collectives import CollectiveError, watching_collectives
 from treadle.distributed.reducers import Reducer
@@ -26,7 +26,7 @@ from treadle.distributed.world import World
 from treadle.engine.loss import Basis, Weigher
 from treadle.engine.step import (
     Accumulate,
-    Eager,
+    EagerBackprop,
     Gradient,
     Owner,
     PhaseContext,
@@ -97,15 +97,17 @@ class Verdict(NamedTuple):
 
 
 class Trial(NamedTuple):
-    together: Loaded
-    apart: list[Loaded]
+    together: LoadedBatch
+    apart: list[LoadedBatch]
 
     def is_padded(self) -> bool:
         """Whether the batches may be padded.
 
         They are not if they hold only tensors that differ in nothing but their rows.
         """
-        whole, *parts = (list(trees.leaves(one.batch)) for one in (self.together, *self.apart))
+        whole, *parts = (
+            list(trees.leaves(loaded.batch)) for loaded in (self.together, *self.apart)
+        )
         return not all(isinstance(leaf, Tensor) for leaf in whole) or any(
             [x.shape[1:] for x in part] != [x.shape[1:] for x in whole] for part in parts
         )
@@ -202,7 +204,7 @@ def without_joint_loss(context: PhaseContext) -> PhaseContext:
 
     def weighted_sum(*columns: Tensor) -> Any:
         weights = (torch.arange(x.numel(), device=x.device).cos().view(x.shape) for x in columns)
-        return sum((x * own).sum() for x, own in zip(columns, weights, strict=True))
+        return sum((x * factors).sum() for x, factors in zip(columns, weights, strict=True))
 
     phase = copy.copy(context.phase)
     phase.joint_loss = phase.joint_loss and weighted_sum
@@ -217,9 +219,9 @@ def draw_trials(
     A way that fails gives no trials.
     """
     size = max([loaded.samples or 2 for loaded in window.loaded], default=2)
-    size = min(size, context.feeder.micro_batch or size)
+    size = min(size, context.batcher.micro_batch or size)
     # In a few samples, the parts' counts are often equal by chance.
-    samples = Samples(context.feeder.slicer, size, joins, trials=12 if may_count else 3)
+    samples = Samples(context.batcher.slicer, size, joins, trials=12 if may_count else 3)
     is_list = reader and type(reader.loader) in (list, tuple)
     ways = [samples.sliced(reader.loader if reader and is_list else window.loaded)]
     # A batch sampler may keep like samples together, which matters unless batches are joined.
@@ -292,11 +294,11 @@ class Measurement:
             phase=copy.copy(context.phase),
             strategy=strategy,
             reducer=reducer,
-            feeder=context.feeder.for_trial(strategy, reducer),
+            batcher=context.batcher.for_trial(strategy, reducer),
         )
         self._weigher = Weigher(context.strategy)
         self._gradient: Gradient = Accumulate(
-            context, Eager(context, strategy.wrap(self._call), self._weigher)
+            context, EagerBackprop(context, strategy.wrap(self._call), self._weigher)
         )
         if context.phase.embed:
             self._step, context.phase.embed = context.phase.embed, self._call
@@ -348,7 +350,7 @@ class Measurement:
     def _on_any_shard(self, is_so: bool) -> bool:
         return bool(self._context.strategy.world.max([is_so])[0])
 
-    def _run(self, batches: list[Loaded], turn: int = 0, by_sample: bool = False) -> _Result:
+    def _run(self, batches: list[LoadedBatch], turn: int = 0, by_sample: bool = False) -> _Result:
         """Make the gradient of these batches.
 
         They all have one turn and so one seed, which holds a draw for each call still.
@@ -495,27 +497,30 @@ class Samples:
             is_sliced = draws or not self._joins
             yield self._sliced(whole_piece(together)) if is_sliced else Trial(together, apart)
 
-    def extremes(self, window: Sequence[Loaded], reader: Reader) -> Iterator[Trial]:
+    def extremes(self, window: Sequence[LoadedBatch], reader: Reader) -> Iterator[Trial]:
         """The longest and the shortest of the samples that `ByLength` has sorted."""
         assert reader.by_length is not None
         collate = reader.by_length.collate_fn
         length_of = functools.partial(measure, length=reader.by_length.length)
-        found = [
-            x for one in window if type(one.batch) is Pieces for x in one.batch.extremes.samples
+        candidates = [
+            x
+            for loaded in window
+            if type(loaded.batch) is Pieces
+            for x in loaded.batch.extremes.samples
         ]
-        if len(set(map(length_of, found))) == 1 and isinstance(reader, IndexedReader):
-            found += reader.load_samples([_spread(reader.order.some_indices(), 16, 0)])[0]
+        if len(set(map(length_of, candidates))) == 1 and isinstance(reader, IndexedReader):
+            candidates += reader.load_samples([_spread(reader.order.some_indices(), 16, 0)])[0]
 
-        def collated(*samples: Any) -> Loaded:
+        def collated(*samples: Any) -> LoadedBatch:
             batch = collate(copy.deepcopy(list(samples)))
-            return Loaded(batch, 1, batches.survivors(batch, len(samples)), 0, None)
+            return LoadedBatch(batch, 1, batches.survivors(batch, len(samples)), 0, None)
 
         def is_kept(sample: Any) -> bool:
             with contextlib.suppress(Exception):  # A collation may drop it, and fail on nothing.
                 return bool(collated(sample).samples)
             return False
 
-        shortest, *_, longest = sorted(filter(is_kept, found), key=length_of)
+        shortest, *_, longest = sorted(filter(is_kept, candidates), key=length_of)
         generator = seeding.host_state()
         together = collated(longest, shortest)
         if seeding.host_state() == generator and not sampling.find_generators([collate]):
@@ -528,11 +533,13 @@ class Samples:
         yield self._sliced(whole_piece(together))
 
     def sliced(self, listed: Sequence[Any]) -> Iterator[Trial]:
-        """Slice trials from batches that are `Loaded`, or from those in the user's list."""
+        """Slice trials from batches that are `LoadedBatch`, or from those in the user's list."""
         for seed, count in enumerate(self._counts):
             chosen = _spread(listed, -(-count // self._part), seed)
-            loaded = [x if type(x) is Loaded else Loaded(x, 1, None, 0, None) for x in chosen]
-            whole = [whole_piece(one) for one in loaded if one.batch is not None]
+            loaded = [
+                x if type(x) is LoadedBatch else LoadedBatch(x, 1, None, 0, None) for x in chosen
+            ]
+            whole = [whole_piece(batch) for batch in loaded if batch.batch is not None]
             parts = [self._slice(piece, self._part, seed) for piece in whole]
             first, *unjoined = batches.joined([part.batch for part in parts])
             rows = sum(part.samples or 0 for part in parts)
@@ -545,10 +552,10 @@ class Samples:
         """The size of each part, chosen so that there are two parts or more."""
         return min(self._part, -(-samples // 2))
 
-    def _slice(self, piece: Piece, size: int, seed: int) -> Piece:
+    def _slice(self, piece: Slice, size: int, seed: int) -> Slice:
         return random.Random(seed).choice(self._slicer.slices(piece, size))
 
-    def _sliced(self, piece: Piece) -> Trial:
+    def _sliced(self, piece: Slice) -> Trial:
         parts = self._slicer.slices(piece, self._size(piece.samples or 2))
         return Trial(_as_loaded([piece])[0], _as_loaded(parts))
 
@@ -559,5 +566,5 @@ def _spread(items: Sequence[Any], most: int, seed: int) -> list[Any]:
     return [items[place] for place in sorted(places)]
 
 
-def _as_loaded(parts: list[Piece]) -> list[Loaded]:
+def _as_loaded(parts: list[Slice]) -> list[LoadedBatch]:
     return [part.loaded._replace(batch=part.batch, samples=part.samples) for part in parts]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from treadle.data.stream import Window
 from treadle.distributed.collectives import equalize, merge_writes
-from treadle.engine.step import Gradient, PhaseContext, Terms
+from treadle.engine.step import Gradient, Passes, PhaseContext
 from treadle.model.modules import checksums
 
 _UPDATES_BETWEEN_LOOKS = 100
@@ -25,10 +25,12 @@ class MergeWrites:
 
     def __post_init__(self) -> None:
         modules = self.context.strategy.modules
-        rescaled = [p for p, one in modules.submodules.items() if getattr(one, "max_norm", None)]
+        rescaled = [
+            p for p, module in modules.submodules.items() if getattr(module, "max_norm", None)
+        ]
         modules.count_as_buffers([f"{path}.weight" for path in rescaled])
 
-    def __call__(self, window: Window) -> Terms:
+    def __call__(self, window: Window) -> Passes:
         strategy, modules = self.context.strategy, self.context.strategy.modules
         looks = self.updates < 2 or self.updates % _UPDATES_BETWEEN_LOOKS == 0
         self.updates += 1
@@ -41,8 +43,8 @@ class MergeWrites:
         if looks:
             pairs = zip(sums, checksums(modules.parameters.values()), strict=True)
             changed = strategy.world.max([a != b for a, b in pairs])
-            found = zip(modules.parameters, changed, strict=False)
-            new = [name for name, has in found if has and name not in modules.written]
+            flagged = zip(modules.parameters, changed, strict=False)
+            new = [name for name, has in flagged if has and name not in modules.written]
             equalize([modules.parameters[name] for name in new])
             modules.count_as_buffers(new)
         return terms

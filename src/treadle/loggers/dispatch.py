@@ -67,8 +67,10 @@ class Loggers:
         """Loggers drop what they hold from `step` on."""
         self._run_dir = run_dir
         self._start = run_dir, config, step
-        self._loggers = [one for one in loggers if self._try(one, "start", *self._start)]
-        self._waiting = [one for one in loggers if not any(one is x for x in self._loggers)]
+        self._loggers = [logger for logger in loggers if self._try(logger, "start", *self._start)]
+        self._waiting = [
+            logger for logger in loggers if not any(logger is x for x in self._loggers)
+        ]
         self._missed: list[tuple[int, Mapping[str, float]]] = []
 
     def _start_again(self) -> None:
@@ -76,8 +78,10 @@ class Loggers:
 
         A logger that now starts gets the rows that it has missed.
         """
-        for logger in [one for one in self._waiting if self._try(one, "start", *self._start)]:
-            self._waiting = [one for one in self._waiting if one is not logger]
+        for logger in [
+            logger for logger in self._waiting if self._try(logger, "start", *self._start)
+        ]:
+            self._waiting = [other for other in self._waiting if other is not logger]
             self._loggers.append(logger)
             for row in self._missed:
                 self._try(logger, "log_scalars", *row)

@@ -68,10 +68,10 @@ class AppendOnly:
 
     def append(self, record: bytes, replacing: int = 0) -> None:
         """`replacing` is a number of bytes to take off the end first."""
-        if self._is_replaced(own := os.fstat(self._file.fileno())):
+        if self._is_replaced(status := os.fstat(self._file.fileno())):
             self._open_again()
         else:
-            self._length = own.st_size  # The file may have been edited in place.
+            self._length = status.st_size  # The file may have been edited in place.
         pending = min(replacing, len(self._unwritten))
         self._length = max(0, self._length - (replacing - pending))
         self._unwritten = self._unwritten[: len(self._unwritten) - pending]
@@ -88,17 +88,17 @@ class AppendOnly:
         self._length += written
         self._unwritten = b""
 
-    def _is_replaced(self, own: os.stat_result) -> bool:
+    def _is_replaced(self, status: os.stat_result) -> bool:
         """Whether the file has been deleted or replaced.
 
         A moved folder does not count, since its old name may be another job's by now.
         """
         try:
-            if os.path.samestat(own, self._path.stat()):
+            if os.path.samestat(status, self._path.stat()):
                 return False
-            return not own.st_nlink or os.path.samestat(self._folder, self._path.parent.stat())
+            return not status.st_nlink or os.path.samestat(self._folder, self._path.parent.stat())
         except OSError:
-            return not own.st_nlink
+            return not status.st_nlink
 
     def _open_again(self) -> None:
         """The new file gets what the old one has after their last line in common."""

@@ -68,9 +68,9 @@ class MetricLogger:
         self.means.passing_on = dict.fromkeys(keys, self.epoch_means)
 
     def end_epoch(self) -> dict[str, float]:
-        found = self.epoch_means.compute(self._world)
+        means = self.epoch_means.compute(self._world)
         self.epoch_means.clear()
-        return found
+        return means
 
     def log(self, name: str, value: Any) -> None:
         if self.captured is None:
@@ -111,17 +111,19 @@ class MetricLogger:
 
     def add_training(self, settings: Mapping[str, float], device: torch.device) -> None:
         """The means, the given `settings`, the counters, the speed and the memory."""
-        own = {name: getattr(self._state, name) for name in ("epoch", "samples", "skipped_steps")}
+        figures = {
+            name: getattr(self._state, name) for name in ("epoch", "samples", "skipped_steps")
+        }
         if self._state.tokens not in (0, self._state.samples) or self._counts_tokens:
-            own["tokens"] = self._state.tokens
-            own |= {"tokens_per_second": self._tokens / self._busy} if self._busy else {}
+            figures["tokens"] = self._state.tokens
+            figures |= {"tokens_per_second": self._tokens / self._busy} if self._busy else {}
         if self._speed and self._busy:
-            own |= self._speed.metrics(self._samples, self._busy, self._waiting)
+            figures |= self._speed.metrics(self._samples, self._busy, self._waiting)
         self._samples = self._tokens = self._busy = self._waiting = 0.0
-        own |= devices.memory_metrics(device)
+        figures |= devices.memory_metrics(device)
         self.add(self.means.compute(self._world))
         self.add(settings)
-        self.add({f"train/{name}": value for name, value in own.items()})
+        self.add({f"train/{name}": value for name, value in figures.items()})
 
     def flush(self) -> None:
         if not self.row:
@@ -202,7 +204,7 @@ class Means:
         They are added in order, so the sums have the same bits whenever this runs.
         """
         unread, self._unread = self._unread, []
-        read = iter(devices.read([number for one in unread for number in one[1:3]]))
+        read = iter(devices.read([number for entry in unread for number in entry[1:3]]))
         for (name, _, _, is_sum), value, weight in zip(unread, read, read, strict=False):
             if not is_sum:
                 value = value * weight if weight else 0.0

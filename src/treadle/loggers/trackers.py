@@ -193,8 +193,8 @@ class MlflowLogger:
         experiment = None if self._options.experiment else self._experiment_id
         if not experiment:
             wanted = self._options.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME", "Default")
-            found = self._client.get_experiment_by_name(wanted)
-            experiment = found.experiment_id if found else self._client.create_experiment(wanted)
+            known = self._client.get_experiment_by_name(wanted)
+            experiment = known.experiment_id if known else self._client.create_experiment(wanted)
         return self._client.create_run(experiment, run_name=self._options.run_name or name)
 
     def log_scalars(self, step: int, values: Mapping[str, float]) -> None:

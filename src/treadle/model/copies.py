@@ -51,7 +51,9 @@ class Copy(nn.Module):
         # An adapter's frozen base is shared.
         base = [p for p in source.parameters() if not p.requires_grad and _has_adapter(source)]
         # A weight that a hook has computed, as spectral norm's does, cannot be copied as it is.
-        held = [x for one in source.modules() for x in vars(one).values() if isinstance(x, Tensor)]
+        held = [
+            x for module in source.modules() for x in vars(module).values() if isinstance(x, Tensor)
+        ]
         memo = {id(x): x.detach().clone() for x in held if not x.is_leaf} | {id(p): p for p in base}
         self.module = copy.deepcopy(source, memo).requires_grad_(False)
         self._treadle_source = (source,)  # The tuple keeps the source from becoming a submodule.
@@ -75,33 +77,33 @@ class Copy(nn.Module):
         return [(name, x, live[name]) for name, x in copied.items() if live.get(name, x) is not x]
 
     def _pairs(self, named: list[Any] | None = None) -> Iterator[tuple[Tensor, Tensor, bool]]:
-        for _, own, live in self.named_pairs() if named is None else named:
-            if own.shape != live.shape:  # A buffer that has been filled since.
-                own.data = live.detach().clone()
-            is_inexact = own.is_floating_point() or own.is_complex()
-            is_averaged = is_inexact and isinstance(own, nn.Parameter)
+        for _, copied, live in self.named_pairs() if named is None else named:
+            if copied.shape != live.shape:  # A buffer that has been filled since.
+                copied.data = live.detach().clone()
+            is_inexact = copied.is_floating_point() or copied.is_complex()
+            is_averaged = is_inexact and isinstance(copied, nn.Parameter)
             if is_sharded(live):
-                live = local(live) if is_sharded(own) else whole(live)
-            yield local(own), live, is_averaged
+                live = local(live) if is_sharded(copied) else whole(live)
+            yield local(copied), live, is_averaged
 
     def _dtype_for(self, live: Tensor) -> torch.dtype:
         return live.dtype
 
     def before_placing(self, will_be_sharded: bool) -> None:
         self.stop_sharing(everything=will_be_sharded)
-        for _, own, live in self.named_pairs():
-            if own.dtype != self._dtype_for(live):
-                own.data = own.data.to(self._dtype_for(live))
+        for _, copied, live in self.named_pairs():
+            if copied.dtype != self._dtype_for(live):
+                copied.data = copied.data.to(self._dtype_for(live))
 
     def stop_sharing(self, everything: bool = False) -> None:
         """Give the copy its own values of the shared parameters that have been thawed, before those
         move.
         """
         if parting := {p for p in self._treadle_shared if everything or p.requires_grad}:
-            own = {p: nn.Parameter(p.detach().clone(), requires_grad=False) for p in parting}
+            copied = {p: nn.Parameter(p.detach().clone(), requires_grad=False) for p in parting}
             for module in self.module.modules():
                 for key, param in list(module.named_parameters(recurse=False)):
-                    setattr(module, key, own.get(param, param))
+                    setattr(module, key, copied.get(param, param))
             self._treadle_shared = [p for p in self._treadle_shared if p not in parting]
 
     def on_weights_loaded(self, begins_run: bool) -> None:

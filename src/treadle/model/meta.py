@@ -24,10 +24,10 @@ def find(
     roots: Mapping[str, nn.Module], world: World, device: torch.device
 ) -> "MetaModules | None":
     """Find the roots that have a meta tensor on any rank."""
-    own = [name for name, root in roots.items() if devices.has_meta(root)]
-    anywhere = set().union(*world.gather(own)) if device.type != "meta" else ()
-    found = {name: root for name, root in roots.items() if name in anywhere}
-    return MetaModules(found, world, device) if found else None
+    local_names = [name for name, root in roots.items() if devices.has_meta(root)]
+    anywhere = set().union(*world.gather(local_names)) if device.type != "meta" else ()
+    empty = {name: root for name, root in roots.items() if name in anywhere}
+    return MetaModules(empty, world, device) if empty else None
 
 
 class MetaModules:
@@ -44,11 +44,11 @@ class MetaModules:
     def _tensors(self) -> dict[str, Tensor]:
         holder = nn.ModuleList(self._roots.values())  # The list names a shared tensor only once.
         names = list(self._roots)
-        found = {}
+        tensors = {}
         for key, tensor in [*holder.named_parameters(), *holder.named_buffers()]:
             index, _, rest = key.partition(".")
-            found[f"{names[int(index)]}.{rest}"] = tensor
-        return found
+            tensors[f"{names[int(index)]}.{rest}"] = tensor
+        return tensors
 
     def allocate(self) -> None:
         for tensor in self._tensors().values():
@@ -98,8 +98,10 @@ class MetaModules:
             local(tensor).copy_(local(realised(whole, tensor)))
 
     def check_filled(self) -> None:
-        own = [name for name, tensor in self._tensors().items() if _is_unfilled(tensor)]
-        if names := dict.fromkeys(name for theirs in self._world.gather(own) for name in theirs):
+        unfilled = [name for name, tensor in self._tensors().items() if _is_unfilled(tensor)]
+        if names := dict.fromkeys(
+            name for theirs in self._world.gather(unfilled) for name in theirs
+        ):
             raise ConfigError(
                 f"nothing has filled {listing(names)}, which began on the meta device. Set it in "
                 "the trainer's or the model's init_weights. A buffer that is not persistent needs "
@@ -131,25 +133,25 @@ def _is_float(tensor: Tensor) -> bool:
 
 
 def _bytes(tensor: Tensor) -> Tensor:
-    own = local(tensor)
-    return torch.empty(0, dtype=torch.uint8, device=own.device).set_(own.untyped_storage())
+    shard = local(tensor)
+    return torch.empty(0, dtype=torch.uint8, device=shard.device).set_(shard.untyped_storage())
 
 
 def _is_unfilled(tensor: Tensor) -> bool:
     if tensor.is_meta:
         return True
-    own = as_real(local(tensor).detach())
-    if _is_float(own):
-        return bool((own.view(_WORDS[own.element_size()]) == -1).any())
-    return bool(own.numel() and (_bytes(own) == _NO_INTEGER).all())
+    values = as_real(local(tensor).detach())
+    if _is_float(values):
+        return bool((values.view(_WORDS[values.element_size()]) == -1).any())
+    return bool(values.numel() and (_bytes(values) == _NO_INTEGER).all())
 
 
 def initialize(module: nn.Module) -> None:
     """Fill a module with its own `init_weights`, or else from the inside out as its constructor
     would.
     """
-    if own := _method(module, "init_weights"):
-        own()
+    if init_weights := _method(module, "init_weights"):
+        init_weights()
         return
     for child in module.children():
         initialize(child)

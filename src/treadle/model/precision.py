@@ -81,9 +81,11 @@ def widen(modules: Iterable[nn.Module], params: Iterable[Tensor]) -> None:
     if not (chosen := {id(param) for param in params if is_narrow(param)}):
         return
     for module in modules:
-        own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
-        is_norm = "Norm" in type(module).__name__ and not any(map(is_sharded, own.values()))
-        names = [name for name, param in own.items() if is_norm or id(param) in chosen]
+        params_by_name = dict(module.named_parameters(recurse=False, remove_duplicate=False))
+        is_norm = "Norm" in type(module).__name__ and not any(
+            map(is_sharded, params_by_name.values())
+        )
+        names = [name for name, param in params_by_name.items() if is_norm or id(param) in chosen]
         for name in names + (buffer_names(module) if names or is_norm else []):
             tensor = getattr(module, name)
             if tensor is not None and is_narrow(tensor) and is_sharded(tensor):
@@ -102,8 +104,8 @@ def make_bf16(model: nn.Module) -> None:
     Other buffers, such as angles, need fp32.
     """
     for module in model.modules():
-        own = list(module.parameters(recurse=False))
-        for tensor in [*own, *(module.buffers(recurse=False) if own else ())]:
+        params = list(module.parameters(recurse=False))
+        for tensor in [*params, *(module.buffers(recurse=False) if params else ())]:
             if tensor.dtype == torch.float32:
                 tensor.data = tensor.data.bfloat16()
 

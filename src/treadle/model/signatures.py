@@ -32,19 +32,19 @@ class Signature:
     def __init__(self, function: Callable[..., Any]) -> None:
         target = function.forward if isinstance(function, nn.Module) else function
         try:
-            found = list(inspect.signature(target).parameters.values())
+            parameters = list(inspect.signature(target).parameters.values())
         except ValueError:  # Some built-ins do not tell.
-            found = []
-        named = [p for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+            parameters = []
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self.names = [p.name for p in named]
         self.required = [p.name for p in named if p.default is p.empty]
         #: The names that can be given by position. This is None if there is no telling, or no
         #: limit.
         self.positional: list[str] | None = [p.name for p in named if p.kind != p.KEYWORD_ONLY]
-        if not found or any(p.kind is p.VAR_POSITIONAL for p in found):
+        if not parameters or any(p.kind is p.VAR_POSITIONAL for p in parameters):
             self.positional = None
         self._defaults = [p.default for p in named]
-        self.open_ended = any(p.kind is p.VAR_KEYWORD for p in found)
+        self.open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters)
 
     def refuse_optional(self, place: int) -> None:
         """A batch's entry is no certain target, if the model could take it, as it could a mask."""
@@ -126,21 +126,21 @@ def named_functions(given: Any, what: str) -> dict[str, Any]:
     if given is None:
         return {}
     if isinstance(given, Mapping | nn.ModuleDict) and not hasattr(given, "compute"):
-        found = {str(name): function for name, function in given.items()}
+        named = {str(name): function for name, function in given.items()}
     elif hasattr(given, "compute") and hasattr(given, "keys"):
-        found = {"": given}  # A collection names its own results.
+        named = {"": given}  # A collection names its own results.
     else:
         functions = given if isinstance(given, list | tuple) else [given]
-        found = {getattr(f, "__name__", type(f).__name__).lower(): f for f in functions}
-        if len(found) < len(functions):
+        named = {getattr(f, "__name__", type(f).__name__).lower(): f for f in functions}
+        if len(named) < len(functions):
             raise ConfigError(f"two of the {what} have the same name. Pass them as a dict.")
-    for name, function in found.items():
+    for name, function in named.items():
         if isinstance(function, type | str) or name == "loss":
             raise ConfigError(
                 f"{what} must be functions or instances with names other than 'loss', but "
                 f"'{name}' is {function!r}."
             )
-    return found
+    return named
 
 
 def advise(error: BaseException, compiled: bool, for_memory: str = _OOM_ADVICE) -> None:

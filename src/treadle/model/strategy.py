@@ -52,7 +52,7 @@ class Strategy:
         self.records: Any = None
         #: The modules that stay on the CPU.
         self.kept = devices.kept_modules(roots, config.keep_on_cpu)
-        trains_there = any(p.requires_grad for one in self.kept for p in one.parameters())
+        trains_there = any(p.requires_grad for module in self.kept for p in module.parameters())
         if (
             self.queues
             and world.size > 1
@@ -137,7 +137,7 @@ class Strategy:
         config = self.config
         if self.world.size == 1 or self.sharded:
             return self.sharded or Reducer(self.world)
-        if any(isinstance(one, torch.optim.SparseAdam) for one in optimizers):
+        if any(isinstance(optimizer, torch.optim.SparseAdam) for optimizer in optimizers):
             from treadle.distributed.reducers import SparseAllReduce
 
             return SparseAllReduce(self.world, self._wire_dtype, optimizers)
@@ -196,7 +196,7 @@ class Strategy:
 
 def _twins(roots: Mapping[str, nn.Module]) -> dict[nn.Module, nn.Module]:
     """The frozen copies of the model or of a part of it, each with what it is a copy of."""
-    model, found = roots["model"], dict[nn.Module, nn.Module]()
+    model, twins = roots["model"], dict[nn.Module, nn.Module]()
     inner = set(model.modules())
     for root in roots.values():
         copy = copies.unwrapped(root)
@@ -204,8 +204,8 @@ def _twins(roots: Mapping[str, nn.Module]) -> dict[nn.Module, nn.Module]:
             chosen = [model] if copy is root else model.modules()
             alike = (x for x in chosen if type(x) is type(copy) and copies.is_built_alike(x, copy))
             if (twin := next(alike, None)) is not None:
-                found[copy] = twin
-    return found
+                twins[copy] = twin
+    return twins
 
 
 def repeated_blocks(module: nn.Module) -> list[nn.Module]:
@@ -213,7 +213,7 @@ def repeated_blocks(module: nn.Module) -> list[nn.Module]:
     children = list(module.children())
     blocks = [child for child in children if _has_layers(child)]
     kinds = Counter(map(type, blocks))
-    found = []
+    outermost = []
     for child in children:
         is_listed = isinstance(module, nn.ModuleList | nn.Sequential) and child in blocks
         if (
@@ -221,10 +221,10 @@ def repeated_blocks(module: nn.Module) -> list[nn.Module]:
             and kinds[type(child)] > 1
             and not isinstance(child, nn.ModuleList | nn.ModuleDict)
         ):
-            found.append(child)
+            outermost.append(child)
         else:
-            found += repeated_blocks(child)
-    return found
+            outermost += repeated_blocks(child)
+    return outermost
 
 
 def _has_layers(module: nn.Module) -> bool:

@@ -79,22 +79,22 @@ def read_optimizer(section: Section, path: str) -> tuple[Any, dict[str, Any]]:
 
 def read_scheduler(section: Section, path: str) -> tuple[Any, dict[str, Any]]:
     cls = _find_class(section["class"], lr_scheduler, path)
-    own = ("class", "frequency", "monitor")
-    written = {key: value for key, value in section.items() if key not in own}
+    reserved = ("class", "frequency", "monitor")
+    written = {key: value for key, value in section.items() if key not in reserved}
     return cls, _arguments(cls, written, path)
 
 
 def optimizer_for(
     config: TrainConfig,
-    own: Any,
+    given: Any,
     model: nn.Module,
     besides: Mapping[str, nn.Module] | None = None,
 ) -> Any:
     """The one that the user passed, what the user's factory makes, or else the config's."""
-    reuse.refuse_two(config, optimizer=own)
-    if reuse.is_factory(own):
-        return own(list(parameters_to_train(model, besides).values()))
-    return own or build_optimizer(config.optimizer, model, besides=besides)
+    reuse.refuse_two(config, optimizer=given)
+    if reuse.is_factory(given):
+        return given(list(parameters_to_train(model, besides).values()))
+    return given or build_optimizer(config.optimizer, model, besides=besides)
 
 
 def parameters_to_train(
@@ -107,8 +107,8 @@ def parameters_to_train(
     }
     for prefix, module in (besides or {}).items():
         known = set(map(id, params.values()))
-        found = module.named_parameters(prefix)
-        params |= {n: p for n, p in found if p.requires_grad and id(p) not in known}
+        named = module.named_parameters(prefix)
+        params |= {n: p for n, p in named if p.requires_grad and id(p) not in known}
     if not params:
         raise ConfigError(f"{type(model).__name__} has no parameters to train.")
     return params
@@ -165,17 +165,17 @@ def _groups(params: Mapping[str, Tensor], rules: Any, cls: Any, path: str) -> li
             raise ConfigError(f"'{path}.{index}' needs 'match': a name pattern, or a list of them.")
         names.append(str(rule.pop("name", f"group{index}")))
         if "class" in rule:
-            own, arguments = read_optimizer(rule, f"{path}.{index}")
-            settings.append(arguments | {"class": own})
+            rule_class, arguments = read_optimizer(rule, f"{path}.{index}")
+            settings.append(arguments | {"class": rule_class})
         else:
             settings.append(_arguments(cls, rule, f"{path}.{index}"))
         for pattern in patterns if isinstance(patterns, list) else [patterns]:
-            if not (found := [n for n in params if fnmatch.fnmatchcase(n, str(pattern))]):
+            if not (matching := [n for n in params if fnmatch.fnmatchcase(n, str(pattern))]):
                 raise ConfigError(
                     f"the pattern '{pattern}' in '{path}.{index}' matches no parameter. Use * as "
                     f"a wildcard. The parameters are: {listing(params)}."
                 )
-            matched.update({name: tuple(sorted({*matched[name], index})) for name in found})
+            matched.update({name: tuple(sorted({*matched[name], index})) for name in matching})
     groups = []
     for combination in sorted(set(matched.values())):
         group: dict[str, Any] = {"params": [params[n] for n in params if matched[n] == combination]}
@@ -198,8 +198,8 @@ def build_scheduler(
     if section is None:
         return None
     if isinstance(section, list):
-        places = [(own, f"{path}.{index}") for index, own in enumerate(section)]
-        return [build_scheduler(own, optimizer, length, monitored, at) for own, at in places]
+        places = [(entry, f"{path}.{index}") for index, entry in enumerate(section)]
+        return [build_scheduler(entry, optimizer, length, monitored, at) for entry, at in places]
     if "class" not in section:
         raise ConfigError(f"'{path}' needs a 'class', unless the scheduler is passed or built.")
     cls, arguments = read_scheduler(section, path)

@@ -83,7 +83,7 @@ def _is_scheduler(value: Any) -> bool:
 
 def nested_schedulers(scheduler: Any) -> list[Any]:
     held = _held_schedulers(scheduler).values() if hasattr(scheduler, "__dict__") else ()
-    return [scheduler, *(x for inner in held for one in inner for x in nested_schedulers(one))]
+    return [scheduler, *(x for inner in held for part in inner for x in nested_schedulers(part))]
 
 
 def scheduler_state(scheduler: Any) -> Any:
@@ -108,8 +108,8 @@ def load_scheduler(scheduler: Any, state: Any) -> None:
         plain({k: v for k, v in state.items() if not str(k).startswith(_HELD)})
     )
     for name, held in _held_schedulers(scheduler).items():
-        for one, own in zip(held, state.get(_HELD + name, ()), strict=False):
-            load_scheduler(one, own)
+        for inner, inner_state in zip(held, state.get(_HELD + name, ()), strict=False):
+            load_scheduler(inner, inner_state)
 
 
 class MultiOptimizer(Optimizer):
@@ -136,7 +136,9 @@ class MultiOptimizer(Optimizer):
 
     @property
     def state(self) -> dict[Any, Any]:  # type: ignore[override]
-        return {param: own for member in self.members for param, own in member.state.items()}
+        return {
+            param: moments for member in self.members for param, moments in member.state.items()
+        }
 
     def __getitem__(self, index: int) -> Any:
         return self.members[index]
@@ -159,22 +161,24 @@ class MultiOptimizer(Optimizer):
         """Give the state as if of one optimiser, whose parameters are numbered through."""
         joined: dict[str, Any] = {"state": {}, "param_groups": [], "members": []}
         for member, start in zip(self.members, self._starts(), strict=False):
-            own = dict(member.state_dict())
-            joined["state"] |= {start + index: state for index, state in own.pop("state").items()}
-            for group in own.pop("param_groups"):
+            member_state = dict(member.state_dict())
+            joined["state"] |= {
+                start + index: state for index, state in member_state.pop("state").items()
+            }
+            for group in member_state.pop("param_groups"):
                 joined["param_groups"].append(
                     group | {"params": [start + i for i in group["params"]]}
                 )
-            joined["members"].append(own)
+            joined["members"].append(member_state)
         return joined
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         groups = iter(state_dict["param_groups"])
         for member, rest in zip(self.members, state_dict["members"], strict=True):
-            own = list(itertools.islice(groups, len(member.param_groups)))
-            numbers = [number for group in own for number in group["params"]]
+            member_groups = list(itertools.islice(groups, len(member.param_groups)))
+            numbers = [number for group in member_groups for number in group["params"]]
             state = {n: state_dict["state"][n] for n in numbers if n in state_dict["state"]}
-            member.load_state_dict(rest | {"state": state, "param_groups": own})
+            member.load_state_dict(rest | {"state": state, "param_groups": member_groups})
 
     def _starts(self) -> Iterator[int]:
         sizes = (sum(len(group["params"]) for group in m.param_groups) for m in self.members)

@@ -15,7 +15,7 @@ from treadle.model.modules import Modules
 from treadle.model.signatures import inherits
 from treadle.optim import reuse
 from treadle.optim.groups import assign, kind_of, members_of, parameters_of, plain, settings_of
-from treadle.optim.phase import Phase, Stepped
+from treadle.optim.phase import Phase, SchedulerSpec
 from treadle.optim.scheduler import SchedulerAdapter, SchedulerRules, is_timms
 from treadle.system import torch_private
 from treadle.system.snapshot import Snapshot
@@ -50,8 +50,8 @@ class OptimizerAdapter:
         add = getattr(self.raw, "add_param_group", None)
         vars(self.raw)["add_param_group"] = functools.partial(self._add_group, add)
         self.switch("train")
-        given = phase.schedulers or [Stepped(None)]
-        self.schedulers = [SchedulerAdapter(one, self.raw, rules) for one in given]
+        given = phase.schedulers or [SchedulerSpec(None)]
+        self.schedulers = [SchedulerAdapter(entry, self.raw, rules) for entry in given]
         self.rates = Rates(self.raw, self.schedulers)
         self.rates.apply_scales()
         self.rates.join_courses()
@@ -178,9 +178,9 @@ class OptimizerAdapter:
 
     def _drop_orphaned_state(self) -> None:
         """Torch cannot save the state of a parameter that is in no group."""
-        own = set(map(id, self.params))
+        held = set(map(id, self.params))
         for member in self.members:
-            for param in [param for param in getattr(member, "state", ()) if id(param) not in own]:
+            for param in [param for param in getattr(member, "state", ()) if id(param) not in held]:
                 if isinstance(param, Tensor):
                     del member.state[param]
 
@@ -253,7 +253,7 @@ class OptimizerAdapter:
 
     def state_dict(self) -> dict[str, Any]:
         state = self.raw.state_dict()
-        wrapped = {name: one.state_dict()["state"] for name, one in self.wrapped().items()}
+        wrapped = {name: inner.state_dict()["state"] for name, inner in self.wrapped().items()}
         return {
             "wrapped": wrapped,
             "added": self.added,
@@ -265,7 +265,7 @@ class OptimizerAdapter:
             "dtypes": self.dtypes(),
             "initial": self.initial,
             **self.schedulers[0].state_dict(),
-            "more_schedulers": [one.state_dict() for one in self.schedulers[1:]],
+            "more_schedulers": [scheduler.state_dict() for scheduler in self.schedulers[1:]],
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
@@ -279,21 +279,23 @@ class OptimizerAdapter:
         if saved["dtypes"] == self.dtypes():
             self._undo_casts(saved["optimizer"]["state"])
         lay_out_like_parameters(self.raw)  # A checkpoint's tensors are all contiguous.
-        for scheduler, own in zip(self.schedulers, [saved, *saved["more_schedulers"]], strict=True):
-            scheduler.load_state_dict(own)
+        for scheduler, scheduler_saved in zip(
+            self.schedulers, [saved, *saved["more_schedulers"]], strict=True
+        ):
+            scheduler.load_state_dict(scheduler_saved)
         if "steps_to_replay" in saved:
             self.rates.replay(saved["steps_to_replay"])
 
     def _load_optimizer(self, saved: Mapping[str, Any]) -> None:
         raw, wrapped = self.raw, self.wrapped()
         before = [dict(group) for group in raw.param_groups]
-        sharing = [one for one in wrapped.values() if one.param_groups is raw.param_groups]
+        sharing = [inner for inner in wrapped.values() if inner.param_groups is raw.param_groups]
         for name in saved["wrapped"].keys() & wrapped.keys():
-            own = wrapped[name].state_dict() | {"state": saved["wrapped"][name]}
-            wrapped[name].load_state_dict(own)
+            inner_state = wrapped[name].state_dict() | {"state": saved["wrapped"][name]}
+            wrapped[name].load_state_dict(inner_state)
         raw.load_state_dict(saved["optimizer"])
-        for one in sharing:
-            one.param_groups = raw.param_groups
+        for member in sharing:
+            member.param_groups = raw.param_groups
         for group, old in zip(raw.param_groups, before, strict=True):
             for key in group.keys() & old.keys():  # Loading has replaced settings that are tensors.
                 if not isinstance(group[key], float):  # A float was put there by the run itself.
@@ -396,7 +398,7 @@ class Rates:
         return [(id(x), torch_private.version(x)) if isinstance(x, Tensor) else x for x in rates]
 
     def positions(self) -> list[Any]:
-        return [getattr(one.raw, "last_epoch", None) for one in self._schedulers]
+        return [getattr(scheduler.raw, "last_epoch", None) for scheduler in self._schedulers]
 
     def rescale(self, factors: Sequence[float], but: SchedulerAdapter | None = None) -> None:
         for scheduler in self._schedulers:
@@ -412,7 +414,7 @@ class Rates:
         """timm leaves its layer decay to its own schedulers. Others may have applied it already."""
         groups = self._optimizer.param_groups
         scales = [group.get("lr_scale", 1.0) for group in groups]
-        if set(scales) == {1} or any(is_timms(one.raw) for one in self._schedulers):
+        if set(scales) == {1} or any(is_timms(scheduler.raw) for scheduler in self._schedulers):
             return
         bases = [float(group.get("initial_lr", group["lr"])) for group in groups]
         courses = [[float(group["lr"]) for group in groups], bases]
@@ -428,10 +430,10 @@ class Rates:
 
     def join_courses(self) -> None:
         """A scheduler that starts at the base rate goes on from where a later one has put that."""
-        for one in self._schedulers[:-1]:
-            own: Any = getattr(one.raw, "get_last_lr", list)()
-            if own and own == getattr(one.raw, "base_lrs", None):
-                one.rescale(factors_between(own, self.read()))
+        for scheduler in self._schedulers[:-1]:
+            last_rates: Any = getattr(scheduler.raw, "get_last_lr", list)()
+            if last_rates and last_rates == getattr(scheduler.raw, "base_lrs", None):
+                scheduler.rescale(factors_between(last_rates, self.read()))
 
     def step(self, scheduler: SchedulerAdapter, metric: float | None) -> None:
         if len(self._schedulers) == 1:
@@ -469,7 +471,7 @@ def is_dense(param: Tensor) -> bool:
 
 
 def is_fused(optimizer: optim.Optimizer) -> bool:
-    return any(isinstance(one, _OverRealViews) for one in members_of(optimizer)) or any(
+    return any(isinstance(member, _OverRealViews) for member in members_of(optimizer)) or any(
         group.get("fused") for group in optimizer.param_groups
     )
 

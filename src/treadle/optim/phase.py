@@ -11,7 +11,7 @@ from treadle.errors import ConfigError, listing, suggest
 from treadle.optim.groups import as_one, members_of
 
 
-class Stepped(NamedTuple):
+class SchedulerSpec(NamedTuple):
     """A scheduler, how often it is stepped, and with which metric. None is the usual."""
 
     scheduler: Any
@@ -19,10 +19,10 @@ class Stepped(NamedTuple):
     monitor: str | None = None
 
 
-def stepped(given: Any, sections: Any = None) -> list[Stepped]:
+def stepped(given: Any, sections: Any = None) -> list[SchedulerSpec]:
     """Read a scheduler or a list of them.
 
-    An entry may be a pair, or a dict with `Stepped`'s fields.
+    An entry may be a pair, or a dict with `SchedulerSpec`'s fields.
 
     The config's `sections`, one for each, fill in what they leave out.
     """
@@ -35,19 +35,23 @@ def stepped(given: Any, sections: Any = None) -> list[Stepped]:
         raise ConfigError(
             f"'scheduler' has {len(sections)} sections for {len(entries)} schedulers."
         )
-    found = []
+    specs = []
     for entry, section in zip(entries, sections, strict=True):
-        fields = zip(Stepped._fields, entry if isinstance(entry, tuple) else [entry], strict=False)
-        own = entry if isinstance(entry, dict) else dict(fields)
-        if "scheduler" not in own or own.keys() - {*Stepped._fields}:
+        fields = zip(
+            SchedulerSpec._fields, entry if isinstance(entry, tuple) else [entry], strict=False
+        )
+        given_fields = entry if isinstance(entry, dict) else dict(fields)
+        if "scheduler" not in given_fields or given_fields.keys() - {*SchedulerSpec._fields}:
             raise ConfigError(
-                f"a scheduler's dict has {listing(Stepped._fields)}, not {listing(own)}."
+                f"a scheduler's dict has {listing(SchedulerSpec._fields)}, not {listing(given_fields)}."
             )
-        frequency, monitor = (own.get(key) or section.get(key) for key in Stepped._fields[1:])
+        frequency, monitor = (
+            given_fields.get(key) or section.get(key) for key in SchedulerSpec._fields[1:]
+        )
         if frequency not in (None, *FREQUENCIES):
             raise ConfigError(f"bad frequency {frequency!r}. {suggest(frequency, FREQUENCIES)}")
-        found.append(Stepped(own["scheduler"], frequency, monitor))
-    return found
+        specs.append(SchedulerSpec(given_fields["scheduler"], frequency, monitor))
+    return specs
 
 
 @dataclass
@@ -97,7 +101,7 @@ class Phase:
             raise ConfigError(f"bad value {self.frequency!r} for '{where}.frequency'. {advice}")
 
     @property
-    def schedulers(self) -> list[Stepped]:
+    def schedulers(self) -> list[SchedulerSpec]:
         return stepped(self.scheduler, {"frequency": self.frequency})
 
     @property

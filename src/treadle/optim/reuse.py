@@ -37,7 +37,7 @@ class _Holder(Protocol):
     scheduler: Any
 
 
-class Passed:
+class GivenOptimizer:
     """A trainer's `optimizer` and `scheduler` are set both by the user and by `fit`.
 
     What the user put there is kept. What `fit` left there is built again for the next fit.
@@ -92,9 +92,9 @@ class Passed:
                 "together, or build it in build_scheduler."
             )
         # Optimisers are told by their groups, which a wrapper such as Lookahead shares.
-        used = [one.param_groups for phase in phases for one in members_of(phase.optimizer)]
-        own = getattr(members_of(self.optimizer)[0], "param_groups", None)
-        if own is not None and not any(own is groups for groups in used):
+        used = [member.param_groups for phase in phases for member in members_of(phase.optimizer)]
+        passed_groups = getattr(members_of(self.optimizer)[0], "param_groups", None)
+        if passed_groups is not None and not any(passed_groups is groups for groups in used):
             raise ConfigError(
                 "an optimiser was passed, but build_optimizer or phases makes another. Keep one."
             )
@@ -103,7 +103,9 @@ class Passed:
 def refuse_two(config: TrainConfig, optimizer: Any = None, scheduler: Any = None) -> None:
     if optimizer is not None and config.optimizer != DEFAULT_OPTIMIZER:
         raise ConfigError("there is an optimiser in the config and another given. Keep one.")
-    if scheduler is not None and any("class" in own for own in sections_of(config.scheduler)):
+    if scheduler is not None and any(
+        "class" in section for section in sections_of(config.scheduler)
+    ):
         raise ConfigError("there is a scheduler in the config and another given. Keep one.")
 
 
@@ -112,8 +114,8 @@ def sections_of(section: Any) -> list[dict[str, Any]]:
 
 
 def optimizer_of(schedulers: Any) -> Any:
-    found = (getattr(one.scheduler, "optimizer", None) for one in stepped(schedulers))
-    return next(filter(None, found), None)
+    optimizers = (getattr(entry.scheduler, "optimizer", None) for entry in stepped(schedulers))
+    return next(filter(None, optimizers), None)
 
 
 def schedulers_for(optimizer: Any, given: Any) -> Any:
@@ -121,11 +123,17 @@ def schedulers_for(optimizer: Any, given: Any) -> Any:
     it.
     """
     made = [
-        one._replace(scheduler=one.scheduler(optimizer)) if is_factory(one.scheduler) else one
-        for one in stepped(given)
+        entry._replace(scheduler=entry.scheduler(optimizer))
+        if is_factory(entry.scheduler)
+        else entry
+        for entry in stepped(given)
     ]
-    own = [one for one in made if belongs_to(one.scheduler, optimizer)]
-    return own[0].scheduler if len(own) == 1 and own[0][1:] == (None, None) else own or None
+    matching = [spec for spec in made if belongs_to(spec.scheduler, optimizer)]
+    return (
+        matching[0].scheduler
+        if len(matching) == 1 and matching[0][1:] == (None, None)
+        else matching or None
+    )
 
 
 def is_factory(given: Any) -> bool:
@@ -134,8 +142,8 @@ def is_factory(given: Any) -> bool:
 
 
 def belongs_to(scheduler: Any, optimizer: Any) -> bool:
-    own = getattr(scheduler, "optimizer", optimizer)
-    return any(own is one for one in (optimizer, *members_of(optimizer)))
+    owner = getattr(scheduler, "optimizer", optimizer)
+    return any(owner is candidate for candidate in (optimizer, *members_of(optimizer)))
 
 
 def check_scheduler(scheduler: Any, has_own_step: bool) -> None:

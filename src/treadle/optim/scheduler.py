@@ -17,7 +17,7 @@ from treadle.optim.groups import (
     nested_schedulers,
     scheduler_state,
 )
-from treadle.optim.phase import Phase, Stepped, stepped
+from treadle.optim.phase import Phase, SchedulerSpec, stepped
 from treadle.system import torch_private
 
 # The lists in which schedulers keep each group's starting rate.
@@ -57,7 +57,9 @@ def _spans(scheduler: Any, length: RunLength) -> bool:
     parts = nested_schedulers(scheduler)
     settings = [getattr(part, "__dict__", {}) for part in parts]
     settings += [getattr(f, "keywords", {}) for x in parts for f in getattr(x, "lr_lambdas", ())]
-    lengths = [own[name] for own in settings for name in _LENGTHS if type(own.get(name)) is int]
+    lengths = [
+        entries[name] for entries in settings for name in _LENGTHS if type(entries.get(name)) is int
+    ]
     return length.total("steps") in (*lengths, sum(lengths))
 
 
@@ -77,7 +79,7 @@ def step_as_usual(scheduler: Any, count: int, metric: float | None) -> None:
 class SchedulerAdapter:
     """`raw` is the scheduler, or None. It is stepped at each `step`, `epoch` or `validation`."""
 
-    def __init__(self, given: Stepped, optimizer: Optimizer, rules: SchedulerRules) -> None:
+    def __init__(self, given: SchedulerSpec, optimizer: Optimizer, rules: SchedulerRules) -> None:
         scheduler, frequency, monitor = given
         if not reuse.belongs_to(scheduler, optimizer):
             raise ConfigError(
@@ -141,8 +143,8 @@ class SchedulerAdapter:
 
     def step(self, metric: float | None = None) -> None:
         self.steps += 1
-        for one in [self._optimizer, *members_of(self._optimizer)]:
-            torch_private.count_as_stepped(one)  # A skipped update is still a step.
+        for optimizer in [self._optimizer, *members_of(self._optimizer)]:
+            torch_private.count_as_stepped(optimizer)  # A skipped update is still a step.
         if self._rules.own_step:
             self._rules.own_step(self.raw, metric)
         else:
@@ -162,7 +164,7 @@ class SchedulerAdapter:
         for name, entries in self._lists_by_group(len(factors)):
             if name in (*_BASES, "max_lrs", "warmup_steps"):
                 entries[:] = [x * factor for x, factor in zip(entries, factors, strict=True)]
-        if any(isinstance(one, lr_scheduler.OneCycleLR) for one in kinds):
+        if any(isinstance(part, lr_scheduler.OneCycleLR) for part in kinds):
             for group, factor in zip(groups, factors, strict=False):
                 group.update(
                     {key: group[key] * factor for key in ("initial_lr", "max_lr", "min_lr")}
@@ -231,5 +233,5 @@ def attach_schedulers(
             phase.scheduler = stepped(built, sections) if built else None
         else:
             phase.scheduler, phase.frequency = owner.scheduler, owner.frequency
-        for one in phase.schedulers:
-            reuse.take_up(one.scheduler, phase.optimizer, as_left, earlier)
+        for scheduler in phase.schedulers:
+            reuse.take_up(scheduler.scheduler, phase.optimizer, as_left, earlier)

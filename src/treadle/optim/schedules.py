@@ -201,12 +201,16 @@ class Schedules:
             for index, (group, initial) in enumerate(groups):
                 if _key(name) not in initial:  # One of several optimisers may have no such setting.
                     continue
-                own = (
+                setting = (
                     value
                     * _ratio(name, initial, usual)
                     * (edits[index] if index < len(edits) else 1)
                 )
-                assign(group, _key(name), (own, *group["betas"][1:]) if name == "beta1" else own)
+                assign(
+                    group,
+                    _key(name),
+                    (setting, *group["betas"][1:]) if name == "beta1" else setting,
+                )
 
 
 def _key(name: str) -> str:
@@ -227,8 +231,8 @@ def _ratio(name: str, group: Mapping[str, Any], usual: float) -> float:
 
 def _usual(name: str, owner: OptimizerAdapter) -> float:
     """The value that a schedule speaks of."""
-    own = [_read(name, group) for group in owner.initial if _key(name) in group]
-    if not own:
+    values = [_read(name, group) for group in owner.initial if _key(name) in group]
+    if not values:
         kind = kind_of(owner.raw)
         raise ConfigError(f"'schedules.{name}' cannot apply: {kind} has no setting '{name}'.")
     scheduler = owner.schedulers[0].raw
@@ -240,9 +244,11 @@ def _usual(name: str, owner: OptimizerAdapter) -> float:
         )
     default = _read(name, owner.raw.defaults) if _key(name) in owner.raw.defaults else 0
     scales = [group.get("lr_scale", 1) if name == "lr" else 1 for group in owner.initial]
-    is_scaled = any(math.isclose(x, default * scale) for x, scale in zip(own, scales, strict=False))
-    usual = default if default and (default in own or is_scaled) else max(own)
-    if not usual and len(own) > 1:
+    is_scaled = any(
+        math.isclose(x, default * scale) for x, scale in zip(values, scales, strict=False)
+    )
+    usual = default if default and (default in values or is_scaled) else max(values)
+    if not usual and len(values) > 1:
         raise ConfigError(
             f"'schedules.{name}' cannot tell which groups it is for, since all have {name} 0. Set "
             f"optimizer.{name} to the peak."

@@ -16,18 +16,18 @@ def find(model: nn.Module, patterns: list[str], option: str) -> dict[str, nn.Mod
     }
     matched = set()
     for pattern in patterns:
-        found = {
+        matching = {
             path
             for path, module in callable_modules.items()
             if fnmatch.fnmatchcase(path, pattern)
             or pattern in [cls.__name__ for cls in type(module).__mro__]
         }
-        if not found:
+        if not matching:
             raise ConfigError(
                 f"'{pattern}' in {option} matches no submodule. The model has: "
                 f"{listing(callable_modules)}."
             )
-        matched |= found
+        matched |= matching
     return {
         path: module
         for path, module in callable_modules.items()

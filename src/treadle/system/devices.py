@@ -68,11 +68,15 @@ def choose_device(name: str, local_rank: int | None) -> torch.device:
 
 
 def _usual_device(local_rank: int | None) -> torch.device:
-    found = backends.accelerator()
+    accelerator = backends.accelerator()
     # Ranks cannot talk over MPS, so launched ones use the CPU.
-    if found is None or not _count(found) or (found.type == "mps" and local_rank is not None):
+    if (
+        accelerator is None
+        or not _count(accelerator)
+        or (accelerator.type == "mps" and local_rank is not None)
+    ):
         return torch.device("cpu")
-    return torch.device(found.type)
+    return torch.device(accelerator.type)
 
 
 def _count(device: torch.device) -> int:
@@ -122,8 +126,8 @@ def move(module: nn.Module, device: torch.device, kept: Collection[nn.Module] = 
 
 def identity(device: torch.device) -> str | None:
     """The same for two processes only if they share an accelerator. None if there is no telling."""
-    found = getattr(backends.call(device, "get_device_properties", device), "uuid", None)
-    return None if found is None else str(found)
+    uuid = getattr(backends.call(device, "get_device_properties", device), "uuid", None)
+    return None if uuid is None else str(uuid)
 
 
 def read(scalars: Sequence[Tensor | float]) -> list[float]:
@@ -145,8 +149,10 @@ def together(scalars: list[Tensor]) -> list[Tensor]:
 
 
 def synchronize(device: torch.device) -> None:
-    own = backends.call(device, "current_device") in (None, device.index)
-    backends.call(device, "synchronize", *[] if own else [device])  # MPS's takes no argument.
+    is_current = backends.call(device, "current_device") in (None, device.index)
+    backends.call(
+        device, "synchronize", *[] if is_current else [device]
+    )  # MPS's takes no argument.
 
 
 class UnrecoverableMemoryError(TreadleError, torch.OutOfMemoryError):

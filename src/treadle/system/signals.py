@@ -147,10 +147,10 @@ def until_signalled(items: Iterator[T]) -> Iterator[T]:
     """Raises `Interrupted` between two items, or while one is long in coming."""
     while not received():
         with interruptible:
-            found = list(itertools.islice(items, 1))
-        if not found:
+            taken = list(itertools.islice(items, 1))
+        if not taken:
             return
-        yield found[0]
+        yield taken[0]
     raise Interrupted
 
 

@@ -78,7 +78,10 @@ def addresses(tensors: Iterable[Any]) -> list[tuple[Any, ...]]:
 def arguments_of(operator: Any) -> dict[str, bool]:
     """The names of an aten operator's arguments, each with whether it writes to that."""
     arguments = operator._schema.arguments if hasattr(operator, "_schema") else ()
-    return {one.name: bool(one.alias_info and one.alias_info.is_write) for one in arguments}
+    return {
+        argument.name: bool(argument.alias_info and argument.alias_info.is_write)
+        for argument in arguments
+    }
 
 
 # Sharded tensors, told by attribute because importing DTensor takes half a second

@@ -83,25 +83,25 @@ def refill(live: dict[str, Any], saved: dict[str, Any]) -> None:
     _refilled(live, saved, set())
 
 
-def _refilled(own: Any, saved: Any, used: set[int]) -> Any:
-    if type(own) is not type(saved) or id(own) in used:
+def _refilled(live: Any, saved: Any, used: set[int]) -> Any:
+    if type(live) is not type(saved) or id(live) in used:
         return saved
-    used.add(id(own))
-    if isinstance(own, dict):
-        entries = {key: _refilled(own.get(key), value, used) for key, value in saved.items()}
-        own.clear()
-        own.update(entries)
-    elif isinstance(own, list):
-        pairs = zip(itertools.chain(own, itertools.repeat(None)), saved, strict=False)
-        own[:] = [_refilled(item, value, used) for item, value in pairs]
-    elif isinstance(own, set):
-        own.clear()
-        own.update(saved)
-    elif isinstance(own, Tensor) and _form(own) == _form(saved) and own.is_contiguous():
-        own.detach().copy_(saved)
+    used.add(id(live))
+    if isinstance(live, dict):
+        entries = {key: _refilled(live.get(key), value, used) for key, value in saved.items()}
+        live.clear()
+        live.update(entries)
+    elif isinstance(live, list):
+        pairs = zip(itertools.chain(live, itertools.repeat(None)), saved, strict=False)
+        live[:] = [_refilled(item, value, used) for item, value in pairs]
+    elif isinstance(live, set):
+        live.clear()
+        live.update(saved)
+    elif isinstance(live, Tensor) and _form(live) == _form(saved) and live.is_contiguous():
+        live.detach().copy_(saved)
     else:
         return saved
-    return own
+    return live
 
 
 def _form(tensor: Tensor) -> tuple[Any, ...]:

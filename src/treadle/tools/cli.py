@@ -83,23 +83,23 @@ def _runs_within(folder: Location) -> list[Location]:
 def _check_run(run: Location) -> Location:
     if _is_run(run):
         return run
-    if inside := [str(one) for one in _runs_within(run)]:
+    if inside := [str(inner) for inner in _runs_within(run)]:
         raise CheckpointError(f"{run} is not a run, but holds these: {listing(inside, 20)}.")
     raise CheckpointError(f"{run} is not a run folder: it has no checkpoints or {jsonl.NAME}.")
 
 
 def _newest(run: Location) -> tuple[Location, dict[str, Any]] | None:
-    found = (
+    summaries = (
         (path, files.read_summary(path)) for path in files.newest_first(run / files.CHECKPOINTS)
     )
-    return next(((path, saved) for path, saved in found if saved), None)
+    return next(((path, saved) for path, saved in summaries if saved), None)
 
 
 def _rows(run: Location) -> list[dict[str, Any]]:
-    if (rows := logged_rows(_check_run(run))) or not (found := _newest(run)):
+    if (rows := logged_rows(_check_run(run))) or not (newest := _newest(run)):
         return rows
-    logged = found[1]["reporter"]
-    lines = (earlier_rows(found[0], logged) or []) + logged["history"].splitlines()
+    logged = newest[1]["reporter"]
+    lines = (earlier_rows(newest[0], logged) or []) + logged["history"].splitlines()
     return [json.loads(line) for line in lines]
 
 
@@ -145,14 +145,14 @@ def _ending(saved: dict[str, Any]) -> str:
 def _show_one(run: Location) -> None:
     rows, folder = _rows(run), run / files.CHECKPOINTS
     print(f"run      {run}")
-    if found := _newest(run):
-        saved = found[1]
+    if newest := _newest(run):
+        saved = newest[1]
         print(f"state    {_ending(saved)}, saved at step {saved['step']}, epoch {saved['epoch']}")
         work = f"{saved['samples']} samples in {saved['seconds']:.0f} s"
         print(f"         {work}, {saved['skipped_steps']} skipped steps")
         for name in saved["ledger"]["newest"][:1]:
             print(f"newest   {folder / name}")
-        for name in set(saved["ledger"]["healthy"][:1]) - {found[0].name}:
+        for name in set(saved["ledger"]["healthy"][:1]) - {newest[0].name}:
             print(f"healthy  {folder / name}")
         for metric, top in saved["ledger"]["best"].items():
             for entry in top:
@@ -198,18 +198,18 @@ def _diff(options: argparse.Namespace) -> int:
     from treadle.tools.run_tables import differing_logs, differing_settings
 
     runs = [_check_run(locate(run)) for run in options.runs]
-    found = {
+    differences = {
         title: list(differing_settings(_described(runs[0], kind), _described(runs[1], kind)))
         for title, kind in (("Options", "config"), ("Environment", "environment"))
     }
     if logged := differing_logs(*map(_rows, runs)):
-        found[f"Logged values first differ at step {logged[0]}"] = logged[1]
-    for title, lines in found.items():
+        differences[f"Logged values first differ at step {logged[0]}"] = logged[1]
+    for title, lines in differences.items():
         if lines:
             print(f"{title}:", *lines, sep="\n  ")
-    if not any(found.values()):
+    if not any(differences.values()):
         print("The runs are the same.")
-    return int(any(found.values()))
+    return int(any(differences.values()))
 
 
 def _export(options: argparse.Namespace) -> None:

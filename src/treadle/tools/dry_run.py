@@ -85,7 +85,9 @@ class _Watcher:
 
     def report(self, layers: list[Any], metrics: dict[str, float]) -> DryRun:
         run, device, total = self._run, self._run.task.device, self._run.task.total_steps
-        trained = {id(p) for one in run.optimizers for p in one.params if p.requires_grad}
+        trained = {
+            id(p) for optimizer in run.optimizers for p in optimizer.params if p.requires_grad
+        }
         params = run.strategy.modules.parameters.items()
         idle = [name for name, param in params if id(param) in trained - self._reached]
         pace = self._times[-1] - self._times[-2] if len(self._times) > 1 else None
@@ -109,10 +111,10 @@ def dry_run(session: Session) -> DryRun:
 
         @contextlib.contextmanager
         def checkpointing() -> Iterator[Checkpointer]:
-            with contextlib.ExitStack() as own:
-                start = find_start(config, None, session.seed, task.world, own)
+            with contextlib.ExitStack() as folder_stack:
+                start = find_start(config, None, session.seed, task.world, folder_stack)
                 checkpointer = Checkpointer(run, start, Identity(run, start, None), None)
-                own.push(checkpointer.close)
+                folder_stack.push(checkpointer.close)
                 yield checkpointer
 
         if task.world.is_main:
@@ -133,7 +135,9 @@ def dry_run(session: Session) -> DryRun:
 @contextlib.contextmanager
 def _noting_layers(run: Run) -> Iterator[dict[str, Any]]:
     """The model's submodules, as deep as fits on a screen."""
-    named = {name: one for name, one in run.strategy.modules.submodules.items() if name[0] != "_"}
+    named = {
+        name: module for name, module in run.strategy.modules.submodules.items() if name[0] != "_"
+    }
     depths = sorted(name.count(".") for name in named)
     depth = max(depths[_MOST_LAYERS] - 1, 1) if len(depths) > _MOST_LAYERS else depths[-1]
     layers: dict[str, Any] = {}

@@ -82,11 +82,11 @@ def _draw(axes: Any, runs: Mapping[str, Rows], names: list[str], colours: list[A
         for place in range(len(names))
     ]
     for number, (rows, colour) in enumerate(zip(runs.values(), colours, strict=True)):
-        own = {"color": colour, "zorder": 2 if number < _MOST_NAMED else 1}
+        style = {"color": colour, "zorder": 2 if number < _MOST_NAMED else 1}
         for name, look in zip(names, looks, strict=True):
             if points := [(row["step"], row[name]) for row in rows if row.get(name) is not None]:
                 marker = "." if len(points) < (40 if len(runs) <= 4 else 2) else ""
-                axes.plot(*zip(*points, strict=True), marker=marker, label=name, **own | look)
+                axes.plot(*zip(*points, strict=True), marker=marker, label=name, **style | look)
     axes.grid(alpha=0.3)
     if 1 < len(names) <= (10 if len(runs) == 1 else len(_STYLES)):
         handles = [_sample_line(**{"color": "black"} | look) for look in looks]

@@ -15,7 +15,7 @@ from treadle.checkpoint import files
 from treadle.checkpoint.history import logged_rows
 from treadle.checkpoint.identity import Identity
 from treadle.checkpoint.manager import Checkpointer
-from treadle.checkpoint.run_folder import Start
+from treadle.checkpoint.run_folder import RunStart
 from treadle.checkpoint.storage import Local, Location, locate
 from treadle.config.edits import EarlierJobs
 from treadle.data import batches
@@ -24,7 +24,7 @@ from treadle.data.stream import Window
 from treadle.engine.loop import Loop
 from treadle.engine.run import Run
 from treadle.engine.session import Session
-from treadle.engine.step import PhaseRunner
+from treadle.engine.step import PhaseUpdate
 from treadle.errors import CheckpointError, ConfigError, DivergedError, listing
 from treadle.system import trees
 from treadle.system.snapshot import Snapshot
@@ -98,7 +98,7 @@ def replay(session: Session, step: int, debug: bool) -> Replay:
             )
         scratch = Path(task.world.broadcast(stack.enter_context(tempfile.TemporaryDirectory())))
         (scratch / files.CHECKPOINTS).mkdir(parents=True, exist_ok=True)
-        start = Start(
+        start = RunStart(
             scratch, None, None, session.seed, *((path, saved) if is_earlier else (None, {}))
         )
         in_home = start._replace(run_dir=home.path) if isinstance(home, Local) else start
@@ -128,12 +128,19 @@ def replay(session: Session, step: int, debug: bool) -> Replay:
 
 def _nearest(folder: Location, step: int) -> tuple[Location, bool]:
     """The latest checkpoint from before the step; or else any, for the run's description."""
-    found = [(files.step_of(path.name) or 0, True, path) for path in files.newest_first(folder)]
-    found += [(int(path.name[-11:-3]), False, path) for path in folder.matching(files.BEFORE_SKIPS)]
-    if not found:
+    candidates = [
+        (files.step_of(path.name) or 0, True, path) for path in files.newest_first(folder)
+    ]
+    candidates += [
+        (int(path.name[-11:-3]), False, path) for path in folder.matching(files.BEFORE_SKIPS)
+    ]
+    if not candidates:
         raise CheckpointError(f"{folder} has no checkpoint, so there is no run to replay.")
-    earlier = sorted([one for one in found if one[0] <= step], key=lambda one: one[:2])
-    return (earlier[-1][2], True) if earlier else (found[0][2], False)
+    earlier = sorted(
+        [candidate for candidate in candidates if candidate[0] <= step],
+        key=lambda candidate: candidate[:2],
+    )
+    return (earlier[-1][2], True) if earlier else (candidates[0][2], False)
 
 
 def _check_beginning(run: Run, home: Location) -> None:
@@ -156,24 +163,28 @@ def _watch(run: Run, stack: contextlib.ExitStack, debug: bool) -> None:
     as_loaded: list[Any] = []
 
     def note_batches() -> None:
-        as_loaded.extend(batches.clone(one.batch) for one in phase.window.loaded)
+        as_loaded.extend(batches.clone(loaded.batch) for loaded in phase.window.loaded)
         if debug:
             breakpoint()
 
-    def commit(window: Window, updated: list[PhaseRunner]) -> None:
+    def commit(window: Window, updated: list[PhaseUpdate]) -> None:
         outcomes = [phase.read_outcome() for phase in updated]
-        outcome = next((one for one in outcomes if one.skip_reason), outcomes[0])
+        outcome = next((outcome for outcome in outcomes if outcome.skip_reason), outcomes[0])
         is_finite = math.isfinite(outcome.loss + outcome.grad_norm)
         name = None if is_finite else tracer.culprit(updated)
-        own = [
-            (turn, one.indices or [], _nonfinite_rows(batch, one.indices or []))
-            for turn, one, batch in zip(window.turns, window.loaded, as_loaded, strict=False)
+        local_batches = [
+            (turn, loaded.indices or [], _nonfinite_rows(batch, loaded.indices or []))
+            for turn, loaded, batch in zip(window.turns, window.loaded, as_loaded, strict=False)
         ]
-        everyones = run.task.world.data.gather((own, name, tracer.in_forward is not None))
-        in_order = sorted([one for theirs, _, _ in everyones for one in theirs], key=lambda x: x[0])
-        names = [x for _, x, _ in sorted(everyones, key=lambda one: not one[2]) if x is not None]
-        indices = [index for _, own, _ in in_order for index in own]
-        spoilt = [index for _, _, own in in_order for index in own]
+        everyones = run.task.world.data.gather((local_batches, name, tracer.in_forward is not None))
+        in_order = sorted(
+            [entry for theirs, _, _ in everyones for entry in theirs], key=lambda x: x[0]
+        )
+        names = [
+            x for _, x, _ in sorted(everyones, key=lambda entry: not entry[2]) if x is not None
+        ]
+        indices = [index for _, of_batch, _ in in_order for index in of_batch]
+        spoilt = [index for _, _, of_batch in in_order for index in of_batch]
         facts = outcome.loss, outcome.skip_reason, next(iter(names), None)
         raise _Done(Replay(run.state.step, indices, *facts, spoilt, as_loaded))
 
@@ -184,7 +195,9 @@ def _watch(run: Run, stack: contextlib.ExitStack, debug: bool) -> None:
 def _nonfinite_rows(batch: Any, indices: list[Any]) -> list[Any]:
     if type(batch) is Pieces and indices:
         pieces = zip(batch.batches, batch.rows, strict=True)
-        rows = sorted(row for piece, own in pieces for row in _nonfinite_rows(piece, own))
+        rows = sorted(
+            row for piece, piece_rows in pieces for row in _nonfinite_rows(piece, piece_rows)
+        )
         return [indices[row] for row in rows]
     tensors = [x for x in _tensors(batch) if x.ndim and len(x) == len(indices)]
     return [index for row, index in enumerate(indices) if any(_is_bad(x[row]) for x in tensors)]
@@ -229,7 +242,7 @@ class _Tracer:
             self._first = grad
             setattr(self, role, name if getattr(self, role) is None else getattr(self, role))
 
-    def culprit(self, phases: list[PhaseRunner]) -> str | None:
+    def culprit(self, phases: list[PhaseUpdate]) -> str | None:
         names = {
             id(param): name.rpartition(".")[0] for name, param in self._model.named_parameters()
         }
@@ -239,5 +252,5 @@ class _Tracer:
             for param, grad in zip(phase.context.optimizer.params, phase.gradients, strict=False)
             if grad is not None and _is_bad(grad.to_dense() if grad.is_sparse else grad)
         ]
-        found = [self.in_forward, self._taker, self._maker, *reversed(owners)]
-        return next((name for name in found if name is not None), None)
+        suspects = [self.in_forward, self._taker, self._maker, *reversed(owners)]
+        return next((name for name in suspects if name is not None), None)

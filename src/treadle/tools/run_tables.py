@@ -64,8 +64,12 @@ def compare_rows(rows: Sequence[Row]) -> list[Row]:
             return math.inf, row.step is None
         return groups.index((row.monitor, row.mode)), -row.best if row.mode == "max" else row.best
 
-    own = [{name: x[run] for name, x in differing.items() if run in x} for run in range(len(rows))]
-    return sorted((row._replace(options=x) for row, x in zip(rows, own, strict=True)), key=place)
+    differing_options = [
+        {name: x[run] for name, x in differing.items() if run in x} for run in range(len(rows))
+    ]
+    return sorted(
+        (row._replace(options=x) for row, x in zip(rows, differing_options, strict=True)), key=place
+    )
 
 
 def as_json(rows: Sequence[Row]) -> str:
@@ -113,10 +117,10 @@ def differing_logs(first: Rows, second: Rows) -> tuple[int, list[str]] | None:
     ]
     lone = None
     for step in sorted(runs[0].keys() | runs[1].keys()):
-        found = list(
+        lines = list(
             differing_settings(runs[0].get(step, {"step": step}), runs[1].get(step, {"step": step}))
         )
-        if shared := [line for line in found if _ABSENT not in line]:
+        if shared := [line for line in lines if _ABSENT not in line]:
             return step, shared
-        lone = lone or ((step, found) if found else None)
+        lone = lone or ((step, lines) if lines else None)
     return lone

@@ -79,9 +79,11 @@ def trial(session: Session, measures: bool = False) -> Iterator[Run]:
 def split_verdict(run: Run) -> tuple[bool | None, str]:
     """Whether a trial that `measures` has found the split exact, and that in words."""
     verdicts = [phase.checks.split.verdict for phase in run.phases if phase.checks.split.verdict]
-    if wrong := [one for one in verdicts if one.problem and not math.isnan(one.error)]:
+    if wrong := [
+        verdict for verdict in verdicts if verdict.problem and not math.isnan(verdict.error)
+    ]:
         return False, wrong[0].problem
-    if unknown := [one for one in verdicts if math.isnan(one.error)]:
+    if unknown := [verdict for verdict in verdicts if math.isnan(verdict.error)]:
         return None, unknown[0].problem or f"not measured, since {unknown[0].detail}."
     if not verdicts:
         return None, "not measured, since check_split is false, or the step gave no loss."
@@ -179,8 +181,8 @@ def find_lr(run: Run, start: float, end: float, steps: int) -> RangeTest:
     for scheduler in optimizer.schedulers:
         scheduler.frequency = "never"
     groups = optimizer.raw.param_groups
-    own = [float(group.get("initial_lr") or group["lr"]) for group in optimizer.initial]
-    ratios = [rate / max(own) if max(own) else 1.0 for rate in own]
+    initial_rates = [float(group.get("initial_lr") or group["lr"]) for group in optimizer.initial]
+    ratios = [rate / max(initial_rates) if max(initial_rates) else 1.0 for rate in initial_rates]
     rates: list[float] = []
     losses: list[float] = []
     running = 0.0
@@ -217,8 +219,8 @@ def protecting_frozen(strategy: Strategy) -> Iterator[set[int]]:
     """
     config = strategy.config
     copies_all = config.save_frozen or config.compile or config.cuda_graph or strategy.sharded
-    found = {} if copies_all else frozen_parameters(strategy.modules.submodules)
-    frozen = {name: param for name, param in found.items() if param.numel() >= FEWEST_LEFT_OUT}
+    candidates = {} if copies_all else frozen_parameters(strategy.modules.submodules)
+    frozen = {name: param for name, param in candidates.items() if param.numel() >= FEWEST_LEFT_OUT}
     guard, before = CopyOnWrite(frozen.values()), checksums(frozen.values())
     try:
         with guard if frozen else contextlib.nullcontext():

@@ -37,10 +37,10 @@ class ContrastiveTrainer(Trainer):
 
     def valid_step(self, batch: Any) -> Any:
         """The joint loss within one of the loader's batches, which is embedded in slices."""
-        own = self.config.validation.get(self.state.valid_set or "")
-        size = (own and own.micro_batch) or self.config.micro_batch
+        options = self.config.validation.get(self.state.valid_set or "")
+        size = (options and options.micro_batch) or self.config.micro_batch
         pieces = parts_of(batch)
-        slices = [x for one in pieces for x in self.split_batch(one, size)] if size else pieces
+        slices = [x for piece in pieces for x in self.split_batch(piece, size)] if size else pieces
         parts = [x if isinstance(x, tuple | list) else (x,) for x in map(self.embed, slices)]
         columns = list(map(torch.cat, zip(*parts, strict=True)))
         if type(batch) is Pieces:

@@ -370,8 +370,10 @@ def _largest(output: Any) -> Tensor:
 def _like(fake: Any, real: Any) -> Tensor:
     """The samples among what `generate` gave: its first tensor of the real ones' shape."""
     shape = _largest(real).shape[1:]
-    found = _tensors(fake)
-    return next((tensor for tensor in found if tensor.shape[1:] == shape and tensor.ndim), found[0])
+    tensors = _tensors(fake)
+    return next(
+        (tensor for tensor in tensors if tensor.shape[1:] == shape and tensor.ndim), tensors[0]
+    )
 
 
 def _checked(fake: Any, real: Any) -> Any:
@@ -441,17 +443,17 @@ def score_list(output: Any) -> list[Tensor] | None:
     """The scores in what `discriminate` gave: one for each scale. None if there is no telling."""
     if isinstance(output, Mapping):
         output = output["scores"] if "scores" in output else list(output.values())
-    found = [output] if isinstance(output, Tensor) else list(output)
-    return found if all(isinstance(scores, Tensor) for scores in found) else None
+    entries = [output] if isinstance(output, Tensor) else list(output)
+    return entries if all(isinstance(scores, Tensor) for scores in entries) else None
 
 
 def scores_of(output: Any) -> list[Tensor]:
-    if not (found := score_list(output)):
+    if not (scores := score_list(output)):
         raise ConfigError(
             "cannot tell which part of discriminate's output are scores. Return a tensor, a list "
             "of them, or a dict that has those under 'scores'."
         )
-    return found
+    return scores
 
 
 def are_probabilities(output: Any) -> bool:
@@ -512,8 +514,8 @@ class PathLength(Plugin[Task]):
         the batch was split.
         """
         lengths, self._lengths = self._lengths, []
-        own = [sum(float(x.sum()) for x in lengths), sum(map(len, lengths))]
-        total, count = trainer.world.data.sum(own)
+        local_sums = [sum(float(x.sum()) for x in lengths), sum(map(len, lengths))]
+        total, count = trainer.world.data.sum(local_sums)
         if count and math.isfinite(total):
             self.mean += self._decay * (total / count - self.mean)
 

@@ -40,7 +40,7 @@ _REDUCING = re.compile(
 )
 
 
-class Held(NamedTuple):
+class HeldBatch(NamedTuple):
     output: Any
     target: Any
     #: This is None if the loader does not tell.
@@ -60,18 +60,18 @@ class Held(NamedTuple):
         tensors = _tensors((self.output, self.target))
         return sum(x.numel() * x.element_size() for x in tensors) // self.rows
 
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Held":
+    def map(self, function: Callable[[Tensor], Tensor]) -> "HeldBatch":
         output, target = trees.map_tensors(function, (self.output, self.target))
         return self._replace(output=output, target=target)
 
-    def widened(self) -> "Held":
+    def widened(self) -> "HeldBatch":
         return self.map(lambda x: x.detach().float() if is_narrow(x) else x.detach())
 
-    def copy(self) -> "Held":
+    def copy(self) -> "HeldBatch":
         """A model or a loader may use the same memory for its next batch."""
         return self.map(torch.clone)
 
-    def to(self, device: torch.device) -> "Held":
+    def to(self, device: torch.device) -> "HeldBatch":
         return self.map(lambda x: x.to(device))
 
     def counts(self) -> dict[str, float]:
@@ -88,7 +88,7 @@ class Held(NamedTuple):
         counts = [float(counted.sum()), float(later.sum()), float(self.rows)]
         return dict(zip(BASES, counts, strict=True)) if counts[0] else {}
 
-    def parts(self) -> list["Held"]:
+    def parts(self) -> list["HeldBatch"]:
         """Cut the batch into a few parts.
 
         It stays whole unless both sides are tensors with a row for each sample.
@@ -107,10 +107,10 @@ class ByBatches:
     That is measured for a few samples of each batch, together with a few of the batch before.
     """
 
-    def __init__(self, call: Callable[[Held], dict[str, Any]]) -> None:
+    def __init__(self, call: Callable[[HeldBatch], dict[str, Any]]) -> None:
         self._call = call
         self._means = {basis: Means(totals_sums=True) for basis in (*BASES, _DECLARED)}
-        self._previous: Held | None = None
+        self._previous: HeldBatch | None = None
         #: The largest error in a measurement that could have shown one, by name and basis.
         self._errors: dict[str, dict[str, float]] = defaultdict(dict)
         #: The batches' values by name, and the names whose values depend on how a batch is laid
@@ -118,7 +118,7 @@ class ByBatches:
         self._seen: dict[str, set[float]] = defaultdict(set)
         self._need_layout: set[str] = set()
 
-    def add(self, batch: Held, is_held: bool) -> None:
+    def add(self, batch: HeldBatch, is_held: bool) -> None:
         """Take in a batch.
 
         If the set `is_held`, its positions may be joined, so all of those must be tried.
@@ -142,7 +142,7 @@ class ByBatches:
         self.measure([self._previous, *chosen] if self._previous else chosen)
         self._previous = parts[-1].copy()
 
-    def _try_positions(self, batch: Held, values: dict[str, Any] | None) -> None:
+    def _try_positions(self, batch: HeldBatch, values: dict[str, Any] | None) -> None:
         try:
             values, flat = values or self._call(batch), self._call(by_positions(batch))
             same = {n for n in self._seen if _error_of(values[n], flat[n]) <= _TOLERANCE}
@@ -150,18 +150,18 @@ class ByBatches:
             same = set()
         self._need_layout |= self._seen.keys() - same
 
-    def measure(self, batches: Sequence[Held]) -> None:
+    def measure(self, batches: Sequence[HeldBatch]) -> None:
         with contextlib.suppress(Exception):
-            alike = [one for one in made_alike(batches) if one.counts()]
-            apart, counts = list(map(self._call, alike)), [one.counts() for one in alike]
+            alike = [batch for batch in made_alike(batches) if batch.counts()]
+            apart, counts = list(map(self._call, alike)), [batch.counts() for batch in alike]
             for name, true in self._call(join_held(alike)).items():
                 if isinstance(true, Mean | Sum):
                     continue
-                values = [one[name] for one in apart]
+                values = [of_batch[name] for of_batch in apart]
                 if len({true, *values}) == 1:  # Any function would pass.
                     continue
                 for basis in BASES:
-                    weights = [one[basis] for one in counts]
+                    weights = [of_batch[basis] for of_batch in counts]
                     total = sum(x * weight for x, weight in zip(values, weights, strict=True))
                     error = _error_of(total / (sum(weights) or math.nan), true)
                     self._errors[name][basis] = max(error, self._errors[name].get(basis, 0))
@@ -172,10 +172,10 @@ class ByBatches:
 
     def compute(self, world: World, cause: str, known: dict[str, float]) -> dict[str, float]:
         """The values beside those that are `known`. `cause` says why the set was not joined."""
-        means = {basis: own.compute(world) for basis, own in self._means.items()}
+        means = {basis: of_basis.compute(world) for basis, of_basis in self._means.items()}
         ranks = world.gather((dict(self._errors), dict(self._seen)))
-        need_layout, found = self.needing_layout(world), known | means[_DECLARED]
-        for name in [name for name in means["samples"] if name not in found]:
+        need_layout, results = self.needing_layout(world), known | means[_DECLARED]
+        for name in [name for name in means["samples"] if name not in results]:
             measured = [errors[name] for errors, _ in ranks if errors.get(name)]
             worst = {basis: max((x[basis] for x in measured), default=0) for basis in BASES}
             fitting = [basis for basis in BASES if worst[basis] <= _TOLERANCE]
@@ -184,8 +184,8 @@ class ByBatches:
                 _refuse(name, cause, is_measured=bool(measured))
             # If several fit, a function that needs whole samples is taken for a mean over those.
             basis = "samples" if "samples" in fitting and name in need_layout else fitting[0]
-            found[name] = means[basis].get(name, math.nan)
-        return found
+            results[name] = means[basis].get(name, math.nan)
+        return results
 
 
 class WholeSet(Plugin[Task]):
@@ -205,12 +205,12 @@ class WholeSet(Plugin[Task]):
         return self if self._functions else None
 
     def reset(self) -> None:
-        self._held: list[Held] = []
+        self._held: list[HeldBatch] = []
         self._rows = self._row_bytes = 0
         #: Once the set has proved too large, each batch goes there at once.
         self._too_large: ByBatches | None = None
 
-    def add(self, batch: Held) -> None:
+    def add(self, batch: HeldBatch) -> None:
         self._rows += batch.rows
         self._row_bytes = max(self._row_bytes, batch.row_bytes())  # Padding may widen them all.
         if self._rows * self._row_bytes <= MOST_BYTES:
@@ -234,7 +234,7 @@ class WholeSet(Plugin[Task]):
         except UnjoinableError as error:
             cause = str(error)
         if whole is not None:
-            order = dataset_order((one.number, one.indices) for one in held)
+            order = dataset_order((batch.number, batch.indices) for batch in held)
             whole = in_order(whole, order)
             return world.jointly(lambda: _numbers(self._call(whole)))
         apart = world.jointly(lambda: self._too_large or self._by_batches(is_held=True))
@@ -245,33 +245,33 @@ class WholeSet(Plugin[Task]):
             known = {name: x for name, x in values.items() if name not in need_layout}
         return apart.compute(world, cause, _numbers(known))
 
-    def _of_all_ranks(self) -> list[Held]:
+    def _of_all_ranks(self) -> list[HeldBatch]:
         if self._world.size == 1:
             return self._held
-        own = [one.to(torch.device("cpu")) for one in self._held]
-        held = [one for theirs in self._world.gather(own) for one in theirs]
-        return [one.to(self._device) for one in sorted(held, key=lambda one: one.number)]
+        on_host = [batch.to(torch.device("cpu")) for batch in self._held]
+        held = [batch for theirs in self._world.gather(on_host) for batch in theirs]
+        return [batch.to(self._device) for batch in sorted(held, key=lambda one: one.number)]
 
     def _by_batches(self, is_held: bool) -> ByBatches:
-        found = ByBatches(self._call)
+        by_batches = ByBatches(self._call)
         for batch in self._held:
-            found.add(batch, is_held)
-        found.measure(self._held)
-        return found
+            by_batches.add(batch, is_held)
+        by_batches.measure(self._held)
+        return by_batches
 
-    def _call(self, batch: Held) -> dict[str, Any]:
+    def _call(self, batch: HeldBatch) -> dict[str, Any]:
         values: dict[str, Any] = {}
         for name, function in self._functions.items():
             with torch.autocast(self._device.type, enabled=False):
                 result = call_with_pairs(function, batch.output, batch.target)
             prefix = name if self._names_keys or not isinstance(result, Mapping) else ""
-            own = _named(prefix, result)
-            if twice := own.keys() & {*values, "loss"}:
+            named = _named(prefix, result)
+            if twice := named.keys() & {*values, "loss"}:
                 raise ConfigError(
                     f"the metric '{name}' gives '{min(twice)}', which is another value's name. "
                     "Pass the metrics as a dict, whose names then go before their keys."
                 )
-            values |= own
+            values |= named
         return values
 
 
@@ -292,16 +292,16 @@ class UnjoinableError(Exception):
     """No one batch could hold them all. Its message says why."""
 
 
-def join_held(held: Sequence[Held]) -> Held:
+def join_held(held: Sequence[HeldBatch]) -> HeldBatch:
     """Join batches into the one batch that would hold all their samples."""
     if len(held) == 1:
         return held[0]
     held = _padded(held) or held
-    output, target = (_join([one[side] for one in held], held) for side in (0, 1))
-    return held[0]._replace(output=output, target=target, samples=sum(one.rows for one in held))
+    output, target = (_join([batch[side] for batch in held], held) for side in (0, 1))
+    return held[0]._replace(output=output, target=target, samples=sum(batch.rows for batch in held))
 
 
-def _join(parts: list[Any], held: Sequence[Held]) -> Any:
+def _join(parts: list[Any], held: Sequence[HeldBatch]) -> Any:
     """`parts` has one entry of the output or of the target, from each of the `held` batches."""
     first = parts[0]
     if len({type(part) for part in parts}) > 1:
@@ -320,15 +320,17 @@ def _join(parts: list[Any], held: Sequence[Held]) -> Any:
     return trees.rebuild(first, {key: _join([x[key] for x in others], held) for key in children})
 
 
-def _join_tensors(parts: list[Tensor], held: Sequence[Held]) -> Tensor:
+def _join_tensors(parts: list[Tensor], held: Sequence[HeldBatch]) -> Tensor:
     pairs = list(zip(parts, held, strict=True))
     if len({part.ndim for part in parts}) > 1:
         raise UnjoinableError("they differ in shape")
     if not parts[0].ndim:  # A scalar may be an auxiliary loss, for one.
-        return torch.stack([x * one.rows for x, one in pairs]).sum() / sum(x.rows for x in held)
-    axes = [n for n in range(parts[0].ndim) if all(x.shape[n] == one.samples for x, one in pairs)]
+        return torch.stack([x * batch.rows for x, batch in pairs]).sum() / sum(x.rows for x in held)
+    axes = [
+        n for n in range(parts[0].ndim) if all(x.shape[n] == batch.samples for x, batch in pairs)
+    ]
     # The rows may also be a graph's nodes or packed tokens, each with its target.
-    if all(x.shape[:1] == getattr(one.target, "shape", ())[:1] for x, one in pairs):
+    if all(x.shape[:1] == getattr(batch.target, "shape", ())[:1] for x, batch in pairs):
         axes.append(0)
     for axis in axes:
         if len({(x.shape[:axis], x.shape[axis + 1 :]) for x in parts}) == 1:
@@ -338,11 +340,11 @@ def _join_tensors(parts: list[Tensor], held: Sequence[Held]) -> Tensor:
     raise UnjoinableError("they differ in shape" if axes else "a tensor has no axis of samples")
 
 
-def _hold_samples(parts: list[Any], held: Sequence[Held]) -> bool:
+def _hold_samples(parts: list[Any], held: Sequence[HeldBatch]) -> bool:
     """Whether these lists or tuples have an entry for each sample, and not one for each head."""
     entries = [entry for part in parts for entry in part]
     kinds = {(type(entry), getattr(entry, "ndim", None)) for entry in entries}
-    if len(kinds) > 1 or any(len(x) != one.samples for x, one in zip(parts, held, strict=True)):
+    if len(kinds) > 1 or any(len(x) != batch.samples for x, batch in zip(parts, held, strict=True)):
         return False
     # Heads have a row for each sample. They look like samples if there are as many of each.
     sizes = {len(part) for part in parts}
@@ -353,28 +355,28 @@ def _hold_samples(parts: list[Any], held: Sequence[Held]) -> bool:
     return False
 
 
-def _padded(held: Sequence[Held]) -> list[Held] | None:
+def _padded(held: Sequence[HeldBatch]) -> list[HeldBatch] | None:
     """Pad batches to the widest of them.
 
     Returns None unless their labels are padded already, and their outputs can be padded alike.
     """
-    if not all(isinstance(one.target, Tensor) and one.target.is_signed() for one in held):
+    if not all(isinstance(batch.target, Tensor) and batch.target.is_signed() for batch in held):
         return None
-    wanted = _gaps([one.target for one in held])
-    if not (any(map(any, wanted)) and any((one.target == one.ignored).any() for one in held)):
+    wanted = _gaps([batch.target for batch in held])
+    if not (any(map(any, wanted)) and any((batch.target == batch.ignored).any() for batch in held)):
         return None
     padded = {}
-    for column in zip(*(_tensors(one.output) for one in held), strict=False):
-        for tensor, own, labels in zip(column, _gaps(list(column)), wanted, strict=False):
-            if any(own) and [*filter(None, own)] != [*filter(None, labels)]:
+    for column in zip(*(_tensors(batch.output) for batch in held), strict=False):
+        for tensor, output_gaps, labels in zip(column, _gaps(list(column)), wanted, strict=False):
+            if any(output_gaps) and [*filter(None, output_gaps)] != [*filter(None, labels)]:
                 return None
-            padded[id(tensor)] = _pad(tensor, own, 0) if any(own) else tensor
+            padded[id(tensor)] = _pad(tensor, output_gaps, 0) if any(output_gaps) else tensor
     return [
-        one._replace(
-            output=trees.map_tensors(lambda x: padded.get(id(x), x), one.output),
-            target=_pad(one.target, gaps, one.ignored),
+        batch._replace(
+            output=trees.map_tensors(lambda x: padded.get(id(x), x), batch.output),
+            target=_pad(batch.target, gaps, batch.ignored),
         )
-        for one, gaps in zip(held, wanted, strict=True)
+        for batch, gaps in zip(held, wanted, strict=True)
     ]
 
 
@@ -398,7 +400,7 @@ def _are_heads(entries: Sequence[Any]) -> bool:
     return all(getattr(x, "shape", ())[:1] == (len(entries),) for x in entries)
 
 
-def in_order(batch: Held, order: list[int]) -> Held:
+def in_order(batch: HeldBatch, order: list[int]) -> HeldBatch:
     """Put a batch's samples into another order.
 
     The batch stays as it is unless every entry has a row for each sample.
@@ -421,7 +423,7 @@ def in_order(batch: Held, order: list[int]) -> Held:
     return batch._replace(**trees.map_leaves(take, pair, has_rows))
 
 
-def by_positions(batch: Held) -> Held:
+def by_positions(batch: HeldBatch) -> HeldBatch:
     """Make each token or pixel a sample of its own. The classes stay on their axis."""
     output, target = batch.output, batch.target
     ones = [1] * (target.ndim - 1)
@@ -436,17 +438,17 @@ def by_positions(batch: Held) -> Held:
     return batch._replace(output=output, target=target.reshape(-1, *ones), samples=len(output))
 
 
-def made_alike(held: Sequence[Held]) -> list[Held]:
+def made_alike(held: Sequence[HeldBatch]) -> list[HeldBatch]:
     """Batches that can be joined, for a measurement. Unless they can be padded, they are cut."""
     if padded := _padded(held):
         return padded
     cut: dict[int, Tensor] = {}
-    for column in zip(*(_tensors((one.output, one.target)) for one in held), strict=False):
-        if all(x.shape[:1] == (one.samples,) for x, one in zip(column, held, strict=True)):
+    for column in zip(*(_tensors((batch.output, batch.target)) for batch in held), strict=False):
+        if all(x.shape[:1] == (batch.samples,) for x, batch in zip(column, held, strict=True)):
             sizes = zip(*(x.shape[1:] for x in column), strict=True)
             smallest = [slice(min(along)) for along in sizes]
             cut |= {id(x): x[(..., *smallest)] for x in column}
-    return [one.map(lambda x: cut.get(id(x), x)) for one in held]
+    return [batch.map(lambda x: cut.get(id(x), x)) for batch in held]
 
 
 def _error_of(value: float, true: float) -> float:

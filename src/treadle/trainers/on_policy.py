@@ -13,7 +13,7 @@ from torch import Tensor
 
 from treadle.config.length import RunLength
 from treadle.data import batches
-from treadle.data.batches import Loaded
+from treadle.data.batches import LoadedBatch
 from treadle.data.by_length import refuse_pieces
 from treadle.data.stream import DataStream, Source, Window
 from treadle.distributed.reducers import Tally
@@ -63,7 +63,7 @@ class OnPolicyTrainer(Trainer):
         return Experience(stream, collect, self.config, self.state, self.world.data, order)
 
     def __collect(self, strategy: Strategy, seed: int, window: Window, attempt: int) -> list[Any]:
-        found = []
+        collected = []
         step, turns = self.state.step, self.world.max([len(window.loaded)])[0]
         with strategy.modules.eval(), torch.no_grad(), strategy.autocast():
             try:
@@ -72,15 +72,15 @@ class OnPolicyTrainer(Trainer):
                     stream = seeding.derive(seed, "collect", turn, attempt)
                     seeding.seed_all(seeding.nth(stream, step), self.device)
                     collect = self.collect if loaded.samples != 0 else lambda batch: None
-                    found.append(strategy.wrap(collect)(strategy.place(loaded.batch)))
+                    collected.append(strategy.wrap(collect)(strategy.place(loaded.batch)))
             except Exception as error:
                 annotate(error, f"in collect, before step {step}", state_is_whole=True)
-                found.append(None)
+                collected.append(None)
                 raise
             finally:  # A sharded model needs every rank in each pass.
-                for _ in range(len(found), int(turns)):
+                for _ in range(len(collected), int(turns)):
                     strategy.idle()
-        return found
+        return collected
 
 
 class Options(Protocol):
@@ -140,13 +140,13 @@ class Experience:
             start : start + (self._options.minibatch or total)
         ]
         block = block_of(world.rank, world.size, len(rows))
-        own, loaded, first = rows[block.start : block.stop], [], 0
+        own_rows, loaded, first = rows[block.start : block.stop], [], 0
         for chunk, size in zip(self._chunks, self._sizes, strict=True):
-            if len(chosen := own[(first <= own) & (own < first + size)] - first):
-                loaded.append(Loaded(_take(chunk, chosen), 1, len(chosen), 0, None))
+            if len(chosen := own_rows[(first <= own_rows) & (own_rows < first + size)] - first):
+                loaded.append(LoadedBatch(_take(chunk, chosen), 1, len(chosen), 0, None))
             first += size
         turns = range(world.rank * len(self._sizes), (world.rank + 1) * len(self._sizes))
-        counts: Tally = {"samples": len(own) * is_counted(world)}
+        counts: Tally = {"samples": len(own_rows) * is_counted(world)}
         return Window(loaded, turns, counts, began, time.perf_counter())
 
     def _fill(self, window: Window, attempt: int) -> None:
@@ -155,18 +155,18 @@ class Experience:
             return [(turn, _on_host(chunk)) for turn, chunk in pairs if chunk is not None]
 
         everyones = self._world.gather((self._world.jointly(own), window.counts))
-        found = sorted([pair for theirs, _ in everyones for pair in theirs], key=lambda x: x[0])
+        numbered = sorted([pair for theirs, _ in everyones for pair in theirs], key=lambda x: x[0])
         tally: Counter[str] = Counter()
         for _, counts in everyones:
             tally.update(counts)
-        chunks = batches.joined([chunk for _, chunk in found if _size(chunk)])
+        chunks = batches.joined([chunk for _, chunk in numbered if _size(chunk)])
         # An update does this too, so that the stream knows where its pass ends.
         self._stream.prefetch()
         self._ends_pass = self._stream.commit(window, dict(tally))
         self._chunks, self._sizes = chunks, list(map(_size, chunks))
         self._step, self._used = self._state.step, 0
 
-    def prefetch(self) -> Loaded | None:
+    def prefetch(self) -> LoadedBatch | None:
         return None
 
     def commit(self, window: Window, tally: Tally) -> bool:
@@ -206,8 +206,8 @@ def _on_host(node: Any) -> Any:
 
 
 def _size(chunk: Any) -> int:
-    found = list(trees.leaves(chunk, batches.is_column))
-    sizes = {len(x) for x in found if batches.is_column(x) or (isinstance(x, Tensor) and x.ndim)}
+    leaves = list(trees.leaves(chunk, batches.is_column))
+    sizes = {len(x) for x in leaves if batches.is_column(x) or (isinstance(x, Tensor) and x.ndim)}
     if len(sizes) != 1:
         raise ConfigError(
             f"collect gave {batches.describe(chunk)}. Each tensor needs a row for each sample."

@@ -114,7 +114,7 @@ class OperatorTrainer(Trainer):
                     for key, term in (_loss_of(value) if name == "loss" else {name: value}).items():
                         if key == name or key not in functions:
                             scores.setdefault(key, []).append(term.detach())
-        values = {name: _mean(found) for name, found in scores.items()}
+        values = {name: _mean(by_frame) for name, by_frame in scores.items()}
         if self.state.valid_set in self.config.rollout:
             for name in self.metrics or ["loss"]:
                 values |= {f"{name}/step{n}": value for n, value in enumerate(scores[name], 1)}

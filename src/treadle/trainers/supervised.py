@@ -28,7 +28,7 @@ from treadle.system.snapshot import Snapshot
 from treadle.task import Loader, ValidLoaders
 from treadle.trainer import Trainer
 from treadle.trainers.configs import SupervisedConfig
-from treadle.trainers.metric_functions import Held, WholeSet, call_with_pairs
+from treadle.trainers.metric_functions import HeldBatch, WholeSet, call_with_pairs
 from treadle.values import Mean, Sum
 
 _TARGET_KEYS = ("y", "target", "targets", "label", "labels")
@@ -104,7 +104,7 @@ class SupervisedTrainer(Trainer):
         if self.__has_functions:
             number, indices, samples = position.get()
             samples = samples or batches.sample_count(batch)
-            held = Held(
+            held = HeldBatch(
                 self.__prediction(output), target, samples, self.__ignored(), number, indices
             )
             self.__whole_set.add(held.widened())
@@ -211,8 +211,10 @@ class SupervisedTrainer(Trainer):
             if len(self.losses) == 1 and isinstance(value, Mapping) and "loss" not in value:
                 values = dict(value)
                 break
-            values[name], own = loss_and_terms(value, f"loss '{name}'")
-            logged |= {k if len(self.losses) == 1 else f"{name}/{k}": v for k, v in own.items()}
+            values[name], extra_terms = loss_and_terms(value, f"loss '{name}'")
+            logged |= {
+                k if len(self.losses) == 1 else f"{name}/{k}": v for k, v in extra_terms.items()
+            }
         if weights := self.__factors():
             self.__check_weights(values)
         if len(values) == 1 and isinstance(only := next(iter(values.values())), Mean | Sum):
@@ -239,12 +241,12 @@ class SupervisedTrainer(Trainer):
             logits = None if isinstance(output, Tensor) else _field(output, "logits")
             return output if logits is None else logits
         if isinstance(output, list | tuple) and isinstance(key, int):
-            found = output[key] if -len(output) <= key < len(output) else None
+            prediction = output[key] if -len(output) <= key < len(output) else None
         else:
-            found = _field(output, str(key))
-        if found is None:
+            prediction = _field(output, str(key))
+        if prediction is None:
             raise ConfigError(f"output_key is {key!r}, but the model gave {_described(output)}.")
-        return found
+        return prediction
 
 
 def _settings(loss: Any) -> Mapping[str, Any]:

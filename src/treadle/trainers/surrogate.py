@@ -48,8 +48,10 @@ class Normalizer(nn.Module):
 
     def fit(self, numbered: Iterable[tuple[int, Mapping[str, Tensor]]], world: World) -> None:
         """Batches are merged in their own order, so the number of ranks changes no bit."""
-        own = [(n, {key: _moments(fields[key]) for key in self.keys}) for n, fields in numbered]
-        everyones = [entry for theirs in world.gather(own) for entry in theirs]
+        local_moments = [
+            (n, {key: _moments(fields[key]) for key in self.keys}) for n, fields in numbered
+        ]
+        everyones = [entry for theirs in world.gather(local_moments) for entry in theirs]
         if not everyones:
             raise ConfigError("train_loader is empty, so there is nothing to normalize by.")
         everyones.sort(key=lambda entry: entry[0])
@@ -344,10 +346,10 @@ class Surrogate:
 
     def fields_to_normalize(self, batch: Any) -> Batch:
         step = {"step": 0} if self.config.unroll and self.processor_steps else {}
-        found = self._preprocess(self.as_dict(batch), **step)
+        fields = self._preprocess(self.as_dict(batch), **step)
         if self.config.unroll and not step:
-            found[self.config.target_key] = torch.cat(self.layout.frames(found))
-        return pick(found, self.normalizer.keys, "normalize")
+            fields[self.config.target_key] = torch.cat(self.layout.frames(fields))
+        return pick(fields, self.normalizer.keys, "normalize")
 
     def _preprocess(self, batch: Batch, **step: int) -> Any:
         processor, training = self.processor, self.model.training

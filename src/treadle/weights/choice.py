@@ -221,15 +221,17 @@ def _copy_of(tensor: Tensor, is_unchanged: bool) -> Tensor:
 def score_test_set(session: Session, loaders: Any, choice: Choice, which: str) -> dict[str, float]:
     task = session.task
     # A lone loader goes by the validation set's name meanwhile, so that hooks find their metrics.
-    own = list(named_sets(task.valid_loader))
-    alias = None if isinstance(loaders, Mapping) else own[0] if len(own) == 1 else "test"
+    set_names = list(named_sets(task.valid_loader))
+    alias = (
+        None if isinstance(loaders, Mapping) else set_names[0] if len(set_names) == 1 else "test"
+    )
     with (
         evaluating(session, choice, which) as evaluator,
         open_sets({alias: loaders} if alias else loaders, task.world.data) as readers,
     ):
-        found = dataclasses.replace(evaluator, in_run=False).validate(readers, [])
+        scores = dataclasses.replace(evaluator, in_run=False).validate(readers, [])
     start = f"{alias}/" if alias else "test/"
-    metrics = {f"test/{name.removeprefix(start)}": value for name, value in found.items()}
+    metrics = {f"test/{name.removeprefix(start)}": value for name, value in scores.items()}
     if session.run:
         session.run.metrics.add(metrics)
         session.run.metrics.flush()
@@ -274,13 +276,13 @@ def save_pretrained(
             f"tokenizer must be a tokenizer or a processor, but is a {type(tokenizer).__name__}. "
             "Load it first, as with AutoTokenizer.from_pretrained."
         )
-    found = _collators_own(task) if tokenizer is None else tokenizer
+    processor = _collators_own(task) if tokenizer is None else tokenizer
     with progress.messages(verbose=task.config.progress != "off"):
         with lent_weights(session, choice or to_publish(session)) as which:
-            task.world.on_main(lambda: hugging_face.save(task.model, place, merge, found))
+            task.world.on_main(lambda: hugging_face.save(task.model, place, merge, processor))
         if task.world.is_main:
             log.info("Wrote %s to %s.", which, place)
-        if task.world.is_main and found is None:
+        if task.world.is_main and processor is None:
             log.warning(
                 "%s has no tokenizer or processor from this run, which a pipeline needs. Pass "
                 "tokenizer=, or tokenizer=False if the model takes none.",
@@ -291,15 +293,18 @@ def save_pretrained(
 def _collators_own(task: Task) -> Any:
     """A processor comes first, since it holds its tokenizer."""
     loaders = [*named_sets(task.valid_loader).values()]
-    own = task.train_loader
-    for loader in [*(own.values() if isinstance(own, dict) else [own]), *loaders]:
+    train_loader = task.train_loader
+    for loader in [
+        *(train_loader.values() if isinstance(train_loader, dict) else [train_loader]),
+        *loaders,
+    ]:
         collator = getattr(loader, "collate_fn", None)
         collator = collator.collate_fn if isinstance(collator, ByLength) else collator
         given = getattr(collator, "keywords", {})  # A `functools.partial` has keywords.
         function = getattr(collator, "func", collator)
         owner = getattr(function, "__self__", function)  # The collator may be `tokenizer.pad`.
         held = [given.get(name, getattr(owner, name, None)) for name in ("processor", "tokenizer")]
-        for one in [*held, owner]:
-            if hasattr(one, "save_pretrained"):
-                return one
+        for candidate in [*held, owner]:
+            if hasattr(candidate, "save_pretrained"):
+                return candidate
     return None

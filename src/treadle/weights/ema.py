@@ -214,7 +214,9 @@ def _restore_keeping_writes(live: Snapshot, entries: list[_Entry]) -> None:
     buffers = [(e, now) for e, now in buffers if now is not None and now.shape == e.average.shape]
     sums = checksums(x for e, now in buffers for x in (now, e.average.to(now.dtype)))
     pairs = zip(buffers, sums[::2], sums[1::2], strict=False)
-    written = [(entry, now.clone()) for (entry, now), own, applied in pairs if own != applied]
+    written = [
+        (entry, now.clone()) for (entry, now), current, applied in pairs if current != applied
+    ]
     live.restore()
     for entry, values in written:
         entry.average.copy_(values)

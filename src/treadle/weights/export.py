@@ -44,8 +44,10 @@ def write(
 
 
 def narrow_dtypes(weights: Mapping[str, Any]) -> dict[str, str]:
-    found = {key: str(getattr(x, "dtype", "")).removeprefix("torch.") for key, x in weights.items()}
-    return {key: name for key, name in found.items() if name in ("bfloat16", "float16")}
+    dtypes = {
+        key: str(getattr(x, "dtype", "")).removeprefix("torch.") for key, x in weights.items()
+    }
+    return {key: name for key, name in dtypes.items() if name in ("bfloat16", "float16")}
 
 
 def _converted(key: str, value: Any, dtype: str | None) -> Any:

@@ -17,7 +17,7 @@ from treadle.weights.state_dicts import checksums_of, unwrapped_key
 FEWEST_LEFT_OUT = 2**16
 
 
-class Frozen:
+class FrozenParameters:
     """`roots` are the modules by their keys in a checkpoint, as they are before it is restored."""
 
     def __init__(self, roots: Mapping[str, nn.Module], world: World) -> None:
@@ -32,9 +32,9 @@ class Frozen:
         }
         #: A second model's parameter can be left out only while the model still has its value.
         self._originals = {
-            id(own): id(live)
+            id(copied): id(live)
             for copy in copies.among(roots.values())
-            for _, own, live in copy.named_pairs()
+            for _, copied, live in copy.named_pairs()
         }
         self._whole: dict[int, list[int]] = {}
         #: What `unchanged` gave before a hook, while the state from before it is being saved.
@@ -70,7 +70,7 @@ class Frozen:
         anywhere = changed if alone else self._world.max(changed)
         params = [param for param, _ in self._began.values()]
         same = {id(param) for param, moved in zip(params, anywhere, strict=True) if not moved}
-        same = {one for one in same if self._originals.get(one, one) in same}
+        same = {identity for identity in same if self._originals.get(identity, identity) in same}
         for param in params:
             if id(param) in same and id(param) not in self._whole:
                 self._whole[id(param)] = checksums_of(param)

@@ -31,48 +31,52 @@ def converted(weights: State, model: Any) -> State:
     """
     if not hasattr(model, "get_base_model"):
         return _by_transformers(weights, model, module_state(model))
-    own, base = module_state(model), model.get_base_model()
-    adapter = _adapter_keys(model, own)
+    live, base = module_state(model), model.get_base_model()
+    adapter = _adapter_keys(model, live)
     if weights.keys() & adapter.keys():
-        found = {adapter.get(key, key): value for key, value in weights.items()}
-        return {key: x for key, x in own.items() if key not in adapter.values()} | found
-    plain = _base_keys(model, own, adapter)
-    weights = _by_transformers(weights, base, {name: own[key] for key, name in plain.items()})
-    found = {key: weights[name] for key, name in plain.items() if name in weights}
+        matched = {adapter.get(key, key): value for key, value in weights.items()}
+        return {key: x for key, x in live.items() if key not in adapter.values()} | matched
+    plain = _base_keys(model, live, adapter)
+    weights = _by_transformers(weights, base, {name: live[key] for key, name in plain.items()})
+    matched = {key: weights[name] for key, name in plain.items() if name in weights}
     others = {name: x for name, x in weights.items() if name not in set(plain.values())}
     return (
-        ({key: x for key, x in own.items() if key not in plain} if found else {}) | found | others
+        ({key: x for key, x in live.items() if key not in plain} if matched else {})
+        | matched
+        | others
     )
 
 
-def _adapter_keys(model: Any, own: State) -> dict[str, str]:
+def _adapter_keys(model: Any, live: State) -> dict[str, str]:
     """The model's keys, by those that peft gives them in a file."""
-    name, by_tensor = model.active_adapter, {id(value): key for key, value in own.items()}
+    name, by_tensor = model.active_adapter, {id(value): key for key, value in live.items()}
     if model.peft_config[name].is_prompt_learning:
         return {"prompt_embeddings": f"prompt_encoder.{name}.embedding.weight"}
     saved = sys.modules["peft"].get_peft_model_state_dict(
-        model, dict(own), name, save_embedding_layers=False
+        model, dict(live), name, save_embedding_layers=False
     )
     return {key: by_tensor[id(value)] for key, value in saved.items() if id(value) in by_tensor}
 
 
-def _base_keys(model: Any, own: State, adapter: Mapping[str, str]) -> dict[str, str]:
+def _base_keys(model: Any, live: State, adapter: Mapping[str, str]) -> dict[str, str]:
     """What the model without its adapter calls each key. A trained head follows its original."""
     start = "base_model." if model.active_peft_config.is_prompt_learning else _IN_PEFT
     added = {key for key in adapter.values() if ".modules_to_save." not in key}
     return {
         key: _WRAPPED.sub("", f".{key.removeprefix(start)}")[1:]
-        for key in own
+        for key in live
         if key.startswith(start) and key not in added and ".lora_" not in key
     }
 
 
-def _by_transformers(weights: State, model: Any, own: State) -> State:
+def _by_transformers(weights: State, model: Any, live: State) -> State:
     """`from_pretrained` renames and fuses them, into a model that lasts only for this."""
     library = sys.modules.get("transformers")
     is_theirs = library and isinstance(model, library.PreTrainedModel)
     is_plain = all(isinstance(value, Tensor) for value in weights.values())
-    if not (is_theirs and is_plain and own.keys() - weights.keys() and weights.keys() - own.keys()):
+    if not (
+        is_theirs and is_plain and live.keys() - weights.keys() and weights.keys() - live.keys()
+    ):
         return weights
     kind: Any = next(
         cls for cls in type(model).__mro__ if cls.__module__.startswith("transformers")
@@ -86,8 +90,8 @@ def _by_transformers(weights: State, model: Any, own: State) -> State:
     except Exception:  # A model of the user's own. Its keys are then reported as they are.
         return weights
     lacking = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
-    found = {key: x for key, x in loaded.state_dict().items() if key not in lacking}
-    return found | {key: weights.get(key, torch.empty(0)) for key in report["unexpected_keys"]}
+    renamed = {key: x for key, x in loaded.state_dict().items() if key not in lacking}
+    return renamed | {key: weights.get(key, torch.empty(0)) for key in report["unexpected_keys"]}
 
 
 @contextlib.contextmanager
@@ -103,17 +107,17 @@ def _quiet(library: Any) -> Iterator[None]:
 
 def check_adapter(saved: Mapping[str, Any], model: Any, origin: str) -> None:
     """Compare the settings that scale an adapter, since no tensor's shape shows them."""
-    own = getattr(model, "active_peft_config", None)
-    if own is None:
+    config = getattr(model, "active_peft_config", None)
+    if config is None:
         raise CheckpointError(
             f"{origin} holds an adapter. Give the model one first, by peft.get_peft_model(model, "
             "peft.PeftConfig.from_pretrained(folder))."
         )
     for name in ("lora_alpha", "use_rslora", "alpha_pattern"):
-        if (saved.get(name) or None) != (getattr(own, name, None) or None):
+        if (saved.get(name) or None) != (getattr(config, name, None) or None):
             raise CheckpointError(
                 f"the adapter in {origin} has {name} {saved.get(name)}, and the model's has "
-                f"{getattr(own, name, None)}. Use peft.PeftConfig.from_pretrained(folder)."
+                f"{getattr(config, name, None)}. Use peft.PeftConfig.from_pretrained(folder)."
             )
 
 

@@ -235,8 +235,8 @@ class InitialWeights:
             if isinstance(roots[name], copies.Copy):
                 continue
             seeding.seed_all(seeding.derive(seed, "weights", name), task.device)
-            own = functools.partial(meta.initialize, roots[name])
-            empty.run(task.init_weights if name == "model" else own)
+            initialize = functools.partial(meta.initialize, roots[name])
+            empty.run(task.init_weights if name == "model" else initialize)
         empty.take_real_values()
         self._init_from(roots)
         # The weights are loaded this early since an optimiser or an average may copy them.
@@ -252,8 +252,8 @@ def _parameter_checksums(module: nn.Module) -> list[float]:
 
 
 def _lookalikes(task: Task) -> dict[str, nn.Module]:
-    found = modules_of(task).items()
-    return {name: root for name, root in found if copies.is_built_alike(root, task.model)}
+    roots = modules_of(task).items()
+    return {name: root for name, root in roots if copies.is_built_alike(root, task.model)}
 
 
 def equal_to_model(task: Task) -> list[str]:
@@ -269,17 +269,17 @@ def saving_what_a_hook_copies(task: Task) -> Callable[[], None]:
     before = {name: _parameter_checksums(root) for name, root in _lookalikes(task).items()}
 
     def follow() -> None:
-        found = _lookalikes(task)
-        own = [
+        lookalikes = _lookalikes(task)
+        are_copies = [
             _parameter_checksums(root) == _parameter_checksums(task.model)
             and before.get(n) != _parameter_checksums(root)
-            for n, root in found.items()
+            for n, root in lookalikes.items()
         ]
         chosen = task.world.broadcast(
-            [name for name, is_copy in zip(found, own, strict=True) if is_copy]
+            [name for name, is_copy in zip(lookalikes, are_copies, strict=True) if is_copy]
         )
-        for name in found.keys() & set(chosen):
-            vars(found[name])["_treadle_saved"] = True
+        for name in lookalikes.keys() & set(chosen):
+            vars(lookalikes[name])["_treadle_saved"] = True
 
     return follow
 

@@ -85,21 +85,21 @@ def resolve_weights(
 ) -> dict[str, Any]:
     """The weights that `content` has for `model`, under its own keys. Every load goes by it."""
     weights = select_weights(content, str(source), ema, part)
-    own = {k: None if nn.parameter.is_lazy(v) else v for k, v in module_state(model).items()}
+    live = {k: None if nn.parameter.is_lazy(v) else v for k, v in module_state(model).items()}
     if "adapter" in content:
         from treadle.weights import hugging_face
 
         hugging_face.check_adapter(content["adapter"], model, str(source))
-    if own.keys() - weights.keys() and hasattr(model, "save_pretrained"):
+    if live.keys() - weights.keys() and hasattr(model, "save_pretrained"):
         from treadle.weights import hugging_face
 
         weights = hugging_face.converted(with_paths(weights, lambda head: head), model)
-    matching = matching_part(weights, own, getattr(model, "base_model_prefix", ""))
-    found = wrapped_like(matching, own, dict(model.named_modules()))
+    matching = matching_part(weights, live, getattr(model, "base_model_prefix", ""))
+    matched = wrapped_like(matching, live, dict(model.named_modules()))
     for pattern in getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ():
-        for key in [key for key in found if key not in own and re.search(pattern, key)]:
-            del found[key]
-    return found
+        for key in [key for key in matched if key not in live and re.search(pattern, key)]:
+            del matched[key]
+    return matched
 
 
 def mark_as_trained(model: nn.Module) -> None:
@@ -156,12 +156,12 @@ def load_trained_modules(
     A module of another shape counts as a new one.
     """
     for name in roots.keys() & set(content.get("trained", ())):
-        saved, own = content.get(files.ATTRIBUTE + name, {}), module_state(roots[name])
+        saved, live = content.get(files.ATTRIBUTE + name, {}), module_state(roots[name])
         shapes = {key: getattr(value, "shape", None) for key, value in saved.items()}
-        fits = saved.keys() == own.keys() and all(
-            shape in (None, getattr(own[key], "shape", None)) for key, shape in shapes.items()
+        fits = saved.keys() == live.keys() and all(
+            shape in (None, getattr(live[key], "shape", None)) for key, shape in shapes.items()
         )
-        if fits and not any(latest_load(one).moment > since for one in roots[name].modules()):
+        if fits and not any(latest_load(module).moment > since for module in roots[name].modules()):
             load_into(roots[name], saved, f"'{name}'")
         elif not fits:
             log.info("self.%s is not like the one that was trained, and stays as it is.", name)

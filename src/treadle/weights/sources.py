@@ -122,9 +122,11 @@ def select_weights(
 def rank_state(content: Mapping[str, Any], rank: int) -> dict[str, Any]:
     """What a checkpoint holds for this rank, by the names of the parts."""
     ranks = content.get("ranks", ())
-    own = ranks[rank] if rank < len(ranks) else {}
-    loop = {f"loop.{key}": x for key, x in (content.get("loop", {}) | own.get("loop", {})).items()}
-    return {**content, **own, **loop}
+    of_rank = ranks[rank] if rank < len(ranks) else {}
+    loop = {
+        f"loop.{key}": x for key, x in (content.get("loop", {}) | of_rank.get("loop", {})).items()
+    }
+    return {**content, **of_rank, **loop}
 
 
 def saved_modules(content: Mapping[str, Any]) -> list[str]:
@@ -144,8 +146,8 @@ def _choose(run_dir: Location, which: str) -> Found:
         if newest and names[:1] == [newest[0].name]:
             return newest
         if names:
-            for found in _undamaged(folder, names):
-                return found
+            for best in _undamaged(folder, names):
+                return best
             raise CheckpointError(
                 f"the best checkpoints of {run_dir} are damaged. Try which='last'."
             )
@@ -275,12 +277,12 @@ def _is_inexact(value: Any) -> bool:
 def find_weights_in(folder: Location) -> Location | None:
     """The file that has a folder's weights, or that lists their shards."""
     for pattern in _IN_FOLDERS:
-        found = list(folder.matching(pattern))
-        if len(found) > 1:
-            names = listing(sorted(path.name for path in found))
+        files_there = list(folder.matching(pattern))
+        if len(files_there) > 1:
+            names = listing(sorted(path.name for path in files_there))
             raise CheckpointError(f"{folder} has several files of weights. Name one of: {names}.")
-        if found:
-            return found[0]
+        if files_there:
+            return files_there[0]
     return None
 
 
@@ -359,14 +361,14 @@ def as_checkpoint(content: Any, path: Location) -> dict[str, Any]:
     """Further state dicts in it, such as an EMA, become parts that can be asked for by name."""
     weights, others = _weights_in(content)
     if not holds_tensors(weights):
-        found = f" It has the keys: {listing(content)}." if isinstance(content, dict) else ""
-        raise CheckpointError(f"{path} is neither a Treadle checkpoint nor a state dict.{found}")
+        has_keys = f" It has the keys: {listing(content)}." if isinstance(content, dict) else ""
+        raise CheckpointError(f"{path} is neither a Treadle checkpoint nor a state dict.{has_keys}")
     parts = {files.ATTRIBUTE + name: state for name, state in others.items()}
     if (
         path.name.startswith("adapter_model")
-        and (own := path.parent / "adapter_config.json").kind()
+        and (config_path := path.parent / "adapter_config.json").kind()
     ):
-        parts["adapter"] = json.loads(own.read_bytes())
+        parts["adapter"] = json.loads(config_path.read_bytes())
     return {"format": files.FORMAT, "model": weights, **parts}
 
 

@@ -47,17 +47,17 @@ def load_into(module: nn.Module, saved: Mapping[str, Any], origin: str, strict: 
     weights = wrapped_like(saved, module_state(module), dict(module.named_modules()))
     _prune_alike(module, weights)
     _size_empty_buffers(module, weights)
-    own = module_state(module)
-    _complete_ties(module, weights, own)
-    omitted = _take_omitted(weights, own, origin, strict)
-    odd = {key: weights.pop(key) for key in _of_other_shape(weights, own) if is_sharded(own[key])}
+    live = module_state(module)
+    _complete_ties(module, weights, live)
+    omitted = _take_omitted(weights, live, origin, strict)
+    odd = {key: weights.pop(key) for key in _of_other_shape(weights, live) if is_sharded(live[key])}
     for key, value in list(weights.items()):
-        weights[key] = realised(value, own.get(key))
+        weights[key] = realised(value, live.get(key))
         if key.rpartition(".")[2] == "_metadata":
             del weights[key]
 
     before = Snapshot(on_host=True)
-    if strict and (own.keys() - omitted != weights.keys() or _of_other_shape(weights, own)):
+    if strict and (live.keys() - omitted != weights.keys() or _of_other_shape(weights, live)):
         tensors = [*module.parameters(), *module.buffers()]
         before.values(tensor for tensor in tensors if not nn.parameter.is_lazy(tensor))
     report = _let_torch_load(module, weights, odd, origin)
@@ -68,12 +68,14 @@ def load_into(module: nn.Module, saved: Mapping[str, Any], origin: str, strict: 
         "missing": [key for key in report.missing_keys if key not in odd],
         "unexpected": report.unexpected_keys,
         "of another shape": [
-            f"{key} (saved {tuple(value.shape)}, now {tuple(own[key].shape)})"
+            f"{key} (saved {tuple(value.shape)}, now {tuple(live[key].shape)})"
             for key, value in odd.items()
         ],
     }
-    if found := "; ".join(f"{kind}: {listing(names)}" for kind, names in problems.items() if names):
-        refusal = f"{origin} does not fit {type(module).__name__}. Keys {found}."
+    if summary := "; ".join(
+        f"{kind}: {listing(names)}" for kind, names in problems.items() if names
+    ):
+        refusal = f"{origin} does not fit {type(module).__name__}. Keys {summary}."
         if not omitted and weights.keys() <= set(report.unexpected_keys):
             raise CheckpointError(
                 f"{refusal} Not one tensor fits. Check that it is this model's, or name one of its "
@@ -81,8 +83,8 @@ def load_into(module: nn.Module, saved: Mapping[str, Any], origin: str, strict: 
             )
         if strict:
             before.restore()
-            raise CheckpointError(f"{refusal} {_advice(report, weights, own)}")
-        log.warning("Loaded only part of %s. Keys %s.", origin, found)
+            raise CheckpointError(f"{refusal} {_advice(report, weights, live)}")
+        log.warning("Loaded only part of %s. Keys %s.", origin, summary)
     return report
 
 
@@ -104,17 +106,17 @@ def before_pruning(module: nn.Module, saved: Mapping[str, Any]) -> Snapshot:
     masks = (key for key in (*saved, *dict(module.named_buffers())) if key.endswith("_mask"))
     layers, undo = dict(module.named_modules(remove_duplicate=False)), Snapshot()
     for path in layers.keys() & {key.rpartition(".")[0] for key in masks}:
-        for entries in (own := vars(layers[path]), *own.values()):
+        for entries in (attributes := vars(layers[path]), *attributes.values()):
             if isinstance(entries, dict):
                 undo.entries(entries)
     return undo
 
 
-def _advice(report: Any, weights: Mapping[str, Any], own: Mapping[str, Any]) -> str:
+def _advice(report: Any, weights: Mapping[str, Any], live: Mapping[str, Any]) -> str:
     """Taking only what fits suits a new head, and not layers that the file has by other names."""
     unused = [getattr(weights.get(key), "shape", None) for key in report.unexpected_keys]
-    renamed = [key for key in report.missing_keys if getattr(own.get(key), "shape", ()) in unused]
-    if len(renamed) > 2 or (renamed and 2 * len(report.missing_keys) > len(own)):
+    renamed = [key for key in report.missing_keys if getattr(live.get(key), "shape", ()) in unused]
+    if len(renamed) > 2 or (renamed and 2 * len(report.missing_keys) > len(live)):
         return (
             "It seems to have those layers under other names, and without them they would stay "
             "random. Load it with the code that saved it, or rename its keys."
@@ -140,25 +142,25 @@ def _let_torch_load(
         odd |= {key: weights.pop(key) for key in refused}
         return _let_torch_load(module, weights, odd, origin)
     if report is None:  # An override may keep it to itself.
-        own, report = module_state(module), nn.Module().load_state_dict({})
-        report.missing_keys.extend(key for key in own if key not in weights)
-        report.unexpected_keys.extend(key for key in weights if key not in own)
+        live, report = module_state(module), nn.Module().load_state_dict({})
+        report.missing_keys.extend(key for key in live if key not in weights)
+        report.unexpected_keys.extend(key for key in weights if key not in live)
     return report
 
 
-def _of_other_shape(weights: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:
+def _of_other_shape(weights: Mapping[str, Any], live: Mapping[str, Any]) -> list[str]:
     return [
         key
-        for key, value in own.items()
+        for key, value in live.items()
         if isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
         if isinstance(weights.get(key), Tensor | Stored) and "_extra_state" not in key
         if weights[key].shape != value.shape
     ]
 
 
-def _complete_ties(module: nn.Module, weights: dict[str, Any], own: Mapping[str, Any]) -> None:
+def _complete_ties(module: nn.Module, weights: dict[str, Any], current: Mapping[str, Any]) -> None:
     """A file may have a tied weight under only one of its keys."""
-    if own.keys() - weights.keys():
+    if current.keys() - weights.keys():
         live = nn.Module.state_dict(module, keep_vars=True)
         tensors = {key: id(value) for key, value in live.items() if isinstance(value, Tensor)}
         given = {identity: weights[key] for key, identity in tensors.items() if key in weights}
@@ -166,14 +168,14 @@ def _complete_ties(module: nn.Module, weights: dict[str, Any], own: Mapping[str,
 
 
 def _take_omitted(
-    weights: dict[str, Any], own: Mapping[str, Any], origin: str, strict: bool
+    weights: dict[str, Any], live: Mapping[str, Any], origin: str, strict: bool
 ) -> set[str]:
     """Returns the keys of those that the module has, with the same values."""
     omitted = {key: weights.pop(key) for key in list(weights) if isinstance(weights[key], Omitted)}
     same = [
         key
         for key, saved in omitted.items()
-        if key in own and checksums_of(own[key])[: len(saved.checksums)] == saved.checksums
+        if key in live and checksums_of(live[key])[: len(saved.checksums)] == saved.checksums
     ]
     if strict and len(same) < len(omitted):
         raise CheckpointError(
@@ -201,8 +203,8 @@ def _size_empty_buffers(module: nn.Module, weights: Mapping[str, Any]) -> None:
 
 def _prune_alike(module: nn.Module, weights: dict[str, Any]) -> None:
     """A weight that was pruned is saved as its original and a mask, under keys of their own."""
-    own = dict(module.named_parameters())
-    for key in own:
+    params = dict(module.named_parameters())
+    for key in params:
         plain = key.removesuffix("_orig")
         if f"{key}_orig" in weights and f"{key}_mask" in weights:
             path, _, name = key.rpartition(".")
@@ -251,8 +253,10 @@ def with_paths(state: State, new_head: Callable[[str], str | None]) -> dict[str,
 
     copy: Any = renamed(state)
     if versions := getattr(state, "_metadata", None):
-        by_head = renamed({f"{path}." * bool(path): own for path, own in versions.items()})
-        copy._metadata = OrderedDict((head.rstrip("."), own) for head, own in by_head.items())
+        by_head = renamed({f"{path}." * bool(path): version for path, version in versions.items()})
+        copy._metadata = OrderedDict(
+            (head.rstrip("."), version) for head, version in by_head.items()
+        )
     return copy  # type: ignore[no-any-return]
 
 
@@ -275,24 +279,24 @@ def wrapped_like(state: State, keys: Collection[str], paths: Collection[str]) ->
 
     `paths` are those of all its modules.
     """
-    own = set(map(head_of, keys))
-    by_plain = {unwrapped_key(head): head for head in sorted(own, key=len, reverse=True)}
+    heads = set(map(head_of, keys))
+    by_plain = {unwrapped_key(head): head for head in sorted(heads, key=len, reverse=True)}
 
     def new_head(head: str) -> str:
         plain = unwrapped_key(head)
         usual = head if head.rstrip(".") in paths else plain
-        return head if head in own else by_plain.get(plain, usual)
+        return head if head in heads else by_plain.get(plain, usual)
 
-    found = with_paths(state, new_head)
-    return found if len(found) == len(state) else with_paths(state, lambda head: head)
+    rewrapped = with_paths(state, new_head)
+    return rewrapped if len(rewrapped) == len(state) else with_paths(state, lambda head: head)
 
 
-def matching_part(saved: State, own: State, base: str = "") -> State:
+def matching_part(saved: State, live: State, base: str = "") -> State:
     """The part of `saved` that fits `own` best, such as a GAN's generator, if just one does.
 
     `base` is the path in `own` under which all of `saved` may belong instead.
     """
-    shapes = {unwrapped_key(key): getattr(value, "shape", None) for key, value in own.items()}
+    shapes = {unwrapped_key(key): getattr(value, "shape", None) for key, value in live.items()}
     if shapes.keys() & set(map(unwrapped_key, saved)):
         return saved
 
@@ -307,8 +311,8 @@ def matching_part(saved: State, own: State, base: str = "") -> State:
     paths = {".".join(key.split(".")[:-1][:depth]) for key in saved for depth in (1, 2, 3)}
     # Where a part also fits without its wrapper, the first of the two will do.
     parts = {unwrapped_key(f"{path}."): path for path in sorted(paths - {""}, reverse=True)}
-    found: list[State] = [state_within(saved, path) for path in parts.values()]
-    found += [with_paths(saved, lambda head: f"{base}.{head}")] if base else []
-    fits = list(map(fit, found))
+    candidates: list[State] = [state_within(saved, path) for path in parts.values()]
+    candidates += [with_paths(saved, lambda head: f"{base}.{head}")] if base else []
+    fits = list(map(fit, candidates))
     best = max(fits, default=(0, 0))
-    return found[fits.index(best)] if best[0] and fits.count(best) == 1 else saved
+    return candidates[fits.index(best)] if best[0] and fits.count(best) == 1 else saved
