@@ -11,9 +11,7 @@ import torch
 from fno import FNO, random_fields
 from torch.utils.data import DataLoader, StackDataset
 
-from treadle import OperatorConfig
-from treadle import OperatorTrainer
-from treadle import load_config
+from treadle import OperatorConfig, OperatorTrainer, load_config
 from treadle.losses import LpLoss
 
 DEFAULTS = {

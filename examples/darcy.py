@@ -12,9 +12,7 @@ import torch.nn.functional as F
 from fno import FNO, random_fields
 from torch.utils.data import DataLoader, StackDataset
 
-from treadle import OperatorConfig
-from treadle import OperatorTrainer
-from treadle import load_config
+from treadle import OperatorConfig, OperatorTrainer, load_config
 from treadle.losses import H1Loss
 
 DEFAULTS = {

@@ -8,10 +8,7 @@ from digits import load_digits, small_cnn
 from torch import nn
 from torch.utils.data import DataLoader
 
-from treadle import GANConfig
-from treadle import GANTrainer
-from treadle import SupervisedTrainer
-from treadle import load_config
+from treadle import GANConfig, GANTrainer, SupervisedTrainer, load_config
 from treadle.metrics import FrechetDistance
 
 DEFAULTS = {

@@ -14,8 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, random_split
 
-from treadle import ContrastiveTrainer
-from treadle import load_config
+from treadle import ContrastiveTrainer, load_config
 from treadle.metrics import Gathered
 
 try:

@@ -9,9 +9,7 @@ import torch.nn.functional as F
 from digits import accuracy, load_digits, small_cnn
 from torch.utils.data import DataLoader
 
-from treadle import DivergedError
-from treadle import SupervisedTrainer
-from treadle import load_config
+from treadle import DivergedError, SupervisedTrainer, load_config
 from treadle.callbacks import OptunaPruning
 
 DEFAULTS = {

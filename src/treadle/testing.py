@@ -102,8 +102,8 @@ def _shorten(trainer: Trainer, run_dir: Path, steps: int, **options: Any) -> Non
     # Short epochs and validations, so that every hook runs before and after the break.
     config.steps_per_epoch = min(config.steps_per_epoch or steps, max(1, steps // 3))
     for name in named_sets(trainer.valid_loader):
-        own = config.validation.setdefault(name, SetConfig())
-        own.max_batches = min(own.max_batches or 4, 4)
+        of_set = config.validation.setdefault(name, SetConfig())
+        of_set.max_batches = min(of_set.max_batches or 4, 4)
     for schedule in config.schedules.values():
         schedule.warmup, schedule.hold, schedule.cooldown = "0 steps", "0 steps", None
 

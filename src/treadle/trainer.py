@@ -1,4 +1,4 @@
-"""The class to subclass. It joins the user's side, in `task.py`, to the loop, in `loop/loop.py`."""
+"""The class to subclass. It joins the user's side, in `task.py`, to the loop, in `engine/`."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping

@@ -318,16 +318,14 @@ class Sharded(AllReduce):
         def forward(x: Tensor) -> Tensor:
             return x + torch.zeros_like(x, requires_grad=trains)
 
-        own_forward = vars(block).get("forward")
+        undo = Snapshot().entry(vars(block), "forward")
         block.forward, self._announcing = forward, False
         try:
             with torch.set_grad_enabled(with_grad), hiding_hooks([block], self._other_hooks):
                 dummy = block(torch.zeros((), device=self._device, requires_grad=tracked) * 1)
         finally:
             self._announcing = True
-            vars(block).pop("forward")
-            if own_forward is not None:
-                block.forward = own_forward
+            undo.restore()
         if dummy.requires_grad:
             self._dummies.append(dummy)
 

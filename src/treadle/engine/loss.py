@@ -72,12 +72,12 @@ def scalar_terms(node: Any, through: re.Pattern[str], ends: Container[Any] = ())
 
 def nodes_behind(nodes: list[Any], ends: Container[Any]) -> list[Any]:
     """These nodes and all that they depend on, up to the `ends` and without them."""
-    pending, found = list(nodes), dict[Any, None]()
+    pending, reached = list(nodes), dict[Any, None]()
     for node in pending:
-        if node not in ends and node not in found:
-            found[node] = None
+        if node not in ends and node not in reached:
+            reached[node] = None
             pending += [inner for inner, _ in input_edges(node)]
-    return list(found)
+    return list(reached)
 
 
 class TermShares(NamedTuple):

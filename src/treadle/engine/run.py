@@ -170,7 +170,7 @@ class Run:
 
     def _explain_skip(self, phase: PhaseUpdate, window: Window) -> str:
         params = phase.context.optimizer.params
-        text = describe_skip(self.strategy, window, phase.terms.losses, params, phase.gradients)
+        text = describe_skip(self.strategy, window, phase.passes.losses, params, phase.gradients)
         if self.keep_for_replay and not any(phase.context.guard.bad for phase in self.phases):
             self.keep_for_replay.pop()()
         if self.task.config.keep_last:

@@ -66,7 +66,7 @@ class Reduced(NamedTuple):
     """A gradient that all ranks have summed. It lies in the parameters' `.grad`."""
 
     params: list[Tensor]
-    terms: Passes
+    passes: Passes
     totals: Totals
 
 
@@ -151,15 +151,15 @@ def reduced_gradient(context: PhaseContext, gradient: Gradient, window: Window) 
         zero_grad()
     for param in params:
         param.grad = None
-    terms = gradient(window)
+    passes = gradient(window)
     for param in optimizer.complex_params:
         if param.grad is not None:  # Several kernels refuse one that is conjugated lazily.
             param.grad = param.grad.resolve_conj()
-    losses = terms.losses
+    losses = passes.losses
     if buffers.finite and (spoilt := buffers.nan_if_spoilt()) is not None:
         losses = [*losses, (spoilt, 0.0)]  # This adds 0 to the loss, or NaN.
-    tally = {**window.counts, **terms.tally, **context.flags()}
-    return Reduced(params, terms, context.reducer.finish(params, losses, terms.scale, tally))
+    tally = {**window.counts, **passes.tally, **context.flags()}
+    return Reduced(params, passes, context.reducer.finish(params, losses, passes.scale, tally))
 
 
 @dataclass(eq=False)
@@ -356,7 +356,7 @@ class PhaseUpdate:
             # Reduce before judging, so that a NaN on one rank makes every rank skip the update.
             is_checked = self.checks.may_be_due or len(window.loaded) > 1
             reduce = self.checks if is_checked else reduced_gradient
-            params, self.terms, totals = reduce(context, self.gradient, window)
+            params, self.passes, totals = reduce(context, self.gradient, window)
             self.read_outcome = self.apply(window, params, totals)
         except Exception as error:
             self._explain(error)
@@ -372,17 +372,17 @@ class PhaseUpdate:
 
     def finish(self) -> Outcome:
         """Log the update, once all phases are queued. This is the step's one wait for a device."""
-        terms, means = self.terms, self.context.metrics.means
+        passes, means = self.passes, self.context.metrics.means
         try:
             outcome = self.read_outcome()
         except RuntimeError as error:  # A kernel has failed, as for a label that is out of range.
             self._explain(error)
             raise
         if outcome.skip_reason:
-            return outcome._replace(skip_reason=terms.skip_reason or outcome.skip_reason)
+            return outcome._replace(skip_reason=passes.skip_reason or outcome.skip_reason)
         for name, value in self._logged_by_hooks:
-            terms.logs.append((name, value, outcome.weight, False))
-        for name, value, weight, is_in_samples in terms.logs:
+            passes.logs.append((name, value, outcome.weight, False))
+        for name, value, weight, is_in_samples in passes.logs:
             if name not in ("loss", "grad_norm"):
                 total = outcome.tally["samples"] if is_in_samples else outcome.weight
                 means.add(self._prefix + name, value, weight / total)

@@ -153,14 +153,9 @@ def recording_updates(objects: Mapping[str, Any], world: World) -> Iterator[dict
             if not packages & {"torchmetrics", "treadle"}:
                 updates[name] = []
                 if hasattr(metric, "update") and hasattr(metric, "__dict__"):
-                    undo.on_restore(_put_back, metric, vars(metric).get("update"))
+                    undo.entry(vars(metric), "update")
                     metric.update = functools.partial(record, name, metric.update)
         yield updates
-
-
-def _put_back(metric: Any, own_update: Any) -> None:
-    del metric.update
-    vars(metric).update({"update": own_update} if own_update else {})
 
 
 def of_whole_set(

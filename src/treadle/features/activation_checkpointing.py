@@ -24,9 +24,8 @@ def switch_on(model: nn.Module, choice: bool | list[str]) -> Snapshot:
             vars(config)["use_cache"] = False
     if isinstance(choice, list):
         for block in blocks.find(model, choice, "activation_checkpointing").values():
-            own_forward = vars(block).get("forward")
-            undo.on_restore(_put_back, block, own_forward)
-            block.forward = _wrapped(block, own_forward)
+            undo.entry(vars(block), "forward")
+            block.forward = _wrapped(block, vars(block).get("forward"))
     elif not _use_own_switch(model, undo):
         undo.restore()
         raise ConfigError(
@@ -56,11 +55,6 @@ def _use_own_switch(model: Any, undo: Snapshot) -> bool:
     else:
         return any([_use_own_switch(child, undo) for child in model.children()])
     return True
-
-
-def _put_back(block: nn.Module, own_forward: Any) -> None:
-    del block.forward
-    vars(block).update({"forward": own_forward} if own_forward else {})
 
 
 def _wrapped(block: nn.Module, own_forward: Any) -> Any:

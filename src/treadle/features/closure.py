@@ -56,9 +56,9 @@ class ApplyWithClosure:
 
     def _again(self, window: Window) -> float:
         self._context.buffers.restore()
-        params, terms, totals = reduced_gradient(self._context, self._gradient, window)
+        params, passes, totals = reduced_gradient(self._context, self._gradient, window)
         outcome = self._on_host.judge_and_clip(params, totals, _unless_finite)
-        if skip_reason := terms.skip_reason or outcome.skip_reason:
+        if skip_reason := passes.skip_reason or outcome.skip_reason:
             raise _Abandon(skip_reason)
         return outcome.loss
 

@@ -280,7 +280,9 @@ class RecordedBackprop:
     ) -> tuple[PassResult, Snapshot]:
         """An eager pass, and the way to take back what it does on the device."""
         writes = CopyOnWrite([*tensors, *(p.grad for p in leaves if p.grad is not None)])
-        undo = Snapshot().generators(self._context.strategy.device).on_restore(writes.restore)
+        undo = (
+            Snapshot().generators(self._context.strategy.device).on_restore(writes.restore_tensors)
+        )
         undo.attributes((leaf, "grad") for leaf in leaves)
         # Torch does not tell of BatchNorm's writes to its statistics.
         small = [x for x in tensors if x.numel() <= _SMALL and not isinstance(x, nn.Parameter)]

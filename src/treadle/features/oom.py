@@ -32,9 +32,9 @@ class RetryOnOom:
         context, batcher, world = self.context, self.context.batcher, self.context.strategy.world
         while True:
             try:
-                terms = self.gradient(window)
+                passes = self.gradient(window)
                 check_other_ranks(world)
-                return terms
+                return passes
             except _OtherRankFailed as failure:
                 too_large = failure.args[0]
             except (RuntimeError, MemoryError) as error:

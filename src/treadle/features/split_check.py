@@ -192,8 +192,8 @@ class SplitCheck:
         with self._eager.observed(watched_step, observe):
             reduced = reduced_gradient(self._context, gradient, window)
         findings = Findings(
-            has_loss=bool(reduced.terms.losses),
-            has_count=reduced.terms.tally["counted"],
+            has_loss=bool(reduced.passes.losses),
+            has_count=reduced.passes.tally["counted"],
             is_unusual=not (form.is_plain or self._job.is_declared),
             has_other_terms=not form.ends_in_means,
             may_count=form.may_count,
@@ -252,10 +252,10 @@ class FirstUpdateChecks:
 
     def _refuse_inner_backward(self, gradient: Gradient, window: Window) -> Passes:
         """The update leaves such gradients out, as it must for an attack on the inputs."""
-        terms, params = gradient(window), self._context.strategy.modules.parameters.items()
+        passes, params = gradient(window), self._context.strategy.modules.parameters.items()
         inner = {name for name, param in params if id(param) in self._eager.reached_within}
         trained = {name for name, param in params if param.grad is not None}
-        everyones = self._world.gather((bool(terms.losses), inner, trained))
+        everyones = self._world.gather((bool(passes.losses), inner, trained))
         has_loss, inners, others = zip(*everyones, strict=True)
         self._is_first = not any(has_loss)
         names = sorted(set().union(*inners).difference(*others))
@@ -265,7 +265,7 @@ class FirstUpdateChecks:
                 "the update leaves that out. Add that term to the loss that you return, or freeze "
                 "what is not meant to train."
             )
-        return terms
+        return passes
 
     def _would_hang_on_a_collective(self, window: Window) -> bool:
         """Whether some step can give one rank fewer micro-batches than another."""

@@ -362,7 +362,7 @@ class Measurement:
         self._noise.draws = set()
         try:
             with self._rollback, self._noise:
-                params, terms, totals = reduced_gradient(self._context, self._gradient, window)
+                params, passes, totals = reduced_gradient(self._context, self._gradient, window)
                 totals = totals.read()
         except Exception as error:
             self._note(error)
@@ -373,8 +373,8 @@ class Measurement:
             local(torch.zeros_like(p) if p.grad is None else p.grad).to_dense() for p in params
         ]
         wide = [grad.to("cpu", torch.promote_types(grad.dtype, torch.float32)) for grad in grads]
-        factors = [weight if terms.tally["summed"] else 1 for _, weight in terms.losses]
-        losses = sum(float(loss * x) for (loss, _), x in zip(terms.losses, factors, strict=True))
+        factors = [weight if passes.tally["summed"] else 1 for _, weight in passes.losses]
+        losses = sum(float(loss * x) for (loss, _), x in zip(passes.losses, factors, strict=True))
         return _Result([grad * totals.unscale for grad in wide], losses, self._noise.draws)
 
     def _call(self, batch: Any) -> Any:

@@ -37,7 +37,7 @@ class MergeWrites:
         sums = checksums(modules.parameters.values()) if looks else []
         written = [modules.parameters[name] for name in modules.written]
         before = [param.detach().clone() for param in written]
-        terms = self.gradient(window)
+        passes = self.gradient(window)
         for param, earlier in zip(written, before, strict=True):
             merge_writes(param, earlier)
         if looks:
@@ -47,4 +47,4 @@ class MergeWrites:
             new = [name for name, has in flagged if has and name not in modules.written]
             equalize([modules.parameters[name] for name in new])
             modules.count_as_buffers(new)
-        return terms
+        return passes

@@ -42,9 +42,8 @@ def stepped(given: Any, sections: Any = None) -> list[SchedulerSpec]:
         )
         given_fields = entry if isinstance(entry, dict) else dict(fields)
         if "scheduler" not in given_fields or given_fields.keys() - {*SchedulerSpec._fields}:
-            raise ConfigError(
-                f"a scheduler's dict has {listing(SchedulerSpec._fields)}, not {listing(given_fields)}."
-            )
+            wanted = listing(SchedulerSpec._fields)
+            raise ConfigError(f"a scheduler's dict has {wanted}, not {listing(given_fields)}.")
         frequency, monitor = (
             given_fields.get(key) or section.get(key) for key in SchedulerSpec._fields[1:]
         )

@@ -27,31 +27,59 @@ HANDLES = (Iterator, type(threading.Lock()), type(threading.RLock()), threading.
 _LEFT_ALONE = (*HANDLES, ModuleType, type, DataLoader, Dataset)
 
 
-class Rollback(torch_private.DispatchMode):
+class CopyOnWrite(torch_private.DispatchMode):
+    """Keeps the values of tensors without copying them beforehand, so a large model costs nothing.
+
+    While it is entered, whatever part of them torch is about to write to is copied first.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._values = Snapshot(on_host=True)
+        #: Each tensor with the memory that it has now, since code may assign its `.data`.
+        self._tensors = [(tensor, tensor.data) for tensor in tensors]
+        self._memories = {memory_of(torch_private.local(x)) for _, x in self._tensors} - {None}
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise torch would not compile a part of the model that the user has compiled."""
+        return True
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, arguments: Any = (), options: Any = None
+    ) -> Any:
+        writes = torch_private.arguments_of(operator)
+        given = dict(zip(writes, arguments, strict=False)) | (options or {})
+        written = trees.leaves([value for name, value in given.items() if writes.get(name)])
+        self._values.values(x.detach() for x in written if memory_of(x) in self._memories)
+        return operator(*arguments, **(options or {}))
+
+    def restore_tensors(self) -> None:
+        values, self._values = self._values, Snapshot(on_host=True)
+        values.restore()
+        self._values = Snapshot(on_host=True)  # Restoring was itself noted as writes.
+        for tensor, data in self._tensors:
+            if memory_of(tensor) not in (None, memory_of(data)):
+                tensor.data = data
+
+
+class Rollback(CopyOnWrite):
     """Covers the attributes of the `owners`, and the modules, containers and helpers among them.
 
-    Run the trial within `with rollback:`. A tensor is copied only when the trial is about to write
-    to it, so a large model costs no memory.
+    Run the trial within `with rollback:`, so that its writes to tensors are seen.
     """
 
     def __init__(self, owners: Iterable[Any]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._objects, self._at_the_end, self._values = (
-            Snapshot(),
-            Snapshot(),
-            Snapshot(on_host=True),
-        )
-        self._array_bytes, self._seen = 0, set[int]()
-        #: Each tensor with the memory that it has now, since a step may assign its `.data`.
-        self._tensors: list[tuple[Tensor, Tensor]] = []
+        self._objects, self._at_the_end = Snapshot(), Snapshot()
+        self._array_bytes, self._seen, self._reached = 0, set[int](), list[Tensor]()
         pending = [vars(owner) for owner in owners]
         for value in pending:
             if type(value) not in (int, float, str) and id(value) not in self._seen:
                 self._seen.add(id(value))
                 pending += self._remember(value)
-        self._memories = {memory_of(torch_private.local(data)) for _, data in self._tensors} - {
-            None
-        }
+        super().__init__(self._reached)
 
     def _undo(self) -> Snapshot:
         return self._objects if len(self._seen) <= _NEAREST else self._at_the_end
@@ -66,7 +94,7 @@ class Rollback(torch_private.DispatchMode):
         if isinstance(value, list | deque | set):
             self._undo().on_restore(refill, value, list(value))
         elif isinstance(value, Tensor):
-            self._tensors += [] if nn.parameter.is_lazy(value) else [(value, value.data)]
+            self._reached += [] if nn.parameter.is_lazy(value) else [value]
         elif type(value) is np.ndarray:
             if value.flags.writeable and self._array_bytes + value.nbytes <= _ARRAY_BYTES:
                 self._array_bytes += value.nbytes
@@ -88,19 +116,6 @@ class Rollback(torch_private.DispatchMode):
             return []
         self._undo().attributes((value, name) for name in held)
         return [space, *held.values()]
-
-    def __torch_dispatch__(
-        self, operator: Any, types: Any, arguments: Any = (), options: Any = None
-    ) -> Any:
-        written = written_by(operator, arguments, options or {})
-        self._values.values(x.detach() for x in written if memory_of(x) in self._memories)
-        return operator(*arguments, **(options or {}))
-
-    def restore_tensors(self) -> None:
-        values, self._values = self._values, Snapshot(on_host=True)
-        values.restore()
-        self._values = Snapshot(on_host=True)  # Restoring was itself noted as writes.
-        give_memory_back(self._tensors)
 
     def restore_for_next_call(self) -> None:
         """The user's own generators go on, so that their noise shows as noise."""
@@ -126,52 +141,6 @@ def refill(container: Any, saved: Any) -> None:
     if has_other_keys or list(map(id, now)) != list(map(id, before)):
         container.clear()
         (container.update if isinstance(container, dict | set) else container.extend)(saved)
-
-
-class CopyOnWrite(torch_private.DispatchMode):
-    """While it is entered, each tensor is copied just before torch first writes to it."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._values = Snapshot(on_host=True)
-        #: Each tensor with the memory that it has now, since code may assign its `.data`.
-        self._tensors = [(tensor, tensor.data) for tensor in tensors]
-        self._unwritten: dict[int | None, list[Tensor]] = {}
-        for _, data in self._tensors:
-            self._unwritten.setdefault(memory_of(data), []).append(data)
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        """Otherwise torch would not compile a part of the model that the user has compiled."""
-        return True
-
-    def __torch_dispatch__(
-        self, operator: Any, types: Any, arguments: Any = (), options: Any = None
-    ) -> Any:
-        for tensor in written_by(operator, arguments, options or {}):
-            self._values.values(self._unwritten.pop(memory_of(tensor), ()))
-        return operator(*arguments, **(options or {}))
-
-    def restore(self) -> None:
-        self._unwritten = {}
-        self._values.restore()
-        give_memory_back(self._tensors)
-
-
-def give_memory_back(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
-    """Undo assignments to `.data`. Each pair is a tensor and the `.data` that it had."""
-    for tensor, data in pairs:
-        if memory_of(tensor) not in (None, memory_of(data)):
-            tensor.data = data
-
-
-def written_by(operator: Any, arguments: Any, options: dict[str, Any]) -> Iterator[Any]:
-    """The arguments that a call of one of torch's operators is about to write to."""
-    writes = torch_private.arguments_of(operator)
-    given = dict(zip(writes, arguments, strict=False)) | options
-    return trees.leaves([value for name, value in given.items() if writes.get(name)])
 
 
 def memory_of(tensor: Any) -> int | None:

@@ -51,6 +51,12 @@ class Snapshot(AbstractContextManager["Snapshot"]):
         """Remember which object each key holds."""
         return self.on_restore(_set_entries, mapping, dict(mapping))
 
+    def entry(self, mapping: MutableMapping[Any, Any], key: Any) -> "Snapshot":
+        """Remember which object one key holds, or that it is absent."""
+        if key in mapping:
+            return self.on_restore(mapping.__setitem__, key, mapping[key])
+        return self.on_restore(mapping.pop, key, None)
+
     def values(self, tensors: Iterable[Tensor]) -> "Snapshot":
         """The numbers in tensors. They go back in place, so views and compiled code see them."""
         live = [local(tensor) for tensor in tensors]

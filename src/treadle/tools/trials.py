@@ -226,7 +226,7 @@ def protecting_frozen(strategy: Strategy) -> Iterator[set[int]]:
         with guard if frozen else contextlib.nullcontext():
             yield set(map(id, frozen.values()))
     finally:
-        guard.restore()
+        guard.restore_tensors()
     sums = zip(frozen, before, checksums(frozen.values()), strict=True)
     if changed := [name for name, old, new in sums if old != new]:
         raise TreadleError(

@@ -250,7 +250,7 @@ class WholeSet(Plugin[Task]):
             return self._held
         on_host = [batch.to(torch.device("cpu")) for batch in self._held]
         held = [batch for theirs in self._world.gather(on_host) for batch in theirs]
-        return [batch.to(self._device) for batch in sorted(held, key=lambda one: one.number)]
+        return [batch.to(self._device) for batch in sorted(held, key=lambda batch: batch.number)]
 
     def _by_batches(self, is_held: bool) -> ByBatches:
         by_batches = ByBatches(self._call)
