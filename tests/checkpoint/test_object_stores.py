@@ -18,7 +18,7 @@ from torch import nn
 import treadle
 from benchmarks import object_store
 from tests.distributed.ranks import needs_fsdp, strategy_options, whole
-from tests.loop.test_divergence import rewinding, spoilt
+from tests.engine.test_divergence import rewinding, spoilt
 from tests.support import (
     assert_identical,
     checkpoints,

@@ -6,7 +6,7 @@ import torchmetrics
 from torch.nn.utils import prune
 from torch.utils.data import DataLoader
 
-from tests.loop.test_resume import Busy, Remembering, Tally
+from tests.checkpoint.test_resume import Busy, Remembering, Tally
 from tests.support import (
     Augmented,
     Regression,

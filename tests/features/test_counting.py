@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from tests.distributed.ranks import STRATEGIES, run_cases, strategy_options
+from tests.features.losses import EXACT, by_hand, entropy, gaps, tagged, tagger, trainer_of
 from tests.support import Regression, distance, loader, make, mlp
-from tests.update.losses import EXACT, by_hand, entropy, gaps, tagged, tagger, trainer_of
 from treadle import ConfigError, Mean, SupervisedTrainer
 
 DATA = tagged(12, 5, seed=1)

@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from tests.distributed.ranks import STRATEGIES, run_cases, strategy_options, whole
+from tests.features.losses import by_hand, entropy, size, tagged, tagger, trainer_of
 from tests.support import (
     Augmented,
     Regression,
@@ -34,7 +35,6 @@ from tests.support import (
     signal_at,
     stop_at,
 )
-from tests.update.losses import by_hand, entropy, size, tagged, tagger, trainer_of
 from treadle import ConfigError, Mean, Trainer
 
 DATA = tagged(12, 5, seed=1)
