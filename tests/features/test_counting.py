@@ -19,6 +19,11 @@ DATA = tagged(12, 5, seed=1)
 
 
 @pytest.mark.parametrize("name", EXACT)
+def test_last_batch_of_one_sample_counts(name):
+    assert max(gaps(name, tagged(5, 3, seed=0), 2, accumulate=3)) < 1e-9
+
+
+@pytest.mark.parametrize("name", EXACT)
 @settings(max_examples=6)
 @given(
     st.integers(2, 14), st.integers(1, 5), st.integers(0, 99), st.integers(1, 8), st.integers(0, 4)

@@ -149,20 +149,18 @@ def count_labels(target: Tensor, options: Mapping[str, Any]) -> Any:
     return kept.sum()
 
 
-def counts_of(terms: list[Term], samples: float) -> list[Any]:
-    """What each term of a validation's value is a mean over. None stands for the samples."""
+def is_called_for_each_sample(terms: list[Term], samples: float) -> bool:
+    """Whether a value is the mean of one cross-entropy for each sample."""
     divisors = [[number(x) for x in term.divisors[-1:]] for term in terms]
-    if len(terms) == samples and all(
+    return len(terms) == samples and all(
         [type(x) is float and x == samples for x in of_term] == [True] for of_term in divisors
-    ):
-        return [None] * len(terms)  # The cross-entropy is called once for each sample.
-    return [_unless_undone(term, samples) for term in terms]
+    )
 
 
-def _unless_undone(term: Term, samples: float) -> Any:
+def count_of(term: Term, samples: float) -> Any:
     """A term's count of labels, unless a factor undoes that, as in `loss * labels / samples`.
 
-    This takes no wait for the device.
+    None stands for the samples. This takes no wait for the device.
     """
     count = None if term.count is None else number(term.count)
     if count is None or not (term.divisors or samples == 1):

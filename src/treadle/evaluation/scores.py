@@ -13,7 +13,13 @@ from treadle.data.by_length import parts_of
 from treadle.data.slices import Slice, Slicer, refuse_to_count
 from treadle.distributed.collectives import watching_collectives
 from treadle.distributed.world import World
-from treadle.engine.cross_entropy import CrossEntropyWatch, Term, counts_of, number
+from treadle.engine.cross_entropy import (
+    CrossEntropyWatch,
+    Term,
+    count_of,
+    is_called_for_each_sample,
+    number,
+)
 from treadle.errors import ConfigError
 from treadle.loggers.means import Means, scalar
 from treadle.metrics import position
@@ -35,6 +41,8 @@ class SetScores:
         self._watches = True
         #: The shapes of batches whose values have no count; "" stands for those that have one.
         self._kinds: set[str] = set()
+        #: The values that some batch has shown to be the sum of their terms' means.
+        self._by_terms: set[str] = set()
 
     def watching(self, step: Callable[[Any], Any], piece: Slice) -> Callable[[Any], Any]:
         """Begin a batch. Returns the step, which is watched if it may call a cross-entropy."""
@@ -71,6 +79,7 @@ class SetScores:
             if sums_terms and name in terms:
                 factor = values.factors.get(name, 1) if isinstance(values, Weighted) else 1
                 self._means.add(f"loss{_TERM}{name}", _times(scalar(value, name), factor), count)
+                self._by_terms.add("loss")
         if not self._is_uncounted:
             self._kinds.add("")
         elif any(type(value) not in (Mean, Sum) for value in without_count):
@@ -78,34 +87,43 @@ class SetScores:
         return values  # type: ignore[no-any-return]
 
     def _add_by_terms(self, name: str, terms: list[Term]) -> bool:
-        """Returns whether it holds a cross-entropy, whose count then weighs that term alone."""
-        if (
-            len(terms) == 1 and terms[0][2:] == ((), ()) and terms[0].count is not None
-        ):  # A bare one.
+        """Weigh each term of a value by its own count. Returns whether that settles the value."""
+        is_bare = len(terms) == 1 and not (terms[0].multipliers or terms[0].divisors)
+        if is_bare and terms[0].count is not None:
+            self._by_terms.add(name)
             self._means.add(f"{name}{_TERM}0", scalar(terms[0].value, name), number(terms[0].count))
             return True
         samples = self._piece.samples or batches.first_weight(self._weight)
-        counts = counts_of(terms, samples)
+        # A batch of one sample fits both readings. It is added both ways, and the others decide.
+        is_for_each = is_called_for_each_sample(terms, samples)
+        if is_for_each and samples > 1:
+            return False
+        counts = [count_of(term, samples) for term in terms]
         is_counted = [count is not None for count in counts]
         if not any(is_counted) or (self._is_uncounted and not all(is_counted)):
             return False
         for place, (term, count) in enumerate(zip(terms, counts, strict=True)):
             part = scalar(term.value, name) * term.factor
             self._means.add(f"{name}{_TERM}{place}", part, samples if count is None else count)
-        return True
+        if not is_for_each:
+            self._by_terms.add(name)
+        return not is_for_each
 
     def compute(self, world: World) -> dict[str, float]:
         for kind in self._kinds:
             self._means.add(_KIND + kind, 0.0, 1.0)
+        for name in self._by_terms:  # This term adds nothing, but tells the other ranks.
+            self._means.add(name + _TERM, 0.0, 1.0)
         means, totals = self._means.compute(world), dict[str, float]()
         kinds = sorted(key for key in means if key.startswith(_KIND))
         if len(kinds) > 1:  # Batches of one shape weigh alike, whatever their samples are.
             refuse_to_count(kinds[-1][1:])
         means = {key: value for key, value in means.items() if key not in kinds}
-        for key in [key for key in means if _TERM in key]:
-            name = key.partition(_TERM)[0]
-            totals[name] = totals.get(name, 0) + means.pop(key)
-        return means | totals
+        for key, mean in means.items():
+            name, is_term, _ = key.partition(_TERM)
+            if is_term and name + _TERM in means:
+                totals[name] = totals.get(name, 0) + mean
+        return {key: mean for key, mean in means.items() if _TERM not in key} | totals
 
 
 def _times(value: Any, factor: float) -> Any:
