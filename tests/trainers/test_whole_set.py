@@ -245,9 +245,9 @@ def test_run_that_monitors_such_a_value_as_a_training_value_goes_on_ranking():
 
 
 def on_ranks(limit, count):
-    import treadle.trainers.whole_set
+    import treadle.trainers.metric_functions
 
-    treadle.trainers.whole_set.MOST_BYTES = limit
+    treadle.trainers.metric_functions.MOST_BYTES = limit
     trainer = tagging([f1] if limit > 5000 else [exact_match], count=count)
     trainer.callbacks.append(hook(on_valid_end=lambda t, _: t.log("rank", t.world.rank)))
     return trainer.validate()

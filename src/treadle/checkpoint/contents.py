@@ -67,8 +67,8 @@ class CheckpointContents:
                 for phase in run.phases:
                     phase.on_start.append(self.frozen.copy_thawed)
 
-    def _record(self) -> Parts:
-        """The parts that tell of the run's folder, which nothing ever puts back."""
+    def _folder_parts(self) -> Parts:
+        """The records of the run's folder. A resume loads them, but no snapshot undoes them."""
         ledger, rewinds = self._run.control.monitor.ledger, Field(self, "rewinds")
         return Parts(
             {
@@ -84,7 +84,7 @@ class CheckpointContents:
 
         With `alone`, the other ranks are not asked, and this rank's state stands for theirs.
         """
-        run, parts = self._run, self._record() | self._run.parts()
+        run, parts = self._run, self._folder_parts() | self._run.parts()
         state: dict[str, Any] = {"ema": None} | parts.state_dict()
         if any(optimizer.with_modes for optimizer in run.optimizers):
             state["model_in_training"] = state["model"]
@@ -144,7 +144,7 @@ class CheckpointContents:
         # The user's come first, since a model that does not fit explains more than its optimiser.
         run.user.parts(str(self._start.checkpoint)).load_state_dict(saved)
         changed = fit_to_settings(saved, self.description, run, other_data, rewind)
-        (self._record() | run.loop_parts()).load_state_dict(saved)
+        (self._folder_parts() | run.loop_parts()).load_state_dict(saved)
         return changed
 
     def undo_hooks(self) -> None:

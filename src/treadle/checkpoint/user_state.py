@@ -267,7 +267,7 @@ class Extra:
 
 @dataclass(frozen=True)
 class MetricCounts:
-    """A part. It leaves out those that `of_validation` gives, which are reset for each set."""
+    """The states of the trainer's torchmetrics, except for those that each validation resets."""
 
     modules: Modules
     device: torch.device

@@ -95,7 +95,7 @@ class FixedOrder(Reducer):
         pairs = list(zip(numbers[::2], numbers[1::2], strict=True))
         sums = {name: math.fsum([theirs[name] for _, theirs, _ in everyones]) for name in tally}
         weight, loss = sum([count for _, count in pairs]), sum([x * count for x, count in pairs])
-        return Totals.of(sums, weight, loss, self.norm(params), scale, sums["summed"])
+        return Totals.of(sums, weight, loss, self.norm(params), scale, sums["is_sum"])
 
     def _join(self, group: list[Tensor], known: dict[Node, Tensor]) -> Tensor:
         """The root of the tree, as one flat tensor."""

@@ -1,7 +1,8 @@
 """Backward, and the reduction that makes one gradient out of all ranks' gradients.
 
-That saves a second all-reduce, which over gloo makes a small step half as long again, even when it
-is asynchronous. But a gradient bucket is summed in float32, and DDP also divides it, which would
+The step's totals, such as its loss and its weight, travel in the gradients' last bucket. That saves
+a second all-reduce, which over gloo makes a small step half as long again, even when it is
+asynchronous. But a gradient bucket is summed in float32, and DDP also divides it, which would
 round a float64. So each rank writes its numbers as 16-bit digits into slots of its own, where the
 other ranks add only zeros, and the sum over ranks is taken after unpacking.
 """
@@ -27,6 +28,7 @@ from treadle.system.torch_private import is_sharded, local
 Losses = Sequence[tuple[Tensor, Any]]
 #: Numbers that the ranks sum along with the gradients. All must have the same names in one order.
 Tally = dict[str, float]
+#: The most totals that a bucket has room for. Each is a float64, and so has four digits.
 _NUMBERS = 28
 _DIGITS = 4 * _NUMBERS
 
@@ -43,15 +45,19 @@ class Totals(NamedTuple):
     grad_norm: Any
     #: What the gradients still have to be multiplied by, to be those of the mean loss.
     unscale: Any
-    #: The values of `tally`, while that still has this rank's own.
-    summed: Tensor | None = None
+    #: The tally's sums over the ranks, on the device. Until `read`, `tally` has only this rank's.
+    tally_sums: Tensor | None = None
     #: The parameters that this rank gave no gradient, and how many ranks gave each of them one.
     unused: Sequence[Tensor] = ()
     users: Tensor | None = None
 
     @staticmethod
     def of(tally: Tally, weight: Any, loss: Any, norm: Any, scale: Any, is_sum: Any) -> "Totals":
-        """`loss` is the sum of weight times loss, and `norm` is of its gradient times `scale`."""
+        """Turn the sums over a step into means.
+
+        `loss` is the sum of each loss times its weight. The gradient, whose `norm` is given, is
+        that of `loss * scale`. So `unscale` is `1 / (weight * scale)`, or `1 / scale` for a `Sum`.
+        """
         divisor = weight + (weight == 0)
         if type(is_sum) is not float and isinstance(is_sum, Tensor):
             divisor = torch.where(is_sum > 0, 1, divisor)
@@ -68,7 +74,7 @@ class Totals(NamedTuple):
         fields: dict[str, Any] = self._asdict() | {"tokens": self.tally["tokens"]}
         unread = {name: value for name, value in fields.items() if isinstance(value, Tensor)}
         # NCCL's collectives are only queued, so this is where a rank waits for a late one.
-        with contextlib.nullcontext() if self.summed is None else waiting:
+        with contextlib.nullcontext() if self.tally_sums is None else waiting:
             values = iter(torch.hstack(list(unread.values())).tolist() if unread else ())
         for name, tensor in unread.items():
             fields[name] = list(islice(values, len(tensor))) if tensor.ndim else next(values)
@@ -76,7 +82,7 @@ class Totals(NamedTuple):
             if not users:
                 param.grad = None  # Otherwise weight decay and momentum would move the parameter.
         local_tally = self.tally | {"tokens": fields["tokens"]}
-        tally = dict(zip(local_tally, fields["summed"] or local_tally.values(), strict=True))
+        tally = dict(zip(local_tally, fields["tally_sums"] or local_tally.values(), strict=True))
         return Totals(tally, *(fields[name] for name in ("weight", "loss", "grad_norm", "unscale")))
 
 
@@ -129,14 +135,14 @@ class Reducer:
         if queued and not queued[0].is_meta:
             device = queued[0].device
             total, norm = _weighted(losses, device), _joint(norms, device)
-            return Totals.of(tally, _total_weight(losses), total, norm, scale, tally["summed"])
+            return Totals.of(tally, _total_weight(losses), total, norm, scale, tally["is_sum"])
         # Python's arithmetic is quicker, where there is nothing to wait for.
         values = devices.read(scalars) if queued or not scalars else torch.stack(scalars).tolist()
         weighted = weight = 0.0
         for value, (_, count) in zip(values, losses, strict=False):
             weighted, weight = weighted + value * count, weight + count
         length = math.hypot(*values[len(losses) :])
-        return Totals.of(tally, weight, weighted, length, scale, tally["summed"])
+        return Totals.of(tally, weight, weighted, length, scale, tally["is_sum"])
 
     def state_dict(self) -> dict[str, Any]:
         """Whatever decides the order in which gradients are added."""
@@ -234,9 +240,9 @@ class AllReduce(Reducer):
         whole = _joint(_norms([param.grad for param in params if not is_sharded(param)]), device)
         norm = torch.hypot(squares.sqrt(), whole.to(sums.device).to(sums.dtype))
         places = [index for index, is_used in enumerate(used) if not is_used]
-        is_sum = sums[3 + list(tally).index("summed")]
+        is_sum = sums[3 + list(tally).index("is_sum")]
         return Totals.of(tally, weight, weighted_loss, norm, scale, is_sum)._replace(
-            summed=sums[3 : 3 + len(tally)],
+            tally_sums=sums[3 : 3 + len(tally)],
             unused=[params[index] for index in places],
             users=torch.stack([users[index] for index in places]) if places else None,
         )

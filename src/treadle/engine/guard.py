@@ -176,6 +176,7 @@ class Guard:
             self.loss_scale = self.scale.value
             if self.scale.value < SMALLEST_SCALE:
                 self._give_up(step, f"the loss scale collapsed to {self.scale.value:.3g}")
+        # `_bad_share` is a moving average over about four times `max_bad_steps` updates.
         pace = 0.25 / self._config.max_bad_steps
         if skip_reason is None:
             self.bad_in_a_row = 0
@@ -191,7 +192,7 @@ class Guard:
                 self._give_up(step, f"most updates are skipped, the last because {skip_reason}")
 
     def check_whole_run(self, step: int) -> None:
-        """A run may end before the share of its latest updates shows."""
+        """At the run's end, raise if most updates were skipped. A short run escapes `record`."""
         if self.bad > max(self.level.updates, self._config.max_bad_steps // 4):
             self._give_up(
                 step, f"{self.bad} of its {self.bad + self.level.updates} updates were skipped"
@@ -303,7 +304,7 @@ class BufferBackup:
         _copy(live, copies)
 
     def settle(self, keep: bool) -> None:
-        """A skipped update leaves them as they were. After any other, all ranks get the same."""
+        """Put the buffers back after a skipped update, or else make them equal on all ranks."""
         if not keep:
             self.restore()
         elif self._world.size > 1 and self._modules.buffer_places:
@@ -311,7 +312,7 @@ class BufferBackup:
                 equalize(list(self._modules.buffers().values()), self._averages)
 
     def nan_if_spoilt(self) -> Tensor | None:
-        """Zero, or NaN if the forward has left one that was finite no longer so."""
+        """NaN if the forward has turned a finite buffer into NaN or inf, and otherwise zero."""
         self._forget_written()
         now = torch_private.buffers_at(
             self._places[n] for n in self.finite if n not in self._constant

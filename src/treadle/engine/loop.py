@@ -39,7 +39,7 @@ class Loop:
                 run.commit(window, updated)  # Counters, schedules and the EMA advance.
                 if "on_step_end" in hooks:
                     hooks.call("on_step_end")
-            else:  # The last step could not know that it was the last.
+            else:  # The data have run out, which the epoch's last step could not know.
                 run.end_epoch()
             if stored or control.anything_due():
                 self._do_what_is_due()  # Validate, on_epoch_end, log, save and on_checkpoint.

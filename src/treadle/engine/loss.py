@@ -121,7 +121,8 @@ class Split(NamedTuple):
     micro_batches: list[MicroBatch]
     #: The factor for each weighted loss: the loss scale over the window's weight, or a guess at it.
     scale: Callable[[], float]
-    #: The ranks add these up: the "tokens", and whether a loss was "counted" or "summed".
+    #: The ranks add these up. Beside the "tokens", "has_count" says that a loss has brought a count
+    #: of its own, and "is_sum" that it is a `Sum`.
     tally: dict[str, float]
     #: Whether the step is one micro-batch on one rank.
     is_whole: bool
@@ -181,8 +182,8 @@ class MicroBatcher:
 
         The factor divides by an estimate of the total weight, which `Reducer.finish` corrects.
         """
-        micro_batches, tokens = self._weigh(window)
-        tally = {"tokens": tokens, "counted": 0.0, "summed": 0.0}
+        micro_batches, tokens = self._cut(window)
+        tally = {"tokens": tokens, "has_count": 0.0, "is_sum": 0.0}
         if not self._is_alone:
             return self._split_among_ranks(micro_batches, tally, loss_scale)
         if self.slicer.batch_weight:
@@ -220,7 +221,7 @@ class MicroBatcher:
             modules.sync_norms(total**2 == squares * world.size)
         return Split(micro_batches, lambda: loss_scale / (sums()[0] or 1.0), tally, False)
 
-    def _weigh(self, window: Window) -> tuple[list[MicroBatch], float]:
+    def _cut(self, window: Window) -> tuple[list[MicroBatch], float]:
         """The window's micro-batches, and this rank's tokens."""
         if window is not self._window:
             self._window, self._slices = window, {}
@@ -246,10 +247,10 @@ class MicroBatcher:
         return self._slices[key]
 
     def tokens(self, window: Window) -> float:
-        return self._weigh(window)[1]
+        return self._cut(window)[1]
 
     def count_passes(self, window: Window) -> int:
-        return len(self._weigh(window)[0])
+        return len(self._cut(window)[0])
 
     def largest_slice(self, window: Window) -> int:
         """The samples of the largest micro-batch that can be sliced further, or else 1."""
@@ -383,6 +384,7 @@ class Weigher:
 
     def __init__(self, strategy: Strategy) -> None:
         self._strategy, model = strategy, strategy.modules.submodules["model"]
+        #: The check of a split, in features/split_check.py, may choose another basis.
         self.basis: Basis = "labels"
         # A compiled model that computes its own loss hides that from the graph, so its calls are
         # watched. If it takes its labels by another name, the check of the split finds that out.
@@ -397,7 +399,7 @@ class Weigher:
     ) -> tuple[Tensor | None, Any]:
         """The mean loss, and what it is a mean over. A count on the device stays a tensor."""
         if type(loss) is Sum:
-            split.tally["summed"] = 1.0
+            split.tally["is_sum"] = 1.0
             return loss.value / micro_batch.weight, micro_batch.weight
         count, is_declared = None, type(loss) is Mean
         if is_declared:
@@ -406,22 +408,22 @@ class Weigher:
             self.observe(loss, micro_batch.samples)
         if not is_declared and micro_batch.is_guess and self.basis != "samples":
             count = labels_within(loss.grad_fn, watch)
-        weight = self.weight(micro_batch, split, count, is_declared)
+        weight = self.choose_weight(micro_batch, split, count, is_declared)
         if type(weight) is not float and isinstance(weight, Tensor):
             return torch.where(weight > 0, loss, 0), weight  # A mean over nothing is NaN.
         return (loss, weight) if weight else (None, 0.0)
 
-    def weight(
+    def choose_weight(
         self, micro_batch: MicroBatch, split: Split, count: Any, is_declared: bool = False
     ) -> Any:
-        """`count` is that of a `Mean` or of a cross-entropy, or else None."""
+        """What a loss counts for. `count` is that of a `Mean` or of a cross-entropy, or None."""
         if self.basis == "alike" and micro_batch.is_guess and not (is_declared or split.is_whole):
             tokens = micro_batch.weight if count is None else number(count)
             world = self._strategy.world.data
             split.tally["tokens"] += (tokens - micro_batch.weight) * is_counted(world)
             return tokens.sign() if isinstance(tokens, Tensor) else float(bool(tokens))
         if count is not None:
-            split.tally["counted"] = 1.0
+            split.tally["has_count"] = 1.0
             return number(count)
         is_uncounted = micro_batch.is_guess and not (micro_batch.samples or split.is_whole)
         if is_uncounted and self._strategy.config.check_split:

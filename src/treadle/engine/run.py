@@ -114,7 +114,7 @@ class Run:
             phase.gradients = ()
         if outcomes:  # The last phase has the latest flags. The tokens are the first phase's.
             tally, first = outcome.tally, outcomes[0][1]
-            tokens = first.weight if first.tally["counted"] else first.tally["tokens"]
+            tokens = first.weight if first.tally["has_count"] else first.tally["tokens"]
         else:
             counts = {**window.counts, "tokens": self.batcher.tokens(window), **control.flags()}
             tally = sum_by_name(self.task.world, counts)

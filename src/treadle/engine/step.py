@@ -186,9 +186,11 @@ class Accumulate:
                 loss = loss.detach()
                 losses.append((loss if loss.device == device else loss.to(device), weight))
         scale = split.scale()
-        # A lone loss was differentiated as it is, before its own count was known.
-        if split.is_whole and losses and split.tally["counted"]:
-            scale = loss_scale / (weight + (weight == 0))
+        if split.is_whole and losses and split.tally["has_count"]:
+            # The step's only loss was multiplied by the loss scale alone. The reducer will divide
+            # by its count, so `scale` has to cancel that. A count of 0 is replaced by 1.
+            count = losses[0][1]
+            scale = loss_scale / (count + (count == 0))
         return Passes(losses, logs, scale, split.tally)
 
 
@@ -234,7 +236,8 @@ class EagerBackprop:
 
         if loss is not None:
             loss, weight = self.weigher.weigh(loss, micro_batch, split, watch)
-        # Each loss is a mean, so it counts by its weight. A lone loss needs no count to be right.
+        # Each loss is a mean, so it counts by its weight. For a step's only micro-batch, its
+        # estimated weight cancels the estimate in `scale`, which leaves just the loss scale.
         share = (micro_batch.weight if split.is_whole else weight) * split.scale()
         context.reducer.backward(loss, share, micro_batch.last)
         if not metrics.captured:

@@ -73,9 +73,9 @@ class CompiledBackprop:
         self._accumulate(grads)
         weight = micro_batch.weight
         if kind == "Sum":
-            split.tally["summed"], loss = 1.0, loss / weight
+            split.tally["is_sum"], loss = 1.0, loss / weight
         elif loss is not None:
-            weight = self._eager.weigher.weight(micro_batch, split, count, kind == "Mean")
+            weight = self._eager.weigher.choose_weight(micro_batch, split, count, kind == "Mean")
         parts = iter(values)
         logged = [
             (name, _KINDS[kind](*islice(parts, len(_KINDS[kind]._fields))) if kind else next(parts))

@@ -43,7 +43,7 @@ class RetryOnOom:
                 too_large = int(world.max([batcher.largest_slice(window)])[0])
             self._free_memory()
             if context.config.on_oom == "skip":
-                tally = {"tokens": batcher.tokens(window), "counted": 0.0, "summed": 0.0}
+                tally = {"tokens": batcher.tokens(window), "has_count": 0.0, "is_sum": 0.0}
                 return Passes([], [], 1.0, tally, "it ran out of memory")
             if too_large == 1:
                 raise devices.UnrecoverableMemoryError

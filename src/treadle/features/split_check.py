@@ -193,7 +193,7 @@ class SplitCheck:
             reduced = reduced_gradient(self._context, gradient, window)
         findings = Findings(
             has_loss=bool(reduced.passes.losses),
-            has_count=reduced.passes.tally["counted"],
+            has_count=reduced.passes.tally["has_count"],
             is_unusual=not (form.is_plain or self._job.is_declared),
             has_other_terms=not form.ends_in_means,
             may_count=form.may_count,

@@ -373,7 +373,7 @@ class Measurement:
             local(torch.zeros_like(p) if p.grad is None else p.grad).to_dense() for p in params
         ]
         wide = [grad.to("cpu", torch.promote_types(grad.dtype, torch.float32)) for grad in grads]
-        factors = [weight if passes.tally["summed"] else 1 for _, weight in passes.losses]
+        factors = [weight if passes.tally["is_sum"] else 1 for _, weight in passes.losses]
         losses = sum(float(loss * x) for (loss, _), x in zip(passes.losses, factors, strict=True))
         return _Result([grad * totals.unscale for grad in wide], losses, self._noise.draws)
 
