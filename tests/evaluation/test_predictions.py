@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, SubsetRandomSampler
 from tests.distributed.ranks import run_cases
 from tests.support import QUIET, assert_identical, succeed
 from treadle import ConfigError, SupervisedTrainer, Trainer
+from treadle.metrics import Gathered
 
 Pair = namedtuple("Pair", "x y")
 ROWS = torch.arange(36.0).reshape(9, 4)
@@ -155,3 +156,12 @@ def test_an_unlabelled_batch_loses_no_input():
 def test_entry_that_may_be_a_target_or_an_input_is_refused(cls):
     with pytest.raises(ConfigError, match="model's 'mask'"):
         cls(Masked(4, 1), config=QUIET).predict([(ROWS, ROWS)])
+
+
+def test_gathered_in_a_prediction_has_the_datasets_order():
+    seen = Gathered(lambda rows: rows)
+    trainer = Trainer(nn.Linear(4, 1), config=QUIET)
+    trainer.predict_step = lambda batch: seen.update(batch) or batch
+    batches = torch.utils.data.BatchSampler(SubsetRandomSampler(range(9)), 2, False)
+    predicted = trainer.predict(DataLoader(ROWS, batch_sampler=batches))
+    assert torch.equal(predicted, ROWS) and torch.equal(seen.compute(), ROWS)

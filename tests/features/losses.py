@@ -54,6 +54,7 @@ EXACT = {
     "smoothed": lambda m, o, t: entropy(o, t, label_smoothing=0.1),
     "class weights": lambda m, o, t: entropy(o, t, weight=CLASSES),
     "likelihood": lambda m, o, t: nn.NLLLoss()(o.log_softmax(2).flatten(0, 1), t.flatten()),
+    "two heads, averaged": lambda m, o, t: (entropy(o, t) + entropy(2 * o, t)) / 2,
     "two heads, added in place": lambda m, o, t: in_place(o, t),
     "count undone": lambda m, o, t: entropy(o, t.clamp(min=0)) * t.numel() / len(t),
     "mean": lambda m, o, t: size(o),

@@ -120,3 +120,22 @@ def test_option_that_is_spoilt_between_two_predictions_is_refused():
     trainer.config.micro_batch = -1
     with pytest.raises(treadle.ConfigError, match="micro_batch"):
         trainer.predict(loader())
+
+
+def test_each_prediction_sets_the_memory_format():
+    trainer = make(model=nn.Conv2d(2, 2, 3), channels_last=True)
+    for _ in range(3):
+        trainer.model.to(memory_format=torch.contiguous_format)
+        trainer.predict([torch.randn(1, 2, 4, 4)])
+        assert trainer.model.weight.is_contiguous(memory_format=torch.channels_last)
+
+
+def test_validation_takes_back_a_buffers_new_dtype():
+    class Casting(Regression):
+        def valid_step(self, batch):
+            self.model.count = self.model.count.double()
+            return super().valid_step(batch)
+
+    (model := mlp()).register_buffer("count", torch.ones(2, dtype=torch.float32))
+    make(Casting, model).validate(loader())
+    assert model.count.dtype == torch.float32

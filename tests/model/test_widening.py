@@ -7,7 +7,7 @@ from torch import nn
 from tests.distributed.ranks import STRATEGIES, run_cases, strategy_options, whole
 from tests.support import Regression, distance, hook, loader, make, mlp, stop_at, weights
 from treadle import ConfigError
-from treadle.tools.cli import main
+from treadle.cli import main
 
 
 def tuner(dtype, *callbacks, frozen=False, **options):

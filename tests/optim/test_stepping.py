@@ -63,3 +63,12 @@ def test_hook_or_step_that_is_set_during_a_scheduled_run_is_called():
     scheduler = {"class": "StepLR", "step_size": 1}
     make(callbacks=[hook(on_step_end=replace)], scheduler=scheduler, max_steps=4).fit()
     assert calls == ["hook", "own"]
+
+
+@pytest.mark.filterwarnings("error:Detected call")
+def test_scheduler_that_a_hook_steps_does_not_warn():
+    optimizer = torch.optim.SGD((model := mlp()).parameters(), 0.1)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    callbacks = [hook(on_epoch_end=lambda _: scheduler.step())]
+    make(model=model, callbacks=callbacks, given={"optimizer": optimizer}).fit()
+    assert optimizer.param_groups[0]["lr"] == 0.025

@@ -164,7 +164,7 @@ class Evaluator:
         def visit(piece: Slice) -> None:
             if predictions.on_device:  # Fetching waits until now, to let loading overlap the work.
                 predictions.fetch()
-            predictions.add(piece, self._run(step, piece.batch))
+            predictions.add(piece, self._run_slice(step, piece))
 
         with self._evaluating(seeding.derive(seed, "prediction", name or "")):
             self._state.valid_set = name
@@ -218,6 +218,14 @@ class Evaluator:
 
     def _reseed(self, number: int) -> None:
         seeding.seed_all(seeding.nth(self._seeds, number), self.strategy.device)
+
+    def _run_slice(self, step: Step, piece: Slice) -> Any:
+        """Run a step, within which a metric can learn where its samples stand in the dataset."""
+        token = position.set(Position(piece.loaded.number, piece.loaded.indices, piece.samples))
+        try:
+            return self._run(step, piece.batch)
+        finally:
+            position.reset(token)
 
     def _run(self, step: Step, batch: Any) -> Any:
         strategy = self.strategy
@@ -292,12 +300,10 @@ class Evaluator:
         if first is not None:
             first |= {"set": self._state.valid_set, "batch": digest(piece.batch), "losses": {}}
         outer, self.metrics.captured = self.metrics.captured, []
-        token = position.set(Position(piece.loaded.number, piece.loaded.indices, piece.samples))
         try:
-            output = self._run(scores.watching(self.task.valid_step, piece), piece.batch)
+            output = self._run_slice(scores.watching(self.task.valid_step, piece), piece)
         finally:
             logged, self.metrics.captured = self.metrics.captured, outer
-            position.reset(token)
         values = scores.add(output, logged)
         if first is not None and (loss := entries_of(values).get("loss")) is not None:
             number = scalar(loss.value if isinstance(loss, Mean | Sum) else loss, "loss")

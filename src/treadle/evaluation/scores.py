@@ -87,17 +87,13 @@ class SetScores:
         return values  # type: ignore[no-any-return]
 
     def _add_by_terms(self, name: str, terms: list[Term]) -> bool:
-        """Weigh each term of a value by its own count. Returns whether that settles the value."""
+        """Add each term under its own count. False means that the value is to be added whole."""
         is_bare = len(terms) == 1 and not (terms[0].multipliers or terms[0].divisors)
         if is_bare and terms[0].count is not None:
             self._by_terms.add(name)
             self._means.add(f"{name}{_TERM}0", scalar(terms[0].value, name), number(terms[0].count))
             return True
         samples = self._piece.samples or batches.first_weight(self._weight)
-        # A batch of one sample fits both readings. It is added both ways, and the others decide.
-        is_for_each = is_called_for_each_sample(terms, samples)
-        if is_for_each and samples > 1:
-            return False
         counts = [count_of(term, samples) for term in terms]
         is_counted = [count is not None for count in counts]
         if not any(is_counted) or (self._is_uncounted and not all(is_counted)):
@@ -105,9 +101,12 @@ class SetScores:
         for place, (term, count) in enumerate(zip(terms, counts, strict=True)):
             part = scalar(term.value, name) * term.factor
             self._means.add(f"{name}{_TERM}{place}", part, samples if count is None else count)
-        if not is_for_each:
-            self._by_terms.add(name)
-        return not is_for_each
+        # The mean of two heads' losses on two samples looks like that of one loss for each sample.
+        # Such a value is added both ways, and it goes by its terms only if another batch's does.
+        if is_called_for_each_sample(terms, samples):
+            return False
+        self._by_terms.add(name)
+        return True
 
     def compute(self, world: World) -> dict[str, float]:
         for kind in self._kinds:

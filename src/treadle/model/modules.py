@@ -195,6 +195,8 @@ def _is_same(tensor: Tensor | None, before: Tensor) -> Any:
     """Whether a buffer has kept its values. On a device the answer is a tensor, and is queued."""
     if tensor is None or is_sharded(tensor) or before.layout != torch.strided:
         return tensor is not None
+    if tensor.dtype != before.dtype:
+        return False
     is_equal = type(tensor) is Tensor and tensor.is_cpu and before.is_cpu and tensor.equal(before)
     return is_equal or (tensor.shape == before.shape and _bits(tensor) == _bits(before))
 

@@ -41,6 +41,8 @@ class CopyOnWrite(torch_private.DispatchMode):
         #: Each tensor with the memory that it has now, since code may assign its `.data`.
         self._tensors = [(tensor, tensor.data) for tensor in tensors]
         self._memories = {memory_of(torch_private.local(x)) for _, x in self._tensors} - {None}
+        #: The regions of those memories that have been copied, which need no second copy.
+        self._copied: set[tuple[Any, ...]] = set()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -53,13 +55,25 @@ class CopyOnWrite(torch_private.DispatchMode):
         writes = torch_private.arguments_of(operator)
         given = dict(zip(writes, arguments, strict=False)) | (options or {})
         written = trees.leaves([value for name, value in given.items() if writes.get(name)])
-        self._values.values(x.detach() for x in written if memory_of(x) in self._memories)
+        for tensor in written:
+            if memory_of(tensor) in self._memories:
+                self._copy(tensor.detach())
         return operator(*arguments, **(options or {}))
+
+    def _copy(self, view: Tensor) -> None:
+        # An expanded axis repeats one element, and torch would refuse to copy back into that.
+        strides = view.stride()
+        shape = [n if stride else min(n, 1) for n, stride in zip(view.shape, strides, strict=True)]
+        region = (view.data_ptr(), view.dtype, *shape, *strides)
+        if region not in self._copied:
+            self._copied.add(region)
+            self._values.values([view.as_strided(shape, strides)])
 
     def restore_tensors(self) -> None:
         values, self._values = self._values, Snapshot(on_host=True)
         values.restore()
-        self._values = Snapshot(on_host=True)  # Restoring was itself noted as writes.
+        # Restoring was itself noted as writes.
+        self._values, self._copied = Snapshot(on_host=True), set()
         for tensor, data in self._tensors:
             if memory_of(tensor) not in (None, memory_of(data)):
                 tensor.data = data

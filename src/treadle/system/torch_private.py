@@ -126,6 +126,7 @@ def bare_step(optimizer: Any) -> Callable[[], Any]:
     step = optimizer.step
     if getattr(getattr(step, "__code__", None), "co_filename", None) == _SCHEDULERS_FILE:
         step = step.__wrapped__.__get__(optimizer)
+        count_as_stepped(optimizer)  # That is all that the scheduler's wrapper does.
     if getattr(step, "__code__", None) is _WRAPPER_CODE:
         return functools.partial(step.__wrapped__, step.__self__)
     return optimizer.step  # type: ignore[no-any-return]
