@@ -3,16 +3,17 @@
 import dataclasses
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 import treadle
 from tests.support import mlp
 from tests.test_docs import CONFIGS, option_paths
 from tests.trainers.test_gan import gan
+from treadle.cli import make_parser
 from treadle.distributed.world import World
 from treadle.state import State
 from treadle.task import Task
-from treadle.tools.cli import make_parser
 from treadle.tools.trials import RangeTest
 
 HERE = Path(__file__).parent
@@ -74,6 +75,32 @@ def methods(name, cls):
     for key, member in (vars(cls) | (vars(Task) if cls is treadle.Trainer else {})).items():
         if inspect.isfunction(member) and not key.startswith("_"):
             yield f"{name}.{key}{signature(member)}"
+
+
+def documented():
+    """Each public class, function and method, with the arguments that its docstring must name."""
+    named = [getattr(treadle, name) for name in treadle.__all__] + [Task, State, World]
+    for module in map(treadle.__getattr__, treadle._PUBLIC_MODULES):
+        named += [getattr(module, name) for name in module.__all__]
+    for value in named:
+        has_arguments = value not in (*CONFIGS, World) and not (
+            isinstance(value, type) and issubclass(value, Exception)
+        )
+        parameters = inspect.signature(value).parameters.values() if has_arguments else ()
+        yield value, [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        for name, member in vars(value).items():
+            if inspect.isfunction(member) and not name.startswith("_"):
+                arguments = list(inspect.signature(member).parameters)[1:]
+                if value in (Task, treadle.Trainer, World):
+                    yield member, arguments
+                elif not hasattr(Task, name):
+                    yield member, []
+
+
+def test_public_names_have_docstrings_that_name_their_arguments():
+    for value, arguments in documented():
+        assert value.__doc__ and not value.__doc__.startswith(value.__name__ + "("), value
+        assert not [x for x in arguments if not re.search(f"`{x}`|{x}:", value.__doc__)], value
 
 
 def test_public_names_signatures_and_config_keys_are_pinned():

@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 
 from tests.support import ROOT, distance, loader, make, mlp, newest, succeed
-from treadle.tools.cli import main
+from treadle.cli import main
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from tests.support import ROOT, succeed
 SOURCE = ROOT / "src/treadle"
 # A module may import from its own package and from earlier lines.
 LAYERS = """
-secrets
+secrets wrong_names
 errors state values
 config system
 distributed
@@ -21,7 +21,7 @@ engine evaluation checkpoint weights features
 tools
 trainer
 trainers callbacks
-testing
+testing cli
 __init__ __main__
 """
 #: These packages make up a run together, so they may import each other's modules.

@@ -20,7 +20,7 @@ from tests import stored
 from tests.distributed.ranks import needs_fsdp, run_cases, strategy_options
 from tests.stored import X, Y, filled
 from tests.support import QUIET, assert_identical, distance, hook, make, newest, rows, signal_at
-from treadle.tools.cli import main
+from treadle.cli import main
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SETS = ["release-0.2.0", "format-3", "format-4", "release-0.3.0"]

@@ -1,4 +1,4 @@
-"""Treadle: a PyTorch training loop that is exact, hard to kill and small enough to read."""
+"""Treadle: a PyTorch training loop that is exact and hard to kill."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -1,5 +1,5 @@
 import sys
 
-from treadle.tools.cli import main
+from treadle.cli import main
 
 sys.exit(main())

@@ -12,8 +12,10 @@ __all__ = ["OptunaPruning"]
 class OptunaPruning:
     """Reports the monitored value to an Optuna trial after each validation.
 
-    A pruned run stops and saves as usual, and `fit` then raises `optuna.TrialPruned` on every
-    rank. Only rank 0 needs the trial: the others may pass None.
+    A pruned run stops and saves as usual, and `fit` then raises `optuna.TrialPruned` on every rank.
+
+    Args:
+        trial: Optuna's trial. Only rank 0 needs it, and the others may pass None.
     """
 
     def __init__(self, trial: Any) -> None:
@@ -23,6 +25,7 @@ class OptunaPruning:
         self._pruned = False
 
     def on_fit_start(self, trainer: Trainer) -> None:
+        """Check that the study and the run agree on which direction is better."""
         monitored = trainer._treadle.monitored
         assert monitored is not None
         mode = monitored.mode(monitored.main)
@@ -41,6 +44,7 @@ class OptunaPruning:
             trainer.stop()
 
     def on_valid_end(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
+        """Report the monitored value, and stop the run if the trial is pruned."""
         monitored = trainer._treadle.monitored
         name = monitored.main if monitored else None
         if name is None or name not in metrics or self._pruned:
@@ -58,11 +62,14 @@ class OptunaPruning:
             trainer.stop()
 
     def on_fit_end(self, trainer: Trainer) -> None:
+        """Raise `optuna.TrialPruned` if the trial was pruned."""
         if self._pruned:
             raise self._optuna.TrialPruned(f"pruned at step {trainer.state.step}")
 
     def state_dict(self) -> dict[str, Any]:
+        """The number of reports, and whether the trial is pruned."""
         return {"reports": self._reports, "pruned": self._pruned}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take up what `state_dict` has returned."""
         self._reports, self._pruned = state["reports"], state["pruned"]

@@ -50,9 +50,13 @@ class _FieldLoss(nn.Module):
 
 
 class LpLoss(_FieldLoss):
-    """The Lp error over the last `d` axes, as a mean over samples and channels.
+    """The Lp error of fields, as a mean over samples and channels.
 
-    `measure` is the domain's length along each axis.
+    Args:
+        d: How many of the last axes make up the grid.
+        p: The order of the norm.
+        relative: Whether to divide each error by the norm of its target.
+        measure: The domain's length along each axis.
     """
 
     def __init__(
@@ -62,9 +66,13 @@ class LpLoss(_FieldLoss):
 
 
 class H1Loss(_FieldLoss):
-    """Like `LpLoss` with p = 2, but over the values and their central differences.
+    """The L2 error of fields and of their central differences, as a mean over samples and channels.
 
-    Differences are one-sided at the ends of an axis that is not `periodic`.
+    Args:
+        d: How many of the last axes make up the grid.
+        relative: Whether to divide each error by the norm of its target.
+        measure: The domain's length along each axis.
+        periodic: Whether each axis wraps around. If not, its ends get one-sided differences.
     """
 
     def __init__(

@@ -49,11 +49,18 @@ def dataset_order(batches: Iterable[tuple[int, Sequence[Any] | None]]) -> list[i
 
 
 class Gathered:
-    """Keeps per-sample values on the CPU, and applies `function` to all of them.
+    """Keeps a value for each sample on the CPU, and applies a function to all of them.
 
-    `update` takes one or more tensors or lists with an entry for each sample, and `function` gets
-    as many, in dataset order. Tensors whose other dimensions differ become a list of their rows.
-    Those of 16 bits become float32.
+    Args:
+        function: It gets as many arguments as `update` did, each for the whole set and in the
+            dataset's order. Tensors whose other dimensions differ become a list of their rows, and
+            those of 16 bits become float32.
+
+    Example:
+        ```python
+        self.median = Gathered(torch.median)  # In __init__, and named in valid_metrics.
+        self.median.update(errors)  # In valid_step.
+        ```
     """
 
     def __init__(self, function: Callable[..., Any] = torch.median) -> None:
@@ -61,9 +68,11 @@ class Gathered:
         self.reset()
 
     def reset(self) -> None:
+        """Forget all batches so far."""
         self._rows: list[tuple[Position, list[Any]]] = []
 
     def update(self, *columns: Any) -> None:
+        """Add a batch. Each column is a tensor or a list, with an entry for each sample."""
         self._rows.append((position.get(), list(map(_on_host, columns))))
 
     def values(self) -> list[Any]:
@@ -75,6 +84,7 @@ class Gathered:
         return [_reordered(x, order) if order and len(x) == len(order) else x for x in columns]
 
     def compute(self) -> Any:
+        """Return the function's result for all ranks' batches."""
         return self._function(*columns) if (columns := self.values()) else float("nan")
 
 
@@ -107,8 +117,12 @@ def _reordered(column: Any, order: list[int]) -> Any:
 class ConfusionMatrix:
     """Gives `accuracy`, `miou`, and `iou` for each class. Classes that never occur are left out.
 
-    With `clusters`, predictions are that many unsupervised clusters. They are matched one to one
-    with the classes for the best accuracy, and each spare one goes to its commonest class.
+    Args:
+        classes: The number of classes.
+        ignore: A label whose positions are not counted.
+        clusters: For unsupervised predictions, their number of clusters. Those are matched one to
+            one with the classes for the best accuracy, and each spare one goes to its commonest
+            class.
     """
 
     def __init__(
@@ -119,10 +133,11 @@ class ConfusionMatrix:
         self.reset()
 
     def reset(self) -> None:
+        """Forget all batches so far."""
         self._counts: Tensor | None = None
 
     def update(self, prediction: Tensor, target: Tensor) -> None:
-        """`prediction` holds labels shaped like `target`, or scores along its axis 1."""
+        """Add a batch. `prediction` has labels shaped like `target`, or scores along its axis 1."""
         if prediction.ndim == target.ndim + 1:
             prediction = prediction.argmax(1)
         if prediction.shape != target.shape or prediction.is_floating_point():
@@ -160,6 +175,7 @@ class ConfusionMatrix:
         return counts.new_zeros(self._classes, self._classes).index_add_(1, class_of, counts)
 
     def compute(self) -> dict[str, Tensor]:
+        """Return the accuracy and the IoUs of all ranks' batches."""
         matrix = self.matrix().double()
         hits = matrix.diagonal()
         iou = hits / (matrix.sum(0) + matrix.sum(1) - hits)
@@ -167,9 +183,13 @@ class ConfusionMatrix:
 
 
 class FrechetDistance:
-    """The Fréchet distance between Gaussians fitted to real and generated features.
+    """The Fréchet distance between Gaussians fitted to real and to generated features.
 
     Only sums are kept, so memory does not grow with the set.
+
+    Args:
+        features: A function that turns a batch of samples into a row of features for each. By
+            default the samples are their own features.
     """
 
     def __init__(self, features: Callable[[Tensor], Tensor] | None = None) -> None:
@@ -177,11 +197,12 @@ class FrechetDistance:
         self.reset()
 
     def reset(self) -> None:
+        """Forget all batches so far."""
         self._moments: dict[bool, Tensor] = {}
 
     @torch.no_grad()
     def update(self, samples: Tensor, real: bool) -> None:
-        """Add a batch of real or of generated samples."""
+        """Add a batch of `samples`. `real` says whether they are real or generated."""
         rows = (samples if self._features is None else self._features(samples)).flatten(1)
         rows = (rows if backends.has_float64(rows.device) else rows.cpu()).double()
         # With a column of ones, one product holds the count, the sum and the sum of squares.
@@ -189,6 +210,7 @@ class FrechetDistance:
         self._moments[real] = rows.T @ rows + self._moments.get(real, 0)
 
     def compute(self) -> float:
+        """Return the distance for all ranks' batches."""
         (mean_a, cov_a), (mean_b, cov_b) = self._gaussian(True), self._gaussian(False)
         if not (cov_a.isfinite().all() and cov_b.isfinite().all()):
             return float("nan")

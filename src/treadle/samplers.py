@@ -14,9 +14,14 @@ log = logging.getLogger(__name__)
 
 
 class MixtureSampler(Sampler[int]):
-    """Draws from the parts of a ConcatDataset by weight, whatever their sizes.
+    """Draws from the parts of a `ConcatDataset` by weight, whatever their sizes.
 
-    Within an epoch of `num_samples`, no item of a part repeats before all have been drawn.
+    Within an epoch, no item of a part repeats before all of that part have been drawn.
+
+    Args:
+        dataset: The `ConcatDataset`.
+        weights: How often each part is drawn from, in proportion.
+        num_samples: The length of an epoch. By default it is the dataset's.
     """
 
     def __init__(
@@ -53,11 +58,14 @@ class MixtureSampler(Sampler[int]):
 
 
 class BudgetBatchSampler(Sampler[list[int]]):
-    """Fills each batch until its cost would pass `budget`. Use it as `batch_sampler`.
+    """Fills each batch up to a cost, such as its tokens. Pass it as a loader's `batch_sampler`.
 
-    A batch costs the sum of its items' `costs`; with `padded`, its size times the largest.
-    `oversized` says what becomes of an item that is over the budget by itself. `len` is an
-    estimate when shuffling, since each epoch is packed anew.
+    Args:
+        costs: The cost of each item of the dataset.
+        budget: The most that a batch may cost.
+        shuffle: Whether to shuffle and pack each epoch anew. `len` is then an estimate.
+        padded: Whether a batch costs its size times its largest item. Otherwise it costs their sum.
+        oversized: For an item that is over the budget by itself: "raise", "alone" or "skip".
     """
 
     def __init__(

@@ -7,7 +7,22 @@ from typing import Any
 
 @dataclass
 class State:
-    """Where a run stands. Counters are of what has been completed, over all ranks."""
+    """Where a run stands. A trainer has it as `self.state`, and a resume restores it.
+
+    Each counter says what has been completed, on all ranks together.
+
+    Attributes:
+        step: The steps so far, skipped ones included. It is 0 within the first step.
+        epoch: The epochs so far. It is 0 within the first epoch, and 1 in its `on_epoch_end`.
+        samples: The samples that have been trained on.
+        tokens: The sum of what the losses were means over, such as labels.
+        seconds: The time in training, over all resumes.
+        epoch_step: The steps so far in the current epoch.
+        skipped_steps: The steps whose update was skipped, as for a NaN.
+        phase: The name of the phase that is running, if one is.
+        valid_set: The name of the validation set that is running, if one is.
+        extra: A dict for values of your own, which is saved in each checkpoint.
+    """
 
     step: int = 0
     epoch: int = 0
@@ -21,12 +36,12 @@ class State:
     extra: dict[str, Any] = field(default_factory=dict)
 
     def count(self, unit: str) -> float:
-        """The counter behind an interval's unit."""
+        """The counter of a unit, such as "epochs"."""
         value: float = getattr(self, COUNTER_OF_UNIT[unit])
         return value
 
     def reset(self) -> None:
-        """Back to the start. `extra` stays, as a trainer's `__init__` may have filled it."""
+        """Set the counters to zero. `extra` stays, as a trainer's `__init__` may have filled it."""
         vars(self).update(vars(State(extra=self.extra)))
 
     def state_dict(self) -> dict[str, float]:
@@ -34,6 +49,7 @@ class State:
         return {name: getattr(self, name) for name in _SAVED_COUNTERS}
 
     def load_state_dict(self, counters: Mapping[str, float]) -> None:
+        """Take up the counters that `state_dict` has returned."""
         vars(self).update(counters)
 
 
@@ -53,18 +69,31 @@ class Requests:
 
 @dataclass(frozen=True)
 class Result:
-    """What `fit` returns. `history` has one dict for each logged step."""
+    """What `fit` returns.
+
+    Each path is a `Path`, or a URL as a string if the run is in an object store.
+
+    Attributes:
+        metrics: The latest value of each metric, under names such as "valid/loss".
+        history: A dict of values for each step that was logged.
+        steps: The steps of the whole run.
+        skipped_steps: The steps whose update was skipped.
+        stop_reason: The limit that was reached, such as "max_epochs"; or "patience"; or "requested"
+            after a call of `stop`.
+        best_metric: The best value of the monitored metric, if there is one.
+        best_checkpoint: The path of the checkpoint that has that value.
+        last_checkpoint: The path of the newest checkpoint.
+        run_dir: The run's folder.
+        best_checkpoints: The paths of the `top_k` best checkpoints, from the best down.
+    """
 
     metrics: dict[str, float]
     history: list[dict[str, float]] = field(repr=False)
     steps: int
     skipped_steps: int
-    #: The limit that was reached, such as `max_epochs`; or `patience`, or `requested`.
     stop_reason: str
     best_metric: float | None
-    #: Each path is a `Path`, or a URL as a string if the run is in an object store.
     best_checkpoint: Any
     last_checkpoint: Any
     run_dir: Any
-    #: The `top_k`, from the best down.
     best_checkpoints: list[Any] = field(default_factory=list)

@@ -55,7 +55,19 @@ class CurrentCall:
 
 
 class Task:
-    """The half of `Trainer` that the loop calls. Users subclass `Trainer`."""
+    """The methods that you override, and the attributes that they read. Subclass `Trainer`.
+
+    Attributes:
+        model: Your own module. It is never wrapped, even on several ranks.
+        config: The run's options.
+        state: The run's counters, such as `state.step` and `state.epoch`.
+        device: Where the model and the batches are.
+        world: This process's rank, and the calls through which ranks agree.
+        optimizer: The optimiser, once `fit` has built it or if you have passed one.
+        scheduler: The scheduler, likewise.
+        total_steps: The run's length in steps, once `fit` has started and if it can be known.
+        scheduled: The current value of each of the config's `schedules`, by its name.
+    """
 
     config_class: ClassVar[type[TrainConfig]] = TrainConfig
 
@@ -69,24 +81,52 @@ class Task:
     device: torch.device
     world: World
     state: State
-    #: The run's length, once `fit` has started and if it can be known.
     total_steps: int | None
-    #: The current value of each of the config's `schedules`.
     scheduled: ScheduledValues
     _treadle: CurrentCall
 
     # What to compute
 
     def train_step(self, batch: Any) -> Any:
-        """Return the batch's mean loss, a dict with "loss" and more to log, or None to skip it."""
+        """Compute the loss of one batch. Treadle then calls backward, and steps the optimiser.
+
+        Args:
+            batch: What the loader gave, on the device.
+
+        Returns:
+            The batch's mean loss, or a dict with "loss" and other values to log. None leaves the
+            batch out. For a loss that is no mean over samples, see `Mean` and `Sum`.
+
+        Example:
+            ```python
+            def train_step(self, batch):
+                x, y = batch
+                return F.cross_entropy(self.model(x), y)
+            ```
+        """
         raise ConfigError(f"{type(self).__name__} must define train_step(self, batch).")
 
     def valid_step(self, batch: Any) -> Any:
-        """Return a mean, or a dict of means. Runs under `no_grad`."""
+        """Score one batch, in eval mode and without gradients. By default it calls `train_step`.
+
+        Args:
+            batch: What the validation loader gave, on the device.
+
+        Returns:
+            The batch's mean loss, or a dict of means. Treadle averages each over the whole set.
+        """
         return self.train_step(batch)
 
     def predict_step(self, batch: Any) -> Any:
-        """Return one batch's output. By default, the model's for the inputs that it needs."""
+        """Compute one batch's output for `predict`. By default it calls the model.
+
+        Args:
+            batch: What the loader gave, on the device. By default, the model gets the entries that
+                its `forward` needs.
+
+        Returns:
+            A tensor with a row for each sample, or a tuple or a dict of those.
+        """
         signature = self._treadle.signatures.of("model", self.model)
         if isinstance(batch, Mapping):
             return signature.call_with_its_keys(self.model, batch)
@@ -98,31 +138,75 @@ class Task:
         return self.model(*batch[:needed])
 
     def batch_weight(self, batch: Any) -> Any:
-        """What a step's means are over, or a dict for its terms. The batch is not yet moved."""
+        """Say how many items a batch's loss is a mean over. By default, those are its samples.
+
+        Args:
+            batch: A batch that is still on the CPU.
+
+        Returns:
+            A number; or a dict with a number for each term that `train_step` returns.
+        """
         count, _ = known_layout(batch)
         return batches.Guess(1 if count is None else count)
 
     def split_batch(self, batch: Any, size: int) -> Iterable[Any]:
-        """Even slices of at most `size` samples each, in order, for `micro_batch` and `on_oom`."""
+        """Cut a batch into slices, for the options `micro_batch` and `on_oom`.
+
+        Override it for a batch whose tensors do not each have a row for each sample.
+
+        Args:
+            batch: A batch that is still on the CPU.
+            size: The most samples that a slice may have.
+
+        Returns:
+            Slices of about equal size, in order.
+        """
         return default_split(batch, size)
 
     def valid_metrics(self) -> Mapping[str, Any]:
-        """Objects that `valid_step` updates. Each is `reset` before a set and `compute`d after."""
+        """Name the metric objects that `valid_step` updates.
+
+        Treadle calls their `reset` before each validation set, and their `compute` after it.
+
+        Returns:
+            A dict of objects, whose keys become the names of the metrics.
+        """
         return {}
 
     def log_pictures(self, batch: Any, name: str) -> None:
-        """Call `log_images` under `name`. Runs like validation, on the batches of `pictures`."""
+        """Draw a batch with `log_images`. It runs in eval mode and without gradients.
+
+        Args:
+            batch: One of the batches that the option `pictures` selects, on the device.
+            name: The name to log under, which tells the set and the batch.
+        """
 
     def backward(self, loss: torch.Tensor) -> None:
-        """Called for each micro-batch. The loss has been weighted and scaled already."""
+        """Run backward for one micro-batch. Override it to pass other arguments to autograd.
+
+        Args:
+            loss: The loss, which Treadle has weighted and scaled already.
+        """
         torch.autograd.backward(loss)
 
     def build_optimizer(self) -> Any:
-        """Return an optimiser, or a list of them for one loss."""
+        """Make the optimiser, when `fit` starts. By default it is the one that the config names.
+
+        Returns:
+            An optimiser, or a list of optimisers that share one loss.
+        """
         return factory.optimizer_for(self.config, self._treadle.passed.optimizer, self.model)
 
     def build_scheduler(self, optimizer: Optimizer) -> Any:
-        """Return a scheduler, a list of them, or None. `self.total_steps` is set by now."""
+        """Make the scheduler of the learning rate. `self.total_steps` is known by now.
+
+        Args:
+            optimizer: What `build_optimizer` has returned.
+
+        Returns:
+            A scheduler; a pair of a scheduler and its frequency, which is "step", "epoch" or
+            "validation"; a list of those; or None.
+        """
         link, section = self._treadle, self.config.scheduler
         reuse.refuse_two(self.config, scheduler=link.passed.scheduler)
         if link.passed.scheduler is not None:
@@ -130,7 +214,12 @@ class Task:
         return factory.build_scheduler(section, optimizer, link.length, link.monitored)
 
     def step_scheduler(self, scheduler: Any, metric: float | None) -> None:
-        """Override it for another kind of scheduler. `metric` is the latest monitored value."""
+        """Advance a scheduler. Override it for one whose `step` takes unusual arguments.
+
+        Args:
+            scheduler: The scheduler that is due.
+            metric: The latest value of the monitored metric, if there is one.
+        """
         adapters = [
             scheduler
             for optimizer in self._treadle.optimizers
@@ -140,22 +229,37 @@ class Task:
         step_as_usual(scheduler, count, metric)
 
     def build_source(self, stream: DataStream, strategy: Strategy, seed: int) -> Source:
-        """What gives each step its window. `stream` gives those of `train_loader`."""
+        """Choose where each step gets its batches. `OnPolicyTrainer` overrides this.
+
+        Args:
+            stream: The source that reads `train_loader`, which is the default.
+            strategy: What has placed the modules on the device.
+            seed: The run's seed.
+        """
         return stream
 
     def phases(self) -> list[Phase]:
-        """The updates within one step, in order."""
+        """List the updates that make up one step. Override it to train with several losses.
+
+        Returns:
+            The phases, in the order in which they run. By default there is one, named "train".
+        """
         return [Phase("train", self.build_optimizer())]
 
     def init_weights(self) -> None:
-        """Fill a model that was built on the meta device, as if its tensors were whole.
+        """Fill a model that was built on the meta device. Write it as if no tensor were sharded.
 
-        By default with its own `init_weights`, or else each module's `reset_parameters`.
+        By default it calls the model's own `init_weights`, or else each module's
+        `reset_parameters`.
         """
         meta.initialize(self.model)
 
     def parallelize(self, mesh: Any) -> None:
-        """Under `distributed.tensor_parallel`, call torch's `parallelize_module` with this mesh."""
+        """Call torch's `parallelize_module` on the model, for `distributed.tensor_parallel`.
+
+        Args:
+            mesh: The device mesh of this rank's tensor-parallel group.
+        """
         raise ConfigError(
             f"distributed.tensor_parallel needs {type(self).__name__}.parallelize(self, mesh), "
             "which calls torch's parallelize_module on the model."
@@ -164,39 +268,63 @@ class Task:
     # Hooks. They run on every rank, and before the callbacks' methods of the same name.
 
     def on_fit_start(self) -> None:
-        """After any checkpoint is restored."""
+        """Runs when `fit` begins, after any checkpoint is restored. A resume runs it again."""
 
     def on_epoch_start(self) -> None:
-        """The place to change the data, or to freeze layers, by `state.epoch`."""
+        """Runs before each epoch. Change the data or freeze layers here, by `self.state.epoch`.
+
+        A resume runs it again for the epoch that was under way.
+        """
 
     def on_step_start(self) -> None:
-        """The schedules have set this step's values. A rate that is set here lasts for the step."""
+        """Runs before each step, once the schedules have set its values.
+
+        Under a schedule, a learning rate that you set here lasts for this step only.
+        """
 
     def before_update(self) -> None:
-        """The gradients are reduced and unscaled, but not yet clipped."""
+        """Runs between backward and the optimiser's step, if the gradient is finite.
+
+        The gradients are those of the whole step on all ranks. They are unscaled, and not yet
+        clipped.
+        """
 
     def on_step_end(self) -> None:
-        """The counters include this step, even if its update was skipped."""
+        """Runs after each step. `self.state` counts that step, even if its update was skipped."""
 
     def on_valid_start(self) -> None:
-        """In eval mode, with the EMA weights if there are any."""
+        """Runs before each validation, in eval mode and with the EMA's weights if there are any."""
 
     def on_valid_end(self, metrics: dict[str, float]) -> None:
-        """What you add to `metrics` or `log` joins this validation, and can be monitored."""
+        """Runs after each validation, before Treadle decides whether it is the best.
+
+        Args:
+            metrics: The results, under names such as "valid/loss". Whatever you add is logged too,
+                and can be monitored.
+        """
 
     def on_epoch_end(self) -> None:
-        """After the epoch's last step, and any validation that is due."""
+        """Runs after an epoch's last step, and after any validation that is due then."""
 
     def on_fit_end(self) -> None:
-        """Once the checkpoints are stored. An exception or a signal skips it."""
+        """Runs when the run has ended and is saved. An exception or a signal skips it."""
 
     def on_checkpoint(self, path: Any) -> None:
-        """On rank 0 alone, between steps, once the checkpoint at `path` is safely stored."""
+        """Runs between steps, on rank 0 only, once a checkpoint is safely stored.
+
+        Args:
+            path: The checkpoint's path, or its URL in an object store.
+        """
 
     # For use in steps and hooks
 
     def log(self, name: str, value: Any) -> None:
-        """Add a scalar to the means of training, or of the set being validated."""
+        """Record a number. The log gets its mean since the last row, or over the validation set.
+
+        Args:
+            name: Its name, which gets the prefix "train/" or that of the validation set.
+            value: A number, a tensor with one element, a `Mean` or a `Sum`.
+        """
         self._treadle.metrics.log(name, value)
 
     def log_images(
@@ -207,24 +335,46 @@ class Task:
         columns: int | None = None,
         value_range: tuple[float, float] | None = None,
     ) -> None:
-        """Log (N, C, H, W), (C, H, W) or (H, W) as one grid, and save it under `images/`."""
+        """Log pictures as one grid, and save that in the run's folder `images`.
+
+        Args:
+            name: The grid's name.
+            images: A tensor shaped (N, C, H, W), (C, H, W) or (H, W). Only rank 0's is used.
+            columns: How many pictures a row of the grid has.
+            value_range: The values that are drawn as black and as white. By default they are 0
+                and 1, widened to hold all values.
+        """
         self._treadle.metrics.loggers.images(name, images, columns, value_range)
 
     def log_histogram(self, name: str, values: Any) -> None:
-        """From rank 0."""
+        """Log a histogram to the loggers that can show one, such as TensorBoard.
+
+        Args:
+            name: The histogram's name.
+            values: A tensor of any shape. Only rank 0's is used.
+        """
         self._treadle.metrics.loggers.histogram(name, values)
 
     def log_text(self, name: str, text: str) -> None:
-        """From rank 0."""
+        """Log a text to the loggers that can show one, such as TensorBoard.
+
+        Args:
+            name: The text's name.
+            text: The text. Only rank 0's is used.
+        """
         self._treadle.metrics.loggers.text(name, text)
 
     def stop(self) -> None:
-        """End the run after this step. One rank's call is enough."""
+        """End the run after the current step. It is enough for one rank to call this."""
         if self._treadle.requests is not None:
             self._treadle.requests.stop = True
 
     def save(self, keep: bool = False) -> None:
-        """Ask, on any rank, for a checkpoint at the end of this step; with `keep`, for good."""
+        """Ask for a checkpoint at the end of the current step. Any rank may call this.
+
+        Args:
+            keep: Whether to keep that checkpoint for good, so that no later one displaces it.
+        """
         if self._treadle.requests is None:
             raise ConfigError("save needs a running fit. Call it in a step or a hook.")
         self._treadle.requests.save = True

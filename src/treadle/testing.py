@@ -33,14 +33,17 @@ _ROUNDING = 1e-3
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """What `check_trainer` has found.
+    """What `check_trainer` has found. A report is true if nothing is known to be wrong.
 
-    A report is true if nothing is known to be wrong. `split_exact` is None where that cannot be
-    told.
+    Attributes:
+        resume_exact: Whether a resumed run ends like an unbroken one.
+        resume_differences: The names of what differs, with unsaved attributes first.
+        split_exact: Whether splitting a batch leaves its gradient alone, or None if that cannot be
+            told.
+        split_detail: That verdict in words.
     """
 
     resume_exact: bool
-    #: The state that differs after a resume, with unsaved attributes first.
     resume_differences: list[str]
     split_exact: bool | None
     split_detail: str
@@ -60,9 +63,19 @@ class Report:
 
 
 def check_trainer(make_trainer: Callable[[], Trainer], steps: int = 6) -> Report:
-    """Run a few steps of fresh trainers, in one process and in a temporary folder.
+    """Check that a trainer resumes exactly, and that its batches can be split.
 
-    `make_trainer` must build a new model and trainer each time. Their limits are replaced.
+    It runs a few steps of fresh trainers, in one process and in a temporary folder.
+
+    Args:
+        make_trainer: A function that builds a new model and a new trainer each time.
+        steps: The length of each run, which replaces the trainer's own limits.
+
+    Example:
+        ```python
+        report = check_trainer(lambda: Classifier(network(), loader, config={"max_epochs": 1}))
+        assert report, report
+        ```
     """
     if not callable(make_trainer) or steps < 2:
         raise ConfigError(

@@ -33,12 +33,33 @@ if TYPE_CHECKING:
 
 
 class Trainer(Task):
-    """Subclass it and write `train_step`.
+    """The training loop. Subclass it, write `train_step`, and call `fit`.
 
-    A *window* is the batches of one step: `accumulate` of them on each rank. A *phase* is one
-    optimiser's update from that window, and a *step* runs every phase that is due.
+    Treadle's private attributes begin with `_treadle`, so you may use any other private name.
 
-    Its own private names begin with `_treadle`, so all others are yours.
+    Args:
+        model: A plain module, which Treadle moves to the device. Do not wrap it in DDP.
+        train_loader: A `DataLoader`, another iterable of batches, a dict of those, or a function
+            that returns a batch. Without one, `train_step` gets None.
+        valid_loader: A loader, or a dict that names several.
+        config: The options, as a dict, a `TrainConfig` or the path of a YAML or JSON file.
+        optimizer: An optimiser, a list of them, or a function that makes one from the parameters.
+            By default the config names it.
+        scheduler: A scheduler, a pair of one and its frequency, a list of those, or a function that
+            makes one from the optimiser.
+        callbacks: Objects with hooks, each of which gets the trainer as its first argument.
+
+    Example:
+        ```python
+        class Classifier(Trainer):
+            def train_step(self, batch):
+                x, y = batch
+                return F.cross_entropy(self.model(x), y)
+
+
+        config = {"max_epochs": 10, "run_dir": "runs/first"}
+        result = Classifier(model, train_loader, valid_loader, config).fit()
+        ```
     """
 
     def __init__(
@@ -78,7 +99,16 @@ class Trainer(Task):
         self._treadle_session = Session(self)
 
     def fit(self) -> Result:
-        """Train until a limit is reached, continuing from the run's checkpoint if it has one."""
+        """Train until a limit is reached. If the run has a checkpoint, continue from that.
+
+        Returns:
+            The last metrics, their history, and the paths of the checkpoints.
+
+        Raises:
+            ConfigError: An option, a loader or a step is not what the run needs.
+            CheckpointError: The run's folder cannot be written, or holds another run.
+            DivergedError: Too many updates had to be skipped.
+        """
         rewind, session = None, self._treadle_session
         while True:
             try:
@@ -91,10 +121,16 @@ class Trainer(Task):
     def validate(
         self, loader: ValidLoaders | None = None, *, weights: Choice = None
     ) -> dict[str, float]:
-        """The metrics of a loader or a dict of loaders. By default, of `valid_loader`.
+        """Run `valid_step` over a loader. The results are returned, and not logged.
 
-        `weights` is "best", "last", "average", "current" or a path. By default they are the current
-        ones; or the run's best, if the model has been neither fitted, loaded nor edited.
+        Args:
+            loader: A loader, or a dict of loaders. By default it is `valid_loader`.
+            weights: "best", "last", "average", "current" or a path. The default is the model's
+                present weights, or their EMA. If you have neither fitted, loaded nor edited the
+                model, it is the best checkpoint in `run_dir`.
+
+        Returns:
+            The metrics, under names such as "valid/loss".
         """
         loaders = self.valid_loader if loader is None else loader
         with (
@@ -106,10 +142,15 @@ class Trainer(Task):
             return evaluator.validate(readers, list(readers) if loader is None else [])
 
     def predict(self, loader: ValidLoaders, *, weights: Choice = None) -> Any:
-        """`predict_step`'s outputs on the CPU, joined along the samples, in dataset order.
+        """Run `predict_step` over a loader, and join its outputs.
 
-        A dict of loaders gives a dict, and `state.valid_set` has each one's name meanwhile.
-        `weights` is as for `validate`.
+        Args:
+            loader: A loader, or a dict of loaders. `state.valid_set` names the current one.
+            weights: Which weights to use, as for `validate`.
+
+        Returns:
+            The outputs of all samples, on the CPU and in the dataset's order. A dict of loaders
+            gives a dict of those.
         """
         seed = self._treadle_session.prediction_seed()
         with evaluating(self._treadle_session, weights) as evaluator:
@@ -124,16 +165,35 @@ class Trainer(Task):
     def test(
         self, loader: ValidLoaders, which: str = "best", *, weights: Choice = "best"
     ) -> dict[str, float]:
-        """Score the run's best checkpoint under `test/`, and log that to the run.
+        """Score the run's best checkpoint with `valid_step`, and log that to the run.
 
-        `weights` may also be "last", "average", "current" or a path, and `which` a set or a metric
-        with best checkpoints of its own. It is a validation in all else. The model stays as it was.
+        The model keeps the weights that it had.
+
+        Args:
+            loader: A loader, or a dict of loaders.
+            which: A validation set or a metric that has best checkpoints of its own.
+            weights: "best", "last", "average", "current" or a path.
+
+        Returns:
+            The metrics, under names such as "test/loss".
         """
         return score_test_set(self._treadle_session, loader, weights or "best", which)
 
     @contextlib.contextmanager
     def eval_weights(self, weights: Choice = None) -> Iterator[None]:
-        """A block in which the model has the weights that validation uses, whole, in eval mode."""
+        """Lend the model the weights that validation uses, for the length of a `with` block.
+
+        The model is in eval mode there, and whole even if it was sharded.
+
+        Args:
+            weights: Which weights to use, as for `validate`.
+
+        Example:
+            ```python
+            with trainer.eval_weights("best"):
+                torch.save(trainer.model.state_dict(), "best.pt")
+            ```
+        """
         with lent_weights(self._treadle_session, weights):
             yield
 
@@ -145,37 +205,60 @@ class Trainer(Task):
         weights: Choice = None,
         tokenizer: Any = None,
     ) -> None:
-        """Write a Hugging Face folder. All ranks must call it.
+        """Write a Hugging Face model's folder. All ranks must call it.
 
-        By default it has the run's best weights, which `test` scores, or the last if there is no
-        best. Weights that you have loaded or edited are written as they stand, and so are those of
-        a fit that is running. Of a PEFT model it writes the adapter; or with `merge`, the whole
-        model with that folded in.
-
-        `tokenizer` may also be a processor, or False for none. By default it is the collator's.
+        Args:
+            folder: Where to write.
+            merge: For a PEFT model, whether to write the whole model with the adapter folded in.
+                Otherwise only the adapter is written.
+            weights: "best", "last", "average", "current" or a path. The default is the run's best,
+                or its last if it has no best. Weights that you have loaded or edited are written as
+                they stand, and so are those of a fit that is running.
+            tokenizer: A tokenizer, a processor, or False for none. By default it is the one in your
+                loader's collator.
         """
         from treadle.weights.choice import save_pretrained
 
         save_pretrained(self._treadle_session, folder, merge, weights, tokenizer)
 
     def dry_run(self) -> "DryRun":
-        """Take two steps, validate, save and reload, with every hook. It leaves no trace."""
+        """Take two steps, validate, save and reload, with every hook. It leaves no trace.
+
+        Returns:
+            A report of the layers, the parameters without a gradient, the projected time, the peak
+            memory, and whether the loss can be split.
+        """
         from treadle.tools.dry_run import dry_run
 
         return dry_run(self._treadle_session)
 
     def replay(self, step: int, *, debug: bool = False) -> "Replay":
-        """Repeat one step of the run in `run_dir`, counted from 0, with its data and its noise.
+        """Repeat one step of the run in `run_dir`, with its data and its random numbers.
 
-        It starts from the nearest earlier checkpoint, and changes no file and not the trainer. With
-        `debug`, the debugger stops just before that step.
+        It starts from the nearest earlier checkpoint, and changes neither a file nor the trainer.
+
+        Args:
+            step: The step's number, counted from 0.
+            debug: Whether to stop in the debugger just before that step.
+
+        Returns:
+            A report with the step's batch, its loss, and the first samples and module that are not
+            finite.
         """
         from treadle.tools.replay import replay
 
         return replay(self._treadle_session, step, debug)
 
     def benchmark(self, steps: int = 20, warmup: int = 5) -> dict[str, float]:
-        """Time a few steps, and leave the trainer as it was."""
+        """Time a few steps, and leave the trainer as it was.
+
+        Args:
+            steps: How many steps to time.
+            warmup: How many steps to take before that.
+
+        Returns:
+            The steps and samples per second, each stage's share of the time, and the peak memory.
+        """
         from treadle.tools import trials
 
         with trials.trial(self._treadle_session) as run:
@@ -188,7 +271,18 @@ class Trainer(Task):
         steps: int = 100,
         plot: str | Path | None = None,
     ) -> "RangeTest":
-        """Raise the learning rate until the loss turns, and leave the trainer as it was."""
+        """Raise the learning rate until the loss turns upward, and leave the trainer as it was.
+
+        Args:
+            start: The first rate.
+            end: The highest rate.
+            steps: How many steps lie between those two.
+            plot: A file to draw the curve in. That needs the `plot` extra.
+
+        Returns:
+            The `rates`, the smoothed `losses`, and a `suggestion`, which is a tenth of the best
+            rate.
+        """
         from treadle.tools import trials
 
         with trials.trial(self._treadle_session) as run:

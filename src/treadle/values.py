@@ -5,9 +5,20 @@ from typing import Any, NamedTuple
 
 
 class Mean(NamedTuple):
-    """A `value` that is already the mean over `count` items which only the step can count.
+    """Declares what a value is a mean over, where that is not the batch's samples.
 
-    A step may return it as its loss or among its values, or log it. It must be finite at count 0.
+    A step may return it as its loss or among its values, or log it. Treadle then weighs each batch
+    by its count.
+
+    Args:
+        value: The mean. It must be finite even if the count is 0.
+        count: How many items it is a mean over.
+
+    Example:
+        ```python
+        errors = (self.model(x) - y).square() * mask
+        return Mean(errors.sum() / mask.sum().clamp(min=1), mask.sum())
+        ```
     """
 
     value: Any
@@ -15,7 +26,16 @@ class Mean(NamedTuple):
 
 
 class Sum(NamedTuple):
-    """A `value` that adds up over a step's micro-batches and ranks, and over a validation set."""
+    """Declares that a value adds up over a step's batches and ranks, and over a validation set.
+
+    Args:
+        value: The batch's sum.
+
+    Example:
+        ```python
+        return Sum(F.mse_loss(self.model(x), y, reduction="sum"))
+        ```
+    """
 
     value: Any
 
@@ -27,9 +47,12 @@ class LikeLoss(NamedTuple):
 
 
 class Illustrated(dict[str, Any]):
-    """A validation step's values. `sketch()` draws what they were measured on.
+    """A validation step's values, with a function that draws what they were measured on.
 
-    If the batch is one for pictures, `log_pictures` gets that in its place, and needs no model.
+    Args:
+        values: What the step would otherwise return.
+        sketch: A function of no arguments. If the batch is one for pictures, `log_pictures` gets
+            its result in place of the batch, and so need not call the model again.
     """
 
     def __init__(self, values: Mapping[str, Any], sketch: Callable[[], Any]) -> None:
@@ -38,9 +61,13 @@ class Illustrated(dict[str, Any]):
 
 
 class Weighted(dict[str, Any]):
-    """A step's values. Those that `weights` names count as `Mean(value, weight)`.
+    """A step's values, together with what each is a mean over.
 
-    If `batch_weight` gives a dict, `factors` multiply its terms in the loss, but not in the log.
+    Args:
+        values: What the step would otherwise return.
+        weights: Counts by name. Each value that is named here counts as `Mean(value, count)`.
+        factors: If `batch_weight` gives a dict, these multiply its terms in the loss, but not in
+            the log.
     """
 
     def __init__(

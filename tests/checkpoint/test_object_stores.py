@@ -34,7 +34,7 @@ from tests.support import (
     signal_at,
 )
 from treadle import CheckpointError, ConfigError
-from treadle.tools.cli import main
+from treadle.cli import main
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from tests.support import hook, loader, make, rows, succeed
 from treadle.callbacks import OptunaPruning
-from treadle.tools.cli import main
+from treadle.cli import main
 
 
 def test_bar_shows_the_running_epoch_and_validation_and_redraws_in_a_long_step(capsys):

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 import treadle
 from tests.distributed.ranks import STRATEGIES, run_cases, strategy_options
 from tests.support import Regression, distance, hook, loader, make, mlp, points, rows, weights
-from treadle.tools.cli import main
+from treadle.cli import main
 
 
 def poisoned(index=13, column=0, model=None, **options):

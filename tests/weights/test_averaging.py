@@ -9,7 +9,7 @@ from torch import nn
 import treadle
 from tests.distributed.ranks import STRATEGIES, run_cases, strategy_options
 from tests.support import Regression, distance, loader, make, mlp
-from treadle.tools.cli import main
+from treadle.cli import main
 from treadle.weights import sources
 
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from tests.support import assert_identical, distance, loader, make, mlp, weights
 from treadle import CheckpointError, load_weights
-from treadle.tools.cli import main
+from treadle.cli import main
 
 
 def prefixed(prefix, state):

@@ -4,7 +4,7 @@ import torch
 from tests.distributed.ranks import STRATEGIES, run_cases, strategy_options, whole
 from tests.support import distance, hook, make, mlp, newest, stop_at
 from treadle import CheckpointError, load_weights
-from treadle.tools.cli import main
+from treadle.cli import main
 from treadle.weights import frozen
 
 pytestmark = pytest.mark.usefixtures("toys_are_left_out")

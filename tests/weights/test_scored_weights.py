@@ -15,7 +15,7 @@ from tests.support import (
     weights,
 )
 from treadle import ConfigError, load_weights
-from treadle.tools.cli import main
+from treadle.cli import main
 
 
 class Headed(Regression):

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
+from treadle import wrong_names
 from treadle.config.options import TrainConfig
 from treadle.config.schema import OptionError, build, leaves_of, parse_path
 from treadle.errors import ConfigError
@@ -15,11 +16,6 @@ from treadle.secrets import MASK, was_masked
 
 C = TypeVar("C", bound=TrainConfig)
 ConfigSource = TrainConfig | Mapping[Any, Any] | str | os.PathLike[str] | None
-_MISPLACED = {
-    "lr": "optimizer.lr",
-    "learning_rate": "optimizer.lr",
-    "weight_decay": "optimizer.weight_decay",
-}
 
 
 @overload
@@ -31,9 +27,17 @@ def load_config(
 def load_config(
     path: ConfigSource, overrides: Iterable[str] = (), *, config_class: Any = TrainConfig
 ) -> Any:
-    """Read a YAML or JSON file (or a mapping), then apply `key.subkey=value` overrides.
+    """Read options, apply overrides to them, and check the result.
 
-    For a trainer with options of its own, pass its `config_class`.
+    Args:
+        path: A YAML or JSON file, or a dict of options.
+        overrides: Texts such as "optimizer.lr=1e-4".
+        config_class: The dataclass to fill, for a trainer that has options of its own.
+
+    Example:
+        ```python
+        config = load_config("train.yaml", sys.argv[1:])
+        ```
     """
     origin = ""
     if isinstance(path, str | os.PathLike):
@@ -60,8 +64,8 @@ def load_config(
     except OptionError as error:
         if error.problem == "unknown option" and (owner := _owner(error.path, config_class)):
             error.remedy = f"It is an option of {owner}: use its trainer, or config_class={owner}."
-        elif error.problem == "unknown option" and error.path in _MISPLACED:
-            error.remedy = f"Did you mean '{_MISPLACED[error.path]}'?"
+        elif error.problem == "unknown option":
+            error.remedy = wrong_names.OPTIONS.get(error.path, error.remedy)
         raise ConfigError(error.wording(origin)) from None
 
 

@@ -333,7 +333,11 @@ class MlflowConfig:
 
 @dataclass(kw_only=True)
 class TrainConfig:
-    """The options of a run. Extend it with a dataclass and name that in `config_class`."""
+    """The options of a run. Each is a field, and the manual's page on options explains them.
+
+    To add options of your own, extend it with a dataclass, and name that in the trainer's
+    `config_class`.
+    """
 
     max_epochs: Count | None = None
     max_steps: Count | None = None

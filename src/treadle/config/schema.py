@@ -12,14 +12,14 @@ import pickle
 import re
 import types
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import yaml
 
 from treadle.config.quantities import parse_count, parse_number
-from treadle.errors import ConfigError, suggest
+from treadle.errors import ConfigError, listing, suggest
 from treadle.secrets import masked
 
 T = TypeVar("T")
@@ -125,7 +125,9 @@ def _convert(hint: Any, value: Any) -> Any:
     if dataclasses.is_dataclass(hint) and isinstance(hint, type):
         if isinstance(value, hint):
             value = {name: getattr(value, name) for name in hints_of(hint)}
-        return build(hint, {} if value is None or _switch(value) else _mapping(value))
+        if value is None or _switch(value):
+            return build(hint, {})
+        return build(hint, _mapping(value, hints_of(hint)))
     if isinstance(hint, type) and issubclass(hint, enum.Enum) and not isinstance(value, hint):
         members = {str(member.value): member for member in hint} | dict(hint.__members__)
         return _choose(members, value)
@@ -162,9 +164,14 @@ def _choose(choices: dict[str, T], value: object) -> T:
     raise ValueError(f"expected one of: {', '.join(choices)}")
 
 
-def _mapping(value: Any) -> Mapping[Any, Any]:
+def _mapping(value: Any, keys: Iterable[str] = ()) -> Mapping[Any, Any]:
     if not isinstance(value, Mapping):
-        raise ValueError("expected a section of 'key: value' pairs")
+        example = (
+            f", such as {{{next(iter(keys))}: ...}}. Its keys are {listing(keys, 12)}"
+            if keys
+            else ""
+        )
+        raise ValueError(f"expected a section of 'key: value' pairs{example}")
     return value
 
 

@@ -25,10 +25,17 @@ _GRACE_SECONDS = {"raised": 2, "exited": 2, "died": 30}
 
 
 def launch(fn: Callable[..., T], n: int, *args: Any) -> T:
-    """Run `fn(*args)` on `n` local ranks, and return rank 0's result.
+    """Run a function on several ranks of this machine. If one rank fails, the others are ended.
 
-    Ranks are new interpreters: `fn` must be importable, and a script must call this under
-    `if __name__ == "__main__":`. If one rank fails, the others are ended.
+    The ranks are new interpreters, so a script must call this under `if __name__ == "__main__":`.
+
+    Args:
+        fn: A function that can be imported.
+        n: The number of ranks.
+        *args: The function's arguments.
+
+    Returns:
+        What the function has returned on rank 0.
     """
     if not isinstance(n, int) or n < 1:
         raise ConfigError(f"launch needs 1 or more ranks, but got {n!r}.")

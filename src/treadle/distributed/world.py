@@ -86,13 +86,30 @@ class OtherRankError(TreadleError):
 
 
 class World:
-    """`rank`, `size` and `is_main`. Every method must be called by all ranks; alone it is free."""
+    """The processes of a job, which are called ranks. A trainer has it as `self.world`.
+
+    All ranks must call a method together, as from a hook. In a single process, each method just
+    returns its argument or its function's result.
+
+    Attributes:
+        rank: This process's number, from 0.
+        size: The number of ranks.
+        is_main: Whether this is rank 0, which alone writes the run's files.
+        data: The ranks as the data see them, where each tensor-parallel group counts as one.
+
+    Example:
+        ```python
+        def on_epoch_end(self):
+            (errors,) = self.world.sum([self.errors])
+            if self.world.is_main:
+                print(errors)
+        ```
+    """
 
     def __init__(self, rank: int = 0, size: int = 1, control: Any = None) -> None:
         self.rank, self.size, self.is_main = rank, size, rank == 0
         # Host values travel over gloo, so that agreeing never waits for a GPU.
         self._control = control
-        #: The ranks as the data sees them: each tensor-parallel group is one.
         self.data = self
         #: The error of a collective that has failed for want of a rank, if that was put off.
         self._lost: RuntimeError | None = None
@@ -101,9 +118,11 @@ class World:
         return f"World(rank={self.rank}, size={self.size})"
 
     def sum(self, values: Sequence[float]) -> list[float]:
+        """Add up each of the `values` over the ranks, and give all ranks the sums."""
         return self._reduce(values, "SUM")
 
     def max(self, values: Sequence[float]) -> list[float]:
+        """Give all ranks the largest that any rank has of each of the `values`."""
         return self._reduce(values, "MAX")
 
     def _reduce(self, values: Sequence[float], operation: str) -> list[float]:
@@ -116,7 +135,7 @@ class World:
         return tensor.tolist()
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank, in rank order."""
+        """Give all ranks a list of every rank's `value`, which may be any picklable object."""
         if self.size == 1:
             return [value]
         raise_if_lost()
@@ -126,6 +145,7 @@ class World:
         return values
 
     def broadcast(self, value: T, source: int = 0) -> T:
+        """Give all ranks the `value` of the rank `source`. It may be any picklable object."""
         if self.size == 1:
             return value
         raise_if_lost()

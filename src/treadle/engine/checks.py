@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-import itertools
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
 
+from treadle import wrong_names
 from treadle.config import Interval, TrainConfig
 from treadle.config.edits import ReadDict
 from treadle.config.length import LIMITS, RunLength, limits
@@ -32,6 +33,7 @@ from treadle.state import State
 from treadle.system.snapshot import Snapshot
 from treadle.task import Task
 
+log = logging.getLogger(__name__)
 _OWN_ATTRIBUTES = {
     "config": TrainConfig,
     "device": torch.device,
@@ -49,26 +51,6 @@ _ARGUMENTS = {
     "step_scheduler": ["scheduler", "metric"],
     "on_valid_end": ["metrics"],
     "on_checkpoint": ["path"],
-}
-#: The names that other libraries give to each of Treadle's methods.
-_OTHER_NAMES = {
-    "train_step": "training_step",
-    "valid_step": "validation_step val_step eval_step",
-    "valid_step, which test calls too": "test_step",
-    "build_optimizer": "configure_optimizers optimizer_step",
-    "step_scheduler": "lr_scheduler_step",
-    "on_fit_start": "on_train_start on_train_begin",
-    "on_epoch_start": "on_train_epoch_start on_epoch_begin",
-    "on_step_start": "on_train_batch_start on_batch_start on_batch_begin on_step_begin",
-    "backward": "on_before_backward",
-    "before_update": "on_before_optimizer_step on_after_backward configure_gradient_clipping",
-    "on_step_end": "on_train_batch_end on_batch_end on_before_zero_grad",
-    "on_valid_start": "on_validation_start on_validation_epoch_start on_test_epoch_start",
-    "on_valid_end": "on_validation_end on_validation_epoch_end validation_epoch_end "
-    "on_test_end on_test_epoch_end",
-    "on_epoch_end": "on_train_epoch_end training_epoch_end",
-    "on_fit_end": "on_train_end",
-    "state_dict": "on_save_checkpoint on_load_checkpoint",
 }
 
 
@@ -225,14 +207,28 @@ def check_phases(phases: Any, config: TrainConfig, world: World) -> list[Phase]:
 
 
 def check_methods(task: Task) -> None:
-    """A method with another library's name needs Treadle's beside it, which may then call it."""
-    for owner, (ours, others) in itertools.product((task, *task.callbacks), _OTHER_NAMES.items()):
-        for other in filter(functools.partial(hasattr, owner), others.split()):
-            if not hooks.is_users(owner, ours):
+    """Point out the methods that look like steps or hooks, but that Treadle would never call.
+
+    One with another library's name is refused, unless Treadle's own is beside it and may call it.
+    Any other `on_...` method only gets a warning, since the user's code may call that too.
+    """
+    for owner in (task, *task.callbacks):
+        for name in dir(owner):
+            path, ours = f"{type(owner).__name__}.{name}", wrong_names.METHODS.get(name)
+            if ours and not hooks.is_users(owner, ours):
                 remedy = f"Move its work into {ours}, or rename it if your own code calls it."
                 if ours == "state_dict":
                     remedy = "Attributes are saved without it, and a callback may have state_dict."
-                raise ConfigError(f"{type(owner).__name__}.{other} would never be called. {remedy}")
+                raise ConfigError(f"{path} would never be called. {remedy}")
+            is_unknown = name.startswith("on_") and not ours and name not in hooks.NAMES
+            is_method = is_unknown and inspect.isfunction(getattr(type(owner), name, None))
+            if is_method and task.world.is_main:
+                log.warning(
+                    "%s is none of Treadle's hooks, so Treadle never calls it. The hooks are %s. "
+                    "If your own code calls it, another name avoids this warning.",
+                    path,
+                    listing(hooks.NAMES, len(hooks.NAMES)),
+                )
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from treadle import wrong_names
 from treadle.checkpoint.storage import is_url
 from treadle.config import make_config
 from treadle.config.edits import Defaults, EarlierJobs
@@ -39,6 +40,8 @@ from treadle.weights.initial import InitialWeights
 
 
 class Session:
+    """What a trainer keeps from one call, such as `fit` or `predict`, to the next."""
+
     def __init__(self, task: Task) -> None:
         #: What `torch.manual_seed` was given. A seed that the system chose has 64 bits.
         self.torch_seed = torch.initial_seed() if torch.initial_seed() < 2**32 else None
@@ -123,7 +126,13 @@ class Session:
                 layout = config.distributed
                 lay_out(task.world, layout.replicate, layout.tensor_parallel)
                 link.metrics = MetricLogger(task.state, task.world.data)
-                yield stack
+                try:
+                    yield stack
+                except AttributeError as error:
+                    if error.obj is task and (ours := wrong_names.ATTRIBUTES.get(error.name or "")):
+                        error.args = (f"{error}. Write self.{ours}.",)
+                        error.name = None  # Otherwise Python suggests `stop` for `step`.
+                    raise
 
     def _check_again(self, trains: bool) -> None:
         """The user may have edited the trainer or its config since the last call."""
@@ -171,6 +180,7 @@ class Session:
             vars(task.config)["precision"] = next(iter(before), "fp32")
         # One evaluation after another finds everything in its place already.
         may_reuse = not trains and task.world.size == 1 and self.weights.are_settled()
+        may_reuse &= not task.config.channels_last  # An outline does not show the strides.
         outline = (self._checked, modules.outline()) if may_reuse else None
         if not (self.strategy and outline and outline == self._placed):
             with self.weights.loading(roots, self.seed, later) as fill:

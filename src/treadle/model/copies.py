@@ -116,18 +116,31 @@ class Copy(nn.Module):
 
 
 class Frozen(Copy):
-    """A model as the run began: after `init_from`, and the same after a resume.
+    """A copy of a model as the run began, such as the reference policy of DPO.
 
-    Keep it in an attribute of the trainer, and call it in a step. It is always in eval mode. Of a
-    PEFT model, only the adapter is copied.
+    Keep it in an attribute of the trainer, and call it in a step as you would call the model. It
+    has the weights from after `init_from`, also after a resume, and is always in eval mode.
+
+    Args:
+        model: The module to copy. Of a PEFT model, only the adapter is copied.
     """
 
 
 class Averaged(Copy):
-    """A model that follows each applied update: `own = decay * own + (1 - decay) * live`.
+    """A copy of a model that follows its moving average, such as a teacher or a target network.
 
-    Keep it in an attribute of the trainer, and call it in a step. It is always in eval mode, and
-    its buffers are copied. A hook may change `decay`.
+    Keep it in an attribute of the trainer, and call it in a step as you would call the model. It is
+    always in eval mode, and its buffers are copied from the model.
+
+    Args:
+        model: The module to follow.
+        decay: After each applied update, `copy = decay * copy + (1 - decay) * model`. A hook may
+            change the attribute of this name.
+
+    Example:
+        ```python
+        self.teacher = Averaged(self.model, decay=0.99)
+        ```
     """
 
     def __init__(self, model: nn.Module, decay: float = 0.996) -> None:
@@ -144,12 +157,14 @@ class Averaged(Copy):
         return live.dtype
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
+        """Call the averaged copy with the arguments that the model takes."""
         if (dtype := vars(self).get("_treadle_autocast")) is None:
             return self.module(*arguments, **options)
         with torch.autocast(next(self.parameters()).device.type, dtype):
             return self.module(*arguments, **options)
 
     def after_update(self, stepped: Iterable[Tensor]) -> None:
+        """Move the average on, if the model is among the parameters that were `stepped`."""
         named = self.named_pairs()
         if not {id(live) for _, _, live in named}.isdisjoint(map(id, stepped)):
             move_towards(self._pairs(named), 1 - self.decay)

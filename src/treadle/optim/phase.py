@@ -55,16 +55,32 @@ def stepped(given: Any, sections: Any = None) -> list[SchedulerSpec]:
 
 @dataclass
 class Phase:
-    """Runs on steps where `step % every == 0`, or else where `when(step)` is true.
+    """One of several updates within a step, with an optimiser of its own.
 
-    `optimizer` may be a list. With `closure`, its `step` gets a function that makes the window's
-    gradient again.
+    Return a list of them from `phases`. `train_step` is called for each, and can tell them apart by
+    `self.state.phase`. While a phase runs, only its parameters take gradients.
 
-    `grad_clip` defaults to the config's. `scheduler` is stepped at its `frequency`: each `step`
-    (the default), `epoch`, or `validation` (the default for a plateau scheduler).
-    `double_backward` says that the loss holds a gradient, as a gradient penalty does; the phase
-    then runs eagerly under `compile: true`. `embed` and `joint_loss` take the place of
-    `train_step`, as in `ContrastiveTrainer`.
+    Args:
+        name: The phase's name, under which its values are logged.
+        optimizer: An optimiser, or a list of optimisers that share the loss.
+        every: The phase runs on the steps where `step % every == 0`.
+        grad_clip: The largest gradient norm. By default it is the config's.
+        scheduler: A scheduler for this optimiser.
+        frequency: When that scheduler is stepped: each "step", "epoch" or "validation".
+        double_backward: Whether the loss holds a gradient, as a gradient penalty does. Such a phase
+            runs eagerly under `compile: true`.
+        closure: Whether the optimiser's `step` gets a function that makes the step's gradient
+            again, as SAM needs.
+        when: In place of `every`, a function of the step's number that says whether to run.
+        embed: With `joint_loss`, it takes the place of `train_step`, as in `ContrastiveTrainer`.
+        joint_loss: The loss of all rows that `embed` has given for a step.
+
+    Example:
+        ```python
+        def phases(self):
+            actor, critic = (Adam(part.parameters()) for part in self.model)
+            return [Phase("critic", critic), Phase("actor", actor, every=2)]
+        ```
     """
 
     name: str

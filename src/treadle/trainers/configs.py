@@ -18,6 +18,8 @@ from treadle.config.options import (
 
 @dataclass(kw_only=True)
 class SupervisedConfig(TrainConfig):
+    """The options of `TrainConfig`, and those that `SupervisedTrainer` adds."""
+
     input_keys: list[str] = option(list, live=True)
     target_key: str | None = option(live=True)
     output_key: int | str | None = option(live=True)
@@ -26,6 +28,8 @@ class SupervisedConfig(TrainConfig):
 
 @dataclass(kw_only=True)
 class GANConfig(TrainConfig):
+    """The options of `TrainConfig`, and those that `GANTrainer` adds."""
+
     latent_dim: Count | None = option(live=True)
     loss: Literal["non_saturating", "hinge", "least_squares", "wasserstein"] = option(
         "non_saturating", live=True
@@ -58,6 +62,8 @@ class RolloutConfig:
 
 @dataclass(kw_only=True)
 class OperatorConfig(TrainConfig):
+    """The options of `TrainConfig`, and those that `OperatorTrainer` adds."""
+
     target_key: str = option("y", live=True)
     input_keys: list[str] = option(list, live=True)
     loss_keys: list[str] = option(list, live=True)
@@ -71,5 +77,7 @@ class OperatorConfig(TrainConfig):
 
 @dataclass(kw_only=True)
 class OnPolicyConfig(TrainConfig):
+    """The options of `TrainConfig`, and those that `OnPolicyTrainer` adds."""
+
     passes: Count = 1
     minibatch: Count | None = None

@@ -16,7 +16,7 @@ from treadle.trainer import Trainer
 
 
 class ContrastiveTrainer(Trainer):
-    """Subclass it and write `embed` and `joint_loss`.
+    """Trains with a loss that compares samples. Subclass it, and write `embed` and `joint_loss`.
 
     The loss sees all rows of a step, from all micro-batches and ranks, though the model holds the
     activations of only one micro-batch. It takes the arguments of `Trainer`.
@@ -28,11 +28,25 @@ class ContrastiveTrainer(Trainer):
         self.__plugin.whole_batches = inherits(self.valid_step, ContrastiveTrainer)
 
     def embed(self, batch: Any) -> Tensor | tuple[Tensor, ...]:
-        """Return a tensor, or a tuple of them, with a row for each sample. It may run twice."""
+        """Encode one micro-batch. It may run twice, with the same random numbers.
+
+        Args:
+            batch: What the loader gave, on the device.
+
+        Returns:
+            A tensor with a row for each sample, or a tuple of those.
+        """
         raise ConfigError(f"{type(self).__name__} must define embed(self, batch).")
 
     def joint_loss(self, *embeddings: Tensor) -> Any:
-        """Return the mean loss of all these rows, or a dict with "loss" and more to log."""
+        """Compute the loss of a whole step.
+
+        Args:
+            *embeddings: What `embed` has returned, joined over all micro-batches and ranks.
+
+        Returns:
+            The mean loss, or a dict with "loss" and other values to log.
+        """
         raise ConfigError(f"{type(self).__name__} must define joint_loss(self, *embeddings).")
 
     def valid_step(self, batch: Any) -> Any:

@@ -33,10 +33,22 @@ _RESHAPES = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Select", 
 
 
 class GANTrainer(Trainer):
-    """The discriminator goes first in each step, and the generator sees it updated.
+    """Trains a generator against a discriminator, with the options of `GANConfig`.
 
-    `self.model` is a ModuleDict of the two. `evaluate(generator, loader)` returns more metrics
-    for each validation set.
+    In each step the discriminator goes first, so the generator sees it updated. `self.model` is a
+    `ModuleDict` of the two.
+
+    Args:
+        generator: A module that turns latents into samples.
+        discriminator: A module that gives each sample a score.
+        train_loader: The batches of real samples.
+        valid_loader: A loader, or a dict that names several.
+        config: The options, as for `Trainer`.
+        evaluate: A function of the generator and a validation loader, which returns a dict of more
+            metrics.
+        callbacks: Objects with hooks, as for `Trainer`.
+        g_optimizer: The generator's optimiser, in place of the one that the config names.
+        d_optimizer: The discriminator's optimiser, likewise.
     """
 
     config_class = GANConfig
@@ -77,7 +89,7 @@ class GANTrainer(Trainer):
     # Small overrides, for conditional and image-to-image GANs
 
     def real(self, batch: Any) -> Any:
-        """The part of the batch that the generator imitates. It may be a list of scales."""
+        """Return the part of `batch` that the generator imitates. It may be a list of scales."""
         real = batch[0] if isinstance(batch, list | tuple) else batch
         if not isinstance(real, Tensor):
             raise ConfigError(
@@ -87,32 +99,54 @@ class GANTrainer(Trainer):
         return real
 
     def latents(self, batch: Any) -> Tensor:
-        """Normal latents for a batch. Path length and truncation act on what this returns."""
+        """Draw normal latents for `batch`. Path length and truncation act on what this returns."""
         real = _tensors(self.real(batch))[0]
         dtype = next(self.generator.parameters()).dtype
         drawn = torch.randn(len(real), self.__latent_dim(), device=real.device, dtype=dtype)
         return self.__watched(drawn)
 
     def generate(self, batch: Any) -> Any:
-        """Samples; or a list, a tuple or a dict with several scales, or with extras."""
+        """Return fake samples for `batch`; or a list, a tuple or a dict with scales or extras."""
         self.__latents = None
         latents = self.latents(batch)  # An override may draw its own, without super().
         return self.generator(self.__watched(latents) if self.__latents is None else latents)
 
     def discriminate(self, samples: Any, batch: Any) -> Any:
-        """Scores; a list of them; or a dict with those under "scores", beside any features."""
+        """Score real or fake samples.
+
+        Args:
+            samples: What `real` or `generate` has returned.
+            batch: The loader's batch, for a discriminator that needs a condition.
+
+        Returns:
+            Scores, a list of them, or a dict that has those under "scores" beside any features.
+        """
         if not isinstance(samples, Tensor) and isinstance(real := self.real(batch), Tensor):
             samples = _like(samples, real)
         return self.discriminator(samples)
 
     def discriminator_loss(self, real_scores: Any, fake_scores: Any) -> Any:
-        """The objective that `loss` names, without penalties. It may return a dict of terms."""
+        """Compute the objective that the option `loss` names, without the penalties.
+
+        Args:
+            real_scores: What `discriminate` has returned for the real samples.
+            fake_scores: What it has returned for the generated ones.
+
+        Returns:
+            The mean loss, or a dict with "loss" and terms to log.
+        """
         objective = OBJECTIVES[self.config.loss]
         real = mean_over(objective.real, real_scores)
         return real + mean_over(objective.fake, fake_scores)
 
     def generator_loss(self, fake_scores: Any, fake: Any, batch: Any) -> Any:
-        """The adversarial term. Override it to add another, such as a reconstruction loss."""
+        """Compute the adversarial term. Override it to add another, such as a reconstruction loss.
+
+        Args:
+            fake_scores: What `discriminate` has returned for the generated samples.
+            fake: What `generate` has returned.
+            batch: The loader's batch.
+        """
         loss = mean_over(OBJECTIVES[self.config.loss].generator, fake_scores)
         return torch.zeros_like(loss) if self.__turns.is_alone() else loss
 

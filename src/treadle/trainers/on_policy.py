@@ -29,10 +29,11 @@ from treadle.trainers.configs import OnPolicyConfig
 
 
 class OnPolicyTrainer(Trainer):
-    """Subclass it and write `collect` and `train_step`. It takes the arguments of `Trainer`.
+    """Trains on what the model itself collects. Subclass it, and write `collect` and `train_step`.
 
-    What is collected from a window of the loader is used `passes` times, in shuffled minibatches
-    of `minibatch` samples over all ranks. Each minibatch is a step.
+    It takes the arguments of `Trainer`, and the options of `OnPolicyConfig`. What is collected from
+    one step's batches is used `passes` times, in shuffled minibatches of `minibatch` samples over
+    all ranks. Each minibatch is a step.
     """
 
     config_class = OnPolicyConfig
@@ -44,9 +45,13 @@ class OnPolicyTrainer(Trainer):
         self.__plugin.weighs_loader_batches = False
 
     def collect(self, batch: Any) -> Any:
-        """Return experience: tensors with a row for each sample, in a dict or a tuple; or None.
+        """Turn a batch into experience, in eval mode, under autocast and without gradients.
 
-        It runs in eval mode, without gradients, under autocast, and with each batch's own noise.
+        Args:
+            batch: What the loader gave, on the device. Each batch has its own random numbers.
+
+        Returns:
+            Tensors with a row for each sample, in a dict or a tuple; or None.
         """
         raise ConfigError(f"{type(self).__name__} must define collect(self, batch).")
 

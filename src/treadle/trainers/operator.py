@@ -34,11 +34,22 @@ from treadle.weights.state_dicts import load_into
 
 
 class OperatorTrainer(Trainer):
-    """Trains on dict batches or `(x, y)` pairs of fields shaped (batch, channel, *grid).
+    """Trains a neural operator on dicts or `(x, y)` pairs of fields, shaped (batch, channel,
+    *grid).
 
-    `loss` and each of `metrics` are called as `f(prediction, target, **keys_that_it_names)`.
-    `processor` has `preprocess(batch)` and `postprocess(output, batch)`. `regularizer` has
-    `reset()` and `.loss`.
+    Args:
+        model: The module to train.
+        train_loader: The training batches.
+        valid_loader: A loader, or a dict that names several.
+        config: The options, as for `Trainer`, with those of `OperatorConfig`.
+        optimizer: An optimiser, as for `Trainer`.
+        scheduler: A scheduler, as for `Trainer`.
+        callbacks: Objects with hooks, as for `Trainer`.
+        loss: A function of the prediction and the target, which may also name keys of the batch. By
+            default it is the relative L2 error.
+        metrics: More functions of that kind. By default they are the relative `l2` and `h1`.
+        processor: An object with `preprocess(batch)` and `postprocess(output, batch)`.
+        regularizer: An object with `reset()` and `.loss`.
     """
 
     config_class = OperatorConfig

@@ -38,11 +38,26 @@ _IGNORED = -100
 
 
 class SupervisedTrainer(Trainer):
-    """Trains on `(x, y)` or dict batches.
+    """Trains on `(x, y)` or dict batches, and needs no subclass.
 
-    `loss(output, target)` is one function, or a dict of them or of `(function, weight)`. Without
-    one, the model must return its own loss. `metrics` are functions of a whole set's outputs and
-    targets, or objects with `update`, `compute` and `reset`.
+    Args:
+        model: The module to train.
+        train_loader: The training batches.
+        valid_loader: A loader, or a dict that names several.
+        config: The options, as for `Trainer`, with those of `SupervisedConfig`.
+        optimizer: An optimiser, as for `Trainer`.
+        scheduler: A scheduler, as for `Trainer`.
+        callbacks: Objects with hooks, as for `Trainer`.
+        loss: A function of the output and the target; or a dict of those, or of pairs of a function
+            and its weight. Without one, the model must return its own loss.
+        metrics: A list or a dict of functions, which get a whole set's outputs and targets; or of
+            objects with `update`, `compute` and `reset`.
+
+    Example:
+        ```python
+        trainer = SupervisedTrainer(model, train, valid, {"max_epochs": 3}, loss=F.cross_entropy)
+        trainer.fit()
+        ```
     """
 
     config_class = SupervisedConfig

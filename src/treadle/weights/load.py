@@ -49,15 +49,27 @@ def load_weights(
     *,
     part: str | None = None,
 ) -> Any:
-    """Load a run's `best`, `last` or `average` weights, a checkpoint, or another program's.
+    """Load weights into a model, without a trainer.
 
-    `source` may be a state dict's file, safetensors, a Hugging Face folder or a Lightning file.
+    Args:
+        model: The module to load into.
+        source: A run's folder, a checkpoint, a state dict's file, safetensors, a Hugging Face
+            folder or a Lightning checkpoint.
+        which: Of a run, its "best", "last" or "average" weights. It may also name a validation set
+            or a metric that has best checkpoints of its own.
+        ema: Whether to take the run's EMA if it has one, since that is what the run scored.
+        strict: Whether all keys must fit. Otherwise those that do not are reported, and a tensor of
+            another shape counts as missing.
+        part: An attribute of the trainer, or a submodule of its model, to read in place of the
+            whole model.
 
-    A run gives the weights that it scored, which are its EMA if it has one; `ema=False` gives
-    the live ones. `which` may also name a validation set or a metric with best checkpoints.
-    `part` names an attribute of the trainer, or a submodule of its model, to read in its place.
-    Returns torch's `missing_keys` and `unexpected_keys`; with `strict=False` they are also
-    reported, and tensors of another shape count as missing.
+    Returns:
+        Torch's `missing_keys` and `unexpected_keys`.
+
+    Example:
+        ```python
+        load_weights(model, "runs/first")
+        ```
     """
     if devices.has_meta(model):
         raise ConfigError(
