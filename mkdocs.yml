@@ -1,5 +1,5 @@
 site_name: Treadle
-site_description: A PyTorch training loop that is exact, hard to kill and small enough to read
+site_description: A PyTorch training loop that is exact and hard to kill
 use_directory_urls: false
 extra_css: [wide.css]
 validation:
@@ -31,6 +31,7 @@ plugins:
 nav:
   - Overview: index.md
   - tutorial.md
+  - recipes.md
   - Guides:
       - guides/fine-tuning.md
       - guides/language-models.md

@@ -5,6 +5,7 @@ import typing
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 
 import treadle
@@ -20,17 +21,41 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
-def test_code_runs(page, capsys, monkeypatch):
+def programs():
+    """A page's blocks make one program, except that each recipe is a program of its own."""
+    for page in PAGES:
+        if page.name == "recipes.md":
+            titles = re.findall(r"^## (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+            yield from zip(titles, blocks(page, "python"), strict=True)
+        elif blocks(page, "python"):
+            yield page.name, "\n".join(blocks(page, "python"))
+
+
+def needs_ecosystem(script):
+    return bool(re.search(r"^(import|from) (lightning|torchvision)", script, re.MULTILINE))
+
+
+def run_twice(script, monkeypatch):
+    """Each time starts with other random numbers, as a new process does."""
     monkeypatch.setattr("sys.argv", ["page.py"])
-    Path("page.py").write_text(script := "\n".join(blocks(page, "python")))
-    if '"fsdp"' in script and not FSDP:
+    Path("page.py").write_text(script)
+    for seed in (101, 102):
+        torch.manual_seed(seed)
+        if "launch(" in script:
+            succeed("page.py")
+        else:
+            runpy.run_path("page.py", run_name="__main__")
+
+
+PROGRAMS = dict(programs())
+
+
+@pytest.mark.parametrize("name", [k for k, text in PROGRAMS.items() if not needs_ecosystem(text)])
+def test_program_runs_twice_in_one_folder(name, capsys, monkeypatch):
+    if '"fsdp"' in PROGRAMS[name] and not FSDP:
         pytest.skip("needs a later torch")
-    if "launch(" in script:
-        succeed("page.py")
-    else:
-        runpy.run_path("page.py", run_name="__main__")
-    if page.name == "README.md":
+    run_twice(PROGRAMS[name], monkeypatch)
+    if name == "README.md":
         assert float(capsys.readouterr().out.split()[0]) > 0.95
 
 

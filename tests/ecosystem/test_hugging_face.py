@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 import treadle
 from tests.distributed.ranks import strategy_options
 from tests.support import QUIET, ROOT, distance, succeed
-from treadle.tools.cli import main
+from treadle.cli import main
 
 TEXT = {"vocab_size": 24, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2}
 TEXT |= {"num_attention_heads": 2}
