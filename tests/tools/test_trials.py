@@ -17,6 +17,7 @@ from tests.support import (
     make,
     mlp,
 )
+from treadle.testing import check_trainer
 
 
 def build(run_dir):
@@ -144,3 +145,18 @@ def test_trial_puts_back_extra_state_counts_added_groups_and_a_pruned_layers_wei
     assert torch.equal(weight, before) and not (model.calls or trainer.mean.update_count)
     assert len(optimizer.param_groups) == len(scheduler.lr_lambdas) == 1
     assert not (optimizer.state or trainer.state.extra or scheduler.last_epoch)
+
+
+def test_trials_call_the_hook_that_prepares_a_step():
+    class Acting(Regression):
+        def on_step_start(self):
+            self.factor = 2.0
+            self.optimizer.param_groups[0]["lr"] = 0.0
+
+        def train_step(self, batch):
+            return self.factor * super().train_step(batch)
+
+    trainer = make(Acting)
+    assert trainer.benchmark(2, 0)["steps_per_second"] > 0
+    assert len(make(Acting).find_lr(1e-3, 1e4, 50).rates) < 50  # At a rate of 0 it would not turn.
+    assert check_trainer(lambda: make(Acting))

@@ -93,9 +93,10 @@ class Run:
         self.schedules.apply(self.state)
 
     def take_step(self) -> None:
-        """Take a step for a trial: as in the loop, but without the hooks and whatever falls due."""
+        """Take a step for a trial: as in the loop, but without whatever follows the update."""
         window, updated = self.source.next_window(), []
         assert window is not None
+        self.hooks.call("on_step_start", sync=False)  # The step may need what this prepares.
         for phase in filter(PhaseUpdate.is_due, self.phases):
             phase.update(window)
             updated.append(phase)

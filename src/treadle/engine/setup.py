@@ -236,6 +236,7 @@ def build_run(
         is_declared=slicer.is_users or any(plugin.makes_means for plugin in plugins_of(task)),
         has_hooks=bool(hooks),
         always_measures=always_measures,
+        writers={},
     )
     hook = functools.partial(hooks.call, "before_update") if "before_update" in hooks else None
     for index, (phase, adapter) in enumerate(zip(phases, adapters, strict=True)):

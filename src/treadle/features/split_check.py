@@ -43,6 +43,8 @@ class Job(NamedTuple):
     has_hooks: bool
     #: `dry_run` and `check_trainer` have every loss measured, whether or not the run splits it.
     always_measures: bool
+    #: The attributes in which a phase keeps a micro-batch's rows, each with that phase's name.
+    writers: dict[str, str]
 
 
 class Findings(NamedTuple):
@@ -131,7 +133,7 @@ class SplitCheck:
         )
 
         context, job = self._context, self._job
-        reduced, findings = self._look_at_form(gradient, window)
+        reduced, findings = self._look_at_form(gradient, window, setting)
         self.is_settled = bool(job.is_declared or (setting and findings.has_loss))
         if not self._config.check_split:
             self._weigher.basis = (
@@ -172,10 +174,17 @@ class SplitCheck:
             passes = functools.partial(reduced_gradient, context, gradient, window)
             return pass_again(context, job.owner, job.requests, passes)
 
-    def _look_at_form(self, gradient: Gradient, window: Window) -> tuple[Reduced, Findings]:
+    def _look_at_form(
+        self, gradient: Gradient, window: Window, setting: str
+    ) -> tuple[Reduced, Findings]:
+        from treadle.features.handover import HandoverWatch, explain_handover
         from treadle.features.plain_loss import LossForm
 
         form, step = LossForm(self._context.strategy), self._eager.train_step
+        phase = self._context.phase.name
+        handover = HandoverWatch(self._job.owner, phase, self._job.writers)
+        if not self._context.is_only_phase and self._context.batcher.count_passes(window) > 1:
+            step = functools.partial(handover.call, step)
         is_undeclared = bool(self._context.phase.joint_loss)  # A joint loss cannot be declared.
 
         def watched_step(batch: Any) -> Any:
@@ -191,6 +200,9 @@ class SplitCheck:
 
         with self._eager.observed(watched_step, observe):
             reduced = reduced_gradient(self._context, gradient, window)
+        looks = self._config.check_split and not self._context.is_only_phase
+        if looks and (names := set[str]().union(*self._world.gather(handover.used))):
+            self._refuse_or_warn(explain_handover(names, phase, setting))
         findings = Findings(
             has_loss=bool(reduced.passes.losses),
             has_count=reduced.passes.tally["has_count"],

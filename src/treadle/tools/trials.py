@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 import time
@@ -188,8 +189,9 @@ def find_lr(run: Run, start: float, end: float, steps: int) -> RangeTest:
     running = 0.0
     for index in range(steps):
         rate = start * (end / start) ** (index / (steps - 1))
+        # The update sets the rates as it begins, so they replace any that a hook has set.
         for group, ratio in zip(groups, ratios, strict=True):
-            assign(group, "lr", rate * ratio)
+            run.phases[0].once.append(functools.partial(assign, group, "lr", rate * ratio))
         means.clear()
         try:
             run.take_step()

@@ -1,0 +1,66 @@
+"""What one phase keeps for the next is right under accumulation, or is refused."""
+
+import pytest
+import torch
+from torch import nn
+
+from tests.support import QUIET, distance
+from treadle import ConfigError, Mean, Phase, Trainer
+
+
+class Keeping(Trainer):
+    def phases(self):
+        return [Phase(k, torch.optim.SGD(x.parameters(), 0.1)) for k, x in self.model.items()]
+
+    def train_step(self, batch):
+        if self.state.phase == "encoder":
+            code = self.model["encoder"](batch[0])
+            self.keep(code.detach())
+            return Mean((code - 1).square().mean(), len(code))
+        return (self.model["critic"](self.take(batch)) - batch[1]).square().mean()
+
+    def keep(self, code):
+        self.code = code
+
+    def take(self, batch):
+        return self.code
+
+
+class Recomputing(Keeping):
+    def take(self, batch):
+        return self.model["encoder"](batch[0])
+
+
+class Queueing(Keeping):
+    def on_step_start(self):
+        self.codes = []
+
+    def keep(self, code):
+        self.codes.append(code)
+
+    def take(self, batch):
+        return self.codes.pop(0)
+
+    def train_step(self, batch):
+        loss = super().train_step(batch)
+        return loss if isinstance(loss, Mean) else Mean(loss, len(batch[0]))
+
+
+def fit(cls, pieces, **options):
+    torch.manual_seed(0)
+    model = nn.ModuleDict({"encoder": nn.Linear(2, 2), "critic": nn.Linear(2, 1)}).double()
+    x, y = torch.randn(32, 3, dtype=torch.float64).split(2, 1)
+    batches = list(zip(x.split(8 // pieces), y.split(8 // pieces), strict=True))
+    cls(model, batches, None, QUIET | {"max_epochs": 2, "accumulate": pieces} | options).fit()
+    return model
+
+
+def test_rows_that_another_phase_has_kept_are_refused():
+    with pytest.raises(ConfigError, match=r"'critic' uses self\.code.*accumulate=2"):
+        fit(Keeping, 2)
+    assert distance(fit(Keeping, 2, check_split=False), fit(Keeping, 1)) > 1e-3
+
+
+@pytest.mark.parametrize("cls", [Recomputing, Queueing])
+def test_each_remedy_gives_one_big_batch(cls):
+    assert distance(fit(cls, 2), fit(cls, 1)) < 1e-12
