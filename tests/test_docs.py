@@ -1,3 +1,4 @@
+import ast
 import dataclasses
 import re
 import runpy
@@ -57,6 +58,19 @@ def test_program_runs_twice_in_one_folder(name, capsys, monkeypatch):
     run_twice(PROGRAMS[name], monkeypatch)
     if name == "README.md":
         assert float(capsys.readouterr().out.split()[0]) > 0.95
+
+
+def test_troubleshooting_quotes_real_messages():
+    page = (ROOT / "docs/troubleshooting.md").read_text(encoding="utf-8")
+    quoted = re.findall(r"^\| `(.*?)` \|", page.split("## By message")[1].split("\n## ")[0], re.M)
+    texts = [
+        node.value
+        for path in (ROOT / "src").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+    ]
+    assert len(quoted) > 10
+    assert not [words for words in quoted if not any(words in text for text in texts)]
 
 
 def test_yaml_loads():

@@ -10,7 +10,7 @@ class Mean(NamedTuple):
     A step may return it as its loss or among its values, or log it. Treadle then weighs each batch
     by its count.
 
-    Args:
+    Attributes:
         value: The mean. It must be finite even if the count is 0.
         count: How many items it is a mean over.
 
@@ -28,7 +28,7 @@ class Mean(NamedTuple):
 class Sum(NamedTuple):
     """Declares that a value adds up over a step's batches and ranks, and over a validation set.
 
-    Args:
+    Attributes:
         value: The batch's sum.
 
     Example:
