@@ -5,6 +5,7 @@ import os
 import random
 import signal
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -216,3 +217,39 @@ def test_tensors_of_extra_return_to_where_they_were():
     torch.save(saved, path)
     (resumed := make(run_dir="run", device="meta")).fit()
     assert resumed.state.extra["host"].is_cpu and resumed.state.extra["moved"][0].is_meta
+
+
+class Collecting(Regression):
+    """Only `on_epoch_start` writes its attributes: from their own values, and from the weights."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.factor, self.returns, self.table, self.stage = 8.0, [], np.zeros(6), None
+        self.rows = self.table[:]
+
+    def on_epoch_start(self):
+        self.factor /= 2
+        self.returns.append(next(self.model.parameters()).sum().item())
+        self.table[self.state.epoch] = 1
+        if self.stage != self.state.epoch // 2:  # A new job must not take this for done.
+            self.stage = self.state.epoch // 2
+            self._gain = 1 + self.stage
+
+    def train_step(self, batch):
+        weight = self.factor * self._gain * self.rows.sum() + 0.1 * sum(self.returns)
+        return weight * super().train_step(batch)
+
+
+@pytest.mark.parametrize("stops", [(2,), (3,), (7,), (9,), (4, 6, 10)])
+def test_what_only_on_epoch_start_changes_survives_a_resume(stops):
+    def run(run_dir, steps):
+        options = {"steps_per_epoch": 3, "optimizer": "SGD", "seed": 0}
+        (trainer := make(Collecting, run_dir=run_dir, max_steps=steps, **options)).fit()
+        return trainer
+
+    for step in stops:
+        run("run", step)
+    resumed, whole = run("run", 13), run("whole", 13)
+    assert (resumed.factor, resumed.returns) == (0.25, whole.returns)
+    assert_identical(resumed.model.state_dict(), whole.model.state_dict())
+    assert run("run", 13).factor == 0.25

@@ -99,7 +99,10 @@ class Survivor:
     def _say(self, cause: str, level: int = logging.WARNING) -> None:
         if self._run.task.world.is_main and not self._has_said:
             log.log(
-                level, "A lost rank costs the steps since the last checkpoint, because %s.", cause
+                level,
+                "A lost rank costs the steps since the last checkpoint, because %s. Training is not "
+                "affected, and save_every limits that cost.",
+                cause,
             )
         self._has_said = True
 

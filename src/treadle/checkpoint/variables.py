@@ -78,7 +78,10 @@ class Owner(NamedTuple):
 class PlainAttributes:
     """Saves each public attribute that a step or an ending hook has changed.
 
-    What only `__init__` or a starting hook writes, such as a deadline, is theirs to write again.
+    What only `__init__` or `on_fit_start` writes, such as a deadline, is theirs to write again.
+
+    What only `on_epoch_start` changes is saved apart, and restored after that hook is repeated. So
+    the hook still sets up whatever such an attribute stands for, and a count does not start anew.
 
     A *handle* is an attribute that is private or cannot be saved, such as a cache or a file. Other
     attributes may say that it is there. So a layer, a callback or a helper whose handle has changed
@@ -94,6 +97,10 @@ class PlainAttributes:
         self._changed: set[Place] = set()
         #: The public ones that training steps have changed, the keys of `state.extra` included.
         self.by_steps: set[Place] = set()
+        #: The public ones that `on_epoch_start` has changed, each with whether it put a new array.
+        self._by_epoch_start: dict[Place, bool] = {}
+        #: A checkpoint's values for those, until that hook has been repeated.
+        self.awaiting_hook: dict[Place, Any] = {}
         #: This maps each of the trainer's flags to the attributes that changed together with it.
         self._beside_flag: dict[Place, set[Place]] = {}
         #: What changed in both of this job's first two steps. That is scratch, which each step
@@ -177,12 +184,11 @@ class PlainAttributes:
         known = [entry for entry in readable.items() if entry[1] is not None]
         return checksum(sorted(known, key=lambda entry: str(entry[0])))
 
-    def forget_changes(self) -> None:
-        """Take the present values as given.
-
-        This follows a starting hook, whose writes do not count.
-        """
+    def forget_changes(self, of_epoch_start: bool = False) -> None:
+        """Take the present values as given. This follows a starting hook."""
         values, changed, new_arrays = self._look()
+        if of_epoch_start:
+            self._by_epoch_start |= {p: p in new_arrays for p in filter(_is_public, changed)}
         self._rebound -= new_arrays
         for place in changed | (values.keys() - self._checksums.keys()):
             if self._needs_checksum(place, values[place]):
@@ -241,7 +247,12 @@ class PlainAttributes:
                 lost = [p for p in lost if handle in self._beside_flag.get(p, ())]
             self._name_lost(group, handle, lost)
             encoded = {place: x for place, x in encoded.items() if place not in lost}
-        self._name_large(encoded)
+        at_epoch_start = dict(self.awaiting_hook)
+        unchanged = self._by_epoch_start.keys() & values.keys() - self._changed
+        for place in sorted(unchanged - at_epoch_start.keys(), key=str):
+            with contextlib.suppress(NotPlainError):
+                at_epoch_start[place] = encode(values[place])
+        self._name_large(encoded | at_epoch_start)
         waiting = {p: x for p, x in self._without_owner.items() if p[0] not in owners}
         in_place = {*self._arrays, *waiting} - self._rebound
         return {
@@ -249,6 +260,8 @@ class PlainAttributes:
             "by_steps": sorted(self.by_steps, key=str),
             # Other objects may hold such an array too, so a resume fills it where it is.
             "in_place": [place for place in waiting | encoded if place in in_place],
+            "at_epoch_start": at_epoch_start,
+            "new_at_epoch_start": [p for p in at_epoch_start if self._by_epoch_start[p]],
         }
 
     def _name_lost(self, group: str, handle: Place, lost: list[Place]) -> None:
@@ -292,6 +305,16 @@ class PlainAttributes:
         self._without_owner = self._assign(state["values"], in_place)
         self.forget_changes()
         self._rebound = self._changed - in_place
+        self.awaiting_hook = dict(state.get("at_epoch_start", {}))
+        new = state.get("new_at_epoch_start", ())
+        self._by_epoch_start = {place: place in new for place in self.awaiting_hook}
+
+    def restore_after_hook(self) -> None:
+        """Restore what `on_epoch_start` had changed, now that a resume has repeated it."""
+        saved, self.awaiting_hook = self.awaiting_hook, {}
+        if saved:
+            self._assign(saved, [place for place in saved if not self._by_epoch_start[place]])
+            self.forget_changes()
 
     def _assign(
         self, encoded: Mapping[Place, Any], in_place: Collection[Place]

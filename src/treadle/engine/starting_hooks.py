@@ -62,7 +62,7 @@ def epoch_start(run: Run) -> Iterator[None]:
     run.control.begin_epoch()
     yield
     if "on_epoch_start" in run.hooks:
-        run.user.variables.forget_changes()
+        run.user.variables.forget_changes(of_epoch_start=True)
     run.hook_effects.check_not_replaced()
     run.user.edits.check()
     run.hook_effects.follow_modules("on_epoch_start", "on_epoch_end")
@@ -152,6 +152,7 @@ def _return_to_epoch(run: Run, saved: dict[str, Any]) -> None:
         _repeat_epoch_start(run, saved)
         if lacks_owner:
             _load_attributes(run, saved)
+    run.user.variables.restore_after_hook()
     run.data.settle(repeats)
     if run.task.world.is_main and (new := run.user.attributes().keys() - saved.keys()):
         log.warning("The checkpoint has no state for %s, which starts anew.", listing(sorted(new)))
@@ -173,8 +174,9 @@ def _epoch_set_up_matters(run: Run) -> bool:
     validates = any(map(control.is_due, control.validation.values()))
     if control.epoch_end.due() or (not control.between_epochs() and (validates or not finished)):
         return True
-    # Between epochs, only to learn whether the next one keeps the loader.
-    return not finished and bool(run.task.world.max([run.data.switch_matters])[0])
+    # The next epoch may keep the loader, or whatever else the hook's attributes say is set up.
+    is_kept = run.data.switch_matters or bool(run.user.variables.awaiting_hook)
+    return not finished and bool(run.task.world.max([is_kept])[0])
 
 
 def _repeat_epoch_start(run: Run, saved: Collection[str]) -> None:
