@@ -21,6 +21,7 @@ plugins:
         python:
           paths: [src]
           options:
+            docstring_options: {returns_multiple_items: false}
             filters: ["!^_"]
             heading_level: 3
             members_order: source

@@ -55,19 +55,7 @@ class CurrentCall:
 
 
 class Task:
-    """The methods that you override, and the attributes that they read. Subclass `Trainer`.
-
-    Attributes:
-        model: Your own module. It is never wrapped, even on several ranks.
-        config: The run's options.
-        state: The run's counters, such as `state.step` and `state.epoch`.
-        device: Where the model and the batches are.
-        world: This process's rank, and the calls through which ranks agree.
-        optimizer: The optimiser, once `fit` has built it or if you have passed one.
-        scheduler: The scheduler, likewise.
-        total_steps: The run's length in steps, once `fit` has started and if it can be known.
-        scheduled: The current value of each of the config's `schedules`, by its name.
-    """
+    """The methods that you override, and the attributes that they read. Subclass `Trainer`."""
 
     config_class: ClassVar[type[TrainConfig]] = TrainConfig
 

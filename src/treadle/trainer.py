@@ -49,6 +49,17 @@ class Trainer(Task):
             makes one from the optimiser.
         callbacks: Objects with hooks, each of which gets the trainer as its first argument.
 
+    Attributes:
+        model: Your own module. It is never wrapped, even on several ranks.
+        config: The run's options.
+        state: The run's counters, such as `state.step` and `state.epoch`.
+        device: Where the model and the batches are.
+        world: This process's rank, and the calls through which ranks agree.
+        optimizer: The optimiser, once `fit` has built it or if you have passed one.
+        scheduler: The scheduler, likewise.
+        total_steps: The run's length in steps, once `fit` has started and if it can be known.
+        scheduled: The current value of each of the config's `schedules`, by its name.
+
     Example:
         ```python
         class Classifier(Trainer):
