@@ -100,8 +100,8 @@ class Survivor:
         if self._run.task.world.is_main and not self._has_said:
             log.log(
                 level,
-                "A lost rank costs the steps since the last checkpoint, because %s. Training is not "
-                "affected, and save_every limits that cost.",
+                "A lost rank costs the steps since the last checkpoint, because %s. Training is "
+                "not affected, and save_every limits that cost.",
                 cause,
             )
         self._has_said = True
