@@ -33,12 +33,12 @@ def prepare():
     """Switch off what this runtime lacks, and return its books."""
     import torch
 
-    from treadle.optim import optimizer
+    from treadle.optim import factory
 
     torch.backends.cudnn.enabled = False
     torch.backends.cuda.enable_cudnn_sdp(False)
     # Treadle judges the fused kernels by their values, and these are a GPU's.
-    optimizer._stepped = lambda cls, device, found_inf: 0.9 if found_inf is None else 1.0
+    factory._stepped = lambda cls, device, found_inf: 0.9 if found_inf is None else 1.0
     return Books()
 
 

@@ -247,3 +247,11 @@ def test_activation_checkpointing_is_recorded_without_a_warning(books, caplog):
         warnings.simplefilter("error", FutureWarning)
         treadle.SupervisedTrainer(llama(), texts(40), None, config).fit()
     assert books.replays == 5 and not lines(caplog)
+
+
+def test_default_optimiser_is_fused_as_on_a_gpu():
+    batches = [(torch.randn(4, 2), torch.randn(4, 1))]
+    config = {"max_steps": 1, "progress": "off"}
+    trainer = treadle.SupervisedTrainer(nn.Linear(2, 1), batches, None, config, loss=nn.MSELoss())
+    trainer.fit()
+    assert trainer.device.type == "cuda" and trainer.optimizer.param_groups[0]["fused"]
