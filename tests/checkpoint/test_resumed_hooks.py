@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 import signal
+import time
 
 import numpy as np
 import pytest
@@ -240,7 +241,7 @@ class Collecting(Regression):
         return weight * super().train_step(batch)
 
 
-@pytest.mark.parametrize("stops", [(2,), (3,), (7,), (9,), (4, 6, 10)])
+@pytest.mark.parametrize("stops", [(4,), (6,), (7,), (9,), (4, 6, 10)])
 def test_what_only_on_epoch_start_changes_survives_a_resume(stops):
     def run(run_dir, steps):
         options = {"steps_per_epoch": 3, "optimizer": "SGD", "seed": 0}
@@ -252,4 +253,37 @@ def test_what_only_on_epoch_start_changes_survives_a_resume(stops):
     resumed, whole = run("run", 13), run("whole", 13)
     assert (resumed.factor, resumed.returns) == (0.25, whole.returns)
     assert_identical(resumed.model.state_dict(), whole.model.state_dict())
-    assert run("run", 13).factor == 0.25
+
+
+class SettingUp(Regression):
+    """Its `on_epoch_start` writes what each job has to write for itself."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.lists, self.is_ready = [[1.0], [2.0]], False
+        self.current = self.lists[0]
+
+    def on_epoch_start(self):
+        self.deadline, self.scale = (
+            time.time() + self.config.extra["time"],
+            self.config.extra["scale"],
+        )
+        if self.state.epoch == 1:
+            self.current = self.lists[1]
+            self.is_ready, self._table = True, torch.ones(1)
+
+    def train_step(self, batch):
+        self.log("scale", self.scale * (self._table.item() if self.is_ready else 1))
+        assert time.time() < self.deadline
+        return self.current[0] * super().train_step(batch)
+
+
+def test_what_on_epoch_start_sets_up_is_left_to_it():
+    def run(steps, **extra):
+        trainer = make(SettingUp, run_dir="run", max_steps=steps, steps_per_epoch=3, extra=extra)
+        return trainer, trainer.fit()
+
+    run(7, time=100, scale=1)
+    trainer, result = run(8, time=1000, scale=5)
+    assert result.steps == 8 and trainer.scale == 5 and trainer.deadline > time.time() + 500
+    assert (trainer.lists, trainer.current) == ([[1.0], [2.0]], [2.0])

@@ -61,6 +61,20 @@ def test_rows_that_another_phase_has_kept_are_refused():
     assert distance(fit(Keeping, 2, check_split=False), fit(Keeping, 1)) > 1e-3
 
 
+def test_running_state_as_wide_as_a_batch_is_not_refused():
+    class Centred(Recomputing):
+        def on_fit_start(self):
+            self.centre = torch.zeros(2, dtype=torch.float64)
+
+        def keep(self, code):
+            self.centre = 0.9 * self.centre + 0.1 * code.mean(0)
+
+        def take(self, batch):
+            return super().take(batch) - self.centre
+
+    assert distance(fit(Centred, 4), fit(Recomputing, 4)) > 0
+
+
 @pytest.mark.parametrize("cls", [Recomputing, Queueing])
 def test_each_remedy_gives_one_big_batch(cls):
     assert distance(fit(cls, 2), fit(cls, 1)) < 1e-12

@@ -150,13 +150,18 @@ def test_trial_puts_back_extra_state_counts_added_groups_and_a_pruned_layers_wei
 def test_trials_call_the_hook_that_prepares_a_step():
     class Acting(Regression):
         def on_step_start(self):
+            assert not open_steps
+            open_steps.append(self.state.step)
             self.factor = 2.0
             self.optimizer.param_groups[0]["lr"] = 0.0
+
+        def on_step_end(self):
+            open_steps.clear()
 
         def train_step(self, batch):
             return self.factor * super().train_step(batch)
 
-    trainer = make(Acting)
+    open_steps, trainer = [], make(Acting)
     assert trainer.benchmark(2, 0)["steps_per_second"] > 0
-    assert len(make(Acting).find_lr(1e-3, 1e4, 50).rates) < 50  # At a rate of 0 it would not turn.
     assert check_trainer(lambda: make(Acting))
+    assert len(make(Acting).find_lr(1e-3, 1e4, 50).rates) < 50  # At a rate of 0 it would not turn.

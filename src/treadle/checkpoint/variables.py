@@ -8,6 +8,7 @@ import logging
 import re
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
@@ -80,8 +81,9 @@ class PlainAttributes:
 
     What only `__init__` or `on_fit_start` writes, such as a deadline, is theirs to write again.
 
-    What only `on_epoch_start` changes is saved apart, and restored after that hook is repeated. So
-    the hook still sets up whatever such an attribute stands for, and a count does not start anew.
+    So is what `on_epoch_start` sets up in the first epoch. What it goes on to change is saved
+    apart, and restored after a resume has repeated that hook. So the hook still sets up whatever
+    such an attribute stands for, and a count does not start anew.
 
     A *handle* is an attribute that is private or cannot be saved, such as a cache or a file. Other
     attributes may say that it is there. So a layer, a callback or a helper whose handle has changed
@@ -97,7 +99,7 @@ class PlainAttributes:
         self._changed: set[Place] = set()
         #: The public ones that training steps have changed, the keys of `state.extra` included.
         self.by_steps: set[Place] = set()
-        #: The public ones that `on_epoch_start` has changed, each with whether it put a new array.
+        #: What `on_epoch_start` has changed, each with whether it has assigned another object.
         self._by_epoch_start: dict[Place, bool] = {}
         #: A checkpoint's values for those, until that hook has been repeated.
         self.awaiting_hook: dict[Place, Any] = {}
@@ -184,15 +186,34 @@ class PlainAttributes:
         known = [entry for entry in readable.items() if entry[1] is not None]
         return checksum(sorted(known, key=lambda entry: str(entry[0])))
 
-    def forget_changes(self, of_epoch_start: bool = False) -> None:
-        """Take the present values as given. This follows a starting hook."""
+    def forget_changes(self) -> set[Place]:
+        """Take the present values as given, as after a starting hook. Returns what had changed."""
         values, changed, new_arrays = self._look()
-        if of_epoch_start:
-            self._by_epoch_start |= {p: p in new_arrays for p in filter(_is_public, changed)}
         self._rebound -= new_arrays
         for place in changed | (values.keys() - self._checksums.keys()):
             if self._needs_checksum(place, values[place]):
                 self._checksums[place] = checksum(values[place])
+        return changed
+
+    @contextlib.contextmanager
+    def following_epoch_start(self) -> Iterator[None]:
+        """Note what the `on_epoch_start` within this block changes."""
+        before = self._values() if self._task.state.epoch else None
+        yield
+        changed = self.forget_changes()
+        if before is None:
+            return
+        values = self._values(owners := self._owners())
+        plain = {p for p in changed if _is_public(p) and is_plain_kind(values[p])}
+        with_handle = {owners[path].group for path, _ in changed - plain}
+        for place in plain:
+            value, group = values[place], owners[place[0]].group
+            describes_handle = group in with_handle and (group != TRAINER or type(value) is bool)
+            if describes_handle or _is_time(value):
+                self._by_epoch_start.pop(place, None)
+            else:
+                is_new = self._by_epoch_start.get(place) or value is not before.get(place)
+                self._by_epoch_start[place] = is_new
 
     def _needs_checksum(self, place: Place, value: Any) -> bool:
         is_deep = type(value) in CONTAINERS or type(value) in (Tensor, np.ndarray)
@@ -313,7 +334,12 @@ class PlainAttributes:
         """Restore what `on_epoch_start` had changed, now that a resume has repeated it."""
         saved, self.awaiting_hook = self.awaiting_hook, {}
         if saved:
-            self._assign(saved, [place for place in saved if not self._by_epoch_start[place]])
+            owners = self._owners()
+            for path, name in saved:
+                # The object that is there now may be another attribute's too, and is not filled.
+                if path in owners and self._by_epoch_start[path, name]:
+                    owners[path].attributes[name] = None
+            self._assign(saved, in_place=saved)
             self.forget_changes()
 
     def _assign(
@@ -429,6 +455,11 @@ def _is_followed(name: str, attributes: Mapping[str, Any]) -> bool:
     if type(value) is Tensor:  # Pruning and weight normalisation compute `weight` at each forward.
         return f"{name}_orig" not in parameters and f"{name}_v" not in parameters
     return not is_secret(name, value)
+
+
+def _is_time(value: Any) -> bool:
+    """Whether it is a time within a year of now, as a deadline is. No job can use another's."""
+    return type(value) is float and abs(value - time.time()) < 365 * 86400
 
 
 def _is_private(place: Place) -> bool:

@@ -93,7 +93,7 @@ class Run:
         self.schedules.apply(self.state)
 
     def take_step(self) -> None:
-        """Take a step for a trial: as in the loop, but without whatever follows the update."""
+        """Take a step for a trial: as in the loop, but without whatever falls due after it."""
         window, updated = self.source.next_window(), []
         assert window is not None
         self.hooks.call("on_step_start", sync=False)  # The step may need what this prepares.
@@ -101,6 +101,8 @@ class Run:
             phase.update(window)
             updated.append(phase)
         self.commit(window, updated)
+        if "on_step_start" in self.hooks:  # This may take down what that has prepared.
+            self.hooks.call("on_step_end")
 
     def commit(self, window: Window, updated: Sequence[PhaseUpdate]) -> None:
         """Count a finished step.

@@ -60,9 +60,9 @@ def first_start(run: Run) -> Iterator[None]:
 def epoch_start(run: Run) -> Iterator[None]:
     """Begin an epoch, and follow up the `on_epoch_start` that runs within this block."""
     run.control.begin_epoch()
-    yield
-    if "on_epoch_start" in run.hooks:
-        run.user.variables.forget_changes(of_epoch_start=True)
+    has_hook = "on_epoch_start" in run.hooks
+    with run.user.variables.following_epoch_start() if has_hook else contextlib.nullcontext():
+        yield
     run.hook_effects.check_not_replaced()
     run.user.edits.check()
     run.hook_effects.follow_modules("on_epoch_start", "on_epoch_end")
@@ -152,7 +152,7 @@ def _return_to_epoch(run: Run, saved: dict[str, Any]) -> None:
         _repeat_epoch_start(run, saved)
         if lacks_owner:
             _load_attributes(run, saved)
-    run.user.variables.restore_after_hook()
+        run.user.variables.restore_after_hook()
     run.data.settle(repeats)
     if run.task.world.is_main and (new := run.user.attributes().keys() - saved.keys()):
         log.warning("The checkpoint has no state for %s, which starts anew.", listing(sorted(new)))

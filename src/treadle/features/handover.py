@@ -28,31 +28,32 @@ class HandoverWatch(TorchFunctionMode):
     def __init__(self, owner: Any, phase: str, writers: dict[str, str]) -> None:
         super().__init__()
         self._attributes, self._phase, self._writers = vars(owner), phase, writers
-        #: The names of the attributes that other phases have assigned, by their tensors' ids.
-        self._handed: dict[int, str] = {}
-        #: Those of them that this phase has computed with.
-        self.used: set[str] = set()
+        #: The trainer's tensors as a call began, by their ids; and those that it has used.
+        self._names: dict[int, str] = {}
+        self._used: set[str] = set()
+        #: The attributes that this phase has used, and that another phase had assigned.
+        self.handed: set[str] = set()
 
     def call(self, step: Callable[[Any], Any], batch: Any) -> Any:
         before, samples = dict(self._attributes), batches.sample_count(batch)
-        self._handed = {
-            id(before[name]): name
-            for name, writer in self._writers.items()
-            if writer != self._phase and isinstance(before.get(name), Tensor)
-        }
+        self._names = {id(x): name for name, x in before.items() if isinstance(x, Tensor)}
         with self:
             output = step(batch)
+        self.handed |= {x for x in self._used if self._writers.get(x, self._phase) != self._phase}
         for name, value in self._attributes.items():
             is_new = isinstance(value, Tensor) and value is not before.get(name)
-            if is_new and value.shape[:1] == (samples,):
+            # A tensor that is computed from its own last value is a running state, such as a mean.
+            if is_new and name not in self._used and value.shape[:1] == (samples,):
                 self._writers[name] = self._phase
+            elif is_new and self._writers.get(name) == self._phase:
+                del self._writers[name]
         return output
 
     def __torch_function__(
         self, function: Any, types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
-        given = map(id, trees.leaves([arguments, options])) if self._handed else ()
-        self.used.update(self._handed[key] for key in given if key in self._handed)
+        given = map(id, trees.leaves([arguments, options])) if self._names else ()
+        self._used.update(self._names[key] for key in given if key in self._names)
         return function(*arguments, **(options or {}))
 
 
@@ -61,5 +62,5 @@ def explain_handover(names: set[str], phase: str, setting: str) -> str:
         f"phase '{phase}' uses self.{listing(sorted(names))}, which another phase has assigned. "
         f"With {setting}, that phase has run all of its micro-batches by then, so the attribute "
         "has only the last one's rows. Compute it again in this phase, or append it to a list "
-        "there and pop(0) it here."
+        "there and pop(0) it here. If those rows will do, set check_split: false."
     )

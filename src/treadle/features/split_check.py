@@ -201,7 +201,7 @@ class SplitCheck:
         with self._eager.observed(watched_step, observe):
             reduced = reduced_gradient(self._context, gradient, window)
         looks = self._config.check_split and not self._context.is_only_phase
-        if looks and (names := set[str]().union(*self._world.gather(handover.used))):
+        if looks and (names := set[str]().union(*self._world.gather(handover.handed))):
             self._refuse_or_warn(explain_handover(names, phase, setting))
         findings = Findings(
             has_loss=bool(reduced.passes.losses),
