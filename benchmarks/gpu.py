@@ -4,6 +4,7 @@ python -m benchmarks.gpu [PART ...] [--device cuda] [--toy] [--no-peers]
 """
 
 import argparse
+import dataclasses
 import functools
 import importlib
 import os
@@ -22,7 +23,7 @@ from benchmarks.gpu_jobs import jobs
 from treadle.system import backends, devices
 
 ROOT = Path(__file__).parents[1]
-TESTS = ("promises", "placement", "recording", "combinations")
+TESTS = ("promises", "placement", "recording", "long_runs", "combinations")
 CHECKPOINT_GOAL = 0.2
 
 
@@ -35,7 +36,9 @@ def test(name, device):
     print(f"{name:13} {done.stdout.splitlines()[-1]}", flush=True)
 
 
-def measure(run, job, device):
+def measure(key, run, job, device):
+    if key == "recorded":  # Long enough to pay for the recordings that check the first one.
+        job = dataclasses.replace(job, steps=max(job.steps, job.recorded_steps))
     watch = gpu_loops.Stopwatch(job, device)
     with tempfile.TemporaryDirectory() as folder:
         run(job, watch, folder)
@@ -57,7 +60,7 @@ def compare(name, job, device, repeats, with_peers):
     results = {key: [] for key in running}
     for key in list(running) * repeats:
         try:
-            results[key] += [measure(running[key], job, device)] if key in running else []
+            results[key] += [measure(key, running[key], job, device)] if key in running else []
         except Exception:
             print(f"{name:13} {key:13} FAILED\n{traceback.format_exc()}", flush=True)
             del running[key]

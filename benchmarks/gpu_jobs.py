@@ -51,6 +51,11 @@ class Job:
     workers: int = 2
     bf16: bool = True
     channels_last: bool = False
+    recorded_steps: int = 0
+
+    def build(self, device):
+        with device:
+            return self.model()
 
     def loader(self, device):
         data = Synthetic(self.batch_size * (self.warmup + self.steps + 2), self.draw)
@@ -78,6 +83,8 @@ def jobs(toy):
         "resnet50": Job(networks.resnet, pictures, 256, tuned, workers=workers, channels_last=True),
         "lstm": Job(networks.Recurrent, part(features, 64, 512), 32, {}, bf16=False),
     }
+    for name in ("resnet18", "bert", "lora"):
+        found[name].recorded_steps = 420
     small = {
         "mlp": (mlp, part(features, 64)),
         "resnet18": (part(networks.resnet18, 2), part(features, 3, 16, 16)),

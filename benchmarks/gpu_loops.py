@@ -40,11 +40,9 @@ def trainable(model):
 
 def by_hand(job, watch, folder, tuned=False):
     """A plain loop reads its loss at each step. A tuned one is fused, and never waits."""
-    device, layout = (
-        watch.device,
-        torch.channels_last if job.channels_last else torch.preserve_format,
-    )
-    model = job.model().to(device, memory_format=layout)
+    device = watch.device
+    layout = torch.channels_last if job.channels_last else torch.preserve_format
+    model = job.build(device).to(memory_format=layout)
     optimizer = torch.optim.AdamW(params := trainable(model), fused=tuned or None)
     for step, (x, y) in enumerate(job.loader(device), 1):
         x = x.to(device, non_blocking=tuned).to(memory_format=layout)
@@ -71,7 +69,7 @@ def with_treadle(job, watch, folder, **options):
     config = {"run_dir": folder, "max_epochs": 1, "device": str(watch.device), "progress": "off"}
     config |= {"grad_clip": 1.0, "channels_last": job.channels_last, "keep_last": 0}
     config["precision"] = "bf16" if job.bf16 else "fp32"
-    trainer = Timed(job.model(), job.loader(watch.device), config=config | options)
+    trainer = Timed(job.build(watch.device), job.loader(watch.device), config=config | options)
     trainer._watch = watch
     trainer.fit()
 
@@ -82,7 +80,7 @@ def with_accelerate(job, watch, folder):
     accelerate.state.AcceleratorState._reset_state(True)
     precision = "bf16" if job.bf16 else "no"
     accelerator = accelerate.Accelerator(cpu=watch.device.type == "cpu", mixed_precision=precision)
-    model = job.model()
+    model = job.build(watch.device)
     model, optimizer, loader = accelerator.prepare(
         model, torch.optim.AdamW(trainable(model)), job.loader(watch.device)
     )
@@ -107,7 +105,7 @@ def with_lightning(job, watch, folder):
         def configure_optimizers(self):
             return torch.optim.AdamW(trainable(self))
 
-    (module := Module()).model = job.model()
+    (module := Module()).model = job.build(watch.device)
     options = {"accelerator": watch.device.type, "devices": 1, "barebones": True, "max_epochs": 1}
     options |= {"precision": "bf16-mixed" if job.bf16 else 32, "gradient_clip_val": 1.0}
     lightning.Trainer(default_root_dir=folder, **options).fit(module, job.loader(watch.device))
@@ -136,7 +134,7 @@ def with_transformers(job, watch, folder):
     options = {"num_train_epochs": 1, "bf16": job.bf16, "use_cpu": watch.device.type == "cpu"}
     options |= {"save_strategy": "no", "report_to": [], "disable_tqdm": True}
     arguments = transformers.TrainingArguments(folder, **options)
-    Own(job.model(), arguments, callbacks=[Counting()]).train()
+    Own(job.build(watch.device), arguments, callbacks=[Counting()]).train()
 
 
 def peers():

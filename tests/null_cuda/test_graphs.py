@@ -4,16 +4,24 @@ import gc
 import itertools
 import warnings
 
-import peft
 import pytest
 import torch
 import torch.nn.functional as F
-import torchvision
-import transformers as hf
 from torch import nn
-from torch.utils.data import DataLoader, StackDataset, TensorDataset
 
 import treadle
+from tests.real_models import (
+    Burgers,
+    Classify,
+    gan,
+    labelled,
+    layers,
+    llama,
+    lora,
+    pinn,
+    resnet,
+    texts,
+)
 from tests.support import QUIET, hook, stop_at
 from treadle.features import graph_recording
 from treadle.system import backends, torch_private
@@ -23,65 +31,6 @@ RECORDED = QUIET | {"device": "cuda", "cuda_graph": True, "check_split": False}
 
 def lines(caplog):
     return [message for message in caplog.messages if message.startswith("cuda_graph")]
-
-
-def labelled(count, *shape, batch_size=8):
-    labels = torch.zeros(count, dtype=torch.long)
-    return DataLoader(TensorDataset(torch.zeros(count, *shape), labels), batch_size)
-
-
-class Classify(treadle.Trainer):
-    def train_step(self, batch):
-        return F.cross_entropy(self.model(batch[0]), batch[1])
-
-
-class Burgers(treadle.Trainer):
-    def train_step(self, batch):
-        u = self.model(x := batch[0].requires_grad_())
-        (slope,) = torch.autograd.grad(u.sum(), x, create_graph=True)
-        (curve,) = torch.autograd.grad(slope[:, 0].sum(), x, create_graph=True)
-        residual = slope[:, 1] + u[:, 0] * slope[:, 0] - 0.01 * curve[:, 0]
-        return residual.square().mean() + self.model(x.detach() * 0).square().mean()
-
-    def valid_step(self, batch):
-        return self.model(batch[0]).square().mean()
-
-
-def layers(*sizes):
-    pairs = itertools.pairwise(sizes)
-    return nn.Sequential(*[x for pair in pairs for x in (nn.Linear(*pair), nn.Tanh())][:-1])
-
-
-def llama():
-    sizes = {"vocab_size": 100, "hidden_size": 128, "intermediate_size": 64}
-    sizes |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
-    return hf.LlamaForCausalLM(hf.LlamaConfig(**sizes))
-
-
-def texts(count):
-    ids = torch.ones(count, 64, dtype=torch.long)
-    return DataLoader(StackDataset(input_ids=ids, attention_mask=ids, labels=ids), 8)
-
-
-def resnet(config, callbacks):
-    model, data = torchvision.models.resnet18(num_classes=10), labelled(403, 3, 32, 32)
-    return Classify(model, data, labelled(16, 3, 32, 32), config, callbacks=callbacks)
-
-
-def lora(config, callbacks):
-    model = peft.get_peft_model(llama(), peft.LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.1))
-    return treadle.SupervisedTrainer(model, texts(403), texts(16), config, callbacks=callbacks)
-
-
-def gan(config, callbacks):
-    config = config | {"latent_dim": 4, "r1_gamma": 1, "r1_every": 4, "ema": True}
-    parts = layers(4, 16, 6), layers(6, 16, 1), labelled(403, 6), labelled(16, 6)
-    return treadle.GANTrainer(*parts, config, callbacks=callbacks)
-
-
-def pinn(config, callbacks):
-    data = labelled(403, 2), labelled(16, 2)
-    return Burgers(layers(2, 32, 32, 1), *data, config | {"precision": "fp32"}, callbacks=callbacks)
 
 
 @pytest.mark.parametrize(("build", "phases"), [(resnet, 1), (lora, 1), (gan, 2), (pinn, 1)])
