@@ -23,7 +23,7 @@ from benchmarks.gpu_jobs import jobs
 from treadle.system import backends, devices
 
 ROOT = Path(__file__).parents[1]
-TESTS = ("promises", "placement", "recording", "long_runs", "combinations")
+TESTS = ("promises", "placement", "recording", "long_runs", "memory", "combinations")
 CHECKPOINT_GOAL = 0.2
 
 

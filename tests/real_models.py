@@ -1,4 +1,7 @@
-"""Trainers of four kinds of real model. Each epoch has 51 steps, of which the last is short."""
+"""Jobs for torch's CUDA code, on a GPU and on the null runtime.
+
+The ResNet, the Llama, the GAN and the PINN have epochs of 51 steps, of which the last is short.
+"""
 
 import itertools
 
@@ -11,6 +14,9 @@ from torch import nn
 from torch.utils.data import DataLoader, StackDataset, TensorDataset
 
 import treadle
+from tests.support import QUIET
+
+RECORDED = QUIET | {"device": "cuda", "cuda_graph": True, "check_split": False}
 
 
 def labelled(count, *shape):
@@ -74,3 +80,10 @@ def gan(config, callbacks):
 def pinn(config, callbacks):
     data = labelled(403, 2), labelled(16, 2)
     return Burgers(layers(2, 32, 32, 1), *data, config | {"precision": "fp32"}, callbacks=callbacks)
+
+
+def wide(sizes, cls=Classify, valid=None, **options):
+    """A job whose memory is mostly activations."""
+    data = [(torch.zeros(n, 16), torch.zeros(n, dtype=torch.long)) for n in sizes]
+    config = RECORDED | {"max_epochs": 3, "keep_last": 0, "top_k": 0} | options
+    return cls(layers(16, *[1024] * 9, 10), data, valid, config)

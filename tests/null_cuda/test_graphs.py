@@ -11,6 +11,7 @@ from torch import nn
 
 import treadle
 from tests.real_models import (
+    RECORDED,
     Burgers,
     Classify,
     gan,
@@ -21,12 +22,11 @@ from tests.real_models import (
     pinn,
     resnet,
     texts,
+    wide,
 )
-from tests.support import QUIET, hook, stop_at
+from tests.support import hook, stop_at
 from treadle.features import graph_recording
 from treadle.system import backends, torch_private
-
-RECORDED = QUIET | {"device": "cuda", "cuda_graph": True, "check_split": False}
 
 
 def lines(caplog):
@@ -55,13 +55,6 @@ def test_control_freeing_one_graph_leaves_the_others_a_freed_workspace(books):
     second.replay()
     recorder.free()
     assert books.stale_replays == 1
-
-
-def wide(sizes, cls=Classify, valid=None, **options):
-    """A job whose memory is mostly activations."""
-    data = [(torch.zeros(n, 16), torch.zeros(n, dtype=torch.long)) for n in sizes]
-    config = RECORDED | {"max_epochs": 3, "keep_last": 0, "top_k": 0} | options
-    return cls(layers(16, *[1024] * 9, 10), data, valid, config)
 
 
 def shrink_device(books, eager):

@@ -214,13 +214,15 @@ def check_methods(task: Task) -> None:
     """
     for owner in (task, *task.callbacks):
         for name in dir(owner):
-            path, ours = f"{type(owner).__name__}.{name}", wrong_names.METHODS.get(name)
+            if not (ours := wrong_names.METHODS.get(name)) and not name.startswith("on_"):
+                continue
+            path = f"{type(owner).__name__}.{name}"
             if ours and not hooks.is_users(owner, ours):
                 remedy = f"Move its work into {ours}, or rename it if your own code calls it."
                 if ours == "state_dict":
                     remedy = "Attributes are saved without it, and a callback may have state_dict."
                 raise ConfigError(f"{path} would never be called. {remedy}")
-            is_unknown = name.startswith("on_") and not ours and name not in hooks.NAMES
+            is_unknown = not ours and name not in hooks.NAMES
             is_method = is_unknown and inspect.isfunction(getattr(type(owner), name, None))
             if is_method and task.world.is_main:
                 log.warning(

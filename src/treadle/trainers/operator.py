@@ -34,8 +34,9 @@ from treadle.weights.state_dicts import load_into
 
 
 class OperatorTrainer(Trainer):
-    """Trains a neural operator on dicts or `(x, y)` pairs of fields, shaped (batch, channel,
-    *grid).
+    """Trains a neural operator on dicts or `(x, y)` pairs of fields.
+
+    A field has the shape (batch, channel, *grid).
 
     Args:
         model: The module to train.
