@@ -75,6 +75,38 @@ def test_running_state_as_wide_as_a_batch_is_not_refused():
     assert distance(fit(Centred, 4), fit(Recomputing, 4)) > 0
 
 
-@pytest.mark.parametrize("cls", [Recomputing, Queueing])
-def test_each_remedy_gives_one_big_batch(cls):
+class Drifting(Keeping):
+    code = 0
+
+    def keep(self, code):
+        self.log("drift", (code - self.code).abs().mean())
+        self.code = code
+
+
+class TimeMajor(Keeping):
+    def keep(self, code):
+        self.code = code[None]
+
+
+@pytest.mark.parametrize("cls", [Drifting, TimeMajor])
+def test_rows_are_found_in_any_layout_and_after_any_reading(cls):
+    with pytest.raises(ConfigError, match=r"'critic' uses self\.code"):
+        fit(cls, 2)
+
+
+class AskingForDevice(Recomputing):
+    def take(self, batch):
+        return super().take(batch).to(self.code.device)
+
+
+class SharingOnes(Recomputing):
+    def keep(self, code):
+        self.ones = torch.ones_like(code)
+
+    def take(self, batch):
+        return super().take(batch) * self.ones
+
+
+@pytest.mark.parametrize("cls", [Recomputing, Queueing, AskingForDevice, SharingOnes])
+def test_phase_that_needs_no_stale_rows_gives_one_big_batch(cls):
     assert distance(fit(cls, 2), fit(cls, 1)) < 1e-12

@@ -7,10 +7,11 @@ phase assigns has only its last micro-batch's rows, which the next would pair wi
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
-from treadle.data import batches
 from treadle.errors import listing
 from treadle.system import trees
 
@@ -21,40 +22,52 @@ class HandoverWatch(TorchFunctionMode):
     Args:
         owner: The trainer.
         phase: The phase's name.
-        writers: The phase that has assigned each attribute a tensor with a row for each sample.
-            All phases' watches share this dict.
+        writers: The phase that has left its last micro-batch's values in each attribute. All
+            phases' watches share this dict.
     """
 
     def __init__(self, owner: Any, phase: str, writers: dict[str, str]) -> None:
         super().__init__()
         self._attributes, self._phase, self._writers = vars(owner), phase, writers
-        #: The trainer's tensors as a call began, by their ids; and those that it has used.
-        self._names: dict[int, str] = {}
-        self._used: set[str] = set()
-        #: The attributes that this phase has used, and that another phase had assigned.
+        #: The attributes that each tensor of the current call was computed from.
+        self._sources = WeakIdKeyDictionary()
+        #: The attributes that this phase has assigned, in any of its micro-batches so far.
+        self._assigned: set[str] = set()
+        #: The attributes that this phase has computed with, and that another phase had assigned.
         self.handed: set[str] = set()
 
     def call(self, step: Callable[[Any], Any], batch: Any) -> Any:
-        before, samples = dict(self._attributes), batches.sample_count(batch)
-        self._names = {id(x): name for name, x in before.items() if isinstance(x, Tensor)}
+        before = {name: x for name, x in self._attributes.items() if isinstance(x, Tensor)}
+        self._sources = WeakIdKeyDictionary({x: {name} for name, x in before.items()})
         with self:
             output = step(batch)
-        self.handed |= {x for x in self._used if self._writers.get(x, self._phase) != self._phase}
         for name, value in self._attributes.items():
-            is_new = isinstance(value, Tensor) and value is not before.get(name)
+            if not isinstance(value, Tensor) or value is before.get(name) or not value.ndim:
+                continue
             # A tensor that is computed from its own last value is a running state, such as a mean.
-            if is_new and name not in self._used and value.shape[:1] == (samples,):
+            is_running = name in self._sources.get(value, ())
+            may_be_rows = name in self._assigned and name in before and not is_running
+            if may_be_rows and not torch.equal(value, before[name]):
                 self._writers[name] = self._phase
-            elif is_new and self._writers.get(name) == self._phase:
-                del self._writers[name]
+            self._assigned.add(name)
         return output
 
     def __torch_function__(
         self, function: Any, types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
-        given = map(id, trees.leaves([arguments, options])) if self._names else ()
-        self._used.update(self._names[key] for key in given if key in self._names)
-        return function(*arguments, **(options or {}))
+        result = function(*arguments, **(options or {}))
+        given = _tensors([arguments, options]) if self._sources else ()
+        if names := {name for tensor in given for name in self._sources.get(tensor, ())}:
+            for tensor in _tensors(result):  # To ask for a shape or a device is no use of values.
+                self._sources[tensor] = names
+                self.handed |= {
+                    x for x in names if self._writers.get(x, self._phase) != self._phase
+                }
+        return result
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in trees.leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def explain_handover(names: set[str], phase: str, setting: str) -> str:
