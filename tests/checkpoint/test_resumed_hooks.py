@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import time
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -253,6 +254,115 @@ def test_what_only_on_epoch_start_changes_survives_a_resume(stops):
     resumed, whole = run("run", 13), run("whole", 13)
     assert (resumed.factor, resumed.returns) == (0.25, whole.returns)
     assert_identical(resumed.model.state_dict(), whole.model.state_dict())
+    finished = run("run", 13)
+    assert finished.factor == 0.25
+    finished.config.max_steps = 14
+    assert finished.fit().steps == 14 and finished.factor == 0.25
+
+
+class Scaled(Regression):
+    scale = 1.0
+
+    def train_step(self, batch):
+        return self.scale * super().train_step(batch)
+
+
+class EveryThird(Scaled):
+    def on_epoch_start(self):
+        if self.state.epoch % 3 == 0:
+            self.scale *= 0.5
+
+
+class Anchored(Regression):
+    def on_epoch_start(self):
+        if not self.state.epoch:
+            self.anchor = self.model[0].weight.detach().clone()
+
+    def train_step(self, batch):
+        return super().train_step(batch) + (self.model[0].weight - self.anchor).square().sum()
+
+
+class Deciding(Scaled):
+    def on_fit_start(self):
+        self.seen = 0
+
+    def on_epoch_start(self):
+        if self.seen >= 4:
+            self.scale, self.seen = self.scale / 2, 0
+
+    def on_step_end(self):
+        self.seen += 1
+
+
+class Tallying(Scaled):
+    def on_epoch_start(self):
+        self.counts = defaultdict(int, start=self.state.step)
+
+    def on_step_end(self):
+        if self.state.step % 3 == 0:
+            self.counts["rare"] += 1
+
+
+class PairedAndScaled(Scaled, Paired):
+    def on_epoch_start(self):
+        super().on_epoch_start()
+        self.scale = 1 / (2 + self.state.epoch)
+
+
+class Halving:
+    scale = 1.0
+
+    def on_epoch_start(self, trainer):
+        self.scale, self._losses = self.scale / 2, []
+
+
+class WithCallback(Regression):
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, callbacks=[Halving()])
+
+    def train_step(self, batch):
+        return self.callbacks[0].scale * super().train_step(batch)
+
+
+@pytest.mark.parametrize(
+    "cls", [EveryThird, Anchored, Deciding, Tallying, PairedAndScaled, WithCallback]
+)
+@pytest.mark.parametrize("step", [2, 3, 4, 6, 8])
+def test_hook_that_keeps_state_resumes_exactly(cls, step, caplog):
+    def run(run_dir, steps):
+        make(cls, run_dir=run_dir, max_steps=steps, steps_per_epoch=3, seed=0).fit()
+        return newest(run_dir)["model"]
+
+    run("run", step)
+    assert_identical(run("run", 13), run("whole", 13))
+    assert "resume" not in caplog.text
+
+
+def test_object_that_may_come_from_a_restored_number_is_named(caplog):
+    class Rebuilding(Scaled):
+        def on_epoch_start(self):
+            self.scale *= 0.5
+            self._weights = torch.full((1,), self.scale)
+
+    for steps in (2, 5, 7):
+        assert "self._weights" not in caplog.text
+        make(Rebuilding, run_dir="run", max_steps=steps, steps_per_epoch=3).fit()
+    assert "gave self.scale the value 0.5" in caplog.text and "self._weights" in caplog.text
+
+
+def test_best_weights_are_scored_with_their_own_epochs_attribute():
+    class Growing(Scaled):
+        def on_epoch_start(self):
+            self.scale = 2.0 ** (1 + self.state.epoch)
+
+    def build():
+        return make(Growing, valid=loader(), run_dir="run", max_epochs=3, seed=0)
+
+    result = (trainer := build()).fit()
+    assert result.best_metric < result.metrics["valid/loss"]
+    for one in (trainer, build()):
+        assert one.test(loader())["test/loss"] == pytest.approx(result.best_metric)
+    assert trainer.scale == 8
 
 
 class SettingUp(Regression):

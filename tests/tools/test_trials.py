@@ -165,3 +165,19 @@ def test_trials_call_the_hook_that_prepares_a_step():
     assert trainer.benchmark(2, 0)["steps_per_second"] > 0
     assert check_trainer(lambda: make(Acting))
     assert len(make(Acting).find_lr(1e-3, 1e4, 50).rates) < 50  # At a rate of 0 it would not turn.
+
+
+@pytest.mark.parametrize("trial", ["dry_run", "benchmark", "find_lr"])
+def test_trial_puts_back_a_private_scheduler(trial):
+    class Stepping(Regression):
+        def on_step_start(self):
+            pass
+
+        def on_step_end(self):
+            self._scheduler.step()
+
+    optimizer = torch.optim.SGD((model := mlp()).parameters(), 0.1)
+    trainer = make(Stepping, model, given={"optimizer": optimizer})
+    trainer._scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    getattr(trainer, trial)()
+    assert trainer._scheduler.last_epoch == 0 and optimizer.param_groups[0]["lr"] == 0.1

@@ -130,7 +130,7 @@ class Checkpointer:
         """Check that the parts which come from the user's objects can be saved."""
         parts = self._run.user.parts() | self._run.loop_parts().only({"optimizers", "ema"})
         # The plain attributes need no check, since they leave out what cannot be saved.
-        parts = parts.only(parts.names() - {"loop.variables"})
+        parts = parts.only(parts.names() - {"loop.variables", "loop.epoch_attributes"})
         check: Any = functools.partial(Staging().take, copy=False)
         check = self.store.staging.reserve if reserves and self._world.is_main else check
         self._world.jointly(lambda: check(parts.state_dict()))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.checkpoint import attributes, files
+from treadle.checkpoint.epoch_attributes import EpochAttributes, values_for_scoring
 from treadle.checkpoint.variables import PlainAttributes
 from treadle.config.edits import ConfigEdits
 from treadle.engine.hooks import overrides
@@ -34,6 +35,7 @@ class UserState:
         self._task, self._modules, self._optimizers = task, modules, optimizers
         self.edits, self.extra = ConfigEdits(task.config), Extra(task.state, task.device)
         self.flags, self.variables = Flags(modules), PlainAttributes(task, modules)
+        self.epoch_attributes = EpochAttributes(self.variables, task.state)
 
     def parts(self, origin: str = "the checkpoint", weights: bool = True) -> Parts:
         """What a checkpoint holds. `origin` names it in errors."""
@@ -48,6 +50,7 @@ class UserState:
             **{key: Attribute(x) for key, x in objects if not isinstance(x, nn.Module)},
             "loop.flags": self.flags,
             "loop.variables": self.variables,
+            "loop.epoch_attributes": self.epoch_attributes,
             "torchmetrics": MetricCounts(self._modules, self._task.device, self._valid_metrics),
         }
         modules = self.saved_modules() if weights else {}
@@ -98,10 +101,16 @@ class UserState:
         held = {k: x for k, x in self.attributes().items() if not k.startswith("self.callbacks.")}
         return Parts({key: Attribute(x) for key, x in held.items() if not isinstance(x, nn.Module)})
 
+    def private_objects(self) -> Parts:
+        """The private ones. No checkpoint holds them, but a trial must put them back."""
+        held = attributes.find_private_objects(vars(self._task))
+        return Parts({name: Attribute(x) for name, x in held.items()})
+
     def lend_values(self, saved: Mapping[str, Any], undo: Snapshot) -> None:
         """A checkpoint's plain attributes and `state.extra`."""
         extra = self.extra.placed(saved.get("extra", {}), saved.get("loop.extra_on_device", []))
-        self.variables.lend(saved.get("loop.variables", {}).get("values", {}), extra, undo)
+        values = values_for_scoring(saved.get("loop.epoch_attributes", {}))
+        self.variables.lend(values | saved.get("loop.variables", {}).get("values", {}), extra, undo)
 
     @contextlib.contextmanager
     def noting_writes(self, undo: Snapshot) -> Iterator[None]:

@@ -8,7 +8,6 @@ import logging
 import re
 import sys
 import threading
-import time
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
@@ -80,10 +79,7 @@ class PlainAttributes:
     """Saves each public attribute that a step or an ending hook has changed.
 
     What only `__init__` or `on_fit_start` writes, such as a deadline, is theirs to write again.
-
-    So is what `on_epoch_start` sets up in the first epoch. What it goes on to change is saved
-    apart, and restored after a resume has repeated that hook. So the hook still sets up whatever
-    such an attribute stands for, and a count does not start anew.
+    `EpochAttributes` has what only `on_epoch_start` writes.
 
     A *handle* is an attribute that is private or cannot be saved, such as a cache or a file. Other
     attributes may say that it is there. So a layer, a callback or a helper whose handle has changed
@@ -96,13 +92,9 @@ class PlainAttributes:
         self._task, self._modules = task, modules
         self._datasets = dataset_owners(task.train_loader)
         #: What the run has changed, handles included.
-        self._changed: set[Place] = set()
+        self.changed: set[Place] = set()
         #: The public ones that training steps have changed, the keys of `state.extra` included.
         self.by_steps: set[Place] = set()
-        #: What `on_epoch_start` has changed, each with whether it has assigned another object.
-        self._by_epoch_start: dict[Place, bool] = {}
-        #: A checkpoint's values for those, until that hook has been repeated.
-        self.awaiting_hook: dict[Place, Any] = {}
         #: This maps each of the trainer's flags to the attributes that changed together with it.
         self._beside_flag: dict[Place, set[Place]] = {}
         #: What changed in both of this job's first two steps. That is scratch, which each step
@@ -124,13 +116,13 @@ class PlainAttributes:
         self._look()
         self._touched.clear()
 
-    def _owners(self) -> dict[str, Owner]:
+    def owners(self) -> dict[str, Owner]:
         extra = Owner(self._task.state.extra, EXTRA, set())
         return find_owners(self._task, self._modules) | {EXTRA: extra}
 
-    def _values(self, owners: Mapping[str, Owner] | None = None) -> dict[Place, Any]:
+    def values(self, owners: Mapping[str, Owner] | None = None) -> dict[Place, Any]:
         values = {}
-        for path, owner in (self._owners() if owners is None else owners).items():
+        for path, owner in (self.owners() if owners is None else owners).items():
             for name in owner.names():
                 value = owner.attributes[name]
                 is_part = path == TRAINER and name[0] != "_" and is_stateful(value)
@@ -144,13 +136,13 @@ class PlainAttributes:
 
     def _look(self) -> tuple[dict[Place, Any], set[Place], set[Place]]:
         """The values; and since the last look, which have changed and which arrays are new."""
-        values, before = self._values(), self._outlines
+        values, before = self.values(), self._outlines
         self._outlines = {place: self._outline(place, value) for place, value in values.items()}
         arrays = {p: x for p, x in values.items() if type(x) in (Tensor, np.ndarray)}
         new = {p for p, x in arrays.items() if p not in self._arrays or self._arrays[p]() is not x}
         self._arrays = {place: weakref.ref(array) for place, array in arrays.items()}
         changed = {place for place, now in self._outlines.items() if before.get(place) != now}
-        changed |= set(filter(_is_public, new))
+        changed |= set(filter(is_public, new))
         self._touched |= changed
         return values, changed, new
 
@@ -167,8 +159,8 @@ class PlainAttributes:
 
         An id stands for whatever cannot be compared, since no other job has the same one.
         """
-        owners, readable = self._owners(), dict[Place, Any]()
-        for place, value in self._values(owners).items():
+        owners, readable = self.owners(), dict[Place, Any]()
+        for place, value in self.values(owners).items():
             if place in self._touched:
                 readable[place] = (
                     value if is_plain_kind(value) and not _is_private(place) else id(value)
@@ -195,29 +187,9 @@ class PlainAttributes:
                 self._checksums[place] = checksum(values[place])
         return changed
 
-    @contextlib.contextmanager
-    def following_epoch_start(self) -> Iterator[None]:
-        """Note what the `on_epoch_start` within this block changes."""
-        before = self._values() if self._task.state.epoch else None
-        yield
-        changed = self.forget_changes()
-        if before is None:
-            return
-        values = self._values(owners := self._owners())
-        plain = {p for p in changed if _is_public(p) and is_plain_kind(values[p])}
-        with_handle = {owners[path].group for path, _ in changed - plain}
-        for place in plain:
-            value, group = values[place], owners[place[0]].group
-            describes_handle = group in with_handle and (group != TRAINER or type(value) is bool)
-            if describes_handle or _is_time(value):
-                self._by_epoch_start.pop(place, None)
-            else:
-                is_new = self._by_epoch_start.get(place) or value is not before.get(place)
-                self._by_epoch_start[place] = is_new
-
     def _needs_checksum(self, place: Place, value: Any) -> bool:
         is_deep = type(value) in CONTAINERS or type(value) in (Tensor, np.ndarray)
-        return is_deep and _is_public(place) and place not in self._changed
+        return is_deep and is_public(place) and place not in self.changed
 
     def note_changes(self, steps_taken: int = 0, thoroughly: bool = False) -> None:
         """Note what has changed since the last call.
@@ -230,7 +202,7 @@ class PlainAttributes:
             value = values[place]
             if self._needs_checksum(place, value) and checksum(value) != self._checksums[place]:
                 changed.add(place)
-        self._changed |= changed
+        self.changed |= changed
         self.looks += 1
         if steps_taken:
             self._has_seen_step = True
@@ -245,19 +217,19 @@ class PlainAttributes:
     @contextlib.contextmanager
     def following_dataset(self) -> Iterator[None]:
         """Note what the `on_epoch_end` within this block rebinds on the training dataset."""
-        before = self._values(self._datasets)
+        before = self.values(self._datasets)
         yield
-        now = self._values(self._datasets).items()
-        self._changed |= {place for place, x in now if x is not before.get(place, _ABSENT)}
+        now = self.values(self._datasets).items()
+        self.changed |= {place for place, x in now if x is not before.get(place, _ABSENT)}
 
     # Saving and loading
 
     def state_dict(self) -> dict[str, Any]:
         self.note_changes(thoroughly=True)
-        owners = self._owners() | self._datasets
-        values, encoded = self._values(owners), {}
-        changed = [p for p in sorted(self._changed & values.keys(), key=str) if p[0] != EXTRA]
-        for place in filter(_is_public, changed):
+        owners = self.owners() | self._datasets
+        values, encoded = self.values(owners), {}
+        changed = [p for p in sorted(self.changed & values.keys(), key=str) if p[0] != EXTRA]
+        for place in filter(is_public, changed):
             with contextlib.suppress(NotPlainError):
                 encoded[place] = encode(values[place])
         handles = [place for place in changed if place not in encoded]
@@ -266,14 +238,9 @@ class PlainAttributes:
             lost = [p for p in encoded if owners[p[0]].group == group]
             if group == TRAINER:
                 lost = [p for p in lost if handle in self._beside_flag.get(p, ())]
-            self._name_lost(group, handle, lost)
+            self.name_lost(group, handle, lost)
             encoded = {place: x for place, x in encoded.items() if place not in lost}
-        at_epoch_start = dict(self.awaiting_hook)
-        unchanged = self._by_epoch_start.keys() & values.keys() - self._changed
-        for place in sorted(unchanged - at_epoch_start.keys(), key=str):
-            with contextlib.suppress(NotPlainError):
-                at_epoch_start[place] = encode(values[place])
-        self._name_large(encoded | at_epoch_start)
+        self.name_large(encoded)
         waiting = {p: x for p, x in self._without_owner.items() if p[0] not in owners}
         in_place = {*self._arrays, *waiting} - self._rebound
         return {
@@ -281,72 +248,55 @@ class PlainAttributes:
             "by_steps": sorted(self.by_steps, key=str),
             # Other objects may hold such an array too, so a resume fills it where it is.
             "in_place": [place for place in waiting | encoded if place in in_place],
-            "at_epoch_start": at_epoch_start,
-            "new_at_epoch_start": [p for p in at_epoch_start if self._by_epoch_start[p]],
         }
 
-    def _name_lost(self, group: str, handle: Place, lost: list[Place]) -> None:
-        if lost and self._is_news((group, "lost")):
+    def name_lost(self, group: str, handle: Place, lost: list[Place]) -> None:
+        if lost and self.is_news((group, "lost")):
             log.warning(
                 "A resume will not restore %s, since %s changed too, and is private or cannot be "
                 "saved. That is right for a cache or a file. Otherwise keep all of that state in "
                 "plain public attributes, or define state_dict and load_state_dict.",
-                listing(map(_name, lost), 5),
-                _name(handle),
+                listing(map(name_of, lost), 5),
+                name_of(handle),
             )
-        elif not lost and _is_public(handle) and self._is_news(handle):
+        elif not lost and is_public(handle) and self.is_news(handle):
             log.warning(
                 "The run has changed %s, which a checkpoint cannot hold. If a resume needs it, "
                 "give it state_dict and load_state_dict. If not, begin its name with an "
                 "underscore.",
-                _name(handle),
+                name_of(handle),
             )
 
-    def _name_large(self, encoded: Mapping[Place, Any]) -> None:
+    def name_large(self, encoded: Mapping[Place, Any]) -> None:
         for place in encoded.keys() - self._said:
             if (size := size_of(encoded[place])) <= _NOTABLE_BYTES:
                 continue
             model = sum(x.numel() * x.element_size() for x in self._task.model.parameters())
-            if size > model and self._is_news(place):
+            if size > model and self.is_news(place):
                 log.warning(
                     "%s adds %.0f MB to each checkpoint, which is more than the model does. If a "
                     "resume does not need it, begin its name with an underscore.",
-                    _name(place),
+                    name_of(place),
                     size / 1e6,
                 )
 
-    def _is_news(self, subject: Any) -> bool:
+    def is_news(self, subject: Any) -> bool:
         is_news = subject not in self._said and self._task.world.is_main
         self._said.add(subject)
         return is_news
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._changed, self.by_steps = set(state["values"]), set(state["by_steps"])
+        self.changed, self.by_steps = set(state["values"]), set(state["by_steps"])
         in_place = set(state["in_place"])
-        self._without_owner = self._assign(state["values"], in_place)
+        self._without_owner = self.assign(state["values"], in_place)
         self.forget_changes()
-        self._rebound = self._changed - in_place
-        self.awaiting_hook = dict(state.get("at_epoch_start", {}))
-        new = state.get("new_at_epoch_start", ())
-        self._by_epoch_start = {place: place in new for place in self.awaiting_hook}
+        self._rebound = self.changed - in_place
 
-    def restore_after_hook(self) -> None:
-        """Restore what `on_epoch_start` had changed, now that a resume has repeated it."""
-        saved, self.awaiting_hook = self.awaiting_hook, {}
-        if saved:
-            owners = self._owners()
-            for path, name in saved:
-                # The object that is there now may be another attribute's too, and is not filled.
-                if path in owners and self._by_epoch_start[path, name]:
-                    owners[path].attributes[name] = None
-            self._assign(saved, in_place=saved)
-            self.forget_changes()
-
-    def _assign(
-        self, encoded: Mapping[Place, Any], in_place: Collection[Place]
+    def assign(
+        self, encoded: Mapping[Place, Any], in_place: Collection[Place] = ()
     ) -> dict[Place, Any]:
-        """Returns the values that have no owner."""
-        owners, device = self._owners() | self._datasets, self._task.device
+        """Give places their saved values. Returns the values that have no owner."""
+        owners, device = self.owners() | self._datasets, self._task.device
         for (path, name), saved in encoded.items():
             if path in owners:
                 attributes = owners[path].attributes
@@ -361,7 +311,7 @@ class PlainAttributes:
         self, values: Mapping[Place, Any], surely: Iterable[Place] = ()
     ) -> dict[Place, Snapshot]:
         """A large value is not copied if the run has taken steps, and has never changed it."""
-        may_change, held = {*self._changed, *surely}, {}
+        may_change, held = {*self.changed, *surely}, {}
         for place, value in values.items():
             if type(value) not in SCALARS:
                 held[place] = Snapshot()
@@ -370,25 +320,25 @@ class PlainAttributes:
 
     def snapshot(self) -> Snapshot:
         """Take a snapshot of every plain attribute, whether or not it has changed so far."""
-        owners = self._owners()
-        before, datasets = self._values(owners), self._values(self._datasets)
-        plain = {p: x for p, x in before.items() if _is_public(p) and is_plain_kind(x)}
+        owners = self.owners()
+        before, datasets = self.values(owners), self.values(self._datasets)
+        plain = {p: x for p, x in before.items() if is_public(p) and is_plain_kind(x)}
         # What is known of the changes goes back with them. What has been said stays said.
         notes = ("_outlines", "_arrays", "_has_seen_step")
         undo = Snapshot().attributes((self, name) for name in notes)
-        known = self._changed.copy(), self.by_steps.copy(), self._rebound.copy()
+        known = self.changed.copy(), self.by_steps.copy(), self._rebound.copy()
 
         def rebind() -> None:
-            for (path, name), value in self._values(owners).items():
-                if (path, name) not in before and _is_public((path, name)) and is_plain_kind(value):
+            for (path, name), value in self.values(owners).items():
+                if (path, name) not in before and is_public((path, name)) and is_plain_kind(value):
                     del owners[path].attributes[name]
             for (path, name), value in plain.items():
                 owners[path].attributes[name] = value
-            for path, name in [p for p in self._changed if p[0] in self._datasets]:
+            for path, name in [p for p in self.changed if p[0] in self._datasets]:
                 self._datasets[path].attributes.pop(name, None)
                 if (path, name) in datasets:
                     self._datasets[path].attributes[name] = datasets[path, name]
-            self._changed, self.by_steps, self._rebound = map(set, known)
+            self.changed, self.by_steps, self._rebound = map(set, known)
 
         for contents in self._hold(plain).values():
             undo.on_restore(contents.restore)
@@ -400,7 +350,7 @@ class PlainAttributes:
         Generators are left to go on, so that their noise shows as noise.
         """
         undo = Snapshot()
-        for path, owner in self._owners().items():
+        for path, owner in self.owners().items():
             for name in owner.names():
                 value = owner.attributes[name]
                 if _is_private((path, name)) and type(value) not in GENERATORS:
@@ -419,7 +369,7 @@ class PlainAttributes:
             return
 
         def chosen() -> dict[Place, Any]:
-            values = self._values(owners).items()
+            values = self.values(owners).items()
             return {p: x for p, x in values if not _is_private(p) and (not places or p in places)}
 
         def take_back(written: Mapping[Place, Any]) -> None:
@@ -432,7 +382,7 @@ class PlainAttributes:
                 elif place[0] == EXTRA or is_plain_kind(value):
                     del owners[place[0]].attributes[place[1]]
 
-        owners = self._owners()
+        owners = self.owners()
         contents = self._hold(before := chosen(), surely=places or ())
         try:
             yield
@@ -443,7 +393,7 @@ class PlainAttributes:
         """Take a checkpoint's values for the trainer and its layers, until `undo` is restored."""
         values = {place: x for place, x in values.items() if place[0].startswith(TRAINER)}
         with self.noting_writes({*values, *((EXTRA, key) for key in extra)}, undo):
-            self._assign(values, in_place=())
+            self.assign(values)
             self._task.state.extra.update(extra)
 
 
@@ -457,20 +407,15 @@ def _is_followed(name: str, attributes: Mapping[str, Any]) -> bool:
     return not is_secret(name, value)
 
 
-def _is_time(value: Any) -> bool:
-    """Whether it is a time within a year of now, as a deadline is. No job can use another's."""
-    return type(value) is float and abs(value - time.time()) < 365 * 86400
-
-
 def _is_private(place: Place) -> bool:
     return place[0] != EXTRA and place[1][0] == "_"
 
 
-def _is_public(place: Place) -> bool:
+def is_public(place: Place) -> bool:
     return place[0] != EXTRA and place[1][0] != "_"
 
 
-def _name(place: Place) -> str:
+def name_of(place: Place) -> str:
     return f"{place[0]}.{place[1]}"
 
 

@@ -61,7 +61,7 @@ def epoch_start(run: Run) -> Iterator[None]:
     """Begin an epoch, and follow up the `on_epoch_start` that runs within this block."""
     run.control.begin_epoch()
     has_hook = "on_epoch_start" in run.hooks
-    with run.user.variables.following_epoch_start() if has_hook else contextlib.nullcontext():
+    with run.user.epoch_attributes.following() if has_hook else contextlib.nullcontext():
         yield
     run.hook_effects.check_not_replaced()
     run.user.edits.check()
@@ -152,7 +152,7 @@ def _return_to_epoch(run: Run, saved: dict[str, Any]) -> None:
         _repeat_epoch_start(run, saved)
         if lacks_owner:
             _load_attributes(run, saved)
-        run.user.variables.restore_after_hook()
+    run.user.epoch_attributes.restore(repeats)
     run.data.settle(repeats)
     if run.task.world.is_main and (new := run.user.attributes().keys() - saved.keys()):
         log.warning("The checkpoint has no state for %s, which starts anew.", listing(sorted(new)))
@@ -175,7 +175,7 @@ def _epoch_set_up_matters(run: Run) -> bool:
     if control.epoch_end.due() or (not control.between_epochs() and (validates or not finished)):
         return True
     # The next epoch may keep the loader, or whatever else the hook's attributes say is set up.
-    is_kept = run.data.switch_matters or bool(run.user.variables.awaiting_hook)
+    is_kept = run.data.switch_matters or run.user.epoch_attributes.needs_hook()
     return not finished and bool(run.task.world.max([is_kept])[0])
 
 
@@ -189,7 +189,8 @@ def _repeat_epoch_start(run: Run, saved: Collection[str]) -> None:
         run.metrics.loggers = Loggers(state)
         state.load_state_dict(counters)
         run.schedules.apply(state)
-        run.hooks.call("on_epoch_start", sync=False)
+        with run.user.epoch_attributes.repeating():
+            run.hooks.call("on_epoch_start", sync=False)
         _follow_loader(run, keep_position=True)
     run.hook_effects.check_not_replaced()
     run.hook_effects.follow_modules("on_epoch_start")
