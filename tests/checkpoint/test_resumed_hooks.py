@@ -283,15 +283,18 @@ class Anchored(Regression):
 
 
 class Deciding(Scaled):
+    """Its flag and its list agree only if both are of one moment."""
+
     def on_fit_start(self):
-        self.seen = 0
+        self.has_sizes, self.sizes = False, []
 
     def on_epoch_start(self):
-        if self.seen >= 4:
-            self.scale, self.seen = self.scale / 2, 0
+        if self.has_sizes:
+            self.scale = 1 / max(self.sizes)
+        self.has_sizes, self.sizes = False, []
 
-    def on_step_end(self):
-        self.seen += 1
+    def on_epoch_end(self):
+        self.has_sizes, self.sizes = True, [self.state.step]
 
 
 class Tallying(Scaled):
@@ -363,6 +366,27 @@ def test_best_weights_are_scored_with_their_own_epochs_attribute():
     for one in (trainer, build()):
         assert one.test(loader())["test/loss"] == pytest.approx(result.best_metric)
     assert trainer.scale == 8
+    scores = []
+    for trainer.scale in (1.0, 3.0):
+        scores.append(trainer.test(loader())["test/loss"])
+    assert scores[1] == pytest.approx(3 * scores[0])
+
+
+def test_decision_that_only_the_repeated_hook_takes_is_named(caplog):
+    class Advancing(Scaled):
+        def on_fit_start(self):
+            self.scale, self.seen = 1.0, 0
+
+        def on_epoch_start(self):
+            self.scale /= 1 + (self.seen > 3)
+
+        def on_step_end(self):
+            self.seen += 1
+
+    for steps in (2, 5, 7):
+        assert "self.scale" not in caplog.text
+        make(Advancing, run_dir="run", max_steps=steps, steps_per_epoch=3).fit()
+    assert "changed self.scale. The run's own calls had not" in caplog.text
 
 
 class SettingUp(Regression):

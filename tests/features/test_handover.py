@@ -88,7 +88,12 @@ class TimeMajor(Keeping):
         self.code = code[None]
 
 
-@pytest.mark.parametrize("cls", [Drifting, TimeMajor])
+class Compiled(Keeping):
+    def take(self, batch):
+        return torch.compile(torch.sin, backend="eager", fullgraph=True)(self.code)
+
+
+@pytest.mark.parametrize("cls", [Drifting, TimeMajor, Compiled])
 def test_rows_are_found_in_any_layout_and_after_any_reading(cls):
     with pytest.raises(ConfigError, match=r"'critic' uses self\.code"):
         fit(cls, 2)
@@ -107,6 +112,15 @@ class SharingOnes(Recomputing):
         return super().take(batch) * self.ones
 
 
-@pytest.mark.parametrize("cls", [Recomputing, Queueing, AskingForDevice, SharingOnes])
+class Logging(Recomputing):
+    def keep(self, code):
+        self.code, self.sparse = code, code.to_sparse()
+
+    def take(self, batch):
+        self.log("size", self.code.norm())
+        return super().take(batch)
+
+
+@pytest.mark.parametrize("cls", [Recomputing, Queueing, AskingForDevice, SharingOnes, Logging])
 def test_phase_that_needs_no_stale_rows_gives_one_big_batch(cls):
     assert distance(fit(cls, 2), fit(cls, 1)) < 1e-12

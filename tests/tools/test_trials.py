@@ -181,3 +181,12 @@ def test_trial_puts_back_a_private_scheduler(trial):
     trainer._scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     getattr(trainer, trial)()
     assert trainer._scheduler.last_epoch == 0 and optimizer.param_groups[0]["lr"] == 0.1
+
+
+def test_held_group_of_a_private_optimiser_stays_its_own():
+    trainer = make()
+    trainer._optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1)
+    (group,) = trainer._optimizer.param_groups
+    trainer.dry_run()
+    group["lr"] = 0.5
+    assert trainer._optimizer.param_groups[0]["lr"] == 0.5

@@ -22,12 +22,13 @@ from treadle.checkpoint.plain_values import (
     NotPlainError,
     encode,
     is_plain_kind,
+    outline,
 )
-from treadle.checkpoint.variables import EXTRA, TRAINER, Place, PlainAttributes, is_public, name_of
+from treadle.checkpoint.variables import TRAINER, Place, PlainAttributes, is_public, name_of
 from treadle.errors import listing
-from treadle.state import State
 from treadle.system import trees
 from treadle.system.snapshot import Snapshot
+from treadle.task import Task
 
 log = logging.getLogger(__name__)
 
@@ -44,15 +45,16 @@ class Write(NamedTuple):
 
 
 class EpochAttributes:
+    """A part of a checkpoint. Its values are only held when it is loaded, and restored later."""
+
     differs_by_rank = True
 
-    def __init__(self, variables: PlainAttributes, state: State) -> None:
-        self._variables, self._state = variables, state
+    def __init__(self, variables: PlainAttributes, task: Task) -> None:
+        self._variables, self._task = variables, task
         self._writes: dict[Place, Write] = {}
         #: A checkpoint's values, until they are restored.
-        self._awaiting: dict[Place, Any] = {}
-        #: The numbers, flags and texts as the latest call found them. The hook may decide by those.
-        self._found: dict[Place, Any] = {}
+        self.awaiting: dict[Place, Any] = {}
+        self._was_loaded = False
         #: What this job's repeated call has changed.
         self._rewritten: set[Place] = set()
         #: Where the hook keeps torch's hooks; and those places whose hooks had been removed again.
@@ -61,40 +63,32 @@ class EpochAttributes:
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
         """Note what the `on_epoch_start` within this block changes."""
-        before = self._note_found()
+        before = self._variables.values()
         yield
         changed, owners = self._variables.forget_changes(), self._variables.owners()
         values = self._variables.values(owners)
         plain = {place for place in changed if is_public(place) and is_plain_kind(values[place])}
+        handles = sorted(changed - plain, key=str)
         self._registered |= {place for place in changed if _torch_hooks(values[place])}
-        self._awaiting, self._removed = {}, set()
+        self.awaiting, self._removed = {}, set()
         for place in plain:
             value, earlier = values[place], self._writes.pop(place, None)
-            if _is_time(value):
-                continue
-            group = owners[place[0]].group
-            self._writes[place] = Write(
-                is_rebound=bool(earlier and earlier.is_rebound) or value is not before.get(place),
-                is_set_up=not (self._state.epoch or _may_be_from_weights(value)),
-                handles=sorted(
-                    (p for p in changed - plain if owners[p[0]].group == group), key=str
-                ),
-            )
+            is_rebound = value is not before.get(place) or bool(earlier and earlier.is_rebound)
+            if not _is_time(value):
+                self._writes[place] = Write(
+                    is_rebound=is_rebound,
+                    is_set_up=not (self._task.state.epoch or _may_be_from_weights(value)),
+                    handles=[p for p in handles if owners[p[0]].group == owners[place[0]].group],
+                )
+        self._note_what_is_left(values)
 
-    def _note_found(self) -> dict[Place, Any]:
-        values = self._variables.values()
-        self._found = {place: x for place, x in values.items() if type(x) in SCALARS}
-        return values
-
-    def _found_of_steps(self) -> dict[Place, Any]:
-        """Those that the hook has found in `state.extra`, or in what steps change."""
-        changed = set(filter(is_public, self._variables.changed))
-        places = [place for place in self._found if place[0] == EXTRA or place in changed]
-        return {place: self._found[place] for place in sorted(places, key=str)}
+    def _note_what_is_left(self, values: Mapping[Place, Any]) -> None:
+        left = self._task._treadle.left_by_epoch_start
+        left.update({p: outline(values[p]) for p in self._writes.keys() & values.keys()})
 
     def state_dict(self) -> dict[str, Any]:
         values = self._variables.values() if self._writes or self._registered else {}
-        by_others, saved = self._variables.changed, dict(self._awaiting)
+        by_others, saved = self._variables.changed, dict(self.awaiting)
         for place in sorted(self._writes.keys() & values.keys() - by_others - {*saved}, key=str):
             with contextlib.suppress(NotPlainError):
                 saved[place] = encode(values[place])
@@ -103,67 +97,82 @@ class EpochAttributes:
         return {
             "values": saved,
             "writes": {place: tuple(self._writes[place]) for place in saved},
-            "found": self._found_of_steps(),
             "removed": sorted(self._removed | gone, key=str),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._awaiting, self._found = dict(state["values"]), dict(state["found"])
+        self.awaiting, self._removed = dict(state["values"]), set(state["removed"])
         self._writes = {place: Write(*write) for place, write in state["writes"].items()}
-        self._removed = set(state["removed"])
+        self._was_loaded = True
 
     def snapshot(self) -> Snapshot:
         """There is nothing to take back, since `PlainAttributes` covers the values themselves."""
         return Snapshot()
 
-    def needs_hook(self) -> bool:
-        """Whether a saved value may say that something is set up, which only the hook can do."""
-        return bool(self._awaiting)
+    # On resume
 
     @contextlib.contextmanager
     def repeating(self) -> Iterator[None]:
-        """Show the hook within this block the numbers that steps had left for its first call.
-
-        The caller puts the checkpoint's numbers back.
-        """
-        variables = self._variables
-        variables.assign(self._found_of_steps())
-        variables.forget_changes()
-        self._note_found()
+        """Note what the repeated hook within this block changes."""
+        self._variables.forget_changes()
         yield
-        self._rewritten, values = variables.forget_changes(), variables.values()
+        self._rewritten, values = self._variables.forget_changes(), self._variables.values()
         self._registered = {place for place in self._rewritten if _torch_hooks(values[place])}
         for place in self._registered & self._removed:  # The run's on_epoch_end had removed them.
             for handle in _torch_hooks(values[place]):
                 handle.remove()
 
-    def restore(self, was_repeated: bool) -> None:
-        """Give the attributes their saved values, unless they may stand for a missing handle."""
-        if not self._awaiting:
-            return
-        owners, values, restored = self._variables.owners(), self._variables.values(), {}
-        for place, saved in list(self._awaiting.items()):
+    def restore_after_hook(self) -> None:
+        """Restore each value, unless the hook's own is better, or its handle has not come back."""
+        owners, values, restored = self._variables.owners(), self._variables.values(), []
+        for place, saved in self.awaiting.items():
             write, live = self._writes[place], values.get(place)
-            missing = [handle for handle in write.handles if handle not in self._rewritten]
-            is_held_back = bool(missing) and _may_describe_handle(place, saved)
-            # A later fit of this trainer would take a stage with that number or name for set up.
-            is_held_back |= not was_repeated and type(saved) in (bool, int, str)
-            if was_repeated or not is_held_back:  # Otherwise a later job may still need it.
-                del self._awaiting[place]
-            if place[0] not in owners or (write.is_set_up and place in self._rewritten):
-                continue
             is_same = type(live) is type(saved) in SCALARS and live == saved
-            if is_held_back:
-                if was_repeated and not is_same:
-                    self._variables.name_lost(owners[place[0]].group, missing[0], [place])
+            if is_same or place[0] not in owners or (write.is_set_up and place in self._rewritten):
                 continue
-            if place in self._rewritten and type(saved) in SCALARS and not is_same:
+            missing = [handle for handle in write.handles if handle not in self._rewritten]
+            if missing and _may_describe_handle(place, saved):
+                self._variables.name_lost(owners[place[0]].group, missing[0], [place])
+                continue
+            restored.append(place)
+            if place in self._rewritten and type(saved) in SCALARS:
                 self._name_derived(place, live, values)
-            if write.is_rebound:  # The object that is there now may be another attribute's too.
-                owners[place[0]].attributes[place[1]] = _blank_like(live)
-            restored[place] = saved
-        self._variables.assign(restored, in_place=restored)
+        self._name_new_decisions(values)
+        self._restore(restored)
+        self.awaiting = {}
+
+    def restore_without_hook(self) -> None:
+        """Give a finished run the values that its last validation had.
+
+        A flag, a name or a whole number may say that some stage is set up, and a later fit of this
+        trainer would believe it. So those go on waiting for the hook.
+        """
+        if self.awaiting:
+            safe = _usable_without_hook(self.awaiting, self._writes)
+            self._restore([p for p, saved in safe.items() if type(saved) not in (bool, int, str)])
+
+    def _restore(self, places: list[Place]) -> None:
+        owners, saved = self._variables.owners(), {p: self.awaiting.pop(p) for p in places}
+        for path, name in places:
+            # The object that is there now may be another attribute's too, and is not filled.
+            if path in owners and self._writes[path, name].is_rebound:
+                owners[path].attributes[name] = _blank_like(owners[path].attributes.get(name))
+        self._variables.assign(saved, in_place=saved)
         self._variables.forget_changes()
+        self._note_what_is_left(self._variables.values(owners))
+
+    def _name_new_decisions(self, values: Mapping[Place, Any]) -> None:
+        """The hook may decide by what steps write, and it has now seen later values of that."""
+        known = self._writes.keys() | self._variables.changed
+        new = [p for p in self._rewritten - known if is_public(p) and not _is_time(values.get(p))]
+        new = [place for place in new if type(values.get(place, ())) in SCALARS]
+        if new and self._was_loaded and self._variables.is_news("decisions"):
+            log.warning(
+                "The resume has repeated on_epoch_start, which changed %s. The run's own calls "
+                "had not. If the hook decides by what steps write, move that to on_epoch_end, "
+                "which is not repeated.",
+                listing(sorted(map(name_of, new))),
+            )
 
     def _name_derived(self, place: Place, live: Any, values: Mapping[Place, Any]) -> None:
         rebuilt = self._rewritten.intersection(self._writes[place].handles)
@@ -178,18 +187,27 @@ class EpochAttributes:
                 listing(sorted(map(name_of, rebuilt))),
             )
 
+    def values_to_lend(self, state: Mapping[str, Any]) -> dict[Place, Any]:
+        """A checkpoint's values for scoring its weights, except where the user has set another."""
+        writes = {place: Write(*write) for place, write in state.get("writes", {}).items()}
+        safe = _usable_without_hook(state.get("values", {}), writes)
+        values, left = self._variables.values(), self._task._treadle.left_by_epoch_start
+        return {p: x for p, x in safe.items() if p not in left or left[p] == outline(values.get(p))}
 
-def values_for_scoring(state: Mapping[str, Any]) -> dict[Place, Any]:
-    """The values in a checkpoint's part that are safe to use without calling the hook."""
+
+def _usable_without_hook(
+    saved: Mapping[Place, Any], writes: Mapping[Place, Write]
+) -> dict[Place, Any]:
     return {
-        place: saved
-        for place, saved in state.get("values", {}).items()
-        if not (Write(*state["writes"][place]).handles and _may_describe_handle(place, saved))
+        p: x for p, x in saved.items() if not (writes[p].handles and _may_describe_handle(p, x))
     }
 
 
 def _may_describe_handle(place: Place, saved: Any) -> bool:
-    """Whether a value may say that a handle is there, as a flag or a cache's length does."""
+    """Any value of a layer, a callback or a helper may say that its handle is there.
+
+    The trainer holds many unrelated things, so of its values only a flag counts.
+    """
     return place[0] != TRAINER or type(saved) is bool
 
 

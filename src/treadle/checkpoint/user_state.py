@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.checkpoint import attributes, files
-from treadle.checkpoint.epoch_attributes import EpochAttributes, values_for_scoring
+from treadle.checkpoint.epoch_attributes import EpochAttributes
 from treadle.checkpoint.variables import PlainAttributes
 from treadle.config.edits import ConfigEdits
 from treadle.engine.hooks import overrides
@@ -35,7 +35,7 @@ class UserState:
         self._task, self._modules, self._optimizers = task, modules, optimizers
         self.edits, self.extra = ConfigEdits(task.config), Extra(task.state, task.device)
         self.flags, self.variables = Flags(modules), PlainAttributes(task, modules)
-        self.epoch_attributes = EpochAttributes(self.variables, task.state)
+        self.epoch_attributes = EpochAttributes(self.variables, task)
 
     def parts(self, origin: str = "the checkpoint", weights: bool = True) -> Parts:
         """What a checkpoint holds. `origin` names it in errors."""
@@ -109,7 +109,7 @@ class UserState:
     def lend_values(self, saved: Mapping[str, Any], undo: Snapshot) -> None:
         """A checkpoint's plain attributes and `state.extra`."""
         extra = self.extra.placed(saved.get("extra", {}), saved.get("loop.extra_on_device", []))
-        values = values_for_scoring(saved.get("loop.epoch_attributes", {}))
+        values = self.epoch_attributes.values_to_lend(saved.get("loop.epoch_attributes", {}))
         self.variables.lend(values | saved.get("loop.variables", {}).get("values", {}), extra, undo)
 
     @contextlib.contextmanager
@@ -215,9 +215,12 @@ class Attribute:
     def load_state_dict(self, state: Any) -> None:
         tensors = [leaf for leaf in trees.leaves(state) if isinstance(leaf, Tensor)]
         # A copy, since the state may be loaded again, or share tensors that the object clears.
-        self.value.load_state_dict(
-            copy.deepcopy(state, {id(t): t.detach().clone() for t in tensors})
-        )
+        state = copy.deepcopy(state, {id(t): t.detach().clone() for t in tensors})
+        groups = self.value.param_groups if isinstance(self.value, torch.optim.Optimizer) else []
+        self.value.load_state_dict(state)
+        for number, group in enumerate(groups):  # Loading makes new ones, but these may be held.
+            group.update(self.value.param_groups[number])
+            self.value.param_groups[number] = group
 
 
 class Flags:

@@ -152,7 +152,9 @@ def _return_to_epoch(run: Run, saved: dict[str, Any]) -> None:
         _repeat_epoch_start(run, saved)
         if lacks_owner:
             _load_attributes(run, saved)
-    run.user.epoch_attributes.restore(repeats)
+        run.user.epoch_attributes.restore_after_hook()
+    else:
+        run.user.epoch_attributes.restore_without_hook()
     run.data.settle(repeats)
     if run.task.world.is_main and (new := run.user.attributes().keys() - saved.keys()):
         log.warning("The checkpoint has no state for %s, which starts anew.", listing(sorted(new)))
@@ -175,7 +177,7 @@ def _epoch_set_up_matters(run: Run) -> bool:
     if control.epoch_end.due() or (not control.between_epochs() and (validates or not finished)):
         return True
     # The next epoch may keep the loader, or whatever else the hook's attributes say is set up.
-    is_kept = run.data.switch_matters or run.user.epoch_attributes.needs_hook()
+    is_kept = run.data.switch_matters or bool(run.user.epoch_attributes.awaiting)
     return not finished and bool(run.task.world.max([is_kept])[0])
 
 

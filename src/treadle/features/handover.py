@@ -4,6 +4,7 @@ A phase runs all of its micro-batches before the next phase begins. So an attrib
 phase assigns has only its last micro-batch's rows, which the next would pair with every one.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from treadle.checkpoint.plain_values import is_array
 from treadle.errors import listing
 from treadle.system import trees
 
@@ -33,21 +35,27 @@ class HandoverWatch(TorchFunctionMode):
         self._sources = WeakIdKeyDictionary()
         #: The attributes that this phase has assigned, in any of its micro-batches so far.
         self._assigned: set[str] = set()
-        #: The attributes that this phase has computed with, and that another phase had assigned.
+        #: The attributes that this phase's loss comes from, and that another phase had assigned.
         self.handed: set[str] = set()
 
     def call(self, step: Callable[[Any], Any], batch: Any) -> Any:
         before = {name: x for name, x in self._attributes.items() if isinstance(x, Tensor)}
         self._sources = WeakIdKeyDictionary({x: {name} for name, x in before.items()})
-        with self:
+        with contextlib.ExitStack() as stack:
+            if before:  # Compiled code would hide what it computes from them.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+                stack.enter_context(self)
             output = step(batch)
+        losses = [tensor for tensor in _tensors(output) if tensor.requires_grad]
+        used = {name for loss in losses for name in self._sources.get(loss, ())}
+        self.handed |= {x for x in used if self._writers.get(x, self._phase) != self._phase}
         for name, value in self._attributes.items():
             if not isinstance(value, Tensor) or value is before.get(name) or not value.ndim:
                 continue
             # A tensor that is computed from its own last value is a running state, such as a mean.
             is_running = name in self._sources.get(value, ())
             may_be_rows = name in self._assigned and name in before and not is_running
-            if may_be_rows and not torch.equal(value, before[name]):
+            if may_be_rows and not _are_equal(value, before[name]):
                 self._writers[name] = self._phase
             self._assigned.add(name)
         return output
@@ -56,14 +64,16 @@ class HandoverWatch(TorchFunctionMode):
         self, function: Any, types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
         result = function(*arguments, **(options or {}))
-        given = _tensors([arguments, options]) if self._sources else ()
+        given = _tensors([arguments, options])
         if names := {name for tensor in given for name in self._sources.get(tensor, ())}:
-            for tensor in _tensors(result):  # To ask for a shape or a device is no use of values.
+            for tensor in _tensors(result):
                 self._sources[tensor] = names
-                self.handed |= {
-                    x for x in names if self._writers.get(x, self._phase) != self._phase
-                }
         return result
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    """Torch can compare only dense tensors."""
+    return is_array(first) and is_array(second) and torch.equal(first, second.to(first.device))
 
 
 def _tensors(tree: Any) -> list[Tensor]:
