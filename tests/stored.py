@@ -146,6 +146,25 @@ def attributes(**config):
     return make(Remembering, normed(), shuffled(), **config)
 
 
+class Decaying(Regression):
+    """Only `on_epoch_start` changes its attributes."""
+
+    scale = 1.0
+
+    def on_epoch_start(self):
+        self.scale *= 0.5
+        if not self.state.epoch:
+            self.anchor = self.model[0].weight.detach().clone()
+
+    def train_step(self, batch):
+        pull = (self.model[0].weight - self.anchor).square().sum()
+        return self.scale * super().train_step(batch) + pull
+
+
+def decaying(**config):
+    return make(Decaying, normed(), shuffled(), **config)
+
+
 def two_ranks(**config):
     config |= {"optimizer": None} | strategy_options("ddp")
     return make(Hooked, normed(), shuffled(2), shuffled(), **config)
@@ -160,7 +179,7 @@ def sharded(**config):
 #: Each program, with the step at which it is interrupted. An epoch has five.
 ALONE = {"plain": (plain, 5), "ema": (with_ema, 7), "mid-epoch": (hooked, 7)}
 ALONE |= {"gan": (gan, 7), "operator": (operator, 7), "on-policy": (on_policy, 7)}
-ALONE |= {"attributes": (attributes, 7)}
+ALONE |= {"attributes": (attributes, 7), "decaying": (decaying, 7)}
 ON_RANKS = {"two-ranks": (two_ranks, 7)} | ({"sharded": (sharded, 7)} if FSDP else {})
 
 

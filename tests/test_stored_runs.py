@@ -23,7 +23,7 @@ from tests.support import QUIET, assert_identical, distance, hook, make, newest,
 from treadle.cli import main
 
 FIXTURES = Path(__file__).parent / "fixtures"
-SETS = ["release-0.2.0", "format-3", "format-4", "release-0.3.0"]
+SETS = ["release-0.2.0", "format-3", "format-4", "release-0.3.0", "release-0.4.0"]
 
 
 def plain(**config):
