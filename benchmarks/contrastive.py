@@ -44,8 +44,11 @@ def _peak_megabytes(run):
 
 def contrastive(options):
     task = tasks.transformer(options.device)
-    runs = {"plain accumulation": Plain, "ContrastiveTrainer": Cached}
-    contenders = {name: partial(_fit, cls, task, accumulate=16) for name, cls in runs.items()}
+    contenders = {
+        # This yardstick's gradient is not the big batch's, so the check would refuse it.
+        "plain accumulation": partial(_fit, Plain, task, accumulate=16, check_split=False),
+        "ContrastiveTrainer": partial(_fit, Cached, task, accumulate=16),
+    }
     compare("Small transformer, 16 micro-batches of 32", contenders, options)
     small, big = tasks.transformer("cpu"), tasks.transformer("cpu")
     big.batch_size = 512
