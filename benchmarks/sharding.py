@@ -44,7 +44,8 @@ class Squares(treadle.Trainer):
 
 
 def _fit(model, rows, same_blocks=True, callbacks=(), **config):
-    data = DataLoader(torch.randn(RANKS * STEPS * rows, model[0].up.in_features), rows)
+    same_on_all_ranks, width = torch.Generator().manual_seed(0), model[0].up.in_features
+    data = DataLoader(torch.randn(RANKS * STEPS * rows, width, generator=same_on_all_ranks), rows)
     config = {"max_steps": STEPS, "grad_clip": 1, "device": "cpu", "strategy": "fsdp"} | config
     config["distributed"] = {"blocks": ["Block"], "same_blocks": same_blocks}
     Squares(model, data, None, config, callbacks=callbacks).fit()
