@@ -106,10 +106,13 @@ def test_validation_that_needs_more_than_a_step_gets_the_pool(books):
     assert wide([32768] * 8, Greedy, labelled(8, 16)).fit().steps == books.replays == 24
 
 
-def test_failed_recording_leaves_the_eager_passes_their_memory(books):
+@pytest.mark.parametrize("wait", [torch.Tensor.item, lambda x: torch.equal(x, x + 0)])
+def test_failed_recording_leaves_the_eager_passes_their_memory(wait, books):
+    """Treadle sees the first wait coming, while the second spoils the capture."""
+
     class Reading(Classify):
         def train_step(self, batch):
-            (loss := super().train_step(batch)).item()
+            wait(loss := super().train_step(batch))
             return loss
 
     shrink_device(books, wide([65536] * 4, cuda_graph=False))

@@ -270,6 +270,8 @@ class RecordedBackprop:
         made, withheld = self._attributes.record(make, current.values, whole)
         if isinstance(made, str):
             self._say(made)
+            # The error's frames may still hold that pass's activations, which eager passes need.
+            devices.release_memory(self._context.strategy.device)
         recording = None if isinstance(made, str) else made
         watched, step = self._attributes.surroundings(withheld), self._owner.state.step
         self._attempts[self._key(current)] = _Attempt(recording, watched, withheld, leaves, step)
