@@ -25,13 +25,15 @@ from treadle.system import backends, devices
 ROOT = Path(__file__).parents[1]
 TESTS = ("promises", "placement", "recording", "long_runs", "memory", "combinations")
 CHECKPOINT_GOAL = 0.2
+#: The status with which pytest ends if a file is skipped for want of a package.
+ALL_SKIPPED = 5
 
 
 def test(name, device):
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", f"tests/device/test_{name}.py"]
     environment = os.environ | {"TREADLE_TEST_DEVICE": device.type}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    if done.returncode:
+    if done.returncode not in (0, ALL_SKIPPED):
         raise RuntimeError(done.stdout + done.stderr)
     print(f"{name:13} {done.stdout.splitlines()[-1]}", flush=True)
 
