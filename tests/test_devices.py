@@ -29,7 +29,8 @@ def test_on_a_simulated_device(device, part):
 
 
 def test_make_gpu_runs_at_toy_size_on_the_cpu():
-    parts = "ARGS=placement memory mlp resnet18 bert lora gpt2 checkpoint --device cpu --toy --no-peers"
+    parts = "ARGS=placement memory mlp resnet18 bert lora gpt2 checkpoint"
+    parts += " --device cpu --toy --no-peers"
     command = ["make", "-C", ROOT, "gpu", f"PYTHON={sys.executable}", parts]
     done = subprocess.run(command, capture_output=True, text=True, timeout=800)
     assert done.returncode == 0, (done.stdout + done.stderr)[-8000:]
