@@ -13,7 +13,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from treadle.checkpoint.plain_values import (
@@ -213,7 +212,7 @@ def _may_describe_handle(place: Place, saved: Any) -> bool:
 
 def _may_be_from_weights(value: Any) -> bool:
     """A repeated hook sees later weights, so it could not compute such a value again."""
-    return any(isinstance(x, Tensor) and x.is_floating_point() for x in trees.leaves(value))
+    return any(tensor.is_floating_point() for tensor in trees.tensors_in(value))
 
 
 def _blank_like(value: Any) -> Any:

@@ -213,7 +213,7 @@ class Attribute:
         return self.value.state_dict()
 
     def load_state_dict(self, state: Any) -> None:
-        tensors = [leaf for leaf in trees.leaves(state) if isinstance(leaf, Tensor)]
+        tensors = trees.tensors_in(state)
         # A copy, since the state may be loaded again, or share tensors that the object clears.
         state = copy.deepcopy(state, {id(t): t.detach().clone() for t in tensors})
         groups = self.value.param_groups if isinstance(self.value, torch.optim.Optimizer) else []

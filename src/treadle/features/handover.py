@@ -46,7 +46,7 @@ class HandoverWatch(TorchFunctionMode):
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
                 stack.enter_context(self)
             output = step(batch)
-        losses = [tensor for tensor in _tensors(output) if tensor.requires_grad]
+        losses = [tensor for tensor in trees.tensors_in(output) if tensor.requires_grad]
         used = {name for loss in losses for name in self._sources.get(loss, ())}
         self.handed |= {x for x in used if self._writers.get(x, self._phase) != self._phase}
         for name, value in self._attributes.items():
@@ -64,9 +64,9 @@ class HandoverWatch(TorchFunctionMode):
         self, function: Any, types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
         result = function(*arguments, **(options or {}))
-        given = _tensors([arguments, options])
+        given = trees.tensors_in([arguments, options])
         if names := {name for tensor in given for name in self._sources.get(tensor, ())}:
-            for tensor in _tensors(result):
+            for tensor in trees.tensors_in(result):
                 self._sources[tensor] = names
         return result
 
@@ -74,10 +74,6 @@ class HandoverWatch(TorchFunctionMode):
 def _are_equal(first: Tensor, second: Tensor) -> bool:
     """Torch can compare only dense tensors."""
     return is_array(first) and is_array(second) and torch.equal(first, second.to(first.device))
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in trees.leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def explain_handover(names: set[str], phase: str, setting: str) -> str:

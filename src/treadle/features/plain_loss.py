@@ -75,7 +75,7 @@ class LossForm(TorchFunctionMode):
                 yield
 
     def _note_output(self, module: nn.Module, inputs: Any, output: Any) -> None:
-        tensors = [leaf for leaf in trees.leaves(output) if isinstance(leaf, Tensor)]
+        tensors = trees.tensors_in(output)
         self._outputs |= {tensor.grad_fn for tensor in tensors if tensor.ndim}
         self._shapes = [tensor.shape for tensor in tensors if tensor.ndim] or self._shapes
         if module is self._model:

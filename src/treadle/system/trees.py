@@ -66,6 +66,10 @@ def map_leaves(
     return rebuild(node, {k: map_leaves(function, v, is_leaf) for k, v in children.items()})
 
 
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
+
+
 def map_tensors(function: Callable[[Tensor], Any], node: Any) -> Any:
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, node)
 

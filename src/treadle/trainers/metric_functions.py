@@ -57,7 +57,7 @@ class HeldBatch(NamedTuple):
         return self.samples or 1
 
     def row_bytes(self) -> int:
-        tensors = _tensors((self.output, self.target))
+        tensors = trees.tensors_in((self.output, self.target))
         return sum(x.numel() * x.element_size() for x in tensors) // self.rows
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "HeldBatch":
@@ -366,7 +366,7 @@ def _padded(held: Sequence[HeldBatch]) -> list[HeldBatch] | None:
     if not (any(map(any, wanted)) and any((batch.target == batch.ignored).any() for batch in held)):
         return None
     padded = {}
-    for column in zip(*(_tensors(batch.output) for batch in held), strict=False):
+    for column in zip(*(trees.tensors_in(batch.output) for batch in held), strict=False):
         for tensor, output_gaps, labels in zip(column, _gaps(list(column)), wanted, strict=False):
             if any(output_gaps) and [*filter(None, output_gaps)] != [*filter(None, labels)]:
                 return None
@@ -378,10 +378,6 @@ def _padded(held: Sequence[HeldBatch]) -> list[HeldBatch] | None:
         )
         for batch, gaps in zip(held, wanted, strict=True)
     ]
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in trees.leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _gaps(tensors: list[Tensor]) -> list[list[int]]:
@@ -443,7 +439,9 @@ def made_alike(held: Sequence[HeldBatch]) -> list[HeldBatch]:
     if padded := _padded(held):
         return padded
     cut: dict[int, Tensor] = {}
-    for column in zip(*(_tensors((batch.output, batch.target)) for batch in held), strict=False):
+    for column in zip(
+        *(trees.tensors_in((batch.output, batch.target)) for batch in held), strict=False
+    ):
         if all(x.shape[:1] == (batch.samples,) for x, batch in zip(column, held, strict=True)):
             sizes = zip(*(x.shape[1:] for x in column), strict=True)
             smallest = [slice(min(along)) for along in sizes]
@@ -491,7 +489,7 @@ class _Pairing(TorchFunctionMode):
         given = arguments, options or {}
         # A cast takes no values from its second argument.
         sources = arguments[0] if function.__name__ in ("to", "type_as") else given
-        tensors = [leaf for leaf in trees.leaves(sources) if isinstance(leaf, Tensor)]
+        tensors = trees.tensors_in(sources)
         outputs = [x for x in tensors if _is_among(x, self._outputs)]
         targets = [x for x in tensors if _is_among(x, self._targets) and not _is_among(x, outputs)]
         unpaired = [(x, y) for x in outputs for y in targets if self._are_unpaired(x, y)]
