@@ -123,7 +123,8 @@ class EpochAttributes:
 
     def restore_after_hook(self) -> None:
         """Restore each value, unless the hook's own is better, or its handle has not come back."""
-        owners, values, restored = self._variables.owners(), self._variables.values(), []
+        owners, restored = self._variables.owners(), []
+        values = self._variables.values(owners)
         for place, saved in self.awaiting.items():
             write, live = self._writes[place], values.get(place)
             is_same = type(live) is type(saved) in SCALARS and live == saved
@@ -137,7 +138,8 @@ class EpochAttributes:
             if place in self._rewritten and type(saved) in SCALARS:
                 self._name_derived(place, live, values)
         self._name_new_decisions(values)
-        self._restore(restored)
+        if self.awaiting:
+            self._restore(restored)
         self.awaiting = {}
 
     def restore_without_hook(self) -> None:
@@ -190,7 +192,8 @@ class EpochAttributes:
         """A checkpoint's values for scoring its weights, except where the user has set another."""
         writes = {place: Write(*write) for place, write in state.get("writes", {}).items()}
         safe = _usable_without_hook(state.get("values", {}), writes)
-        values, left = self._variables.values(), self._task._treadle.left_by_epoch_start
+        left = self._task._treadle.left_by_epoch_start
+        values = self._variables.values() if safe and left else {}
         return {p: x for p, x in safe.items() if p not in left or left[p] == outline(values.get(p))}
 
 

@@ -183,7 +183,8 @@ class SplitCheck:
         form, step = LossForm(self._context.strategy), self._eager.train_step
         phase = self._context.phase.name
         handover = HandoverWatch(self._job.owner, phase, self._job.writers)
-        if not self._context.is_only_phase and self._context.batcher.count_passes(window) > 1:
+        looks = self._config.check_split and not self._context.is_only_phase
+        if looks and self._context.batcher.count_passes(window) > 1:
             step = functools.partial(handover.call, step)
         is_undeclared = bool(self._context.phase.joint_loss)  # A joint loss cannot be declared.
 
@@ -200,7 +201,6 @@ class SplitCheck:
 
         with self._eager.observed(watched_step, observe):
             reduced = reduced_gradient(self._context, gradient, window)
-        looks = self._config.check_split and not self._context.is_only_phase
         if looks and (names := set[str]().union(*self._world.gather(handover.handed))):
             self._refuse_or_warn(explain_handover(names, phase, setting))
         findings = Findings(
