@@ -242,7 +242,7 @@ class Collecting(Regression):
         return weight * super().train_step(batch)
 
 
-@pytest.mark.parametrize("stops", [(4,), (6,), (7,), (9,), (4, 6, 10)])
+@pytest.mark.parametrize("stops", [(2,), (3,), (4,), (6,), (7,), (9,), (4, 6, 10)])
 def test_what_only_on_epoch_start_changes_survives_a_resume(stops):
     def run(run_dir, steps):
         options = {"steps_per_epoch": 3, "optimizer": "SGD", "seed": 0}

@@ -37,7 +37,7 @@ class Write(NamedTuple):
 
     #: Whether it has assigned another object, as opposed to filling the one that was there.
     is_rebound: bool
-    #: Whether it was only set up, in the first epoch. A repeated hook's value is then kept.
+    #: Whether it was only assigned, in the first epoch. A repeated hook's value is then kept.
     is_set_up: bool
     #: The same owner's handles that changed in the same call. `PlainAttributes` defines the word.
     handles: list[Place]
@@ -73,10 +73,11 @@ class EpochAttributes:
         for place in plain:
             value, earlier = values[place], self._writes.pop(place, None)
             is_rebound = value is not before.get(place) or bool(earlier and earlier.is_rebound)
+            is_first = is_rebound and not self._task.state.epoch
             if not _is_time(value):
                 self._writes[place] = Write(
                     is_rebound=is_rebound,
-                    is_set_up=not (self._task.state.epoch or _may_be_from_weights(value)),
+                    is_set_up=is_first and not _may_be_from_weights(value),
                     handles=[p for p in handles if owners[p[0]].group == owners[place[0]].group],
                 )
         self._note_what_is_left(values)
