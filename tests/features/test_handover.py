@@ -93,7 +93,26 @@ class Compiled(Keeping):
         return torch.compile(torch.sin, backend="eager", fullgraph=True)(self.code)
 
 
-@pytest.mark.parametrize("cls", [Drifting, TimeMajor, Compiled])
+class Pasted(Keeping):
+    def take(self, batch):
+        mixed = batch[0].clone()
+        mixed[:, :1] = self.code[:, :1]
+        return mixed
+
+
+class AddedToASlice(Keeping):
+    def take(self, batch):
+        mixed = batch[0].clone()
+        mixed[:, :1].add_(self.code[:, :1])
+        return mixed
+
+
+class Wrapped(Keeping):
+    def take(self, batch):
+        return torch.autograd.Variable(self.code.data)
+
+
+@pytest.mark.parametrize("cls", [Drifting, TimeMajor, Compiled, Pasted, AddedToASlice, Wrapped])
 def test_rows_are_found_in_any_layout_and_after_any_reading(cls):
     with pytest.raises(ConfigError, match=r"'critic' uses self\.code"):
         fit(cls, 2)
@@ -121,6 +140,20 @@ class Logging(Recomputing):
         return super().take(batch)
 
 
-@pytest.mark.parametrize("cls", [Recomputing, Queueing, AskingForDevice, SharingOnes, Logging])
+class AskingForShape(Recomputing):
+    def take(self, batch):
+        ones = torch.ones_like(self.code) * self.code.new_ones(2)
+        return super().take(batch).type_as(self.code) * ones
+
+
+class Scoring(Recomputing):
+    def train_step(self, batch):
+        return {"loss": super().train_step(batch), "score": self.model["critic"](self.code).mean()}
+
+
+SOUND = [Recomputing, Queueing, AskingForDevice, AskingForShape, SharingOnes, Logging, Scoring]
+
+
+@pytest.mark.parametrize("cls", SOUND)
 def test_phase_that_needs_no_stale_rows_gives_one_big_batch(cls):
     assert distance(fit(cls, 2), fit(cls, 1)) < 1e-12

@@ -5,7 +5,7 @@ phase assigns has only its last micro-batch's rows, which the next would pair wi
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ class HandoverWatch(TorchFunctionMode):
     def __init__(self, owner: Any, phase: str, writers: dict[str, str]) -> None:
         super().__init__()
         self._attributes, self._phase, self._writers = vars(owner), phase, writers
-        #: The attributes that each tensor of the current call was computed from.
+        #: The attributes that the values in each memory of the current call were computed from.
         self._sources = WeakIdKeyDictionary()
         #: The attributes that this phase has assigned, in any of its micro-batches so far.
         self._assigned: set[str] = set()
@@ -40,20 +40,20 @@ class HandoverWatch(TorchFunctionMode):
 
     def call(self, step: Callable[[Any], Any], batch: Any) -> Any:
         before = {name: x for name, x in self._attributes.items() if isinstance(x, Tensor)}
-        self._sources = WeakIdKeyDictionary({x: {name} for name, x in before.items()})
+        self._sources = WeakIdKeyDictionary({_memory(x): {name} for name, x in before.items()})
         with contextlib.ExitStack() as stack:
             if before:  # Compiled code would hide what it computes from them.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
                 stack.enter_context(self)
             output = step(batch)
-        losses = [tensor for tensor in trees.tensors_in(output) if tensor.requires_grad]
-        used = {name for loss in losses for name in self._sources.get(loss, ())}
+        loss = output.get("loss", output) if isinstance(output, Mapping) else output
+        used = self._sources_of([term for term in trees.tensors_in(loss) if term.requires_grad])
         self.handed |= {x for x in used if self._writers.get(x, self._phase) != self._phase}
         for name, value in self._attributes.items():
             if not isinstance(value, Tensor) or value is before.get(name) or not value.ndim:
                 continue
             # A tensor that is computed from its own last value is a running state, such as a mean.
-            is_running = name in self._sources.get(value, ())
+            is_running = name in self._sources_of(value)
             may_be_rows = name in self._assigned and name in before and not is_running
             if may_be_rows and not _are_equal(value, before[name]):
                 self._writers[name] = self._phase
@@ -64,11 +64,24 @@ class HandoverWatch(TorchFunctionMode):
         self, function: Any, types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
         result = function(*arguments, **(options or {}))
-        given = trees.tensors_in([arguments, options])
-        if names := {name for tensor in given for name in self._sources.get(tensor, ())}:
-            for tensor in trees.tensors_in(result):
-                self._sources[tensor] = names
+        name = function.__name__
+        # `ones_like(x)`, `x.new_ones(n)` and `y.type_as(x)` take only the shape or the dtype of x.
+        read = arguments[1:] if name.endswith("_like") or name.startswith("new_") else arguments
+        if names := self._sources_of([read[:1] if name.endswith("_as") else read, options]):
+            for tensor in trees.tensors_in(arguments[0] if name == "__setitem__" else result):
+                self._sources[_memory(tensor)] = names
         return result
+
+    def _sources_of(self, tree: Any) -> set[str]:
+        return {name for x in trees.tensors_in(tree) for name in self._sources.get(_memory(x), ())}
+
+
+def _memory(tensor: Tensor) -> object:
+    """What a tensor shares with its views. One that has no storage stands for itself."""
+    try:
+        return tensor.untyped_storage()
+    except RuntimeError:
+        return tensor
 
 
 def _are_equal(first: Tensor, second: Tensor) -> bool:
