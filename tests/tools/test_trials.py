@@ -190,3 +190,28 @@ def test_held_group_of_a_private_optimiser_stays_its_own():
     trainer.dry_run()
     group["lr"] = 0.5
     assert trainer._optimizer.param_groups[0]["lr"] == 0.5
+
+
+@pytest.mark.parametrize("trial", ["dry_run", "benchmark", "find_lr"])
+@pytest.mark.parametrize("is_callback", [False, True])
+def test_trial_puts_back_what_an_unsaved_optimiser_trains(trial, is_callback):
+    class Tuning:
+        def on_fit_start(self, trainer):
+            optimizer.add_param_group({"params": [late]})
+
+        def on_step_start(self, trainer):
+            pass
+
+        def on_step_end(self, trainer):
+            (early + late).sum().backward()
+            optimizer.step()
+
+    early, late = (torch.zeros(1, requires_grad=True) for _ in range(2))
+    optimizer = torch.optim.Adam([early], 0.1)
+    trainer = make(callbacks=[tuning := Tuning()])
+    (tuning if is_callback else trainer)._optimizer = optimizer
+    getattr(trainer, trial)()
+    assert (early.item(), early.grad, len(optimizer.param_groups)) == (0, None, 1)
+    assert not optimizer.state
+    trainer.fit()
+    assert early.item() < 0

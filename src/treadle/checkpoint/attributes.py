@@ -72,10 +72,11 @@ def find_modules(attributes: Mapping[str, Any], callbacks: Iterable[Any]) -> dic
     return {name: value for name, value in members if isinstance(value, nn.Module)}
 
 
-def find_private_objects(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """The stateful objects in private attributes, other than modules."""
-    members = _members({name: x for name, x in attributes.items() if name[0] == "_"})
-    return {name: value for name, value in members if not isinstance(value, nn.Module)}
+def find_unsaved_objects(attributes: Mapping[str, Any], callbacks: Iterable[Any]) -> dict[str, Any]:
+    """The stateful objects in private attributes and within callbacks, other than modules."""
+    holders = {name: x for name, x in attributes.items() if name[0] == "_"}
+    holders |= {name: getattr(x, "__dict__", None) for name, x in named_callbacks(callbacks)}
+    return {name: value for name, value in _members(holders) if not isinstance(value, nn.Module)}
 
 
 def named_callbacks(callbacks: Iterable[Any]) -> Iterator[tuple[str, Any]]:

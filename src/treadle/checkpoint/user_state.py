@@ -16,9 +16,11 @@ from treadle.checkpoint.variables import PlainAttributes
 from treadle.config.edits import ConfigEdits
 from treadle.engine.hooks import overrides
 from treadle.model.modules import Modules, frozen_parameters
+from treadle.optim.groups import parameters_of
 from treadle.optim.optimizer import OptimizerAdapter
 from treadle.state import State
 from treadle.system import trees
+from treadle.system.rollback import refill
 from treadle.system.snapshot import Field, Part, Parts, Snapshot
 from treadle.system.torch_private import is_sharded
 from treadle.system.trees import map_tensors
@@ -101,10 +103,18 @@ class UserState:
         held = {k: x for k, x in self.attributes().items() if not k.startswith("self.callbacks.")}
         return Parts({key: Attribute(x) for key, x in held.items() if not isinstance(x, nn.Module)})
 
-    def private_objects(self) -> Parts:
-        """The private ones. No checkpoint holds them, but a trial must put them back."""
-        held = attributes.find_private_objects(vars(self._task))
-        return Parts({name: Attribute(x) for name, x in held.items()})
+    def unsaved_objects_snapshot(self) -> Snapshot:
+        """Take a snapshot of the stateful objects that no checkpoint holds, for a trial.
+
+        An optimiser among them may gain groups, and may train tensors that are in no module.
+        """
+        held = attributes.find_unsaved_objects(vars(self._task), self._task.callbacks)
+        undo = Parts({name: Attribute(x) for name, x in held.items()}).snapshot()
+        for optimizer in [x for x in held.values() if isinstance(x, torch.optim.Optimizer)]:
+            loose = set(parameters_of(optimizer)) - set(self._modules.parameters.values())
+            undo.values(loose).attributes((param, "grad") for param in loose)
+            undo.on_restore(refill, optimizer.param_groups, list(optimizer.param_groups))
+        return undo
 
     def lend_values(self, saved: Mapping[str, Any], undo: Snapshot) -> None:
         """A checkpoint's plain attributes and `state.extra`."""
@@ -218,7 +228,8 @@ class Attribute:
         state = copy.deepcopy(state, {id(t): t.detach().clone() for t in tensors})
         groups = self.value.param_groups if isinstance(self.value, torch.optim.Optimizer) else []
         self.value.load_state_dict(state)
-        for number, group in enumerate(groups):  # Loading makes new ones, but these may be held.
+        # Loading makes new groups, and the user's code may hold the old ones to set their rates.
+        for number, group in enumerate(groups):
             group.update(self.value.param_groups[number])
             self.value.param_groups[number] = group
 
