@@ -52,9 +52,9 @@ class CurrentCall:
     #: The model's when the trainer was made, by id. Any other has replaced one since.
     known_parameters: Mapping[int, Any] = field(default_factory=dict)
     signatures: Signatures = field(default_factory=Signatures)
-    #: An outline of each attribute as `on_epoch_start` last left it. Its entries outlast the call,
-    #: so that a later one can tell what the user has set since.
-    left_by_epoch_start: dict[Any, Any] = field(default_factory=dict)
+    #: Each attribute that the latest run has changed, with an outline of it as that run left it,
+    #: and its first value. The entries outlast the call.
+    left_by_run: dict[Any, Any] = field(default_factory=dict)
 
 
 class Task:

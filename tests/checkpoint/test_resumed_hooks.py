@@ -327,9 +327,35 @@ class WithCallback(Regression):
         return self.callbacks[0].scale * super().train_step(batch)
 
 
-@pytest.mark.parametrize(
-    "cls", [EveryThird, Anchored, Deciding, Tallying, PairedAndScaled, WithCallback]
-)
+class Labelling(Regression):
+    """It assigns whole numbers that follow from the weights, and from what steps have counted."""
+
+    seen = 0
+
+    def on_epoch_start(self):
+        self.ranks = self.model[0].weight.mul(1e4).long().abs() % 7
+        self.offset = self.seen
+
+    def on_step_end(self):
+        self.seen += 1
+
+    def train_step(self, batch):
+        return (self.ranks.sum() + self.offset) * super().train_step(batch)
+
+
+class Smoothing(Scaled):
+    def on_epoch_start(self):
+        self.scale *= 0.5
+        self.loss = torch.nn.HuberLoss(delta=self.scale)
+
+    def train_step(self, batch):
+        return self.loss(self.model(batch[0]), batch[1])
+
+
+KEEPING_STATE = [EveryThird, Anchored, Deciding, Tallying, PairedAndScaled, WithCallback]
+
+
+@pytest.mark.parametrize("cls", [*KEEPING_STATE, Labelling, Smoothing])
 @pytest.mark.parametrize("step", [2, 3, 4, 6, 8])
 def test_hook_that_keeps_state_resumes_exactly(cls, step, caplog):
     def run(run_dir, steps):
@@ -351,25 +377,6 @@ def test_object_that_may_come_from_a_restored_number_is_named(caplog):
         assert "self._weights" not in caplog.text
         make(Rebuilding, run_dir="run", max_steps=steps, steps_per_epoch=3).fit()
     assert "gave self.scale the value 0.5" in caplog.text and "self._weights" in caplog.text
-
-
-def test_best_weights_are_scored_with_their_own_epochs_attribute():
-    class Growing(Scaled):
-        def on_epoch_start(self):
-            self.scale = 2.0 ** (1 + self.state.epoch)
-
-    def build():
-        return make(Growing, valid=loader(), run_dir="run", max_epochs=3, seed=0)
-
-    result = (trainer := build()).fit()
-    assert result.best_metric < result.metrics["valid/loss"]
-    for one in (trainer, build()):
-        assert one.test(loader())["test/loss"] == pytest.approx(result.best_metric)
-    assert trainer.scale == 8
-    scores = []
-    for trainer.scale in (1.0, 3.0):
-        scores.append(trainer.test(loader())["test/loss"])
-    assert scores[1] == pytest.approx(3 * scores[0])
 
 
 def test_decision_that_only_the_repeated_hook_takes_is_named(caplog):

@@ -15,6 +15,7 @@ from treadle.checkpoint.identity import Identity
 from treadle.checkpoint.resume import Rewind, fit_to_settings
 from treadle.checkpoint.run_folder import RunStart, names_checkpoint
 from treadle.checkpoint.writer import rank_differences
+from treadle.config.length import LIMITS
 from treadle.distributed.world import World
 from treadle.engine.run import Run
 from treadle.errors import CheckpointError, ConfigError, listing
@@ -138,6 +139,7 @@ class CheckpointContents:
         run = self._run
         if edits := saved.get("config_edits"):
             saved["config_edits"] = run.user.edits.carried_over(saved["config"], edits)
+        run.user.epoch_attributes.is_from_other_job = self._has_other_options(saved)
         modules = run.strategy.modules
         thawed = (p for name, p in modules.parameters.items() if name in saved.get("widened", ()))
         precision.widen(modules.submodules.values(), thawed)
@@ -146,6 +148,13 @@ class CheckpointContents:
         changed = fit_to_settings(saved, self.description, run, other_data, rewind)
         (self._folder_parts() | run.loop_parts()).load_state_dict(saved)
         return changed
+
+    def _has_other_options(self, saved: Mapping[str, Any]) -> bool:
+        """Whether a checkpoint's job differs from this one, other than in how far it was to go."""
+        now, before = self.description["config"], saved["config"]
+        names = now.keys() - {*LIMITS, "resume"}
+        has_other_ranks = saved["facts"]["world_size"] != self._world.size
+        return has_other_ranks or any(before.get(name) != now[name] for name in names)
 
     def undo_hooks(self) -> None:
         """Before a rewind, set back what hooks have changed, since a checkpoint has only part of

@@ -116,12 +116,6 @@ class UserState:
             undo.on_restore(refill, optimizer.param_groups, list(optimizer.param_groups))
         return undo
 
-    def lend_values(self, saved: Mapping[str, Any], undo: Snapshot) -> None:
-        """A checkpoint's plain attributes and `state.extra`."""
-        extra = self.extra.placed(saved.get("extra", {}), saved.get("loop.extra_on_device", []))
-        values = self.epoch_attributes.values_to_lend(saved.get("loop.epoch_attributes", {}))
-        self.variables.lend(values | saved.get("loop.variables", {}).get("values", {}), extra, undo)
-
     @contextlib.contextmanager
     def noting_writes(self, undo: Snapshot) -> Iterator[None]:
         """Have `undo` take back what a validation's steps write to the state of training's steps.

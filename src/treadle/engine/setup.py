@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from treadle.checkpoint import failures
 from treadle.checkpoint.failures import Restart
 from treadle.checkpoint.identity import Identity
+from treadle.checkpoint.lending import note_what_the_run_left
 from treadle.checkpoint.manager import Checkpointer
 from treadle.checkpoint.resume import Rewind
 from treadle.checkpoint.run_folder import RunStart, find_start, names_checkpoint
@@ -145,6 +146,8 @@ def _place_for_fit(session: Session, start: RunStart, rewinds: bool, stack: Exit
             mark_as_trained(task.model)
             with contextlib.suppress(RuntimeError):  # The device may be what has failed.
                 weights.note_as_left(session.run.optimizers)
+                if kind:  # A run that ends well has done this before `on_fit_end`.
+                    note_what_the_run_left(task, session.run.user)
 
     stack.push(note_end)
     return strategy

@@ -54,7 +54,7 @@ def building(
         before = stack.enter_context(Snapshot().attributes([(session, "ema")]))
         for owner in (task, task.state, task._treadle.passed):
             before.entries(vars(owner))
-        before.entries(task._treadle.left_by_epoch_start)
+        before.entries(task._treadle.left_by_run)
         before.entries(task.scheduled).on_restore(reuse.keeping_notes().restore)
         spared = stack.enter_context(protecting_frozen(strategy)) if spares_frozen else ()
         user = UserState(task, strategy.modules)
