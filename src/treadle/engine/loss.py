@@ -16,7 +16,7 @@ from treadle.data.batches import LoadedBatch
 from treadle.data.by_length import Pieces, parts_of
 from treadle.data.slices import Slice, Slicer, refuse_to_count, whole_piece
 from treadle.data.stream import Source, Window
-from treadle.distributed.reducers import Reducer, Tally
+from treadle.distributed.reducers import Reducer
 from treadle.distributed.world import is_counted, start_sum
 from treadle.engine.cross_entropy import CrossEntropyWatch, number
 from treadle.errors import ConfigError, listing
@@ -168,6 +168,8 @@ class MicroBatcher:
         #: Moves a micro-batch to the device.
         self.place = self._place_once if self._reuses_batches or strategy.queues else strategy.place
         self._is_alone = strategy.world.size == 1 and not reducer.is_ordered
+        #: This holds on several ranks too, if they are all one tensor-parallel group.
+        self._has_all_batches = self._world.size == 1 and not reducer.is_ordered
 
     def for_trial(self, strategy: Strategy, reducer: Reducer) -> "MicroBatcher":
         """Make a second one that takes each batch whole, and that leaves this one as it is."""
@@ -184,42 +186,35 @@ class MicroBatcher:
         """
         micro_batches, tokens = self._cut(window)
         tally = {"tokens": tokens, "has_count": 0.0, "is_sum": 0.0}
-        if not self._is_alone:
-            return self._split_among_ranks(micro_batches, tally, loss_scale)
-        if self.slicer.batch_weight:
+        count = len(micro_batches)
+        passes = count if self._is_alone else self._reducer.passes(count)
+        if self.slicer.batch_weight or not self._is_alone:
             self._share_terms(micro_batches)
+        if passes > count:
+            micro_batches += [MicroBatch(None, 0.0, is_idle=True) for _ in range(count, passes)]
         if micro_batches:
             micro_batches[-1].last = True
-        scale = loss_scale / (sum([micro_batch.weight for micro_batch in micro_batches]) or 1.0)
-        return Split(micro_batches, lambda: scale, tally, len(micro_batches) <= 1)
+        weight = sum([micro_batch.weight for micro_batch in micro_batches])
+        if not self._has_all_batches:
+            return Split(micro_batches, self._shared_scale(weight, count, loss_scale), tally, False)
+        scale = loss_scale / (weight or 1.0)
+        return Split(micro_batches, lambda: scale, tally, count <= 1)
 
-    def _split_among_ranks(
-        self, micro_batches: list[MicroBatch], tally: Tally, loss_scale: float
-    ) -> Split:
-        """Finish `split` on several ranks.
+    def _shared_scale(self, weight: float, count: int, loss_scale: float) -> Callable[[], float]:
+        """The factor for the losses of a rank that has `count` of the step's micro-batches.
 
         Under fp16 the estimate must be good, so the ranks add up their weights during the first
         forward.
         """
-        world, modules, count = self._world, self._strategy.modules, len(micro_batches)
-        passes = self._reducer.passes(count)
-        self._share_terms(micro_batches)
-        micro_batches += [MicroBatch(None, 0.0, is_idle=True) for _ in range(count, passes)]
-        if micro_batches:
-            micro_batches[-1].last = True
-        weight = sum([micro_batch.weight for micro_batch in micro_batches])
-        if (
-            world.size == 1 and not self._reducer.is_ordered
-        ):  # All ranks are one tensor-parallel group.
-            return Split(micro_batches, lambda: loss_scale / (weight or 1.0), tally, count <= 1)
+        world, modules = self._world, self._strategy.modules
         if self._reducer.is_ordered or not (self._has_fp16 or modules.synced_norms):
-            return Split(micro_batches, lambda: loss_scale / self._usual_weight, tally, False)
+            return lambda: loss_scale / self._usual_weight
         sums = start_sum(world, [weight, count, count**2])
         if modules.synced_norms:
             # SyncBatchNorm would wait for ever for a rank that has fewer batches in this step.
             _, total, squares = sums()
             modules.sync_norms(total**2 == squares * world.size)
-        return Split(micro_batches, lambda: loss_scale / (sums()[0] or 1.0), tally, False)
+        return lambda: loss_scale / (sums()[0] or 1.0)
 
     def _cut(self, window: Window) -> tuple[list[MicroBatch], float]:
         """The window's micro-batches, and this rank's tokens."""

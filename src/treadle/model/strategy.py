@@ -48,7 +48,7 @@ class Strategy:
         self.queues = backends.is_accelerator(device)
         #: Moves a batch to the device.
         self.place = Transfer(device, config.channels_last, config.keep_on_cpu)
-        #: The run's `cuda_graphs.Recorder`, if it records its steps.
+        #: The run's `graph_recording.Recorder`, if it records its steps.
         self.records: Any = None
         #: The modules that stay on the CPU.
         self.kept = devices.kept_modules(roots, config.keep_on_cpu)
