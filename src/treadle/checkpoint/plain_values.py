@@ -18,6 +18,7 @@ from torch import Tensor
 from treadle.system import torch_private
 from treadle.system.rollback import refill
 from treadle.system.snapshot import Snapshot, is_writable
+from treadle.system.tensors import bytes_of, is_dense
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, torch.device)
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
@@ -173,8 +174,7 @@ def _entry(mapping: dict[Any, Any], key: Any) -> Any:
 
 def is_array(value: Any) -> bool:
     if type(value) is Tensor:
-        odd = value.is_meta or value.is_nested or value.is_quantized
-        return value.layout == torch.strided and not odd
+        return is_dense(value)
     is_numpy = type(value) is np.ndarray or isinstance(value, np.generic)
     return is_numpy and value.dtype.kind in "biufcUS"
 
@@ -234,9 +234,7 @@ def _summary(value: Any, most_numbers: int) -> Any:
         return value.shape, zlib.crc32(np.asarray(value).flat[::step].tobytes())
     if step > 1 and not value.is_contiguous():
         return value.shape, writes(value)
-    some = value.detach().reshape(-1)[::step].resolve_conj().cpu()
-    numbers = some.new_empty(len(some)).copy_(some).view(torch.uint8).numpy()
-    return value.shape, zlib.crc32(numbers.data), step > 1 and writes(value)
+    return value.shape, zlib.crc32(bytes_of(value, step).data), step > 1 and writes(value)
 
 
 def writes(tensor: Tensor) -> int:

@@ -5,12 +5,12 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from treadle.checkpoint.files import FORMAT, name_for, step_of
 from treadle.distributed.world import World
 from treadle.errors import DivergedError, listing
+from treadle.system.tensors import is_dense
 from treadle.system.torch_private import is_sharded, local
 
 #: A module's key in a checkpoint, and a parameter's key in that module.
@@ -187,8 +187,7 @@ def _refuse(keys: list[Key], step: int) -> None:
 
 
 def _is_finite(value: Any) -> bool:
-    plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
     # Torch cannot ask this of a float8 tensor.
-    if not plain or value.is_meta or value.element_size() == 1:
+    if type(value) not in (Tensor, nn.Parameter) or not is_dense(value) or value.itemsize == 1:
         return True
     return bool(value.detach().sum().isfinite() or value.isfinite().all())  # A sum needs no memory.

@@ -14,6 +14,7 @@ from torch import Tensor
 from treadle.data.by_length import Pieces
 from treadle.errors import ConfigError, listing
 from treadle.system import trees
+from treadle.system.tensors import bytes_of, is_dense
 from treadle.system.trees import children_of, leaves, map_leaves, rebuild
 
 #: What a batch's loss is a mean over; or that for each of its terms.
@@ -197,14 +198,8 @@ def digest(batch: Any) -> int:
 
 
 def _some_bytes(leaf: Any) -> bytes:
-    if (
-        type(leaf) is Tensor
-        and leaf.layout == torch.strided
-        and not (leaf.is_meta or leaf.is_nested)
-    ):
-        flat = leaf.detach().resolve_conj().reshape(-1)
-        some = flat[:: 1 + len(flat) // _MOST_ELEMENTS].cpu()
-        return some.new_empty(len(some)).copy_(some).view(torch.uint8).numpy().tobytes()
+    if type(leaf) is Tensor and is_dense(leaf):
+        return bytes_of(leaf, 1 + leaf.numel() // _MOST_ELEMENTS).tobytes()
     if isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject:
         return np.ravel(leaf)[:: 1 + leaf.size // _MOST_ELEMENTS].tobytes()
     if hasattr(leaf, "__array_interface__") and not isinstance(leaf, np.ndarray | np.generic):

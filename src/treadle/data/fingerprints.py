@@ -25,6 +25,7 @@ from treadle.data.sampling import epoch_listeners, length_of, nested_datasets, n
 from treadle.distributed.world import World
 from treadle.system import seeding, signals, torch_private, trees
 from treadle.system.snapshot import Snapshot
+from treadle.system.tensors import is_dense
 
 log = logging.getLogger(__name__)
 #: Each entry is a number that must be equal, or the `_figures` of a column.
@@ -161,8 +162,7 @@ def _small_ones_joined(arrays: list[Any]) -> Iterator[Any]:
     """A list of batches has many small tensors, which would be slow to read one by one."""
     small = defaultdict[torch.dtype, list[Tensor]](list)
     for array in arrays:
-        is_dense = type(array) is Tensor and array.is_cpu and array.layout is torch.strided
-        if is_dense and array.numel() < _SMALL and not (array.is_nested or array.is_quantized):
+        if type(array) is Tensor and array.is_cpu and is_dense(array) and array.numel() < _SMALL:
             small[array.dtype].append(array)
         else:
             yield array

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
 from treadle.config import TrainConfig
@@ -24,6 +23,7 @@ from treadle.errors import ConfigError, annotate
 from treadle.state import State
 from treadle.system import trees
 from treadle.system.signals import Interrupted, interruptible
+from treadle.system.tensors import is_dense
 
 log = logging.getLogger(__name__)
 
@@ -124,9 +124,7 @@ def _refusing_reused_memory(source: Iterator[LoadedBatch]) -> Iterator[LoadedBat
 
 
 def _checksums(batch: Any) -> list[int]:
-    tensors = [leaf for leaf in trees.leaves(batch) if type(leaf) is Tensor]
-    dense = [t for t in tensors if t.layout == torch.strided and not (t.is_meta or t.is_nested)]
-    return [int(checksum(tensor)) for tensor in dense]
+    return [int(checksum(x)) for x in trees.leaves(batch) if type(x) is Tensor and is_dense(x)]
 
 
 class DataStream:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from treadle.data.batches import moves_itself
 from treadle.system import backends
+from treadle.system.tensors import is_dense, is_gapless
 from treadle.system.trees import children_of, leaves, map_leaves, map_tensors, rebuild, shallow_copy
 
 SMALL_BYTES = 2**19
@@ -103,19 +104,14 @@ class Transfer:
 
 
 def _is_pinnable(leaf: Any) -> bool:
-    dense = isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_nested
-    return dense and leaf.is_cpu
+    return is_dense(leaf) and leaf.is_cpu
 
 
 def _pinned(tensor: Tensor) -> Tensor:
     if tensor.is_pinned():
         return tensor
     # Pinning refuses a tensor that overlaps itself, as an expanded one does.
-    is_dense = (
-        tensor.is_contiguous()
-        or tensor.stride() == torch.empty_like(tensor, device="meta").stride()
-    )
-    return (tensor if is_dense else tensor.contiguous()).pin_memory()
+    return (tensor if is_gapless(tensor) else tensor.contiguous()).pin_memory()
 
 
 def _can_queue(node: Any) -> bool:

@@ -22,6 +22,7 @@ from treadle.errors import DivergedError, listing
 from treadle.model.modules import Modules, checksums
 from treadle.model.strategy import Strategy
 from treadle.system import devices, torch_private
+from treadle.system.tensors import is_dense
 from treadle.system.torch_private import local
 
 log = logging.getLogger(__name__)
@@ -260,7 +261,7 @@ class BufferBackup:
             self._constant = {
                 index: torch_private.version(tensor)
                 for index, (tensor, copy) in enumerate(zip(live, self._copies, strict=True))
-                if _is_dense(tensor) and tensor.nbytes > _LARGE_BYTES and torch.equal(tensor, copy)
+                if is_dense(tensor) and tensor.nbytes > _LARGE_BYTES and torch.equal(tensor, copy)
             }
         self._taken += 1
         live, copies = self._changing()
@@ -341,13 +342,9 @@ class BufferBackup:
         self.settle(keep=True)
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_meta
-
-
 def _is_finite(tensor: Tensor) -> bool:
     inexact = (tensor.is_floating_point() or tensor.is_complex()) and tensor.element_size() > 1
-    return inexact and _is_dense(tensor) and bool(tensor.isfinite().all())
+    return inexact and is_dense(tensor) and bool(tensor.isfinite().all())
 
 
 def _forms(tensors: list[Any]) -> list[Any]:

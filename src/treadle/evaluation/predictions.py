@@ -17,6 +17,7 @@ from treadle.data.slices import Slice
 from treadle.distributed.world import World
 from treadle.errors import ConfigError, listing
 from treadle.system import trees
+from treadle.system.tensors import bytes_of, is_dense
 
 #: The rank, the position in the output and the dtype whose arrays share a block of memory.
 Block = tuple[int, int, Any]
@@ -189,11 +190,7 @@ def _bytes_of(leaf: Any) -> Any:
             pass
     if type(leaf) is np.ndarray and leaf.nbytes and not leaf.dtype.hasobject:
         return np.ascontiguousarray(leaf).reshape(-1).view(np.uint8)
-    is_plain = type(leaf) is Tensor and leaf.layout == torch.strided
-    if not is_plain or leaf.is_quantized or leaf.is_nested or not leaf.numel():
-        return None
-    flat = leaf.resolve_conj().resolve_neg().contiguous().reshape(-1)
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
+    return bytes_of(leaf) if type(leaf) is Tensor and is_dense(leaf) and leaf.numel() else None
 
 
 def _kind(node: Any) -> str:

@@ -158,7 +158,7 @@ def scalar(value: Any, name: str) -> Any:
             )
         return (value.reshape(()) if value.ndim else value).detach().clone()
     if value.__class__ in (int, float):
-        return value * 1.0  # Unlike `float`, this leaves a recorded step's counters live.
+        return value * 1.0  # Unlike `float`, this leaves a compiled step's counters live.
     if isinstance(value, numbers.Real) or getattr(value, "shape", None) == ():
         return float(value)
     raise ConfigError(f"'{name}' must be a number or a scalar tensor, not {type(value).__name__}.")

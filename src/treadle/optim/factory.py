@@ -20,8 +20,9 @@ from treadle.distributed.collectives import as_real
 from treadle.errors import ConfigError, listing, suggest
 from treadle.optim import reuse
 from treadle.optim.groups import as_one, members_of, parameters_of
-from treadle.optim.optimizer import Adam, AdamW, is_dense
+from treadle.optim.optimizer import Adam, AdamW
 from treadle.system import backends
+from treadle.system.tensors import is_gapless
 from treadle.system.torch_private import is_sharded
 
 Section = Mapping[str, Any]
@@ -300,6 +301,6 @@ def has_sparse_gradients(model: nn.Module) -> bool:
 
 def _suits_kernels(param: Tensor) -> bool:
     # Sharded CPU tensors and 16-bit ones have no dependable fused kernels.
-    return is_dense(param) and not (
+    return is_gapless(param) and not (
         param.is_cpu and (is_sharded(param) or param.element_size() < 4)
     )

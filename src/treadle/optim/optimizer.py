@@ -19,6 +19,7 @@ from treadle.optim.phase import Phase, SchedulerSpec
 from treadle.optim.scheduler import SchedulerAdapter, SchedulerRules, is_timms
 from treadle.system import torch_private
 from treadle.system.snapshot import Snapshot
+from treadle.system.tensors import is_gapless
 
 # Activation checkpointing may be turned on within a run, and leaves the model's keys alone.
 _WRAPPER = "_checkpoint_wrapped_module."
@@ -463,13 +464,6 @@ def _are_proportional(rates: Sequence[float], scales: Sequence[float]) -> bool:
     return all(math.isclose(rate * scales[0], rates[0] * scale) for rate, scale in pairs)
 
 
-def is_dense(param: Tensor) -> bool:
-    """Whether its memory has no gaps, as a slice's may."""
-    return (
-        param.is_contiguous() or param.stride() == torch.empty_like(param, device="meta").stride()
-    )
-
-
 def is_fused(optimizer: optim.Optimizer) -> bool:
     return any(isinstance(member, _OverRealViews) for member in members_of(optimizer)) or any(
         group.get("fused") for group in optimizer.param_groups
@@ -499,7 +493,7 @@ def match_layouts(optimizer: optim.Optimizer) -> list[tuple[Any, Any]]:
                 f"a parameter now has shape {tuple(param.shape)}, but the optimiser's state for it "
                 "has another. Resize that too, or drop it with self.optimizer.state.pop(parameter)."
             )
-        if not is_dense(param):
+        if not is_gapless(param):
             param.data = param.data.contiguous()
     lay_out_like_parameters(optimizer)
     return [(param.stride(), param.shape) for param in params]

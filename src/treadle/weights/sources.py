@@ -20,6 +20,7 @@ from treadle.checkpoint.writer import newest_good
 from treadle.distributed.stand_ins import realised
 from treadle.distributed.world import World
 from treadle.errors import CheckpointError, ConfigError, import_extra, listing, suggest
+from treadle.system.tensors import is_dense
 from treadle.weights.frozen import mark_omitted
 from treadle.weights.state_dicts import child_names, holds_tensors, state_within, unwrapped_key
 
@@ -270,8 +271,7 @@ def _add(means: dict[Place, Tensor], weights: dict[Place, Any], count: int) -> N
 
 
 def _is_inexact(value: Any) -> bool:
-    is_dense = isinstance(value, Tensor) and value.layout == torch.strided
-    return is_dense and (value.is_floating_point() or value.is_complex())
+    return is_dense(value) and (value.is_floating_point() or value.is_complex())
 
 
 def find_weights_in(folder: Location) -> Location | None:

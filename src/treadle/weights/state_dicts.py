@@ -15,6 +15,7 @@ from treadle.distributed.collectives import checksum
 from treadle.distributed.stand_ins import Omitted, Stored, realised, whole
 from treadle.errors import CheckpointError, listing
 from treadle.system.snapshot import Snapshot
+from treadle.system.tensors import bytes_of
 from treadle.system.torch_private import buffer_names, forward_pre_hooks, is_sharded
 
 log = logging.getLogger(__name__)
@@ -34,9 +35,7 @@ def module_state(module: nn.Module) -> dict[str, Any]:
 def checksums_of(tensor: Tensor) -> list[int]:
     """The same on any number of ranks. The second tells the same rows in another order."""
     gathered = whole(tensor).detach()
-    flat = gathered.resolve_conj().cpu().contiguous().reshape(-1)
-    flat = flat.as_strided(flat.shape, (1,)).view(torch.uint8)
-    return [int(checksum(gathered)), zlib.crc32(flat.numpy().data)]
+    return [int(checksum(gathered)), zlib.crc32(bytes_of(gathered).data)]
 
 
 def load_into(module: nn.Module, saved: Mapping[str, Any], origin: str, strict: bool = True) -> Any:
