@@ -5,7 +5,10 @@ import enum
 import functools
 import itertools
 import math
+import queue
 import random
+import time
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -95,7 +98,7 @@ def test_recorded_run_has_the_bits_of_an_eager_one(precision, optimizer, counts,
     options = {"optimizer": OPTIMIZERS[optimizer], "accumulate": 2, "micro_batch": 2, "ema": True}
     options |= {"grad_clip": 0.3, "grad_scaler": {"init_scale": 64, "growth_interval": 5}}
     both(Logging, precision=precision, valid=loader(dtype=FLOAT), **options)
-    assert counts["replay"] > 3 * STEPS and counts["record"] <= 2 and not lines(caplog)
+    assert counts["replay"] > 3 * STEPS and counts["record"] <= 4 and not lines(caplog)
 
 
 def test_control_a_replay_that_ignores_the_scale_differs(monkeypatch):
@@ -123,7 +126,7 @@ def test_replay_runs_no_python_and_waits_once():
 
     note = hook(on_step_end=lambda trainer: waits.append(machine.waits))
     make(Counting, train=loader(80), callbacks=[note], max_steps=15, cuda_graph=True).fit()
-    assert len(UNSEEN) == 2
+    assert len(UNSEEN) == 3  # A warm-up and two recordings.
     assert NAME != "sim" or {b - a for a, b in itertools.pairwise(waits[2:])} == {1}
 
 
@@ -198,7 +201,10 @@ def spectral():
 
 
 def named():
-    return [(x, y, f"file {n}", n % 2) for n, (x, y) in enumerate(loader(22, dtype=FLOAT))]
+    return [
+        (x, y, [f"file {n}", Path(str(n))], n % 2)
+        for n, (x, y) in enumerate(loader(22, dtype=FLOAT))
+    ]
 
 
 class Named(Regression):
@@ -251,7 +257,7 @@ def test_gan_records_each_phase(counts, caplog):
         networks = nn.Sequential(normed(torch.float64), nn.Linear(1, 4).double()), mlp()
         found.append(outcome(treadle.GANTrainer(*networks, loader(), None, QUIET | config)))
     assert_identical(*found)
-    assert counts == {"replay": 2 * STEPS, "record": 4} and not lines(caplog)
+    assert counts == {"replay": 2 * STEPS, "record": 8} and not lines(caplog)
 
 
 @pytest.mark.parametrize("kind", ["supervised", "operator"])
@@ -274,6 +280,7 @@ class Doing(Regression):
     def on_fit_start(self):
         self.calls, self.seen, self.cycle = 0, [], itertools.cycle([1, 2, 3])
         self.rng, self.tally = np.random.default_rng(0), torch.zeros(())
+        self.same_cycle, self.queue = self.cycle, queue.SimpleQueue()
 
     def train_step(self, batch):
         loss = super().train_step(batch)
@@ -304,6 +311,8 @@ EAGER = {
     "self.seen": lambda t, loss: t.seen.append(1) or len(t.seen),
     "self.tally": lambda t, loss: t.tally.add_(1).item(),
     "uses self.cycle": lambda t, loss: next(t.cycle),
+    "uses self.same_cycle": lambda t, loss: next(t.same_cycle),
+    "uses self.queue": lambda t, loss: t.queue.put(1) or t.queue.qsize(),
     "self.state.extra": lambda t, loss: t.state.extra.update(n=t.state.step) or 1,
     "waits for a value": lambda t, loss: 1 + (loss.item() > 0.5),
     "fails with": lambda t, loss: len(loss[loss > 0]),
@@ -374,7 +383,8 @@ def test_change_by_a_hook_is_recorded_again(change, counts, caplog):
         return loader(24, dtype=FLOAT)
 
     both(Doing, train=train, callbacks=callbacks, extra={"factor": factor})
-    assert counts["record"] <= 3 and counts["replay"] == STEPS and not lines(caplog)
+    # Two recordings before the change and two after, and one that finds an attribute in use.
+    assert counts["record"] <= 5 and counts["replay"] == STEPS and not lines(caplog)
 
 
 def test_attribute_that_the_step_does_not_read_may_change(counts):
@@ -383,7 +393,7 @@ def test_attribute_that_the_step_does_not_read_may_change(counts):
 
     train = functools.partial(loader, 24, dtype=FLOAT)
     both(Doing, train=train, callbacks=callbacks, extra={"factor": lambda *_: 1})
-    assert counts["record"] <= 3 and counts["replay"] == STEPS
+    assert counts["record"] <= 4 and counts["replay"] == STEPS
 
 
 def test_type_of_a_changing_attribute_is_seen(counts):
@@ -440,6 +450,7 @@ class Staged(Regression):
 
     def on_fit_start(self):
         self.stage, self.slotted, self.model.epoch, self.seen = Stage.WARM, Slotted(), 0, 0
+        self.world_model, self.on_host = Slotted(), torch.ones(())
         self.multiplier = torch.ones((), device=self.device, requires_grad=True)
         enclosed = 1
 
@@ -451,6 +462,8 @@ class Staged(Regression):
 
     def on_epoch_end(self):
         self.stage, self.slotted.factor = Stage(min(2, self.state.epoch)), 1 + self.state.epoch
+        self.world_model.factor += 1
+        self.on_host.data.mul_(2)
         self.advance()
 
     def on_step_end(self):
@@ -473,6 +486,9 @@ READS = {
     "an enum": lambda t: 3 if t.stage is Stage.FINE else 1,
     "a slot": lambda t: t.slotted.factor,
     "a closure": lambda t: t.read(),
+    "a name that begins like one of Treadle's": lambda t: t.world_model.factor,
+    "a write through .data on the CPU": lambda t: t.on_host,
+    "a remainder of the epoch": lambda t: 1 + divmod(t.state.epoch, 2)[1],
     "a tensor outside the optimiser": lambda t: t.multiplier,
     "the epoch, within a try": with_fallback,
     "a bit of the epoch": lambda t: 1 << (t.state.epoch & 1),
@@ -542,13 +558,95 @@ def test_unseen_change_stops_the_run_within_a_hundred_steps(changes, counts):
         with pytest.raises(treadle.TreadleError, match=r"recorded at step 0: .*mul.*'2'.*'3'"):
             trainer.fit()
     assert changes or trainer.fit().steps == 150
-    assert counts["record"] == 2
+    assert counts["record"] == 3
+
+
+def test_each_graph_is_checked_however_seldom_it_is_used():
+    def factor(trainer, loss):
+        return UNSEEN[-1] if trainer.is_rare else 1
+
+    def on_step_start(trainer):
+        trainer.is_rare = trainer.state.step % 10 == 7
+        UNSEEN[:] = [2 + (trainer.state.step > 50)]
+
+    options = {"extra": {"factor": factor}, "callbacks": [hook(on_step_start=on_step_start)]}
+    trainer = make(Doing, train=loader(24), max_steps=150, cuda_graph=True, **options)
+    with pytest.raises(treadle.TreadleError, match="recorded at step 7"):
+        trainer.fit()
+
+
+def test_graph_that_is_recorded_anew_in_each_epoch_is_checked():
+    count = hook(on_step_start=lambda trainer: UNSEEN.append(trainer.state.step))
+    options = {"extra": {"factor": lambda t, _: t.state.epoch + UNSEEN[-1]}, "callbacks": [count]}
+    trainer = make(Doing, train=loader(200), max_steps=150, cuda_graph=True, **options)
+    with pytest.raises(treadle.TreadleError, match="recorded at step 100"):
+        trainer.fit()
+
+
+def test_global_tensor_that_is_replaced_stops_the_run():
+    UNSEEN[:] = [torch.ones((), device=DEVICE)]
+    change = hook(on_step_end=lambda t: t.state.step == 50 and UNSEEN.append(2 * UNSEEN[0]))
+    options = {"extra": {"factor": lambda *_: UNSEEN[-1]}, "callbacks": [change]}
+    with pytest.raises(treadle.TreadleError, match="it uses another tensor"):
+        make(Doing, train=loader(24), max_steps=150, cuda_graph=True, **options).fit()
+
+
+def with_global(build, factor):
+    """Both runs begin with a new global, and the step's loss has this factor."""
+
+    def callbacks():
+        UNSEEN[:] = [build()]
+        return []
+
+    both(
+        Doing, train=lambda: loader(24, dtype=FLOAT), callbacks=callbacks, extra={"factor": factor}
+    )
+
+
+def test_step_that_writes_to_a_global_tensor_does_so_once(counts):
+    with_global(lambda: torch.ones((), device=DEVICE), lambda *_: UNSEEN[0].mul_(1.1).clone())
+    assert counts["replay"] == STEPS - 1
+
+
+@pytest.mark.parametrize("kind", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_step_that_draws_from_a_global_generator_runs_eagerly(kind, caplog):
+    with_global(lambda: kind(0), lambda *_: 1 + (UNSEEN[0].random() < 0.1))
+    assert "draws from a random generator" in lines(caplog)[0]
+
+
+def test_step_that_reads_the_clock_runs_eagerly(counts, caplog):
+    extra = {"factor": lambda *_: 1 + time.perf_counter_ns() % 10**9 / 1e9}
+    make(Doing, train=loader(24), max_steps=5, cuda_graph=True, extra=extra).fit()
+    assert not counts["replay"] and "changes in each call" in lines(caplog)[0]
+
+
+@pytest.mark.parametrize("reached", ["a number", "the model", "an iterator"])
+def test_step_may_reach_its_state_without_the_trainer(reached, counts, caplog):
+    def run(cuda_graph):
+        factor, cycle = 1, itertools.cycle([1, 2]) if reached == "an iterator" else None
+        UNSEEN[:] = [noisy()]
+
+        class Enclosing(Regression):
+            def train_step(self, batch):
+                loss = F.mse_loss(UNSEEN[0](batch[0]), batch[1])
+                return loss * factor * (next(cycle) if cycle else 1)
+
+            def on_epoch_end(self):
+                nonlocal factor
+                factor += reached == "a number"
+                UNSEEN[0][1].momentum /= 1 + (reached == "the model")
+
+        options = {"max_steps": 40, "deterministic": True, "cuda_graph": cuda_graph}
+        return outcome(make(Enclosing, UNSEEN[0], loader(40, dtype=FLOAT), **options))
+
+    assert_identical(run(False), run(True))
+    assert counts["replay"] == (0 if reached == "an iterator" else 40)
 
 
 def test_shapes_beyond_the_limit_run_eagerly(monkeypatch, counts, caplog):
     monkeypatch.setattr(replaying, "MOST_SHAPES", 3)
     both(train=lambda: [next(iter(loader(8, size, FLOAT))) for size in range(2, 7)], accumulate=2)
-    assert counts["record"] == 3 and "over 3 shapes" in lines(caplog)[0]
+    assert counts["record"] == 6 and "over 3 shapes" in lines(caplog)[0]
 
 
 def test_optimiser_may_keep_a_gradient():
@@ -582,7 +680,7 @@ def test_compiled_code_is_recorded(kind, counts, caplog, compiler):
         compiler.clear()
         trainer.fit()
     assert distance(*(on_cpu(trainer.model) for trainer in trainers)) < 1e-9
-    assert counts["record"] == 1 and counts["replay"] >= 19 and not lines(caplog)
+    assert counts["record"] == 2 and counts["replay"] >= 19 and not lines(caplog)
     assert NAME != "sim" or len(compiler) >= 4  # The recording was of the compiled code too.
 
 

@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-import itertools
 import logging
+import math
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -27,13 +27,14 @@ from treadle.features.graph_recording import (
 )
 from treadle.features.split_check import Job
 from treadle.system import devices, seeding
-from treadle.system.rollback import CopyOnWrite
+from treadle.system.rollback import CopyOnWrite, memory_of
 from treadle.system.snapshot import Snapshot, is_writable
 
 log = logging.getLogger(__name__)
 MOST_SHAPES = 32
 #: Beyond two for each shape, so many recordings may be in vain. Four replays make up for one.
 _MOST_WASTED = 6
+#: The steps until a graph's first check, and the most between two checks.
 _FIRST_CHECK, _LONGEST_CHECK = 100, 1600
 #: A tensor of so many numbers is copied before a warm-up, and a larger one when it is written.
 _SMALL = 2**18
@@ -68,7 +69,10 @@ class RecordedBackprop:
         self._wasted, self._eager_until = 0.0, 0
         known = all(type(x).__module__.startswith("torch.") for x in context.optimizer.members)
         self._may_keep_gradients = has_hook or not known
-        self._checked_at, self._check_after = job.owner.state.step, _FIRST_CHECK
+        #: For each key, the step of its next check and the steps from the last to that one. They
+        #: outlast a recording, or one that is often replaced would never be checked.
+        self._checks: dict[Hashable, tuple[int, int]] = {}
+        self._generators = seeding.host_generators()
         if context.phase.joint_loss:
             self._say("it has a joint loss")
 
@@ -96,7 +100,7 @@ class RecordedBackprop:
         """Replay or record a pass. Returns None if it has to run eagerly."""
         if attempt := self._attempts.get(key := self._key(current)):
             if not (changes := attempt.surroundings.changes()):
-                return self._replay(attempt, current)
+                return self._replay(key, current)
             self._attributes.changing |= {name for name, _ in changes}
             del self._attempts[key]
             self._passes[key] = 0
@@ -108,15 +112,17 @@ class RecordedBackprop:
             raise CannotRecordError(f"its batches have over {MOST_SHAPES} {cause}")
         return self._record(current)
 
-    def _replay(self, attempt: _Attempt, current: Pass) -> PassResult | None:
+    def _replay(self, key: Hashable, current: Pass) -> PassResult | None:
+        attempt, step = self._attempts[key], self._owner.state.step
         if (recording := attempt.recording) is None:
             return None
-        step = self._owner.state.step
         if recording.graph not in self._recorder.graphs:
             is_hopeless = self._waste("the device has too little memory to keep its graphs")
             return None if is_hopeless else self._record_again(attempt, recording, current)
-        if step >= max(self._checked_at + self._check_after, attempt.step + _FIRST_CHECK):
-            self._checked_at, self._check_after = step, min(2 * self._check_after, _LONGEST_CHECK)
+        due, interval = self._checks[key]
+        if step >= due and step > attempt.step:
+            interval = min(2 * interval, _LONGEST_CHECK)
+            self._checks[key] = step + interval, interval
             return self._record_again(attempt, recording, current)
         self._wasted = max(0.0, self._wasted - 0.25)
         return recording.replay(current)
@@ -130,10 +136,9 @@ class RecordedBackprop:
             if devices.is_out_of_memory(error):
                 return None
             raise _stale(attempt.step, cause_of(error)) from error
-        for before, now in itertools.zip_longest(old.operators, new.operators):
-            if before != now:
-                raise _stale(attempt.step, f"it had {before}, and now has {now}")
-        attempt.recording = new
+        if difference := old.difference(new):
+            raise _stale(attempt.step, difference)
+        attempt.recording, new.outside = new, old.outside
         return new.replay(current)
 
     def _make(self, leaves: list[Tensor], current: Pass, shown: Shown) -> Recording:
@@ -146,7 +151,7 @@ class RecordedBackprop:
 
     def _record(self, current: Pass) -> PassResult:
         """Warm up, record, and replay. The warm-up is the real pass if there is no recording."""
-        whole, drawn = self._attributes.surroundings(), seeding.host_state()
+        whole, drawn = self._attributes.surroundings(), seeding.host_state(self._generators)
         trained = self._context.optimizer.trainable()
         leaves = [
             *dict.fromkeys(x for x in trained + whole.tensors if x.requires_grad and x.is_leaf)
@@ -158,14 +163,16 @@ class RecordedBackprop:
         self._passes[self._key(current)] += 1
         if changes := whole.changes():  # The step may only have filled a cache.
             self._waste(f"it changes {changes[0][1]}")
-        elif seeding.host_state() != drawn:
+        elif seeding.host_state(self._generators) != drawn:
             self._waste("it draws from a random generator on the CPU")
         elif cause := self._obstacle():
-            self._waste(cause, float("inf"))
+            self._waste(cause, math.inf)  # Another try would meet the same obstacle.
         # Inductor still tunes kernels in its second call, and that waits for the device.
         elif self._passes[self._key(current)] >= (3 if is_compiled else 1):
             recording = self._attempt(current, leaves, whole)
-            if recording and not is_compiled:
+            # What the warm-up wrote to a global tensor could not be taken back.
+            known = {*map(memory_of, whole.tensors), *self._kept.memories()}
+            if recording and not is_compiled and known.issuperset(recording.outside.values()):
                 undo.restore()
                 current.split.tally.update(tally)
                 return recording.replay(current)
@@ -182,7 +189,10 @@ class RecordedBackprop:
             devices.release_memory(self._context.strategy.device)
         recording = None if isinstance(made, str) else made
         watched, step = self._attributes.surroundings(withheld), self._owner.state.step
-        self._attempts[self._key(current)] = _Attempt(recording, watched, withheld, leaves, step)
+        self._attempts[key := self._key(current)] = _Attempt(
+            recording, watched, withheld, leaves, step
+        )
+        self._checks.setdefault(key, (step + _FIRST_CHECK, _FIRST_CHECK))
         return recording
 
     def _warm_up(

@@ -27,12 +27,16 @@ from treadle.features.graph_recording import (
 )
 from treadle.model.signatures import Signatures
 from treadle.system import torch_private
-from treadle.system.rollback import HANDLES, Rollback, slots_of
+from treadle.system.rollback import HANDLES, INTERNAL, Rollback, slots_of
 from treadle.system.snapshot import Snapshot
+from treadle.system.tensors import bytes_of, is_dense
 
 #: A replay would not repeat what they do.
 _ACTIONS = ("stop", "save", "log_images", "log_histogram", "log_text")
-_SKIPPED = ("__", "_treadle", "train_loader", "valid_loader", "world")
+_SKIPPED = {"train_loader", "valid_loader", "world"}
+_GLOBAL_HOOKS = "a hook for all modules"
+#: Treadle or torch calls these without asking the trainer, so no stand-in could tell of their use.
+_CALLED = ("self.train_step", "self.backward", _GLOBAL_HOOKS)
 _STATE = "self.state."
 #: No step tells one of these from another by `is`.
 _DATA = (int, float, str, list, tuple, dict, Tensor, np.ndarray)
@@ -55,8 +59,10 @@ class Surroundings:
         self._containers: list[tuple[Any, dict[Any, Any], Place]] = []
         self._others: list[tuple[Any, dict[Any, Any], Place]] = []
         self.tensors, self._places = list[Tensor](), list[Place]()
-        #: The attributes that are slow to compare; and those with state that cannot be seen.
-        self.large, self.unseen = set[str](), dict[str, str]()
+        #: The attributes that are slow to compare.
+        self.large = set[str]()
+        #: The attributes that lead to state which cannot be seen, each with the path to that.
+        self.unseen: dict[str, str] = {}
         seen = {id(value): value for value in ignored}
         for name, root in self._attributes.items():
             for value, path in (pending := [(root, name)]):
@@ -69,7 +75,10 @@ class Surroundings:
         self._addresses = torch_private.addresses(self.tensors)
 
     def _enter(self, value: Any, name: str, path: str) -> dict[Any, Any]:
-        """Remember a value, and return those within it."""
+        """Remember a value, and return those within it.
+
+        Only a key that is a string or a number becomes part of a value's path.
+        """
         if isinstance(value, Tensor) and not value.is_cpu and value.layout is torch.strided:
             self.tensors.append(value)
             self._places.append((name, path))
@@ -123,13 +132,17 @@ class GraphAttributes:
 
     def __init__(self, owner: Any, plugins: list[Any]) -> None:
         self._owner = owner
-        self._classes = [x for x in type(owner).__mro__ if not x.__module__.startswith("treadle.")]
+        classes = reversed(type(owner).__mro__[:-1])
+        #: The user's classes, with a subclass after its bases so that its attributes win.
+        self._classes = [x for x in classes if not x.__module__.startswith("treadle.")]
         self._deciding = [plugin for plugin in plugins if plugin.branches(owner)]
         #: Treadle's own that keep changing. Their types are fixed, so no step tests those.
         self._own = {"self.optimizer", "self.scheduler", "self.callbacks"}
         self._own |= {_STATE + name for name in vars(owner.state) if name != "phase"}
-        #: The user's that were seen to change; and all that the step has turned out to use.
-        self.changing, self.needed = set[str](), set[str]()
+        #: The user's attributes that were seen to change.
+        self.changing = set[str]()
+        #: All that the step has turned out to use. A script often calls the model by another name.
+        self.needed = {"self.model", *_CALLED}
 
     def flags(self) -> tuple[Any, ...]:
         """The trainer's flags.
@@ -140,15 +153,18 @@ class GraphAttributes:
         return *flags, *[plugin.branches(self._owner) for plugin in self._deciding]
 
     def _look(self, withheld: Collection[str]) -> dict[str, Any]:
-        spaces = [*map(vars, self._classes[-2::-1]), vars(self._owner)]
+        """The attributes by name. Of a withheld one, only what a stand-in cannot hide counts."""
         attributes = {
-            f"self.{k}": x for s in spaces for k, x in s.items() if not k.startswith(_SKIPPED)
+            f"self.{name}": value
+            for space in (*map(vars, self._classes), vars(self._owner))
+            for name, value in space.items()
+            if name not in _SKIPPED and not name.startswith(INTERNAL)
         }
         attributes |= {_STATE + name: x for name, x in vars(attributes.pop("self.state")).items()}
         for name in withheld:
             if _can_be_withheld(value := attributes.get(name)):
                 attributes[name] = type(value) if isinstance(value, _DATA) else id(value)
-        return attributes | {"a hook for all modules": torch_private.GLOBAL_HOOKS}
+        return attributes | {_GLOBAL_HOOKS: torch_private.GLOBAL_HOOKS}
 
     def surroundings(self, withheld: Collection[str] = ()) -> Surroundings:
         ignored = self._owner, self._owner.scheduled, self._owner._treadle, *self._deciding
@@ -157,21 +173,40 @@ class GraphAttributes:
     def record(
         self, make: Callable[[Shown], Recording], values: Collection[str], whole: Surroundings
     ) -> tuple[Recording | str, set[str]]:
-        """A recording or why there is none, and what it was made without."""
+        """A recording or why there is none, and the names that it was made without.
+
+        `values` names the plain values in the batch. All that is costly to follow is withheld at
+        first. Whatever the step then turns out to use is given back, and it is tried again.
+        """
+        unseen = self._unseen(whole)
+        if called := [unseen[name] for name in _CALLED if name in unseen]:
+            return f"it uses {called[0]}, whose state cannot be seen", {*unseen}
         while True:
             optional = {*self._own, *self.changing, *whole.large, *values} - self.needed
-            users, withheld = optional - self._own - whole.unseen.keys(), optional | {*whole.unseen}
+            withheld, users = optional | {*unseen}, optional - self._own - {*unseen}
             try:
-                made = self.record_without(withheld, make, whole.unseen)
+                first = self.record_without(withheld, make, unseen)
                 # A test of a value's type is no use of it, but shows in what the step then does.
-                real = self.record_without(withheld - users, make) if users else made
-                if made.operators == real.operators:
-                    return made, withheld
-                self.needed |= users
+                second = self.record_without(withheld - users, make, unseen)
             except Exception as error:
+                if optional & self.needed:
+                    continue
                 # If the error is the step's own, an eager pass raises it again.
-                if not optional & self.needed:
-                    return cause_of(error), withheld
+                return cause_of(error), withheld
+            if not (difference := first.difference(second)):
+                second.find_outside(first)
+                return second, withheld
+            if not users:
+                return f"it reads something that changes in each call: {difference}", withheld
+            self.needed |= users
+
+    def _unseen(self, whole: Surroundings) -> dict[str, str]:
+        """A walk meets an object under one name only, so look again for its other names."""
+        found: dict[str, str] = {}
+        while whole.unseen.keys() - found.keys():
+            found |= whole.unseen
+            whole = self.surroundings(found)
+        return found
 
     def record_without(
         self, withheld: set[str], make: Callable[[Shown], Recording], unseen: Any = ()
@@ -222,7 +257,10 @@ def _entries(holder: Any) -> dict[Any, Any]:
     if isinstance(holder, types.CellType):  # A variable of a closure, which may be empty.
         return dict(zip([None], gc.get_referents(holder), strict=False))
     if isinstance(holder, Tensor):
-        return {None: hash(torch_private.version(holder))}
+        # A write through `.data` or NumPy leaves the version as it is.
+        is_small = is_dense(holder) and holder.numel() <= _MANY_ITEMS
+        values = bytes_of(holder).tobytes() if is_small else None
+        return {None: hash((torch_private.version(holder), values))}
     holder = holder.get_state().numpy() if isinstance(holder, torch.Generator) else holder
     return {None: hash(pickle.dumps(holder))} if isinstance(holder, _PICKLED) else slots_of(holder)
 

@@ -2,13 +2,15 @@
 
 import contextlib
 import dataclasses
+import itertools
 import operator
 import sysconfig
 import traceback
 import warnings
+import weakref
 from array import array
 from collections.abc import Callable, Hashable, Iterator
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, cast
 
 import torch
@@ -19,6 +21,7 @@ from treadle.distributed.reducers import gather_gradients
 from treadle.engine.loss import MicroBatch, Split
 from treadle.engine.step import Backprop, PassResult, PhaseContext
 from treadle.system import backends, devices, torch_private, trees
+from treadle.system.rollback import memory_of
 from treadle.system.snapshot import Snapshot
 from treadle.system.trees import leaves
 
@@ -28,8 +31,9 @@ _PLAIN = (int, float, complex, str, torch.dtype, torch.memory_format, type(None)
 _USES = (
     "getattr call bool repr hash len iter next getitem setitem contains index float round neg abs"
 )
-_BINARY = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift"
-_MOST_GRAPHS = 128
+_BINARY = "add sub mul matmul truediv floordiv mod divmod pow and or xor lshift rshift"
+#: A pool is begun anew once it has so many graphs, those that are no longer used included.
+_MOST_GRAPHS = 256
 _OWN = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), "<frozen")
 _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
 
@@ -66,8 +70,9 @@ class Pass:
 
 def _is_plain(node: Any) -> bool:
     """Whether a node holds only plain values, as a list of the samples' names does."""
-    is_list = type(node) in (list, tuple)
-    return all(map(_is_plain, node)) if is_list else type(node) in (int, float, str, bool)
+    if type(node) in (list, tuple):
+        return all(map(_is_plain, node))
+    return type(node) in (int, float, str, bytes, bool) or isinstance(node, PurePath)
 
 
 class LastingGradients:
@@ -100,6 +105,9 @@ class LastingGradients:
             yield reached
         pairs = [(param, self._kept[param]) for param in params]
         reached += [(p, kept) for p, kept in pairs if torch_private.version(kept) != versions[p]]
+
+    def memories(self) -> set[int | None]:
+        return set(map(memory_of, self._flats))
 
     def prepare(self) -> None:
         """Have each tensor hold its parameter's gradient so far."""
@@ -138,6 +146,8 @@ class Recording:
         self._inputs = [torch.empty_like(tensor.detach()) for tensor in current.tensors]
         self._slots = torch.zeros(len(current.numbers), dtype=torch.float64, device=strategy.device)
         self._written: list[float] = []
+        #: The address of each tensor that the step did not make, by its place among `_memories`.
+        self.outside: dict[int, int] = {}
         with kept.receiving(params) as self._reached:
             self.graph = strategy.records.record(lambda: self._run(inner, current, shown))
 
@@ -193,8 +203,23 @@ class Recording:
                 outputs.append(leaf.detach().to(torch.float64))
             return operator.itemgetter(places[id(leaf)])
 
-        self._result, self.operators = trees.map_leaves(placed, result), operators.listed
+        self._result = trees.map_leaves(placed, result)
         self._outputs = torch.stack(outputs) if outputs else self._slots[:0]
+        self._operators, self._memories = operators.listed, operators.memories
+
+    def find_outside(self, other: "Recording") -> None:
+        """Each recording makes tensors of its own, so one that both use was there before."""
+        for place, (storage, address) in self._memories.items():
+            if storage is other._memories.get(place, (None,))[0]:
+                self.outside[place] = address
+
+    def difference(self, later: "Recording") -> str | None:
+        """Say what a later recording of the same pass does otherwise, if anything."""
+        for before, now in itertools.zip_longest(self._operators, later._operators):
+            if before != now:
+                return f"it had {before}, and now has {now}"
+        addresses = {place: address for place, (_, address) in later._memories.items()}
+        return None if self.outside.items() <= addresses.items() else "it uses another tensor"
 
     def replay(self, current: Pass) -> PassResult:
         if current.numbers != self._written:
@@ -244,6 +269,8 @@ class Operators(torch_private.DispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.listed: list[tuple[Any, ...]] = []
+        #: The storage and the address of each tensor that an operator was given, in order.
+        self.memories: dict[int, tuple[weakref.ref[Any], int]] = {}
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -267,6 +294,9 @@ class Operators(torch_private.DispatchMode):
             if len({device.type for device in devices}) > 1:
                 raise CannotRecordError("it copies between the host and the device")
         self.listed.append((name, *map(described, given)))
+        for tensor in tensors:
+            if not tensor.is_cpu and (address := memory_of(tensor)):
+                self.memories[len(self.memories)] = weakref.ref(tensor.untyped_storage()), address
         return operator(*arguments, **options or {})
 
 

@@ -1,5 +1,6 @@
 """Takes back what a trial has written, and copies a tensor only when it is about to be written."""
 
+import queue
 import random
 import threading
 from collections import deque
@@ -20,10 +21,12 @@ _ARRAY_BYTES = 2**28
 #: This many values, the nearest ones, are put back after each call. The rest wait for the last
 #: call.
 _NEAREST = 10_000
-#: Attributes whose names begin like this are data, or are Treadle's or torch's.
-_NOT_SEARCHED = ("_treadle", "__", "scheduled", "train_loader", "valid_loader")
+#: These attributes are data or Treadle's, as are those whose names begin like `INTERNAL`.
+_NOT_SEARCHED = {"scheduled", "train_loader", "valid_loader"}
+INTERNAL = ("_treadle", "__")
+_LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition)
 #: An object that holds one of these deals with a thread, a file or a stream, which cannot go back.
-HANDLES = (Iterator, type(threading.Lock()), type(threading.RLock()), threading.Condition)
+HANDLES = (Iterator, queue.SimpleQueue, *_LOCKS)
 _LEFT_ALONE = (*HANDLES, ModuleType, type, DataLoader, Dataset)
 
 
@@ -102,9 +105,7 @@ class Rollback(CopyOnWrite):
         """Note how to put a value back, and return the values within it."""
         if isinstance(value, dict):
             self._undo().on_restore(refill, value, dict(value))
-            return [
-                x for k, x in value.items() if type(k) is not str or not k.startswith(_NOT_SEARCHED)
-            ]
+            return [x for key, x in value.items() if _is_searched(key)]
         if isinstance(value, list | deque | set):
             self._undo().on_restore(refill, value, list(value))
         elif isinstance(value, Tensor):
@@ -139,6 +140,10 @@ class Rollback(CopyOnWrite):
     def restore(self) -> None:
         self.restore_for_next_call()
         self._at_the_end.restore()
+
+
+def _is_searched(key: Any) -> bool:
+    return type(key) is not str or not (key in _NOT_SEARCHED or key.startswith(INTERNAL))
 
 
 def slots_of(value: Any) -> dict[str, Any]:

@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import gc
 import hashlib
 import os
+import pickle
 import random
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,10 +52,17 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
         backends.call(device, name, seed)
 
 
-def host_state() -> object:
-    """A value that changes with each draw from a global generator on the host."""
+def host_state(others: Sequence[Any] = ()) -> object:
+    """A value that changes with each draw from a global generator on the host, or from `others`."""
     state: Any = np.random.get_state()
-    return random.getstate(), state[1].tobytes(), state[2:], torch.get_rng_state().tolist()
+    of_numpy, of_torch = (state[1].tobytes(), state[2:]), torch.get_rng_state().tolist()
+    return random.getstate(), of_numpy, of_torch, pickle.dumps(others)
+
+
+def host_generators() -> list[Any]:
+    """Every generator of Python's or NumPy's in this process, whoever holds it."""
+    kinds = (random.Random, np.random.Generator, np.random.RandomState)
+    return [x for x in gc.get_objects() if type(x) in kinds]
 
 
 def seed_loading(seed: int) -> None:
