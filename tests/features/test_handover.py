@@ -112,7 +112,15 @@ class Wrapped(Keeping):
         return torch.autograd.Variable(self.code.data)
 
 
-@pytest.mark.parametrize("cls", [Drifting, TimeMajor, Compiled, Pasted, AddedToASlice, Wrapped])
+class WithAView(Keeping):
+    def keep(self, code):
+        self.code, self.example = code, code[0, 0]
+
+
+STALE = [Drifting, TimeMajor, Compiled, Pasted, AddedToASlice, Wrapped, WithAView]
+
+
+@pytest.mark.parametrize("cls", STALE)
 def test_rows_are_found_in_any_layout_and_after_any_reading(cls):
     with pytest.raises(ConfigError, match=r"'critic' uses self\.code"):
         fit(cls, 2)
@@ -143,7 +151,7 @@ class Logging(Recomputing):
 class AskingForShape(Recomputing):
     def take(self, batch):
         ones = torch.ones_like(self.code) * self.code.new_ones(2)
-        return super().take(batch).type_as(self.code) * ones
+        return super().take(batch).type_as(self.code).to(self.code) * ones
 
 
 class Scoring(Recomputing):

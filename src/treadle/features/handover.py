@@ -40,7 +40,9 @@ class HandoverWatch(TorchFunctionMode):
 
     def call(self, step: Callable[[Any], Any], batch: Any) -> Any:
         before = {name: x for name, x in self._attributes.items() if isinstance(x, Tensor)}
-        self._sources = WeakIdKeyDictionary({_memory(x): {name} for name, x in before.items()})
+        self._sources = WeakIdKeyDictionary()
+        for name, tensor in before.items():
+            self._sources.setdefault(_memory(tensor), set()).add(name)
         with contextlib.ExitStack() as stack:
             if before:  # Compiled code would hide what it computes from them.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -65,9 +67,10 @@ class HandoverWatch(TorchFunctionMode):
     ) -> Any:
         result = function(*arguments, **(options or {}))
         name = function.__name__
-        # `ones_like(x)`, `x.new_ones(n)` and `y.type_as(x)` take only the shape or the dtype of x.
+        # `ones_like(x)`, `x.new_ones(n)`, `y.type_as(x)` and `y.to(x)` read no value of x.
         read = arguments[1:] if name.endswith("_like") or name.startswith("new_") else arguments
-        if names := self._sources_of([read[:1] if name.endswith("_as") else read, options]):
+        read = read[:1] if name.endswith("_as") or name == "to" else read
+        if names := self._sources_of([read, options]):
             for tensor in trees.tensors_in(arguments[0] if name == "__setitem__" else result):
                 self._sources[_memory(tensor)] = names
         return result
