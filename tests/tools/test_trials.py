@@ -215,3 +215,14 @@ def test_trial_puts_back_what_an_unsaved_optimiser_trains(trial, is_callback):
     assert not optimizer.state
     trainer.fit()
     assert early.item() < 0
+
+
+def test_trial_puts_back_a_callbacks_own_module():
+    def on_step_end(trainer):
+        callback.norm(torch.arange(4.0)[:, None])
+        callback.norm.weight.data += 1
+
+    callback = hook(on_step_end=on_step_end)
+    callback.norm = torch.nn.BatchNorm1d(1)
+    make(callbacks=[callback]).dry_run()
+    assert_identical(callback.norm.state_dict(), torch.nn.BatchNorm1d(1).state_dict())

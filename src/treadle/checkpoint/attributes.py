@@ -79,6 +79,11 @@ def find_unsaved_objects(attributes: Mapping[str, Any], callbacks: Iterable[Any]
     return {name: value for name, value in _members(holders) if not isinstance(value, nn.Module)}
 
 
+def find_callbacks_modules(callbacks: Iterable[Any]) -> list[nn.Module]:
+    holders = {name: getattr(x, "__dict__", None) for name, x in named_callbacks(callbacks)}
+    return [value for _, value in _members(holders) if isinstance(value, nn.Module)]
+
+
 def named_callbacks(callbacks: Iterable[Any]) -> Iterator[tuple[str, Any]]:
     """Name each callback by its class, so that adding or removing one does not hand its state to
     another.

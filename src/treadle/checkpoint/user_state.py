@@ -21,7 +21,7 @@ from treadle.optim.optimizer import OptimizerAdapter
 from treadle.state import State
 from treadle.system import trees
 from treadle.system.rollback import refill
-from treadle.system.snapshot import Field, Part, Parts, Snapshot
+from treadle.system.snapshot import Field, Part, Parts, Snapshot, is_writable
 from treadle.system.torch_private import is_sharded
 from treadle.system.trees import map_tensors
 from treadle.task import Task
@@ -114,6 +114,11 @@ class UserState:
             loose = set(parameters_of(optimizer)) - set(self._modules.parameters.values())
             undo.values(loose).attributes((param, "grad") for param in loose)
             undo.on_restore(refill, optimizer.param_groups, list(optimizer.param_groups))
+        # A callback may keep a probe or an average of its own.
+        theirs = nn.ModuleList(attributes.find_callbacks_modules(self._task.callbacks))
+        for module in set(theirs.modules()) - set(self._modules.submodules.values()):
+            tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
+            undo.values(x for x in tensors if not nn.parameter.is_lazy(x) and is_writable(x))
         return undo
 
     @contextlib.contextmanager
