@@ -3,8 +3,9 @@
 from collections import defaultdict, deque
 
 import pytest
+import torch
 
-from tests.support import Regression, hook, loader, make
+from tests.support import Regression, assert_identical, hook, loader, make
 
 
 class Scaled(Regression):
@@ -95,6 +96,7 @@ def test_records_that_a_hook_keeps_lose_no_entry_to_a_test():
         def on_fit_start(self):
             self.scores, self.recent = [], deque(maxlen=3)
             self.by_name, self.state.extra["scores"] = defaultdict(list), []
+            self.distinct, self.by_number = set(), {}
 
         def on_epoch_start(self):
             self.scale = 10.0**self.state.epoch
@@ -106,6 +108,8 @@ def test_records_that_a_hook_keeps_lose_no_entry_to_a_test():
             records = self.scores, self.recent, self.by_name["loss"], self.state.extra["scores"]
             for record in (*records, self.outputs):
                 record.append(metrics["valid/loss"])
+            self.distinct.add(metrics["valid/loss"])
+            self.by_number[self.state.step, len(self.outputs)] = None
 
     (trainer := make(Recording, valid=loader(), run_dir="run", max_epochs=3)).fit()
     before, scores = list(trainer.scores), trainer.scores
@@ -113,3 +117,112 @@ def test_records_that_a_hook_keeps_lose_no_entry_to_a_test():
     assert len(before) == 3 and trainer.scores is scores
     assert trainer.scores == trainer.by_name["loss"] == trainer.state.extra["scores"] == after
     assert (list(trainer.recent), trainer.outputs) == (after[1:], after[3:])
+    assert trainer.distinct == set(after) and list(trainer.by_number) == [(5, 1), (10, 1), (15, 1)]
+
+
+class Worsening(Scaled):
+    """Its first epoch is its best."""
+
+    def on_epoch_start(self):
+        self.scale = 10.0**self.state.epoch
+
+
+def fitted(cls, **options):
+    (trainer := make(cls, valid=loader(), run_dir="run", max_epochs=3, seed=0, **options)).fit()
+    return trainer
+
+
+def test_forward_hook_goes_on_filling_the_trainers_containers():
+    class Tapped(Worsening):
+        def on_fit_start(self):
+            self.by_layer, self.listed = by_layer, listed
+            self.model.register_forward_hook(tap)
+
+        def valid_step(self, batch):
+            self.listed.clear()
+            loss = self.train_step(batch)
+            errors = [(x - batch[1]).square().mean() for x in (by_layer["last"], self.listed[0])]
+            assert self.by_layer["last"] is self.listed[0]
+            return {"loss": loss, "tapped": sum(errors) / 2}
+
+    def tap(layer, inputs, output):
+        by_layer["last"], listed[:] = output.detach(), []
+        listed.append(by_layer["last"])
+
+    by_layer, listed = {}, []
+    scores = (trainer := fitted(Tapped)).test(loader(8))
+    assert scores["test/tapped"] == pytest.approx(scores["test/loss"])
+    assert trainer.by_layer is by_layer and trainer.listed is listed
+
+
+def test_outputs_that_are_collected_in_place_are_those_of_the_lent_weights():
+    class Collecting(Worsening):
+        def on_fit_start(self):
+            self.losses, self.total = [], torch.zeros((), dtype=torch.float64)
+
+        def on_valid_start(self):
+            self.losses.clear()
+            self.total.zero_()
+
+        def valid_step(self, batch):
+            self.losses.append(loss := self.train_step(batch))
+            self.total += loss
+            return loss
+
+    best = (trainer := fitted(Collecting)).validate(weights="best")["valid/loss"]
+    assert [sum(trainer.losses).item(), trainer.total.item()] == pytest.approx([5 * best] * 2)
+
+
+def test_callbacks_sum_goes_on_from_its_latest_value():
+    class Counting:
+        total = 0.0
+
+        def on_valid_end(self, trainer, metrics):
+            self.total += 1
+
+    fitted(Worsening, callbacks=[counting := Counting()]).test(loader())
+    assert counting.total == 4
+
+
+def test_value_that_on_fit_end_assigns_is_used():
+    class Cooling(Worsening):
+        def on_fit_end(self):
+            self.scale = 0.5
+            scores.append(self.test(loader())["test/loss"])
+
+    scores = []
+    (trainer := fitted(Cooling)).scale *= 2
+    assert scores == [pytest.approx(trainer.test(loader())["test/loss"] / 2)]
+
+
+def test_attribute_that_was_still_none_is_lent_as_none():
+    class Penalised(Regression):
+        penalty = None
+
+        def on_epoch_start(self):
+            if self.state.epoch:
+                self.penalty = 100.0
+
+        def train_step(self, batch):
+            return super().train_step(batch) + (self.penalty or 0)
+
+    assert (trainer := fitted(Penalised)).test(loader())["test/loss"] < 100 == trainer.penalty
+
+
+def test_test_within_a_fit_leaves_the_steps_state_alone():
+    class Drifting(Worsening):
+        def on_fit_start(self):
+            self.mean, self.recent = torch.zeros(1, dtype=torch.float64), []
+
+        def train_step(self, batch):
+            self.mean.lerp_(batch[1].mean(0), 0.1)
+            self.recent.append(1)
+            return len(self.recent) * super().train_step([batch[0], batch[1] - self.mean])
+
+    def run(run_dir, tests):
+        testing = hook(on_epoch_end=lambda t: tests and t.state.epoch > 1 and t.test(loader()))
+        options = {"run_dir": run_dir, "max_epochs": 4, "seed": 0}
+        (trainer := make(Drifting, valid=loader(), callbacks=[testing], **options)).fit()
+        return trainer.model.state_dict()
+
+    assert_identical(run("tested", True), run("plain", False))

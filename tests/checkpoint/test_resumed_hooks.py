@@ -22,6 +22,7 @@ from tests.support import (
     mlp,
     newest,
     points,
+    stop_at,
 )
 
 
@@ -181,10 +182,15 @@ def test_epoch_keeps_its_set_up_when_its_validation_is_interrupted(step):
 
 @pytest.mark.parametrize("steps", [3, 5])
 def test_finished_run_begins_no_epoch(steps):
+    def on_epoch_start(trainer):
+        began.append(None)
+        trainer.stage, trainer.is_late = 3, True
+
     began = []
     for _ in range(2):
-        callbacks = [hook(on_epoch_start=began.append)]
-        make(valid=loader(), callbacks=callbacks, run_dir="run", max_steps=steps).fit()
+        callbacks = [hook(on_epoch_start=on_epoch_start)]
+        (trainer := make(valid=loader(), callbacks=callbacks, run_dir="run", max_steps=steps)).fit()
+        assert (trainer.stage, trainer.is_late) == (3, True)
     assert len(began) == 1
 
 
@@ -258,6 +264,7 @@ def test_what_only_on_epoch_start_changes_survives_a_resume(stops):
     assert finished.factor == 0.25
     finished.config.max_steps = 14
     assert finished.fit().steps == 14 and finished.factor == 0.25
+    assert_identical(finished.model.state_dict(), run("longer", 14).model.state_dict())
 
 
 class Scaled(Regression):
@@ -428,3 +435,16 @@ def test_what_on_epoch_start_sets_up_is_left_to_it():
     trainer, result = run(8, time=1000, scale=5)
     assert result.steps == 8 and trainer.scale == 5 and trainer.deadline > time.time() + 500
     assert (trainer.lists, trainer.current) == ([[1.0], [2.0]], [2.0])
+
+
+@pytest.mark.parametrize("options", [{"log_every": "7 steps"}, {"keep_last": 5}])
+def test_logging_and_saving_do_not_change_what_the_first_epoch_has_set_up(options):
+    class Normed(Scaled):
+        def on_epoch_start(self):
+            if not self.state.epoch:
+                self.scale = self.model[0].weight.norm().item()
+
+    make(Normed, callbacks=[stop_at(2)], run_dir="run", seed=0).fit()
+    make(Normed, run_dir="run", seed=0, **options).fit()
+    (whole := make(Normed, seed=0)).fit()
+    assert_identical(newest("run")["model"], dict(whole.model.state_dict()))

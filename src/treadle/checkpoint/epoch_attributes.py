@@ -20,6 +20,7 @@ from treadle.checkpoint.plain_values import (
     NotPlainError,
     blank_like,
     encode,
+    hold,
     is_plain_kind,
 )
 from treadle.checkpoint.variables import TRAINER, Place, PlainAttributes, is_public, name_of
@@ -53,8 +54,8 @@ class EpochAttributes:
         #: A checkpoint's values, until they are restored.
         self.awaiting: dict[Place, Any] = {}
         self._was_loaded = False
-        #: Whether the checkpoint's job had other options or ranks than this one has.
-        self.is_from_other_job = False
+        #: Whether the checkpoint's job had other ranks, or options that give another result.
+        self.had_other_options = False
         #: What this job's repeated call has changed.
         self._rewritten: set[Place] = set()
         #: Where the hook keeps torch's hooks; and those places whose hooks had been removed again.
@@ -111,6 +112,8 @@ class EpochAttributes:
     @contextlib.contextmanager
     def repeating(self) -> Iterator[None]:
         """Note what the repeated hook within this block changes."""
+        while self._task._treadle.given_without_hook:
+            self._task._treadle.given_without_hook.pop().restore()
         self._variables.forget_changes()
         yield
         self._rewritten, values = self._variables.forget_changes(), self._variables.values()
@@ -126,7 +129,7 @@ class EpochAttributes:
         for place, saved in self.awaiting.items():
             write, live = self._writes[place], values.get(place)
             # A text may name something that lasts only for one job, such as a temporary folder.
-            is_outdated = write.is_set_up and (self.is_from_other_job or type(saved) is str)
+            is_outdated = write.is_set_up and (self.had_other_options or type(saved) is str)
             keeps_live = _is_same(live, saved) or (is_outdated and place in self._rewritten)
             if keeps_live or place[0] not in owners:
                 continue
@@ -141,6 +144,23 @@ class EpochAttributes:
         if self.awaiting:
             self._restore(restored)
         self.awaiting = {}
+
+    def restore_without_hook(self) -> None:
+        """Give a finished run the values that its last validation had.
+
+        One may say that some stage is set up, which it is not. So they are taken back again if a
+        later fit of this trainer repeats the hook.
+        """
+        if not self.awaiting:
+            return
+        owners, undo = self._variables.owners(), Snapshot()
+        places = [p for p in self.usable_without_hook(self.awaiting) if p in self.awaiting]
+        for path, name in places:
+            if path in owners:
+                attributes = owners[path].attributes
+                hold(attributes.get(name), undo.entry(attributes, name), at_any_size=False)
+        self._task._treadle.given_without_hook.append(undo)
+        self._restore(places)
 
     def _restore(self, places: list[Place]) -> None:
         owners, saved = self._variables.owners(), {p: self.awaiting.pop(p) for p in places}

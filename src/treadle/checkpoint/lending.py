@@ -1,26 +1,52 @@
-"""Gives a trainer a checkpoint's plain attributes, for as long as that checkpoint is scored."""
+"""Gives a trainer a checkpoint's plain attributes, for as long as that checkpoint is scored.
 
+Containers are refilled and not replaced, since a forward hook or a loss may hold them too. The
+trainer then gets its own values back, but it keeps whatever the scoring has written.
+"""
+
+import operator
 from collections import deque
 from collections.abc import Mapping, MutableMapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from treadle.checkpoint.plain_values import blank_like, checksum, decode, outline
+from torch import Tensor
+
+from treadle.checkpoint.plain_values import (
+    blank_like,
+    checksum,
+    decode,
+    hold,
+    is_plain_kind,
+    outline,
+    writes,
+)
 from treadle.checkpoint.user_state import UserState
-from treadle.checkpoint.variables import TRAINER, Place
+from treadle.checkpoint.variables import EXTRA, TRAINER, Place
+from treadle.system.rollback import refill
 from treadle.system.snapshot import Snapshot
 from treadle.task import Task
 
 _ABSENT = object()
 
 
-def note_what_the_run_left(task: Task, user: UserState) -> None:
-    """Note the attributes that a run has changed, so that a later call can tell a user's edits."""
-    variables, left = user.variables, task._treadle.left_by_run
+class Left(NamedTuple):
+    """An attribute that a run has changed."""
+
+    #: Its outline as the run left it, which tells whether the user has edited it since.
+    outline: list[Any]
+    #: What it held before the run changed it, as `PlainAttributes.first_values` has that.
+    first: tuple[Any, ...]
+
+
+def left_by_run(user: UserState) -> dict[Place, Left]:
+    variables = user.variables
     values = variables.values() if variables.first_values else {}
     saved = variables.changed | user.epoch_attributes.usable_without_hook(values)
-    left.clear()
-    for place in saved & values.keys() & variables.first_values.keys():
-        left[place] = outline(values[place]), variables.first_values[place]
+    return {
+        place: Left(outline(values[place]), variables.first_values[place])
+        for place in saved & values.keys() & variables.first_values.keys()
+        if is_plain_kind(values[place])
+    }
 
 
 def lend_values(
@@ -36,72 +62,96 @@ def lend_values(
         user.variables.assign(values)
         task.state.extra.update(extra)
         return
+    decoded = {(EXTRA, key): value for key, value in extra.items()}
     for (path, name), encoded in values.items():
         if path in owners:
-            attributes = owners[path].attributes
-            value = decode(encoded, blank_like(attributes.get(name)), task.device)
-            _lend(attributes, name, value, undo)
-    for key, value in extra.items():
-        _lend(task.state.extra, key, value, undo)
+            blank = blank_like(owners[path].attributes.get(name))
+            decoded[path, name] = decode(encoded, blank, task.device)
+    by_steps = user.variables.by_steps.union(saved.get("loop.variables", {}).get("by_steps", ()))
+    for (path, name), value in decoded.items():
+        attributes = owners[path].attributes
+        if (path, name) in by_steps:  # Training goes on from its own state, whatever is written.
+            hold(attributes.get(name), undo.entry(attributes, name), at_any_size=False)
+        _lend_entries(attributes, {name: value}, [name], undo)
 
 
 def _values_to_lend(task: Task, user: UserState, saved: Mapping[str, Any]) -> dict[Place, Any]:
-    if "loop.variables" not in saved:
+    if (variables := saved.get("loop.variables")) is None:
         return {}
-    left = task._treadle.left_by_run
+    # The trainer has this once its fit has ended. Until then, the run is asked.
+    left = task._treadle.left_by_run or left_by_run(user)
     live = user.variables.values() if left else {}
-    edited = {place for place, (as_left, _) in left.items() if outline(live.get(place)) != as_left}
     # An attribute that the run changed only after this checkpoint had its first value then.
-    values = {place: first for place, (_, first) in left.items() if first is not None}
-    values |= user.epoch_attributes.values_to_lend(saved.get("loop.epoch_attributes", {}))
-    values = {p: x for p, x in values.items() if p not in edited}
-    values |= saved["loop.variables"].get("values", {})
-    # A step may read a callback's temperature. The callback's containers are its own records.
+    later = left.keys() - variables.get("first", {}).keys()
+    values = {place: left[place].first[0] for place in later if left[place].first}
+    by_epochs = user.epoch_attributes.values_to_lend(saved.get("loop.epoch_attributes", {}))
+    edited = {place for place, x in left.items() if outline(live.get(place)) != x.outline}
+    values = {place: x for place, x in (values | by_epochs).items() if place not in edited}
+    # What steps and ending hooks have saved belongs with the weights, whatever has happened since.
+    values |= variables.get("values", {})
+    # A step may read a temperature that a callback anneals. Its other attributes are its records.
+    annealed = {*by_epochs, *variables.get("by_steps", ())}
     return {
-        (path, name): x
-        for (path, name), x in values.items()
-        if path.startswith(TRAINER) or (path.startswith("callbacks.") and type(x) is float)
+        place: x
+        for place, x in values.items()
+        if place[0].startswith(TRAINER)
+        or (place[0].startswith("callbacks.") and place in annealed and type(x) is float)
     }
 
 
-def _lend(attributes: MutableMapping[Any, Any], name: Any, value: Any, undo: Snapshot) -> None:
-    loan, own = _Loan(value), attributes.get(name, _ABSENT)
+def _lend_entries(
+    mapping: MutableMapping[Any, Any], values: Mapping[Any, Any], keys: list[Any], undo: Snapshot
+) -> None:
+    """Give these keys of a mapping the entries that `values` has, or none where it has none."""
+    own = {key: mapping[key] for key in keys if key in mapping}
+    lent = {key: _lent(own.get(key), values[key], undo) for key in keys if key in values}
+    marks = {key: _mark(value) for key, value in lent.items() if value is not own.get(key, _ABSENT)}
 
     def take_back() -> None:
-        attributes[name] = loan.settle(own, attributes.get(name, _ABSENT))
-        if attributes[name] is _ABSENT:
-            del attributes[name]
+        is_cleared = any(key not in mapping for key in lent)
+        for key in () if is_cleared else own.keys() - lent.keys():
+            mapping.setdefault(key, own[key])
+        for key, mark in marks.items():
+            if key in mapping and mapping[key] is lent[key] and _mark(lent[key]) == mark:
+                if key in own:
+                    mapping[key] = own[key]
+                else:
+                    del mapping[key]
 
     undo.on_restore(take_back)
-    attributes[name] = value
+    for key in own.keys() - lent.keys():
+        del mapping[key]
+    for key, value in lent.items():
+        mapping[key] = value
 
 
-class _Loan:
-    """A lent value as it was when it was lent. Steps and hooks may write to it after that."""
+def _lent(own: Any, value: Any, undo: Snapshot) -> Any:
+    """What takes the place of `own`: itself with other contents if it is a container."""
+    if type(own) is not type(value) or not isinstance(own, dict | list | deque | set):
+        return value
+    if isinstance(own, dict):
+        undo.on_restore(_put_in_order, own, list(own))
+        _lend_entries(own, value, [*{**own, **value}], undo)
+    else:
+        undo.on_restore(_take_back_items, own, list(own), lent := list(value), checksum(lent))
+        refill(own, lent)
+    return own
 
-    def __init__(self, value: Any) -> None:
-        self._value, self._checksum = value, checksum(value)
-        self._length = len(value) if isinstance(value, list | deque) else 0
-        self._entries = {k: _Loan(x) for k, x in value.items()} if isinstance(value, dict) else {}
 
-    def settle(self, own: Any, now: Any) -> Any:
-        """What the trainer is to keep, given its `own` value and the one that it holds `now`.
+def _put_in_order(mapping: dict[Any, Any], first: list[Any]) -> None:
+    refill(mapping, {key: mapping[key] for key in (*first, *mapping) if key in mapping})
 
-        That is its own, with whatever has been added to the lent one, as to a list of scores. A
-        value that was written in any other way stays as it is now.
-        """
-        if now is not self._value:
-            return now
-        if checksum(now) == self._checksum:
-            return own
-        if type(own) is type(now) and isinstance(now, dict) and self._entries.keys() <= now.keys():
-            for key, value in now.items():
-                loan = self._entries.get(key)
-                own[key] = loan.settle(own.get(key, value), value) if loan else value
-            return own
-        if type(own) is type(now) and isinstance(now, list | deque):
-            entries = list(now)
-            if checksum(type(now)(entries[: self._length])) == self._checksum:
-                own.extend(entries[self._length :])
-                return own
-        return now
+
+def _take_back_items(container: Any, own: list[Any], lent: list[Any], as_lent: int | None) -> None:
+    """One that has only been added to, as a list of scores is, keeps those additions too."""
+    now = list(container)
+    if isinstance(container, set):
+        if container.issuperset(lent):
+            refill(container, own + list(container.difference(lent)))
+    elif all(map(operator.is_, now, lent)) and checksum(now[: len(lent)]) == as_lent:
+        refill(container, own + now[len(lent) :])
+
+
+def _mark(value: Any) -> Any:
+    """Changes when a value is written to in place, even if a tensor gets the same numbers."""
+    return checksum(value), isinstance(value, Tensor) and writes(value)

@@ -49,7 +49,7 @@ Place = tuple[str, Any]
 EXTRA = "extra"
 _TREADLES = re.compile(r"_treadle|_\w*Trainer__")
 _ABSENT = object()
-_LENT_SCALARS = (bool, int, float, str)
+_LENT_SCALARS = (type(None), bool, int, float, str)
 #: An attribute that is smaller than this is never said to outweigh the model.
 _NOTABLE_BYTES = 2**20
 TRAINER = "self"
@@ -94,9 +94,9 @@ class PlainAttributes:
         self._datasets = dataset_owners(task.train_loader)
         #: What the run has changed, handles included.
         self.changed: set[Place] = set()
-        #: The number, flag or text that each of those held before the run first changed it, or
-        #: else None. A checkpoint from before that change lacks the attribute.
-        self.first_values: dict[Place, Any] = {}
+        #: What each of those held before the run first changed it, since a checkpoint from before
+        #: then lacks it. That is `(value,)` for a number, flag, text or None, and else `()`.
+        self.first_values: dict[Place, tuple[Any, ...]] = {}
         #: The public ones that training steps have changed, the keys of `state.extra` included.
         self.by_steps: set[Place] = set()
         #: This maps each of the trainer's flags to the attributes that changed together with it.
@@ -224,9 +224,9 @@ class PlainAttributes:
 
     def note_first_values(self, changed: set[Place], before: Mapping[Place, Any]) -> None:
         for place in filter(is_public, changed - self.first_values.keys()):
-            default = getattr(type(self._task), place[1], None) if place[0] == TRAINER else None
-            value = before.get(place, default)
-            self.first_values[place] = value if type(value) in _LENT_SCALARS else None
+            default = getattr(type(self._task), place[1], _ABSENT)
+            value = before.get(place, default if place[0] == TRAINER else _ABSENT)
+            self.first_values[place] = (value,) if type(value) in _LENT_SCALARS else ()
 
     @contextlib.contextmanager
     def following_dataset(self) -> Iterator[None]:
@@ -253,7 +253,7 @@ class PlainAttributes:
             if group == TRAINER:
                 lost = [p for p in lost if handle in self._beside_flag.get(p, ())]
             self.name_lost(group, handle, lost)
-            self.first_values |= dict.fromkeys(lost)
+            self.first_values |= dict.fromkeys(lost, ())  # Those would not suit the handle either.
             encoded = {place: x for place, x in encoded.items() if place not in lost}
         self.name_large(encoded)
         waiting = {p: x for p, x in self._without_owner.items() if p[0] not in owners}

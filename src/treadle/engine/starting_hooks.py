@@ -151,7 +151,9 @@ def _return_to_epoch(run: Run, saved: dict[str, Any]) -> None:
     if repeats := repeats and bool(run.control.epoch_start):
         _repeat_epoch_start(run, saved)
         _load_attributes(run, saved)
-    run.user.epoch_attributes.restore_after_hook()
+        run.user.epoch_attributes.restore_after_hook()
+    else:
+        run.user.epoch_attributes.restore_without_hook()
     run.data.settle(repeats)
     if run.task.world.is_main and (new := run.user.attributes().keys() - saved.keys()):
         log.warning("The checkpoint has no state for %s, which starts anew.", listing(sorted(new)))
@@ -173,10 +175,9 @@ def _epoch_set_up_matters(run: Run) -> bool:
     validates = any(map(control.is_due, control.validation.values()))
     if control.epoch_end.due() or (not control.between_epochs() and (validates or not finished)):
         return True
-    # The next epoch may keep the loader. The hook's attributes are restored only after it, and a
-    # finished run needs them too, for `validate` and `predict`.
-    is_kept = bool(run.user.epoch_attributes.awaiting) or (run.data.switch_matters and not finished)
-    return bool(run.task.world.max([is_kept])[0])
+    # The next epoch may keep the loader, or whatever else the hook's attributes say is set up.
+    is_kept = run.data.switch_matters or bool(run.user.epoch_attributes.awaiting)
+    return not finished and bool(run.task.world.max([is_kept])[0])
 
 
 def _repeat_epoch_start(run: Run, saved: Collection[str]) -> None:
