@@ -30,7 +30,6 @@ from treadle.optim.phase import Phase
 from treadle.optim.scheduler import step_as_usual
 from treadle.optim.schedules import ScheduledValues
 from treadle.state import Requests, State
-from treadle.system.snapshot import Snapshot
 
 Loader = Iterable[Any]
 ValidLoaders = Loader | Mapping[Any, Loader]
@@ -53,10 +52,9 @@ class CurrentCall:
     #: The model's when the trainer was made, by id. Any other has replaced one since.
     known_parameters: Mapping[int, Any] = field(default_factory=dict)
     signatures: Signatures = field(default_factory=Signatures)
-    #: A `lending.Left` for each attribute that the last fit changed. The entries outlast the call.
-    left_by_run: dict[Any, Any] = field(default_factory=dict)
-    #: Each takes back attributes that a finished run was given without its `on_epoch_start`.
-    given_without_hook: list[Snapshot] = field(default_factory=list)
+    #: An outline of each attribute as `on_epoch_start` last left it. Its entries outlast the call,
+    #: so that a later one can tell what the user has set since.
+    left_by_epoch_start: dict[Any, Any] = field(default_factory=dict)
 
 
 class Task:

@@ -1,5 +1,6 @@
 """`cuda_graph: true` gives an eager run's results, whether it replays or has to fall back."""
 
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -591,27 +592,36 @@ def test_global_tensor_that_is_replaced_stops_the_run():
         make(Doing, train=loader(24), max_steps=150, cuda_graph=True, **options).fit()
 
 
-def with_global(build, factor):
-    """Both runs begin with a new global, and the step's loss has this factor."""
-
+def test_step_that_writes_to_a_global_tensor_does_so_once(counts):
     def callbacks():
-        UNSEEN[:] = [build()]
+        UNSEEN[:] = [torch.ones((), device=DEVICE)]
         return []
 
-    both(
-        Doing, train=lambda: loader(24, dtype=FLOAT), callbacks=callbacks, extra={"factor": factor}
-    )
-
-
-def test_step_that_writes_to_a_global_tensor_does_so_once(counts):
-    with_global(lambda: torch.ones((), device=DEVICE), lambda *_: UNSEEN[0].mul_(1.1).clone())
+    extra = {"factor": lambda *_: UNSEEN[0].mul_(1.1).clone()}
+    both(Doing, train=lambda: loader(24, dtype=FLOAT), callbacks=callbacks, extra=extra)
     assert counts["replay"] == STEPS - 1
 
 
 @pytest.mark.parametrize("kind", [np.random.default_rng, np.random.RandomState, random.Random])
-def test_step_that_draws_from_a_global_generator_runs_eagerly(kind, caplog):
-    with_global(lambda: kind(0), lambda *_: 1 + (UNSEEN[0].random() < 0.1))
-    assert "draws from a random generator" in lines(caplog)[0]
+def test_step_that_draws_from_a_global_generator_runs_eagerly(kind, counts, caplog):
+    seeded = hook(on_epoch_start=lambda trainer: UNSEEN.append(kind(trainer.state.epoch)))
+    extra = {"factor": lambda *_: 1 + (UNSEEN[-1].random() < 0.1)}
+    make(Doing, callbacks=[seeded], max_steps=STEPS, cuda_graph=True, extra=extra).fit()
+    assert not counts["replay"] and "draws from a random generator" in lines(caplog)[0]
+
+
+def test_step_may_be_decorated_with_a_context_manager(counts, caplog):
+    @contextlib.contextmanager
+    def region():
+        yield
+
+    class Decorated(Regression):
+        @region()
+        def train_step(self, batch):
+            return super().train_step(batch)
+
+    both(Decorated)
+    assert counts["replay"] == STEPS and not lines(caplog)
 
 
 def test_step_that_reads_the_clock_runs_eagerly(counts, caplog):
@@ -641,6 +651,7 @@ def test_step_may_reach_its_state_without_the_trainer(reached, counts, caplog):
 
     assert_identical(run(False), run(True))
     assert counts["replay"] == (0 if reached == "an iterator" else 40)
+    assert len(lines(caplog)) == (reached == "an iterator")
 
 
 def test_shapes_beyond_the_limit_run_eagerly(monkeypatch, counts, caplog):

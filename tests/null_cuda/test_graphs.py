@@ -28,6 +28,8 @@ from tests.support import hook, stop_at
 from treadle.features import graph_recording
 from treadle.system import backends, torch_private
 
+GLOBALS = {}
+
 
 def lines(caplog):
     return [message for message in caplog.messages if message.startswith("cuda_graph")]
@@ -200,3 +202,15 @@ def test_default_optimiser_is_fused_as_on_a_gpu():
     trainer = treadle.SupervisedTrainer(nn.Linear(2, 1), batches, None, config, loss=nn.MSELoss())
     trainer.fit()
     assert trainer.device.type == "cuda" and trainer.optimizer.param_groups[0]["fused"]
+
+
+def test_global_tensor_that_comes_back_to_its_address_is_seen_as_another():
+    class Weighted(Classify):
+        def on_epoch_start(self):
+            GLOBALS["weight"] = torch.ones(1, device="cuda")
+
+        def train_step(self, batch):
+            return (super().train_step(batch) * GLOBALS["weight"]).mean()
+
+    with pytest.raises(treadle.TreadleError, match=r"another tensor of shape \(1,\)"):
+        Weighted(nn.Linear(16, 10), labelled(400, 16), None, RECORDED | {"max_epochs": 3}).fit()

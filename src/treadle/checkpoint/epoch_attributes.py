@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -18,10 +19,9 @@ from treadle.checkpoint.plain_values import (
     CONTAINERS,
     SCALARS,
     NotPlainError,
-    blank_like,
     encode,
-    hold,
     is_plain_kind,
+    outline,
 )
 from treadle.checkpoint.variables import TRAINER, Place, PlainAttributes, is_public, name_of
 from treadle.errors import listing
@@ -37,7 +37,7 @@ class Write(NamedTuple):
 
     #: Whether it has assigned another object, as opposed to filling the one that was there.
     is_rebound: bool
-    #: Whether it was only assigned, in the first epoch, and so may follow from the job's options.
+    #: Whether it was only assigned, in the first epoch. A repeated hook's value is then kept.
     is_set_up: bool
     #: The same owner's handles that changed in the same call. `PlainAttributes` defines the word.
     handles: list[Place]
@@ -54,8 +54,6 @@ class EpochAttributes:
         #: A checkpoint's values, until they are restored.
         self.awaiting: dict[Place, Any] = {}
         self._was_loaded = False
-        #: Whether the checkpoint's job had other ranks, or options that give another result.
-        self.had_other_options = False
         #: What this job's repeated call has changed.
         self._rewritten: set[Place] = set()
         #: Where the hook keeps torch's hooks; and those places whose hooks had been removed again.
@@ -67,7 +65,6 @@ class EpochAttributes:
         before = self._variables.values()
         yield
         changed, owners = self._variables.forget_changes(), self._variables.owners()
-        self._variables.note_first_values(changed, before)
         values = self._variables.values(owners)
         plain = {place for place in changed if is_public(place) and is_plain_kind(values[place])}
         handles = sorted(changed - plain, key=str)
@@ -83,6 +80,11 @@ class EpochAttributes:
                     is_set_up=is_first and not _may_be_from_weights(value),
                     handles=[p for p in handles if owners[p[0]].group == owners[place[0]].group],
                 )
+        self._note_what_is_left(values)
+
+    def _note_what_is_left(self, values: Mapping[Place, Any]) -> None:
+        left = self._task._treadle.left_by_epoch_start
+        left.update({p: outline(values[p]) for p in self._writes.keys() & values.keys()})
 
     def state_dict(self) -> dict[str, Any]:
         values = self._variables.values() if self._writes or self._registered else {}
@@ -112,15 +114,13 @@ class EpochAttributes:
     @contextlib.contextmanager
     def repeating(self) -> Iterator[None]:
         """Note what the repeated hook within this block changes."""
-        while self._task._treadle.given_without_hook:
-            self._task._treadle.given_without_hook.pop().restore()
         self._variables.forget_changes()
         yield
         self._rewritten, values = self._variables.forget_changes(), self._variables.values()
         self._registered = {place for place in self._rewritten if _torch_hooks(values[place])}
         for place in self._registered & self._removed:  # The run's on_epoch_end had removed them.
-            for hook in _torch_hooks(values[place]):
-                hook.remove()
+            for handle in _torch_hooks(values[place]):
+                handle.remove()
 
     def restore_after_hook(self) -> None:
         """Restore each value, unless the hook's own is better, or its handle has not come back."""
@@ -128,10 +128,8 @@ class EpochAttributes:
         values = self._variables.values(owners)
         for place, saved in self.awaiting.items():
             write, live = self._writes[place], values.get(place)
-            # A text may name something that lasts only for one job, such as a temporary folder.
-            is_outdated = write.is_set_up and (self.had_other_options or type(saved) is str)
-            keeps_live = _is_same(live, saved) or (is_outdated and place in self._rewritten)
-            if keeps_live or place[0] not in owners:
+            is_same = type(live) is type(saved) in SCALARS and live == saved
+            if is_same or place[0] not in owners or (write.is_set_up and place in self._rewritten):
                 continue
             missing = [handle for handle in write.handles if handle not in self._rewritten]
             if missing and _may_describe_handle(place, saved):
@@ -148,28 +146,22 @@ class EpochAttributes:
     def restore_without_hook(self) -> None:
         """Give a finished run the values that its last validation had.
 
-        One may say that some stage is set up, which it is not. So they are taken back again if a
-        later fit of this trainer repeats the hook.
+        A flag, a name or a whole number may say that some stage is set up, and a later fit of this
+        trainer would believe it. So those go on waiting for the hook.
         """
-        if not self.awaiting:
-            return
-        owners, undo = self._variables.owners(), Snapshot()
-        places = [p for p in self.usable_without_hook(self.awaiting) if p in self.awaiting]
-        for path, name in places:
-            if path in owners:
-                attributes = owners[path].attributes
-                hold(attributes.get(name), undo.entry(attributes, name), at_any_size=False)
-        self._task._treadle.given_without_hook.append(undo)
-        self._restore(places)
+        if self.awaiting:
+            safe = _usable_without_hook(self.awaiting, self._writes)
+            self._restore([p for p, saved in safe.items() if type(saved) not in (bool, int, str)])
 
     def _restore(self, places: list[Place]) -> None:
         owners, saved = self._variables.owners(), {p: self.awaiting.pop(p) for p in places}
         for path, name in places:
             # The object that is there now may be another attribute's too, and is not filled.
             if path in owners and self._writes[path, name].is_rebound:
-                owners[path].attributes[name] = blank_like(owners[path].attributes.get(name))
+                owners[path].attributes[name] = _blank_like(owners[path].attributes.get(name))
         self._variables.assign(saved, in_place=saved)
         self._variables.forget_changes()
+        self._note_what_is_left(self._variables.values(owners))
 
     def _name_new_decisions(self, values: Mapping[Place, Any]) -> None:
         """The hook may decide by what steps write, and it has now seen later values of that."""
@@ -197,28 +189,21 @@ class EpochAttributes:
                 listing(sorted(map(name_of, rebuilt))),
             )
 
-    def usable_without_hook(self, values: Mapping[Place, Any]) -> set[Place]:
-        return self._writes.keys() - _describing_handles(values, self._writes)
-
     def values_to_lend(self, state: Mapping[str, Any]) -> dict[Place, Any]:
-        """A checkpoint's values for scoring its weights. The hook is not repeated for that."""
+        """A checkpoint's values for scoring its weights, except where the user has set another."""
         writes = {place: Write(*write) for place, write in state.get("writes", {}).items()}
-        values = state.get("values", {})
-        unusable = _describing_handles(values, writes)
-        live = self._variables.values() if unusable else {}
-        for place in sorted(unusable, key=str):
-            if place[0].startswith(TRAINER) and not _is_same(live.get(place), values[place]):
-                self._variables.name_lost(place[0], writes[place].handles[0], [place])
-        return {place: saved for place, saved in values.items() if place not in unusable}
+        safe = _usable_without_hook(state.get("values", {}), writes)
+        left = self._task._treadle.left_by_epoch_start
+        values = self._variables.values() if safe and left else {}
+        return {p: x for p, x in safe.items() if p not in left or left[p] == outline(values.get(p))}
 
 
-def _is_same(live: Any, saved: Any) -> bool:
-    return type(saved) in SCALARS and type(live) is type(saved) and bool(live == saved)
-
-
-def _describing_handles(values: Mapping[Place, Any], writes: Mapping[Place, Write]) -> set[Place]:
-    beside_handles = {place for place, write in writes.items() if write.handles}
-    return {p for p in beside_handles & values.keys() if _may_describe_handle(p, values[p])}
+def _usable_without_hook(
+    saved: Mapping[Place, Any], writes: Mapping[Place, Write]
+) -> dict[Place, Any]:
+    return {
+        p: x for p, x in saved.items() if not (writes[p].handles and _may_describe_handle(p, x))
+    }
 
 
 def _may_describe_handle(place: Place, saved: Any) -> bool:
@@ -234,6 +219,11 @@ def _may_be_from_weights(value: Any) -> bool:
     return any(tensor.is_floating_point() for tensor in trees.tensors_in(value))
 
 
+def _blank_like(value: Any) -> Any:
+    """No checkpoint can hold a defaultdict's factory, so that comes from the live one."""
+    return defaultdict(value.default_factory) if type(value) is defaultdict else None
+
+
 def _torch_hooks(value: Any) -> list[RemovableHandle]:
     """What `register_forward_hook` and its like have returned, alone or in a container."""
     items = value.values() if isinstance(value, dict) else value
@@ -241,8 +231,8 @@ def _torch_hooks(value: Any) -> list[RemovableHandle]:
     return list(itertools.takewhile(lambda item: type(item) is RemovableHandle, items))
 
 
-def _is_live(hook: RemovableHandle) -> bool:
-    return hook.id in (hook.hooks_dict_ref() or ())
+def _is_live(handle: RemovableHandle) -> bool:
+    return handle.id in (handle.hooks_dict_ref() or ())
 
 
 def _is_time(value: Any) -> bool:

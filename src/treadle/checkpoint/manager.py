@@ -12,7 +12,6 @@ from typing import Any
 from treadle.checkpoint import files
 from treadle.checkpoint.contents import CheckpointContents
 from treadle.checkpoint.identity import Identity
-from treadle.checkpoint.lending import left_by_run
 from treadle.checkpoint.resume import Rewind
 from treadle.checkpoint.retention import FiniteWeights, Health
 from treadle.checkpoint.run_folder import (
@@ -332,7 +331,6 @@ class Checkpointer:
     def finish(self) -> Result:
         """Wait until the checkpoints are on disk, and sum the run up."""
         self.wait()
-        self._run.task._treadle.left_by_run.update(left_by_run(self._run.user))
         state, metrics, stop_reason = self._state, self._run.metrics, self._control.stop_reason()
         assert stop_reason is not None
         metrics.progress.close()

@@ -49,7 +49,6 @@ Place = tuple[str, Any]
 EXTRA = "extra"
 _TREADLES = re.compile(r"_treadle|_\w*Trainer__")
 _ABSENT = object()
-_LENT_SCALARS = (type(None), bool, int, float, str)
 #: An attribute that is smaller than this is never said to outweigh the model.
 _NOTABLE_BYTES = 2**20
 TRAINER = "self"
@@ -94,9 +93,6 @@ class PlainAttributes:
         self._datasets = dataset_owners(task.train_loader)
         #: What the run has changed, handles included.
         self.changed: set[Place] = set()
-        #: What each of those held before the run first changed it, since a checkpoint from before
-        #: then lacks it. That is `(value,)` for a number, flag, text or None, and else `()`.
-        self.first_values: dict[Place, tuple[Any, ...]] = {}
         #: The public ones that training steps have changed, the keys of `state.extra` included.
         self.by_steps: set[Place] = set()
         #: This maps each of the trainer's flags to the attributes that changed together with it.
@@ -112,7 +108,6 @@ class PlainAttributes:
         self._said: set[Any] = set()
         self._checksums: dict[Place, int | None] = {}
         self._outlines: dict[Place, list[Any]] = {}
-        self._scalars: dict[Place, Any] = {}
         #: The array that each place held at the last look, and where the run has put another.
         self._arrays: dict[Place, weakref.ref[Any]] = {}
         self._rebound: set[Place] = set()
@@ -143,7 +138,6 @@ class PlainAttributes:
         """The values; and since the last look, which have changed and which arrays are new."""
         values, before = self.values(), self._outlines
         self._outlines = {place: self._outline(place, value) for place, value in values.items()}
-        self._scalars = {p: x for p, x in values.items() if type(x) in _LENT_SCALARS}
         arrays = {p: x for p, x in values.items() if type(x) in (Tensor, np.ndarray)}
         new = {p for p, x in arrays.items() if p not in self._arrays or self._arrays[p]() is not x}
         self._arrays = {place: weakref.ref(array) for place, array in arrays.items()}
@@ -202,9 +196,7 @@ class PlainAttributes:
 
         If steps have made the changes, `steps_taken` is the job's count of steps.
         """
-        before = self._scalars
         values, changed, new_arrays = self._look()
-        self.note_first_values(changed, before)
         self._rebound |= new_arrays
         for place in values.keys() & self._checksums.keys() - changed if thoroughly else ():
             value = values[place]
@@ -221,12 +213,6 @@ class PlainAttributes:
         trainers = {place for place in changed if place[0] == TRAINER}
         for flag in [place for place in trainers if type(values[place]) is bool]:
             self._beside_flag[flag] = trainers - scratch
-
-    def note_first_values(self, changed: set[Place], before: Mapping[Place, Any]) -> None:
-        for place in filter(is_public, changed - self.first_values.keys()):
-            default = getattr(type(self._task), place[1], _ABSENT)
-            value = before.get(place, default if place[0] == TRAINER else _ABSENT)
-            self.first_values[place] = (value,) if type(value) in _LENT_SCALARS else ()
 
     @contextlib.contextmanager
     def following_dataset(self) -> Iterator[None]:
@@ -253,7 +239,6 @@ class PlainAttributes:
             if group == TRAINER:
                 lost = [p for p in lost if handle in self._beside_flag.get(p, ())]
             self.name_lost(group, handle, lost)
-            self.first_values |= dict.fromkeys(lost, ())  # Those would not suit the handle either.
             encoded = {place: x for place, x in encoded.items() if place not in lost}
         self.name_large(encoded)
         waiting = {p: x for p, x in self._without_owner.items() if p[0] not in owners}
@@ -261,7 +246,6 @@ class PlainAttributes:
         return {
             "values": waiting | encoded,
             "by_steps": sorted(self.by_steps, key=str),
-            "first": dict(sorted(self.first_values.items(), key=str)),
             # Other objects may hold such an array too, so a resume fills it where it is.
             "in_place": [place for place in waiting | encoded if place in in_place],
         }
@@ -269,9 +253,9 @@ class PlainAttributes:
     def name_lost(self, group: str, handle: Place, lost: list[Place]) -> None:
         if lost and self.is_news((group, "lost")):
             log.warning(
-                "Checkpoints will not restore %s, since %s changed too, and is private or cannot "
-                "be saved. That is right for a cache or a file. Otherwise keep all of that state "
-                "in plain public attributes, or define state_dict and load_state_dict.",
+                "A resume will not restore %s, since %s changed too, and is private or cannot be "
+                "saved. That is right for a cache or a file. Otherwise keep all of that state in "
+                "plain public attributes, or define state_dict and load_state_dict.",
                 listing(map(name_of, lost), 5),
                 name_of(handle),
             )
@@ -303,7 +287,7 @@ class PlainAttributes:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.changed, self.by_steps = set(state["values"]), set(state["by_steps"])
-        in_place, self.first_values = set(state["in_place"]), dict(state.get("first", {}))
+        in_place = set(state["in_place"])
         self._without_owner = self.assign(state["values"], in_place)
         self.forget_changes()
         self._rebound = self.changed - in_place
@@ -340,8 +324,8 @@ class PlainAttributes:
         before, datasets = self.values(owners), self.values(self._datasets)
         plain = {p: x for p, x in before.items() if is_public(p) and is_plain_kind(x)}
         # What is known of the changes goes back with them. What has been said stays said.
-        notes = ("_outlines", "_scalars", "_arrays", "_has_seen_step")
-        undo = Snapshot().attributes((self, name) for name in notes).entries(self.first_values)
+        notes = ("_outlines", "_arrays", "_has_seen_step")
+        undo = Snapshot().attributes((self, name) for name in notes)
         known = self.changed.copy(), self.by_steps.copy(), self._rebound.copy()
 
         def rebind() -> None:
@@ -404,6 +388,13 @@ class PlainAttributes:
             yield
         finally:
             undo.on_restore(take_back, {p: (id(x), outline(x)) for p, x in chosen().items()})
+
+    def lend(self, values: Mapping[Place, Any], extra: Mapping[Any, Any], undo: Snapshot) -> None:
+        """Take a checkpoint's values for the trainer and its layers, until `undo` is restored."""
+        values = {place: x for place, x in values.items() if place[0].startswith(TRAINER)}
+        with self.noting_writes({*values, *((EXTRA, key) for key in extra)}, undo):
+            self.assign(values)
+            self._task.state.extra.update(extra)
 
 
 def _is_followed(name: str, attributes: Mapping[str, Any]) -> bool:

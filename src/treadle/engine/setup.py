@@ -9,7 +9,6 @@ from contextlib import ExitStack
 from treadle.checkpoint import failures
 from treadle.checkpoint.failures import Restart
 from treadle.checkpoint.identity import Identity
-from treadle.checkpoint.lending import left_by_run
 from treadle.checkpoint.manager import Checkpointer
 from treadle.checkpoint.resume import Rewind
 from treadle.checkpoint.run_folder import RunStart, find_start, names_checkpoint
@@ -135,7 +134,6 @@ def _place_for_fit(session: Session, start: RunStart, rewinds: bool, stack: Exit
     # What a checkpoint has left out may have come from `init_from`.
     weights.loaded |= path is not None and not start.saved.get("frozen")
     task._treadle.earlier = EarlierJobs.of(start.saved)
-    task._treadle.left_by_run.clear()
     session.set_dtypes()
     strategy = session.place_modules(
         stack, None if path is None else lambda: with_stand_ins(start.saved, path)
@@ -147,8 +145,6 @@ def _place_for_fit(session: Session, start: RunStart, rewinds: bool, stack: Exit
             mark_as_trained(task.model)
             with contextlib.suppress(RuntimeError):  # The device may be what has failed.
                 weights.note_as_left(session.run.optimizers)
-                if kind:  # A run that ends well has done this before `on_fit_end`.
-                    task._treadle.left_by_run.update(left_by_run(session.run.user))
 
     stack.push(note_end)
     return strategy

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import math
+import pickle
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -38,6 +39,7 @@ _MOST_WASTED = 6
 _FIRST_CHECK, _LONGEST_CHECK = 100, 1600
 #: A tensor of so many numbers is copied before a warm-up, and a larger one when it is written.
 _SMALL = 2**18
+_DRAWS = "it draws from a random generator on the CPU"
 
 
 @dataclass
@@ -72,7 +74,6 @@ class RecordedBackprop:
         #: For each key, the step of its next check and the steps from the last to that one. They
         #: outlast a recording, or one that is often replaced would never be checked.
         self._checks: dict[Hashable, tuple[int, int]] = {}
-        self._generators = seeding.host_generators()
         if context.phase.joint_loss:
             self._say("it has a joint loss")
 
@@ -120,7 +121,7 @@ class RecordedBackprop:
             is_hopeless = self._waste("the device has too little memory to keep its graphs")
             return None if is_hopeless else self._record_again(attempt, recording, current)
         due, interval = self._checks[key]
-        if step >= due and step > attempt.step:
+        if step >= due and step > attempt.step:  # Nothing can have changed within its own step.
             interval = min(2 * interval, _LONGEST_CHECK)
             self._checks[key] = step + interval, interval
             return self._record_again(attempt, recording, current)
@@ -138,7 +139,7 @@ class RecordedBackprop:
             raise _stale(attempt.step, cause_of(error)) from error
         if difference := old.difference(new):
             raise _stale(attempt.step, difference)
-        attempt.recording, new.outside = new, old.outside
+        attempt.recording, new.outside = new, old.outside  # One recording alone cannot find those.
         return new.replay(current)
 
     def _make(self, leaves: list[Tensor], current: Pass, shown: Shown) -> Recording:
@@ -151,7 +152,7 @@ class RecordedBackprop:
 
     def _record(self, current: Pass) -> PassResult:
         """Warm up, record, and replay. The warm-up is the real pass if there is no recording."""
-        whole, drawn = self._attributes.surroundings(), seeding.host_state(self._generators)
+        whole, drawn = self._attributes.surroundings(), seeding.host_state()
         trained = self._context.optimizer.trainable()
         leaves = [
             *dict.fromkeys(x for x in trained + whole.tensors if x.requires_grad and x.is_leaf)
@@ -163,16 +164,15 @@ class RecordedBackprop:
         self._passes[self._key(current)] += 1
         if changes := whole.changes():  # The step may only have filled a cache.
             self._waste(f"it changes {changes[0][1]}")
-        elif seeding.host_state(self._generators) != drawn:
-            self._waste("it draws from a random generator on the CPU")
+        elif seeding.host_state() != drawn:
+            self._waste(_DRAWS)
         elif cause := self._obstacle():
             self._waste(cause, math.inf)  # Another try would meet the same obstacle.
         # Inductor still tunes kernels in its second call, and that waits for the device.
         elif self._passes[self._key(current)] >= (3 if is_compiled else 1):
             recording = self._attempt(current, leaves, whole)
             # What the warm-up wrote to a global tensor could not be taken back.
-            known = {*map(memory_of, whole.tensors), *self._kept.memories()}
-            if recording and not is_compiled and known.issuperset(recording.outside.values()):
+            if recording and not (is_compiled or recording.outside):
                 undo.restore()
                 current.split.tally.update(tally)
                 return recording.replay(current)
@@ -182,16 +182,25 @@ class RecordedBackprop:
         self, current: Pass, leaves: list[Tensor], whole: Surroundings
     ) -> Recording | None:
         make = functools.partial(self._make, leaves, current)
+        # These are not watched in the warm-up, when a thread that loads data may still be drawing.
+        drawn = pickle.dumps(generators := seeding.host_generators())
         made, withheld = self._attributes.record(make, current.values, whole)
+        if pickle.dumps(generators) != drawn:
+            self._waste(_DRAWS)
+            return None
         if isinstance(made, str):
             self._say(made)
             # The error's frames may still hold that pass's activations, which eager passes need.
             devices.release_memory(self._context.strategy.device)
         recording = None if isinstance(made, str) else made
         watched, step = self._attributes.surroundings(withheld), self._owner.state.step
-        self._attempts[key := self._key(current)] = _Attempt(
-            recording, watched, withheld, leaves, step
-        )
+        if recording:  # The periodic check is for the tensors that nothing else watches.
+            known = {*map(memory_of, watched.tensors), *self._kept.memories()}
+            recording.outside = {
+                n: x for n, x in recording.outside.items() if x.address not in known
+            }
+        key = self._key(current)
+        self._attempts[key] = _Attempt(recording, watched, withheld, leaves, step)
         self._checks.setdefault(key, (step + _FIRST_CHECK, _FIRST_CHECK))
         return recording
 

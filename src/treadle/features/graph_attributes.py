@@ -1,5 +1,6 @@
 """Which of the trainer's attributes a CUDA graph depends on, and whether they have changed."""
 
+import contextlib
 import dataclasses
 import functools
 import gc
@@ -35,15 +36,16 @@ from treadle.system.tensors import bytes_of, is_dense
 _ACTIONS = ("stop", "save", "log_images", "log_histogram", "log_text")
 _SKIPPED = {"train_loader", "valid_loader", "world"}
 _GLOBAL_HOOKS = "a hook for all modules"
-#: Treadle or torch calls these without asking the trainer, so no stand-in could tell of their use.
-_CALLED = ("self.train_step", "self.backward", _GLOBAL_HOOKS)
+#: A step may reach these without asking the trainer, so no stand-in could tell of their use.
+_ALWAYS_USED = ("self.model", "self.train_step", "self.backward", _GLOBAL_HOOKS)
 _STATE = "self.state."
 #: No step tells one of these from another by `is`.
 _DATA = (int, float, str, list, tuple, dict, Tensor, np.ndarray)
 #: One of the trainer's attributes, and the path to something within it.
 Place = tuple[str, str]
 _SCALARS = {int, float, str, bool, type(None)}
-_NOT_ENTERED = (type, types.ModuleType, logging.Logger, DataLoader, Dataset, Signatures, Withheld)
+_NOT_ENTERED: Any = (type, types.ModuleType, logging.Logger, contextlib.ContextDecorator)
+_NOT_ENTERED += (DataLoader, Dataset, Signatures, Withheld)
 _PICKLED = (np.ndarray, np.random.Generator, np.random.RandomState, random.Random)
 _CONTAINERS: Any = (dict, list, set, deque, tuple, nn.Module)
 _MANY_ITEMS, _ABSENT = 4096, object()
@@ -141,8 +143,8 @@ class GraphAttributes:
         self._own |= {_STATE + name for name in vars(owner.state) if name != "phase"}
         #: The user's attributes that were seen to change.
         self.changing = set[str]()
-        #: All that the step has turned out to use. A script often calls the model by another name.
-        self.needed = {"self.model", *_CALLED}
+        #: All that the step has turned out to use. A stand-in adds its name here when it is used.
+        self.needed = set(_ALWAYS_USED)
 
     def flags(self) -> tuple[Any, ...]:
         """The trainer's flags.
@@ -179,15 +181,16 @@ class GraphAttributes:
         first. Whatever the step then turns out to use is given back, and it is tried again.
         """
         unseen = self._unseen(whole)
-        if called := [unseen[name] for name in _CALLED if name in unseen]:
-            return f"it uses {called[0]}, whose state cannot be seen", {*unseen}
         while True:
             optional = {*self._own, *self.changing, *whole.large, *values} - self.needed
-            withheld, users = optional | {*unseen}, optional - self._own - {*unseen}
+            withheld = optional | {*unseen}
+            if paths := [unseen[name] for name in _ALWAYS_USED if name in unseen]:
+                return f"it uses {paths[0]}, whose state cannot be seen", withheld
+            # A step may test the type of these. That is no use, but shows in what it then does.
+            of_any_type = optional - self._own - {*unseen}
             try:
                 first = self.record_without(withheld, make, unseen)
-                # A test of a value's type is no use of it, but shows in what the step then does.
-                second = self.record_without(withheld - users, make, unseen)
+                second = self.record_without(withheld - of_any_type, make, unseen)
             except Exception as error:
                 if optional & self.needed:
                     continue
@@ -196,9 +199,9 @@ class GraphAttributes:
             if not (difference := first.difference(second)):
                 second.find_outside(first)
                 return second, withheld
-            if not users:
+            if not of_any_type:
                 return f"it reads something that changes in each call: {difference}", withheld
-            self.needed |= users
+            self.needed |= of_any_type
 
     def _unseen(self, whole: Surroundings) -> dict[str, str]:
         """A walk meets an object under one name only, so look again for its other names."""

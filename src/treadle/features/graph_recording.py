@@ -11,7 +11,7 @@ import weakref
 from array import array
 from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path, PurePath
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -36,6 +36,15 @@ _BINARY = "add sub mul matmul truediv floordiv mod divmod pow and or xor lshift 
 _MOST_GRAPHS = 256
 _OWN = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), "<frozen")
 _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
+
+
+class Memory(NamedTuple):
+    """Where a tensor lies. Its address alone would not tell it from a later one."""
+
+    #: Two of these are equal only if they were made for the same storage.
+    storage: weakref.ref[Any]
+    address: int
+    shape: tuple[int, ...]
 
 
 class Pass:
@@ -146,8 +155,8 @@ class Recording:
         self._inputs = [torch.empty_like(tensor.detach()) for tensor in current.tensors]
         self._slots = torch.zeros(len(current.numbers), dtype=torch.float64, device=strategy.device)
         self._written: list[float] = []
-        #: The address of each tensor that the step did not make, by its place among `_memories`.
-        self.outside: dict[int, int] = {}
+        #: The tensors that the step used and did not make, by their place among all that it used.
+        self.outside: dict[int, Memory] = {}
         with kept.receiving(params) as self._reached:
             self.graph = strategy.records.record(lambda: self._run(inner, current, shown))
 
@@ -209,17 +218,18 @@ class Recording:
 
     def find_outside(self, other: "Recording") -> None:
         """Each recording makes tensors of its own, so one that both use was there before."""
-        for place, (storage, address) in self._memories.items():
-            if storage is other._memories.get(place, (None,))[0]:
-                self.outside[place] = address
+        pairs = enumerate(zip(self._memories, other._memories, strict=False))
+        self.outside = {n: mine for n, (mine, others) in pairs if mine.storage == others.storage}
 
     def difference(self, later: "Recording") -> str | None:
         """Say what a later recording of the same pass does otherwise, if anything."""
         for before, now in itertools.zip_longest(self._operators, later._operators):
             if before != now:
                 return f"it had {before}, and now has {now}"
-        addresses = {place: address for place, (_, address) in later._memories.items()}
-        return None if self.outside.items() <= addresses.items() else "it uses another tensor"
+        for place, memory in self.outside.items():
+            if later._memories[place : place + 1] != [memory]:
+                return f"it uses another tensor of shape {memory.shape}"
+        return None
 
     def replay(self, current: Pass) -> PassResult:
         if current.numbers != self._written:
@@ -269,8 +279,8 @@ class Operators(torch_private.DispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.listed: list[tuple[Any, ...]] = []
-        #: The storage and the address of each tensor that an operator was given, in order.
-        self.memories: dict[int, tuple[weakref.ref[Any], int]] = {}
+        #: Each tensor that an operator was given, in order.
+        self.memories: list[Memory] = []
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -296,7 +306,8 @@ class Operators(torch_private.DispatchMode):
         self.listed.append((name, *map(described, given)))
         for tensor in tensors:
             if not tensor.is_cpu and (address := memory_of(tensor)):
-                self.memories[len(self.memories)] = weakref.ref(tensor.untyped_storage()), address
+                storage = weakref.ref(tensor.untyped_storage())
+                self.memories.append(Memory(storage, address, tuple(tensor.shape)))
         return operator(*arguments, **options or {})
 
 

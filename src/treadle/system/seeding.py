@@ -5,10 +5,9 @@ import functools
 import gc
 import hashlib
 import os
-import pickle
 import random
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -52,11 +51,10 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
         backends.call(device, name, seed)
 
 
-def host_state(others: Sequence[Any] = ()) -> object:
-    """A value that changes with each draw from a global generator on the host, or from `others`."""
+def host_state() -> object:
+    """A value that changes with each draw from a global generator on the host."""
     state: Any = np.random.get_state()
-    of_numpy, of_torch = (state[1].tobytes(), state[2:]), torch.get_rng_state().tolist()
-    return random.getstate(), of_numpy, of_torch, pickle.dumps(others)
+    return random.getstate(), state[1].tobytes(), state[2:], torch.get_rng_state().tolist()
 
 
 def host_generators() -> list[Any]:

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from treadle.checkpoint import files
 from treadle.checkpoint.history import logged_rows
-from treadle.checkpoint.lending import lend_values
 from treadle.checkpoint.run_folder import RESTART, find_start
 from treadle.checkpoint.storage import Local, locate
 from treadle.checkpoint.user_state import UserState
@@ -133,7 +132,7 @@ def _load(session: Session, content: dict[str, Any], undo: Snapshot, lent: bool)
     for plugin in plugins_of(task):
         plugin.on_init_from(task, dict(content))
     user.scoring_parts(origin).load_state_dict(saved)
-    lend_values(task, user, saved, undo if lent else None)
+    user.lend_values(saved, undo)
     if not lent:
         modes.restore()
 
