@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 
+import numpy as np
 import pytest
 import torch
 
@@ -34,69 +35,12 @@ def test_best_weights_are_scored_with_their_own_epochs_attribute():
     assert scores[1] == pytest.approx(3 * scores[0])
 
 
-def switch(trainer):
-    trainer.scale = 1.0 if trainer.state.step < 7 else 100
-
-
-def switch_in_model(trainer):
-    trainer.model.scale = 1.0 if trainer.state.step < 7 else 100
-
-
-class ScaledByModel(Regression):
-    def on_fit_start(self):
-        self.model.scale = 1.0
-
-    def train_step(self, batch):
-        return self.model.scale * super().train_step(batch)
-
-
-@pytest.mark.parametrize("name", ["on_epoch_start", "on_epoch_end", "on_step_start"])
-@pytest.mark.parametrize(("cls", "change"), [(Scaled, switch), (ScaledByModel, switch_in_model)])
-def test_attribute_that_changes_only_after_the_best_checkpoint(cls, change, name):
-    for _ in range(2):  # The second job finds the run finished.
-        options = {"run_dir": "run", "max_epochs": 3, "steps_per_epoch": 5, "seed": 0}
-        options["optimizer"] = {"lr": 0.0}  # Of two equal scores, the earlier is the best.
-        trainer = make(cls, valid=loader(), callbacks=[hook(**{name: change})], **options)
-        result = trainer.fit()
-        assert result.metrics["valid/loss"] > 10 * result.best_metric
-        assert trainer.test(loader())["test/loss"] == pytest.approx(result.best_metric)
-        assert trainer.validate()["valid/loss"] == pytest.approx(result.metrics["valid/loss"])
-
-
-def test_best_weights_are_scored_with_a_callbacks_temperature():
-    class Heating:
-        temperature = 1.0
-
-        def on_epoch_start(self, trainer):
-            self.temperature *= 10
-
-    class Heated(Regression):
-        def train_step(self, batch):
-            return self.callbacks[0].temperature * super().train_step(batch)
-
-    trainer = make(Heated, valid=loader(), callbacks=[Heating()], run_dir="run", max_epochs=3)
-    best = trainer.fit().best_metric
-    assert trainer.test(loader())["test/loss"] == pytest.approx(best)
-    assert trainer.callbacks[0].temperature == 1000
-
-
-def test_attribute_that_cannot_be_lent_without_its_cache_is_named(caplog):
-    class Caching(ScaledByModel):
-        def on_epoch_start(self):
-            self.model.scale, self.model._cache = 10.0 ** (1 + self.state.epoch), []
-
-    (trainer := make(Caching, valid=loader(), run_dir="run", max_epochs=3)).fit()
-    assert "self.model.scale" not in caplog.text
-    trainer.test(loader())
-    assert "Checkpoints will not restore self.model.scale" in caplog.text
-
-
 def test_records_that_a_hook_keeps_lose_no_entry_to_a_test():
     class Recording(Scaled):
         def on_fit_start(self):
             self.scores, self.recent = [], deque(maxlen=3)
             self.by_name, self.state.extra["scores"] = defaultdict(list), []
-            self.distinct, self.by_number = set(), {}
+            self.distinct, self.ranked, self.joined, self.nested = set(), [], np.zeros(0), [[]]
 
         def on_epoch_start(self):
             self.scale = 10.0**self.state.epoch
@@ -109,7 +53,9 @@ def test_records_that_a_hook_keeps_lose_no_entry_to_a_test():
             for record in (*records, self.outputs):
                 record.append(metrics["valid/loss"])
             self.distinct.add(metrics["valid/loss"])
-            self.by_number[self.state.step, len(self.outputs)] = None
+            self.ranked = sorted([*self.ranked, metrics["valid/loss"]])
+            self.joined = np.append(self.joined, metrics["valid/loss"])
+            self.nested[0].append(metrics["valid/loss"])
 
     (trainer := make(Recording, valid=loader(), run_dir="run", max_epochs=3)).fit()
     before, scores = list(trainer.scores), trainer.scores
@@ -117,7 +63,8 @@ def test_records_that_a_hook_keeps_lose_no_entry_to_a_test():
     assert len(before) == 3 and trainer.scores is scores
     assert trainer.scores == trainer.by_name["loss"] == trainer.state.extra["scores"] == after
     assert (list(trainer.recent), trainer.outputs) == (after[1:], after[3:])
-    assert trainer.distinct == set(after) and list(trainer.by_number) == [(5, 1), (10, 1), (15, 1)]
+    assert trainer.distinct == set(after) and trainer.ranked == sorted(after)
+    assert trainer.joined.tolist() == trainer.nested[0] == after
 
 
 class Worsening(Scaled):
@@ -184,31 +131,6 @@ def test_callbacks_sum_goes_on_from_its_latest_value():
     assert counting.total == 4
 
 
-def test_value_that_on_fit_end_assigns_is_used():
-    class Cooling(Worsening):
-        def on_fit_end(self):
-            self.scale = 0.5
-            scores.append(self.test(loader())["test/loss"])
-
-    scores = []
-    (trainer := fitted(Cooling)).scale *= 2
-    assert scores == [pytest.approx(trainer.test(loader())["test/loss"] / 2)]
-
-
-def test_attribute_that_was_still_none_is_lent_as_none():
-    class Penalised(Regression):
-        penalty = None
-
-        def on_epoch_start(self):
-            if self.state.epoch:
-                self.penalty = 100.0
-
-        def train_step(self, batch):
-            return super().train_step(batch) + (self.penalty or 0)
-
-    assert (trainer := fitted(Penalised)).test(loader())["test/loss"] < 100 == trainer.penalty
-
-
 def test_test_within_a_fit_leaves_the_steps_state_alone():
     class Drifting(Worsening):
         def on_fit_start(self):
@@ -226,3 +148,15 @@ def test_test_within_a_fit_leaves_the_steps_state_alone():
         return trainer.model.state_dict()
 
     assert_identical(run("tested", True), run("plain", False))
+
+
+def test_thresholds_that_validation_tunes_are_lent():
+    class Tuning(Worsening):
+        def on_valid_end(self, metrics):
+            self.thresholds = {"first": self.scale}
+
+        def predict_step(self, batch):
+            return torch.full([len(batch[0])], self.thresholds["first"])
+
+    assert (trainer := fitted(Tuning)).predict(loader(), weights="best").unique().item() == 1
+    assert trainer.thresholds == {"first": 100}

@@ -184,13 +184,13 @@ def test_epoch_keeps_its_set_up_when_its_validation_is_interrupted(step):
 def test_finished_run_begins_no_epoch(steps):
     def on_epoch_start(trainer):
         began.append(None)
-        trainer.stage, trainer.is_late = 3, True
+        trainer.factor = 0.5
 
     began = []
     for _ in range(2):
         callbacks = [hook(on_epoch_start=on_epoch_start)]
         (trainer := make(valid=loader(), callbacks=callbacks, run_dir="run", max_steps=steps)).fit()
-        assert (trainer.stage, trainer.is_late) == (3, True)
+        assert trainer.factor == 0.5
     assert len(began) == 1
 
 

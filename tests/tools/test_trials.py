@@ -223,6 +223,7 @@ def test_trial_puts_back_a_callbacks_own_module():
         callback.norm.weight.data += 1
 
     callback = hook(on_step_end=on_step_end)
-    callback.norm = torch.nn.BatchNorm1d(1)
+    callback.norm, callback.lazy = torch.nn.BatchNorm1d(1), torch.nn.LazyLinear(1)
+    callback.optimizer = torch.optim.Adam(callback.lazy.parameters())
     make(callbacks=[callback]).dry_run()
     assert_identical(callback.norm.state_dict(), torch.nn.BatchNorm1d(1).state_dict())

@@ -158,14 +158,6 @@ def _container(kind: str, content: list[Any], detail: Any, live: Any, device: to
     return container
 
 
-def blank_like(value: Any) -> Any:
-    """What to `decode` into, if a value is to be replaced and not refilled.
-
-    No checkpoint can hold a defaultdict's factory, so that comes from the live one.
-    """
-    return defaultdict(value.default_factory) if type(value) is defaultdict else None
-
-
 def _entry(mapping: dict[Any, Any], key: Any) -> Any:
     """A defaultdict makes a missing one, so that an inner defaultdict gets its factory too."""
     makes = key not in mapping and getattr(mapping, "default_factory", None)

@@ -112,14 +112,22 @@ class UserState:
         undo = Parts({name: Attribute(x) for name, x in held.items()}).snapshot()
         for optimizer in [x for x in held.values() if isinstance(x, torch.optim.Optimizer)]:
             loose = set(parameters_of(optimizer)) - set(self._modules.parameters.values())
-            undo.values(loose).attributes((param, "grad") for param in loose)
+            undo.values(filter(is_writable, loose)).attributes((param, "grad") for param in loose)
             undo.on_restore(refill, optimizer.param_groups, list(optimizer.param_groups))
         # A callback may keep a probe or an average of its own.
         theirs = nn.ModuleList(attributes.find_callbacks_modules(self._task.callbacks))
         for module in set(theirs.modules()) - set(self._modules.submodules.values()):
             tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
-            undo.values(x for x in tensors if not nn.parameter.is_lazy(x) and is_writable(x))
+            undo.values(filter(is_writable, tensors))
         return undo
+
+    def lend_values(self, saved: Mapping[str, Any], undo: Snapshot) -> None:
+        """Take a checkpoint's plain attributes and `state.extra`, until `undo` is restored."""
+        variables = saved.get("loop.variables", {})
+        extra = self.extra.placed(saved.get("extra", {}), saved.get("loop.extra_on_device", []))
+        values = self.epoch_attributes.values_to_lend(saved.get("loop.epoch_attributes", {}))
+        values |= variables.get("values", {})
+        self.variables.lend(values, extra, set(variables.get("by_validation", ())), undo)
 
     @contextlib.contextmanager
     def noting_writes(self, undo: Snapshot) -> Iterator[None]:

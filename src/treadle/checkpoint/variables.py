@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
+from torch.utils.weak import WeakIdRef
 
 from treadle.checkpoint import attributes
 from treadle.checkpoint.attributes import is_stateful
@@ -37,7 +38,7 @@ from treadle.data.sampling import nested_datasets
 from treadle.errors import listing
 from treadle.model.modules import Modules
 from treadle.secrets import is_secret
-from treadle.system import torch_private
+from treadle.system import torch_private, trees
 from treadle.system.rollback import slots_of
 from treadle.system.snapshot import Snapshot
 from treadle.task import Task
@@ -95,6 +96,8 @@ class PlainAttributes:
         self.changed: set[Place] = set()
         #: The public ones that training steps have changed, the keys of `state.extra` included.
         self.by_steps: set[Place] = set()
+        #: The ones that validations have changed, in their steps or their hooks.
+        self.by_validation: set[Place] = set()
         #: This maps each of the trainer's flags to the attributes that changed together with it.
         self._beside_flag: dict[Place, set[Place]] = {}
         #: What changed in both of this job's first two steps. That is scratch, which each step
@@ -191,8 +194,8 @@ class PlainAttributes:
         is_deep = type(value) in CONTAINERS or type(value) in (Tensor, np.ndarray)
         return is_deep and is_public(place) and place not in self.changed
 
-    def note_changes(self, steps_taken: int = 0, thoroughly: bool = False) -> None:
-        """Note what has changed since the last call.
+    def note_changes(self, steps_taken: int = 0, thoroughly: bool = False) -> set[Place]:
+        """Note and return what has changed since the last call.
 
         If steps have made the changes, `steps_taken` is the job's count of steps.
         """
@@ -213,6 +216,7 @@ class PlainAttributes:
         trainers = {place for place in changed if place[0] == TRAINER}
         for flag in [place for place in trainers if type(values[place]) is bool]:
             self._beside_flag[flag] = trainers - scratch
+        return changed
 
     @contextlib.contextmanager
     def following_dataset(self) -> Iterator[None]:
@@ -246,6 +250,7 @@ class PlainAttributes:
         return {
             "values": waiting | encoded,
             "by_steps": sorted(self.by_steps, key=str),
+            "by_validation": sorted(self.by_validation - self.by_steps, key=str),
             # Other objects may hold such an array too, so a resume fills it where it is.
             "in_place": [place for place in waiting | encoded if place in in_place],
         }
@@ -287,7 +292,7 @@ class PlainAttributes:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.changed, self.by_steps = set(state["values"]), set(state["by_steps"])
-        in_place = set(state["in_place"])
+        in_place, self.by_validation = set(state["in_place"]), set(state.get("by_validation", ()))
         self._without_owner = self.assign(state["values"], in_place)
         self.forget_changes()
         self._rebound = self.changed - in_place
@@ -359,10 +364,13 @@ class PlainAttributes:
         return undo
 
     @contextlib.contextmanager
-    def noting_writes(self, places: Collection[Place] | None, undo: Snapshot) -> Iterator[None]:
+    def noting_writes(
+        self, places: Collection[Place] | None, undo: Snapshot, outputs: Collection[Place] = ()
+    ) -> Iterator[None]:
         """Have `undo` take back what the block writes to these places, or to any.
 
-        A place is left alone if something else has written there after the block.
+        A place is left alone if something else has written there after the block. For
+        `outputs` that holds even if it has written the same numbers, as a repeated validation does.
         """
         if places is not None and not places:
             yield
@@ -372,9 +380,12 @@ class PlainAttributes:
             values = self.values(owners).items()
             return {p: x for p, x in values if not _is_private(p) and (not places or p in places)}
 
+        def mark(place: Place, value: Any) -> Any:
+            return id(value), outline(value), place in outputs and _traces_of_writes(value)
+
         def take_back(written: Mapping[Place, Any]) -> None:
             for place, value in chosen().items():
-                if written.get(place) != (id(value), outline(value)):
+                if written.get(place) != mark(place, value):
                     continue
                 if place in before:
                     owners[place[0]].attributes[place[1]] = before[place]
@@ -387,14 +398,36 @@ class PlainAttributes:
         try:
             yield
         finally:
-            undo.on_restore(take_back, {p: (id(x), outline(x)) for p, x in chosen().items()})
+            undo.on_restore(take_back, {p: mark(p, x) for p, x in chosen().items()})
 
-    def lend(self, values: Mapping[Place, Any], extra: Mapping[Any, Any], undo: Snapshot) -> None:
-        """Take a checkpoint's values for the trainer and its layers, until `undo` is restored."""
-        values = {place: x for place, x in values.items() if place[0].startswith(TRAINER)}
-        with self.noting_writes({*values, *((EXTRA, key) for key in extra)}, undo):
+    def lend(
+        self,
+        values: Mapping[Place, Any],
+        extra: Mapping[Any, Any],
+        by_validation: set[Place],
+        undo: Snapshot,
+    ) -> None:
+        """Take a checkpoint's values for the trainer and its layers, until `undo` is restored.
+
+        A record that validations have added to since, such as a list of scores, is not lent.
+        Scoring would add to the lent one, and the later entries would be lost.
+        """
+        records, live = set(), self.values() if by_validation else {}
+        for place in live.keys() & by_validation:
+            with contextlib.suppress(NotPlainError):
+                saved = encode(extra.get(place[1])) if place[0] == EXTRA else values.get(place)
+                if type(saved) is tuple and size_of(encode(live[place])) > size_of(saved):
+                    records.add(place)
+        values = {p: x for p, x in values.items() if p[0].startswith(TRAINER) and p not in records}
+        extra = {key: x for key, x in extra.items() if (EXTRA, key) not in records}
+        with self.noting_writes({*values, *((EXTRA, key) for key in extra)}, undo, by_validation):
             self.assign(values)
             self._task.state.extra.update(extra)
+
+
+def _traces_of_writes(value: Any) -> list[Any]:
+    """Torch's count of writes to each tensor within a value, and which tensors those are."""
+    return [(WeakIdRef(tensor), writes(tensor)) for tensor in trees.tensors_in(value)]
 
 
 def _is_followed(name: str, attributes: Mapping[str, Any]) -> bool:

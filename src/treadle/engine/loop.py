@@ -131,7 +131,7 @@ class Loop:
         if (counted := control.count_validation(list(due), metrics)) and run.state.step:
             run.step_schedulers("validation", counted)
         run.metrics.add(metrics)
-        run.user.variables.note_changes()
+        run.user.variables.by_validation |= run.user.variables.note_changes()
         control.sync()
 
     @waits_are_for("the logged metrics")

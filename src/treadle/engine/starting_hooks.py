@@ -150,8 +150,7 @@ def _return_to_epoch(run: Run, saved: dict[str, Any]) -> None:
     repeats = "on_epoch_start" in run.hooks and (_epoch_set_up_matters(run) or lacks_owner)
     if repeats := repeats and bool(run.control.epoch_start):
         _repeat_epoch_start(run, saved)
-        if lacks_owner:
-            _load_attributes(run, saved)
+        _load_attributes(run, saved)
         run.user.epoch_attributes.restore_after_hook()
     else:
         run.user.epoch_attributes.restore_without_hook()

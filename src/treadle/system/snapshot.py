@@ -93,6 +93,8 @@ class Snapshot(AbstractContextManager["Snapshot"]):
 def is_writable(leaf: Any) -> bool:
     if not isinstance(leaf, Tensor) or leaf.layout != torch.strided or leaf.is_nested:
         return False
+    if torch.nn.parameter.is_lazy(leaf):
+        return False
     is_expanded = any(n > 1 and not step for n, step in zip(leaf.shape, leaf.stride(), strict=True))
     return not (is_expanded or leaf.is_inference())
 
