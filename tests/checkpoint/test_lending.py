@@ -160,3 +160,37 @@ def test_thresholds_that_validation_tunes_are_lent():
 
     assert (trainer := fitted(Tuning)).predict(loader(), weights="best").unique().item() == 1
     assert trainer.thresholds == {"first": 100}
+
+
+@pytest.mark.parametrize(
+    ("chosen", "length"), [(lambda epoch: [epoch] * epoch, 1), (lambda epoch: [0] * (9 - epoch), 8)]
+)
+def test_value_that_validation_replaces_is_lent_whatever_its_length(chosen, length):
+    class Selecting(Worsening):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            self.features = [0] * 9
+
+        def on_valid_end(self, metrics):
+            self.features = chosen(self.state.step // 5)
+
+        def predict_step(self, batch):
+            return torch.full([len(batch[0])], len(self.features))
+
+    for trainer in (fitted(Selecting), make(Selecting, run_dir="run")):
+        assert trainer.predict(loader(), weights="best").unique().item() == length
+
+
+def test_curves_that_steps_and_validations_share_lose_no_entry():
+    class Plotting(Worsening):
+        def on_fit_start(self):
+            self.curves = {"train": [], "valid": []}
+
+        def on_step_end(self):
+            self.curves["train"].append(self.state.step)
+
+        def on_valid_end(self, metrics):
+            self.curves["valid"].append(self.state.step)
+
+    (trainer := fitted(Plotting)).test(loader())
+    assert trainer.curves == {"train": [*range(1, 16)], "valid": [5, 10, 15, 15]}

@@ -22,7 +22,6 @@ from tests.support import (
     mlp,
     newest,
     points,
-    stop_at,
 )
 
 
@@ -334,22 +333,6 @@ class WithCallback(Regression):
         return self.callbacks[0].scale * super().train_step(batch)
 
 
-class Labelling(Regression):
-    """It assigns whole numbers that follow from the weights, and from what steps have counted."""
-
-    seen = 0
-
-    def on_epoch_start(self):
-        self.ranks = self.model[0].weight.mul(1e4).long().abs() % 7
-        self.offset = self.seen
-
-    def on_step_end(self):
-        self.seen += 1
-
-    def train_step(self, batch):
-        return (self.ranks.sum() + self.offset) * super().train_step(batch)
-
-
 class Smoothing(Scaled):
     def on_epoch_start(self):
         self.scale *= 0.5
@@ -362,7 +345,7 @@ class Smoothing(Scaled):
 KEEPING_STATE = [EveryThird, Anchored, Deciding, Tallying, PairedAndScaled, WithCallback]
 
 
-@pytest.mark.parametrize("cls", [*KEEPING_STATE, Labelling, Smoothing])
+@pytest.mark.parametrize("cls", [*KEEPING_STATE, Smoothing])
 @pytest.mark.parametrize("step", [2, 3, 4, 6, 8])
 def test_hook_that_keeps_state_resumes_exactly(cls, step, caplog):
     def run(run_dir, steps):
@@ -437,14 +420,14 @@ def test_what_on_epoch_start_sets_up_is_left_to_it():
     assert (trainer.lists, trainer.current) == ([[1.0], [2.0]], [2.0])
 
 
-@pytest.mark.parametrize("options", [{"log_every": "7 steps"}, {"keep_last": 5}])
-def test_logging_and_saving_do_not_change_what_the_first_epoch_has_set_up(options):
-    class Normed(Scaled):
+def test_first_epochs_set_up_is_each_jobs_own():
+    class Unpacking(Regression):
         def on_epoch_start(self):
             if not self.state.epoch:
-                self.scale = self.model[0].weight.norm().item()
+                self.shards, self.total = [f"job {len(jobs)}"], self.config.max_steps
 
-    make(Normed, callbacks=[stop_at(2)], run_dir="run", seed=0).fit()
-    make(Normed, run_dir="run", seed=0, **options).fit()
-    (whole := make(Normed, seed=0)).fit()
-    assert_identical(newest("run")["model"], dict(whole.model.state_dict()))
+    jobs = []
+    for steps in (2, 4):
+        (trainer := make(Unpacking, run_dir="run", max_steps=steps)).fit()
+        jobs.append(trainer)
+    assert (trainer.shards, trainer.total) == (["job 1"], 4)

@@ -15,8 +15,6 @@ from treadle.checkpoint.identity import Identity
 from treadle.checkpoint.resume import Rewind, fit_to_settings
 from treadle.checkpoint.run_folder import RunStart, names_checkpoint
 from treadle.checkpoint.writer import rank_differences
-from treadle.config.length import LIMITS
-from treadle.config.options import traits_of
 from treadle.distributed.world import World
 from treadle.engine.run import Run
 from treadle.errors import CheckpointError, ConfigError, listing
@@ -140,7 +138,6 @@ class CheckpointContents:
         run = self._run
         if edits := saved.get("config_edits"):
             saved["config_edits"] = run.user.edits.carried_over(saved["config"], edits)
-        run.user.epoch_attributes.had_other_options = self._has_other_options(saved)
         modules = run.strategy.modules
         thawed = (p for name, p in modules.parameters.items() if name in saved.get("widened", ()))
         precision.widen(modules.submodules.values(), thawed)
@@ -149,14 +146,6 @@ class CheckpointContents:
         changed = fit_to_settings(saved, self.description, run, other_data, rewind)
         (self._folder_parts() | run.loop_parts()).load_state_dict(saved)
         return changed
-
-    def _has_other_options(self, saved: Mapping[str, Any]) -> bool:
-        """Whether a checkpoint's job had other ranks, or other options that bear on a step."""
-        now, before = self.description["config"], saved["config"]
-        traits = traits_of(self._run.task.config)
-        names = [name for name in now.keys() - LIMITS if traits[name].defines_run]
-        has_other_ranks = saved["facts"]["world_size"] != self._world.size
-        return has_other_ranks or any(before.get(name) != now[name] for name in names)
 
     def undo_hooks(self) -> None:
         """Before a rewind, set back what hooks have changed, since a checkpoint has only part of

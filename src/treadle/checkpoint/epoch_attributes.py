@@ -37,7 +37,7 @@ class Write(NamedTuple):
 
     #: Whether it has assigned another object, as opposed to filling the one that was there.
     is_rebound: bool
-    #: Whether it was only assigned, in the first epoch, and so may follow from the job's options.
+    #: Whether it was only assigned, in the first epoch. A repeated hook's value is then kept.
     is_set_up: bool
     #: The same owner's handles that changed in the same call. `PlainAttributes` defines the word.
     handles: list[Place]
@@ -54,8 +54,6 @@ class EpochAttributes:
         #: A checkpoint's values, until they are restored.
         self.awaiting: dict[Place, Any] = {}
         self._was_loaded = False
-        #: Whether the checkpoint's job had other ranks, or options that give another result.
-        self.had_other_options = False
         #: What this job's repeated call has changed.
         self._rewritten: set[Place] = set()
         #: Where the hook keeps torch's hooks; and those places whose hooks had been removed again.
@@ -131,9 +129,7 @@ class EpochAttributes:
         for place, saved in self.awaiting.items():
             write, live = self._writes[place], values.get(place)
             is_same = type(live) is type(saved) in SCALARS and live == saved
-            # A text may name something that lasts only for one job, such as a temporary folder.
-            is_outdated = write.is_set_up and (self.had_other_options or type(saved) is str)
-            if is_same or place[0] not in owners or (is_outdated and place in self._rewritten):
+            if is_same or place[0] not in owners or (write.is_set_up and place in self._rewritten):
                 continue
             missing = [handle for handle in write.handles if handle not in self._rewritten]
             if missing and _may_describe_handle(place, saved):

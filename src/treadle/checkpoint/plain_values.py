@@ -164,6 +164,22 @@ def _entry(mapping: dict[Any, Any], key: Any) -> Any:
     return makes() if makes else mapping.get(key)
 
 
+def has_grown(value: Any, earlier: Any) -> bool:
+    """Whether it is an earlier value with more entries, or holds a container that is."""
+    if type(value) is not type(earlier):
+        return False
+    if isinstance(value, dict):
+        common = value.keys() & earlier.keys()
+        return value.keys() > earlier.keys() or any(has_grown(value[k], earlier[k]) for k in common)
+    if type(value) in CONTAINERS and len(value) > len(earlier):
+        return Counter(map(checksum, value)) >= Counter(map(checksum, earlier))
+    if type(value) in CONTAINERS:
+        return any(map(has_grown, value, earlier))
+    if is_array(value) and value.ndim and earlier.ndim and len(value) > len(earlier):
+        return checksum(value[: len(earlier)]) == checksum(earlier)
+    return False
+
+
 def is_array(value: Any) -> bool:
     if type(value) is Tensor:
         return is_dense(value)

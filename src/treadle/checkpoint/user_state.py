@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from treadle.checkpoint import attributes, files
 from treadle.checkpoint.epoch_attributes import EpochAttributes
-from treadle.checkpoint.variables import PlainAttributes
+from treadle.checkpoint.variables import EXTRA, PlainAttributes
 from treadle.config.edits import ConfigEdits
 from treadle.engine.hooks import overrides
 from treadle.model.modules import Modules, frozen_parameters
@@ -121,13 +121,23 @@ class UserState:
             undo.values(filter(is_writable, tensors))
         return undo
 
-    def lend_values(self, saved: Mapping[str, Any], undo: Snapshot) -> None:
-        """Take a checkpoint's plain attributes and `state.extra`, until `undo` is restored."""
+    def lend_values(self, saved: Mapping[str, Any], undo: Snapshot, has_records: bool) -> None:
+        """Take a checkpoint's plain attributes and `state.extra`, until `undo` is restored.
+
+        A trainer that has trained `has_records`, which are not lent. Scoring would add to the lent
+        one, and the entries from after the checkpoint would be lost.
+        """
         variables = saved.get("loop.variables", {})
         extra = self.extra.placed(saved.get("extra", {}), saved.get("loop.extra_on_device", []))
         values = self.epoch_attributes.values_to_lend(saved.get("loop.epoch_attributes", {}))
         values |= variables.get("values", {})
-        self.variables.lend(values, extra, set(variables.get("by_validation", ())), undo)
+        by_validation = set(variables.get("by_validation", ()))
+        for place in self.variables.records(values, extra, by_validation) if has_records else ():
+            values.pop(place, None)
+            if place[0] == EXTRA:
+                del extra[place[1]]
+        outputs = by_validation.difference(variables.get("by_steps", ()))
+        self.variables.lend(values, extra, undo, outputs)
 
     @contextlib.contextmanager
     def noting_writes(self, undo: Snapshot) -> Iterator[None]:

@@ -27,6 +27,7 @@ from treadle.checkpoint.plain_values import (
     checksum,
     decode,
     encode,
+    has_grown,
     hold,
     is_plain_kind,
     outline,
@@ -250,7 +251,7 @@ class PlainAttributes:
         return {
             "values": waiting | encoded,
             "by_steps": sorted(self.by_steps, key=str),
-            "by_validation": sorted(self.by_validation - self.by_steps, key=str),
+            "by_validation": sorted(self.by_validation, key=str),
             # Other objects may hold such an array too, so a resume fills it where it is.
             "in_place": [place for place in waiting | encoded if place in in_place],
         }
@@ -381,7 +382,7 @@ class PlainAttributes:
             return {p: x for p, x in values if not _is_private(p) and (not places or p in places)}
 
         def mark(place: Place, value: Any) -> Any:
-            return id(value), outline(value), place in outputs and _traces_of_writes(value)
+            return id(value), outline(value), _traces_of_writes(value) if place in outputs else []
 
         def take_back(written: Mapping[Place, Any]) -> None:
             for place, value in chosen().items():
@@ -400,27 +401,31 @@ class PlainAttributes:
         finally:
             undo.on_restore(take_back, {p: mark(p, x) for p, x in chosen().items()})
 
+    def records(
+        self, values: Mapping[Place, Any], extra: Mapping[Any, Any], by_validation: set[Place]
+    ) -> set[Place]:
+        """Those that validations have added to since a checkpoint, such as a list of scores."""
+        records, live = set(), self.values() if by_validation else {}
+        for path, name in live.keys() & by_validation:
+            saved = values.get((path, name))
+            earlier = extra.get(name) if path == EXTRA else decode(saved, None, self._task.device)
+            if has_grown(live[path, name], earlier):
+                records.add((path, name))
+        return records
+
     def lend(
         self,
         values: Mapping[Place, Any],
         extra: Mapping[Any, Any],
-        by_validation: set[Place],
         undo: Snapshot,
+        outputs: Collection[Place],
     ) -> None:
         """Take a checkpoint's values for the trainer and its layers, until `undo` is restored.
 
-        A record that validations have added to since, such as a list of scores, is not lent.
-        Scoring would add to the lent one, and the later entries would be lost.
+        `outputs` are those that only validations write.
         """
-        records, live = set(), self.values() if by_validation else {}
-        for place in live.keys() & by_validation:
-            with contextlib.suppress(NotPlainError):
-                saved = encode(extra.get(place[1])) if place[0] == EXTRA else values.get(place)
-                if type(saved) is tuple and size_of(encode(live[place])) > size_of(saved):
-                    records.add(place)
-        values = {p: x for p, x in values.items() if p[0].startswith(TRAINER) and p not in records}
-        extra = {key: x for key, x in extra.items() if (EXTRA, key) not in records}
-        with self.noting_writes({*values, *((EXTRA, key) for key in extra)}, undo, by_validation):
+        values = {place: x for place, x in values.items() if place[0].startswith(TRAINER)}
+        with self.noting_writes({*values, *((EXTRA, key) for key in extra)}, undo, outputs):
             self.assign(values)
             self._task.state.extra.update(extra)
 

@@ -127,7 +127,7 @@ def _repeated_start(run: Run, saved: dict[str, Any]) -> Iterator[None]:
 
 
 def _load_attributes(run: Run, saved: dict[str, Any]) -> None:
-    """A repeated hook may have made some, which only now can be given their state."""
+    """A repeated hook may have made some, or made them anew, and no snapshot covers those."""
     run.user.save_too(saved)
     run.user.parts().load_state_dict({key: x for key, x in saved.items() if x is not None})
 

@@ -156,6 +156,7 @@ class Recording:
         self._slots = torch.zeros(len(current.numbers), dtype=torch.float64, device=strategy.device)
         self._written: list[float] = []
         #: The tensors that the step used and did not make, by their place among all that it used.
+        #: `find_outside` fills this in, and `RecordedBackprop` keeps those that no attribute holds.
         self.outside: dict[int, Memory] = {}
         with kept.receiving(params) as self._reached:
             self.graph = strategy.records.record(lambda: self._run(inner, current, shown))

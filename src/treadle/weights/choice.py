@@ -132,7 +132,7 @@ def _load(session: Session, content: dict[str, Any], undo: Snapshot, lent: bool)
     for plugin in plugins_of(task):
         plugin.on_init_from(task, dict(content))
     user.scoring_parts(origin).load_state_dict(saved)
-    user.lend_values(saved, undo)
+    user.lend_values(saved, undo, session.run is not None or session.weights.has_had_fit)
     if not lent:
         modes.restore()
 
