@@ -1,7 +1,9 @@
+from types import SimpleNamespace
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from treadle.system.rollback import CopyOnWrite
+from treadle.system.rollback import CopyOnWrite, Rollback
 
 
 def test_writes_through_any_view_are_taken_back():
@@ -30,3 +32,11 @@ def test_tensor_is_copied_once_however_often_it_is_written():
         for _ in range(5):
             tensor.mul_(0.5)
     assert sum(copies) == 1
+
+
+def test_attribute_whose_name_begins_like_one_of_treadles_is_put_back():
+    owner = SimpleNamespace(scheduled_rates=[])
+    rollback = Rollback([owner])
+    owner.scheduled_rates.append(1)
+    rollback.restore()
+    assert owner.scheduled_rates == []

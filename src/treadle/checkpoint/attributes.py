@@ -74,14 +74,13 @@ def find_modules(attributes: Mapping[str, Any], callbacks: Iterable[Any]) -> dic
 
 def find_unsaved_objects(attributes: Mapping[str, Any], callbacks: Iterable[Any]) -> dict[str, Any]:
     """The stateful objects in private attributes and within callbacks, other than modules."""
-    holders = {name: x for name, x in attributes.items() if name[0] == "_"}
-    holders |= {name: getattr(x, "__dict__", None) for name, x in named_callbacks(callbacks)}
-    return {name: value for name, value in _members(holders) if not isinstance(value, nn.Module)}
+    private = _members({name: x for name, x in attributes.items() if name[0] == "_"})
+    members = [*private, *within_callbacks(callbacks)]
+    return {name: value for name, value in members if not isinstance(value, nn.Module)}
 
 
-def find_callbacks_modules(callbacks: Iterable[Any]) -> list[nn.Module]:
-    holders = {name: getattr(x, "__dict__", None) for name, x in named_callbacks(callbacks)}
-    return [value for _, value in _members(holders) if isinstance(value, nn.Module)]
+def within_callbacks(callbacks: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    return _members({name: getattr(x, "__dict__", None) for name, x in named_callbacks(callbacks)})
 
 
 def named_callbacks(callbacks: Iterable[Any]) -> Iterator[tuple[str, Any]]:

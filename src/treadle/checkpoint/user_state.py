@@ -115,7 +115,8 @@ class UserState:
             undo.values(filter(is_writable, loose)).attributes((param, "grad") for param in loose)
             undo.on_restore(refill, optimizer.param_groups, list(optimizer.param_groups))
         # A callback may keep a probe or an average of its own.
-        theirs = nn.ModuleList(attributes.find_callbacks_modules(self._task.callbacks))
+        members = attributes.within_callbacks(self._task.callbacks)
+        theirs = nn.ModuleList(x for _, x in members if isinstance(x, nn.Module))
         for module in set(theirs.modules()) - set(self._modules.submodules.values()):
             tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
             undo.values(filter(is_writable, tensors))
