@@ -216,6 +216,9 @@ def main():
     print("  " + ", ".join(f"{count} x {kind}" for kind, count in done.items()))
     for name in ours:
         print(f"  {name}: {'identical' if ours[name] == theirs[name] else 'DIFFERENT'}")
+    for name in ("logs", "history"):
+        for row in sorted(set(ours[name]) ^ set(theirs[name]), key=lambda row: row[0])[:20]:
+            print(f"  {name}: only the {'broken' if row in ours[name] else 'unbroken'} run: {row}")
     sys.exit(ours != theirs)
 
 
