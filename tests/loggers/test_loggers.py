@@ -2,13 +2,14 @@ import io
 import json
 import os
 import re
+import signal
 import time
 from pathlib import Path
 
 import pytest
 import torch
 
-from tests.support import Regression, events, hook, loader, make, rows, succeed
+from tests.support import Regression, events, hook, loader, make, python, rows, stop_at, succeed
 from treadle.loggers import progress
 
 
@@ -177,6 +178,71 @@ make(callbacks=[hook(on_step_end=fill)], run_dir="run", **options).fit()
     assert "File too large" in succeed("-c", script).stderr
     steps = [event.step for event in events("run").Scalars("train/loss")]
     assert steps == [row["step"] for row in rows("run")] == list(range(1, 61))
+
+
+def test_resume_restores_a_row_that_a_full_disk_and_a_kill_have_cost():
+    script = """
+import resource, sys, time
+from tests.support import *
+
+def fill(trainer):
+    limit = 10 if trainer.state.step == 10 else resource.RLIM_INFINITY
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, -1))
+    if trainer.state.step == 13:
+        while not list(Path("run/checkpoints").glob("step-*.pt")):
+            time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+options = {"log_every": "5 steps", "save_every": "12 steps", "max_steps": 14}
+make(callbacks=[hook(on_step_end=fill)] * len(sys.argv[1:]), run_dir="run", **options).fit()
+"""
+    assert python("-c", script, "faulty").returncode == -signal.SIGKILL
+    assert [row["step"] for row in rows("run")] == [5]
+    succeed("-c", script)
+    assert [row["step"] for row in rows("run")] == [5, 10, 14]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda lines: [],
+        lambda lines: lines[1:],
+        lambda lines: lines[:2] + lines[3:],
+        lambda lines: [*lines[:2], lines[2][:20]],
+        lambda lines: [lines[0], "\0" * 40, *lines[2:]],
+        lambda lines: [*lines[:-1], '{"step": 6}\n'],
+    ],
+    ids=["empty", "first row", "middle row", "torn end", "unwritten block", "half of a row"],
+)
+def test_resume_completes_the_log_from_the_checkpoint(damage):
+    class Nan(Regression):
+        def on_step_end(self):
+            self.log("undefined", float("nan"))
+
+    make(Nan, run_dir="whole", log_every="1 step").fit()
+    make(Nan, run_dir="run", log_every="1 step", callbacks=[stop_at(6)]).fit()
+    log = Path("run/metrics.jsonl")
+    log.write_text("".join(damage(log.read_text().splitlines(keepends=True))))
+    make(Nan, run_dir="run", log_every="1 step").fit()
+    assert rows("run") == rows("whole")
+
+
+def test_completed_log_keeps_the_scores_of_test():
+    trainer = make(run_dir="run", log_every="1 step")
+    trainer.fit()
+    trainer.test(loader())
+    whole, log = rows("run"), Path("run/metrics.jsonl")
+    log.write_text("".join(log.read_text().splitlines(keepends=True)[1:]))
+    make(run_dir="run", log_every="1 step").fit()
+    assert rows("run") == whole and "test/loss" in whole[-1]
+
+
+def test_log_of_a_branch_is_completed_with_its_own_rows_only():
+    first = make(run_dir="first", log_every="1 step", max_steps=3).fit().last_checkpoint
+    make(run_dir="run", log_every="1 step", max_steps=6, resume=str(first)).fit()
+    Path("run/metrics.jsonl").unlink()
+    make(run_dir="run", log_every="1 step", max_steps=8).fit()
+    assert [row["step"] for row in rows("run")] == [4, 5, 6, 7, 8]
 
 
 def test_bar_whose_terminal_has_gone_does_not_end_the_run(monkeypatch):

@@ -2,6 +2,8 @@
 keys.
 """
 
+import bisect
+import contextlib
 import json
 import logging
 from collections.abc import Mapping
@@ -10,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from treadle.checkpoint import files
-from treadle.checkpoint.history import HistoryFile, earlier_rows, logged_rows
+from treadle.checkpoint.history import HistoryFile, complete_log, earlier_rows, logged_rows
 from treadle.checkpoint.identity import Identity
 from treadle.checkpoint.resume import Rewind, fit_to_settings
 from treadle.checkpoint.run_folder import RunStart, names_checkpoint
@@ -231,11 +233,14 @@ class History:
     def __init__(self, metrics: MetricLogger, start: RunStart, world: World) -> None:
         self._metrics, self._start, self._world = metrics, start, world
         self.file = HistoryFile()
+        #: Rows before this step were logged in the folder that the run has branched from.
+        self._log_begins = 0
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "latest": self._metrics.latest,
             "row": self._metrics.row,
+            "log_begins": self._log_begins,
             **self.file.entry(self._metrics.rows),
         }
 
@@ -258,6 +263,15 @@ class History:
                 log.warning("%s has lost its %s, so history begins there.", path, files.HISTORY)
         self.file.restore(earlier, state, in_place)
         self._metrics.restore(state["latest"], earlier + own_rows, state["row"])
+        is_known = self._start.in_place and "log_begins" in state
+        self._log_begins = state["log_begins"] if is_known else self._metrics.last_step + 1
+
+    def complete_log(self) -> None:
+        """Give metrics.jsonl the rows that it has lost. If that fails, the next resume tries."""
+        rows = self._metrics.rows
+        first = bisect.bisect_left(rows, self._log_begins, key=lambda row: json.loads(row)["step"])
+        with contextlib.suppress(OSError):
+            complete_log(self._start.run_dir, rows[first:])
 
 
 def _nested(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The run's logged rows, in one file beside the checkpoints, so that these stay one size."""
 
+import json
 import os
 import zlib
 from collections.abc import Callable, Mapping
@@ -65,6 +66,25 @@ def logged_rows(run_dir: Location) -> list[dict[str, Any]]:
     """Read the rows of the run's metrics.jsonl. A run without that logger has none."""
     path = run_dir / jsonl.NAME
     return [row for _, row in jsonl.rows_in(path.read_bytes() if path.kind() else b"")]
+
+
+def complete_log(run_dir: Path, rows: list[str]) -> None:
+    """Give metrics.jsonl whatever it lacks of these rows, and keep the rows that it has.
+
+    A run goes on when a write to its log fails, and a power cut may take the log's end. So a
+    checkpoint can have rows that the log has lost.
+    """
+    path = Local(run_dir / jsonl.NAME)
+    content = path.read_bytes() if path.kind() else b""
+    if content.startswith(_lines(rows)):
+        return
+    logged = {row["step"]: row for _, row in jsonl.rows_in(content)}
+    whole = dict(logged)
+    for line in rows:
+        row = json.loads(line, parse_constant=lambda _: None)  # The log has null for NaN.
+        whole[row["step"]] = row | logged.get(row["step"], {})
+    if whole != logged:
+        path.write_bytes(_lines([json.dumps(whole[step]) for step in sorted(whole)]))
 
 
 def _lines(rows: list[str]) -> bytes:

@@ -88,6 +88,8 @@ class Checkpointer:
         start = self._start
         if not start.in_place:
             set_aside_log(start.run_dir)
+        elif "jsonl" in self._config.loggers:
+            self.contents.history.complete_log()
         # Should a kill come before a rewind is saved, the run diverges and rewinds alike again.
         if start.checkpoint and (self._rewinds or names_checkpoint(self._config)):
             set_aside_later(self.store.folder, self.ledger.place(self._state.step))

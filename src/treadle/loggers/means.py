@@ -49,7 +49,8 @@ class MetricLogger:
         self.row: dict[str, float] = {}
         #: The history, with a line of JSON for each logged step.
         self.rows: list[str] = []
-        self._last_step = -1
+        #: The step of the history's last row.
+        self.last_step = -1
 
     @contextlib.contextmanager
     def showing(self, config: TrainConfig, total_steps: int | None) -> Iterator[None]:
@@ -129,9 +130,9 @@ class MetricLogger:
         if not self.row:
             return
         step, row, self.row = self._state.step, self.row, {}
-        earlier = json.loads(self.rows.pop()) if step == self._last_step else {"step": step}
+        earlier = json.loads(self.rows.pop()) if step == self.last_step else {"step": step}
         self.rows.append(json.dumps(earlier | row))
-        self._last_step = step
+        self.last_step = step
         self.loggers.scalars(step, row)
         self.progress.show(step, self._state.epoch, row)
 
@@ -140,7 +141,7 @@ class MetricLogger:
 
     def restore(self, latest: dict[str, float], rows: list[str], row: dict[str, float]) -> None:
         self.latest, self.rows, self.row = latest, rows, row
-        self._last_step = json.loads(self.rows[-1])["step"] if self.rows else -1
+        self.last_step = json.loads(self.rows[-1])["step"] if self.rows else -1
 
 
 def scalar(value: Any, name: str) -> Any:
