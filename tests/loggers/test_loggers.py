@@ -227,14 +227,18 @@ def test_resume_completes_the_log_from_the_checkpoint(damage):
     assert rows("run") == rows("whole")
 
 
-def test_completed_log_keeps_the_scores_of_test():
+def test_completed_log_keeps_the_scores_of_test_and_the_users_lines():
     trainer = make(run_dir="run", log_every="1 step")
     trainer.fit()
     trainer.test(loader())
-    whole, log = rows("run"), Path("run/metrics.jsonl")
-    log.write_text("".join(log.read_text().splitlines(keepends=True)[1:]))
+    log = Path("run/metrics.jsonl").rename("elsewhere.jsonl")
+    Path("run/metrics.jsonl").symlink_to(log.absolute())
+    lines = ['{"note": "mine"}\n', *log.read_text().splitlines(True), '{"step": 10, "bleu": 1}\n']
+    log.write_text("".join(lines[:3] + lines[4:]))
+    log.chmod(0o600)
     make(run_dir="run", log_every="1 step").fit()
-    assert rows("run") == whole and "test/loss" in whole[-1]
+    assert log.read_text() == "".join(lines) and "test/loss" in lines[-2]
+    assert log.stat().st_mode & 0o777 == 0o600
 
 
 def test_log_of_a_branch_is_completed_with_its_own_rows_only():

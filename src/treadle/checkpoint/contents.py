@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from treadle.checkpoint import files
-from treadle.checkpoint.history import HistoryFile, complete_log, earlier_rows, logged_rows
+from treadle.checkpoint.history import HistoryFile, add_lost_rows, earlier_rows, logged_rows
 from treadle.checkpoint.identity import Identity
 from treadle.checkpoint.resume import Rewind, fit_to_settings
 from treadle.checkpoint.run_folder import RunStart, names_checkpoint
@@ -233,7 +233,7 @@ class History:
     def __init__(self, metrics: MetricLogger, start: RunStart, world: World) -> None:
         self._metrics, self._start, self._world = metrics, start, world
         self.file = HistoryFile()
-        #: Rows before this step were logged in the folder that the run has branched from.
+        #: The rows from this step on were logged in this folder. A branch has its parent's too.
         self._log_begins = 0
 
     def state_dict(self) -> dict[str, Any]:
@@ -263,6 +263,7 @@ class History:
                 log.warning("%s has lost its %s, so history begins there.", path, files.HISTORY)
         self.file.restore(earlier, state, in_place)
         self._metrics.restore(state["latest"], earlier + own_rows, state["row"])
+        # A branch begins its log here. A checkpoint of an earlier release may be a branch's too.
         is_known = self._start.in_place and "log_begins" in state
         self._log_begins = state["log_begins"] if is_known else self._metrics.last_step + 1
 
@@ -271,7 +272,7 @@ class History:
         rows = self._metrics.rows
         first = bisect.bisect_left(rows, self._log_begins, key=lambda row: json.loads(row)["step"])
         with contextlib.suppress(OSError):
-            complete_log(self._start.run_dir, rows[first:])
+            add_lost_rows(self._start.run_dir, rows[first:])
 
 
 def _nested(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """The run's logged rows, in one file beside the checkpoints, so that these stay one size."""
 
 import json
+import logging
 import os
+import re
 import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -10,6 +12,10 @@ from typing import Any
 from treadle.checkpoint import files
 from treadle.checkpoint.storage import Local, Location
 from treadle.loggers import jsonl
+
+log = logging.getLogger(__name__)
+#: The history has these numbers where metrics.jsonl has null.
+_NOT_FINITE = re.compile(rb'(?<=": )(NaN|-?Infinity)(?=[,}])')
 
 
 class HistoryFile:
@@ -68,23 +74,36 @@ def logged_rows(run_dir: Location) -> list[dict[str, Any]]:
     return [row for _, row in jsonl.rows_in(path.read_bytes() if path.kind() else b"")]
 
 
-def complete_log(run_dir: Path, rows: list[str]) -> None:
-    """Give metrics.jsonl whatever it lacks of these rows, and keep the rows that it has.
+def add_lost_rows(run_dir: Path, rows: list[str]) -> None:
+    """Give metrics.jsonl whatever it lacks of these rows, and keep the lines that it has.
 
     A run goes on when a write to its log fails, and a power cut may take the log's end. So a
     checkpoint can have rows that the log has lost.
     """
-    path = Local(run_dir / jsonl.NAME)
-    content = path.read_bytes() if path.kind() else b""
-    if content.startswith(_lines(rows)):
+    path = (run_dir / jsonl.NAME).resolve()
+    content = path.read_bytes() if path.exists() else b""
+    wanted = _NOT_FINITE.sub(b"null", _lines(rows))
+    if content.startswith(wanted):
         return
-    logged = {row["step"]: row for _, row in jsonl.rows_in(content)}
-    whole = dict(logged)
-    for line in rows:
-        row = json.loads(line, parse_constant=lambda _: None)  # The log has null for NaN.
-        whole[row["step"]] = row | logged.get(row["step"], {})
-    if whole != logged:
-        path.write_bytes(_lines([json.dumps(whole[step]) for step in sorted(whole)]))
+    lost = {row["step"]: row for _, row in jsonl.rows_in(wanted)}
+    lines, step = [], -1
+    for line in content.splitlines(keepends=True):
+        for _, row in jsonl.rows_in(line):
+            step = row["step"]
+            if lost.get(step, {}).keys() <= row.keys():
+                lost.pop(step, None)
+            else:  # The row has lost some values. It may also have others, such as those of `test`.
+                lost[step], line = lost[step] | row, b""
+        # A kill may tear the last line, and a power cut may leave zeros.
+        if line.endswith(b"\n") and b"\0" not in line:
+            lines.append((step, line))
+    if lost:
+        lines = [(step, _lines([json.dumps(row)])) for step, row in lost.items()] + lines
+        path.touch()
+        mode = path.stat().st_mode
+        Local(path).write_bytes(b"".join(line for _, line in sorted(lines, key=lambda x: x[0])))
+        path.chmod(mode)
+        log.info("Rows that %s had lost were restored from the checkpoint: %d.", path, len(lost))
 
 
 def _lines(rows: list[str]) -> bytes:
