@@ -188,7 +188,7 @@ def test_objects_are_never_unpickled():
     assert not Path("touched").exists()
 
 
-@pytest.mark.parametrize("value", [np.float32(1), np.ones(2), Path(), collections.defaultdict(int)])
+@pytest.mark.parametrize("value", [np.array([None]), Path(), collections.defaultdict(int)])
 def test_state_that_would_need_unpickling_is_named(value):
     trainer = make()
     trainer.memory = hook(state_dict=lambda: {"last": [value]}, load_state_dict=print)

@@ -128,11 +128,14 @@ def read_file(
     If `verify` is None, only an archive is verified.
     """
 
+    from treadle.checkpoint.plain_values import with_numpy_values  # This imports torch.
+
     def read() -> Any:
         with path.get() as local:
             return _load(local, path, zipfile.is_zipfile(local) if verify is None else verify, load)
 
-    return reading(path, read)
+    content = reading(path, read)
+    return with_numpy_values(content) if is_checkpoint(content) else content
 
 
 def _load(local: Path, path: Location, verify: bool, load: Callable[[Path], Any]) -> Any:

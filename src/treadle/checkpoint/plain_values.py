@@ -1,5 +1,6 @@
 """Saves, compares and restores plain values, such as counters, arrays and generators."""
 
+import copy
 import enum
 import functools
 import inspect
@@ -26,6 +27,7 @@ _LISTS = {kind.__name__: kind for kind in (list, tuple, set, deque)}
 _DICTS = {kind.__name__: kind for kind in (dict, OrderedDict, defaultdict, Counter)}
 CONTAINERS = {*_LISTS.values(), *_DICTS.values()}
 _MOST_DEPTH = 16
+_NUMPY = "__numpy__"
 #: Pickle writes bytes slowly, so a larger NumPy array is stored as a tensor of its bytes.
 _PICKLED_BYTES = 2**16
 #: An outline looks into so many values, and at the identities of so many entries of a container.
@@ -82,6 +84,25 @@ def encode(value: Any, depth: int = 0) -> Any:
     return kind.__name__, entries, getattr(value, "maxlen", None)
 
 
+def stand_in_for(array: np.ndarray[Any, Any] | np.generic) -> tuple[Any, ...]:
+    """What a checkpoint has in place of a NumPy value. That of a number can be a dict's key."""
+    return _NUMPY, *encode(array)
+
+
+def with_numpy_values(node: Any) -> Any:
+    """Replace each stand-in within what was read from a checkpoint. Dicts are changed in place."""
+    kind: Any = type(node)
+    if kind is tuple and len(node) == 4 and type(node[0]) is str and node[0] == _NUMPY:
+        return decode(node[1:], None, torch.device("cpu"))
+    if isinstance(node, dict):
+        keys, values = with_numpy_values(list(node)), with_numpy_values(list(node.values()))
+        node.clear()
+        node.update(dict(zip(keys, values, strict=True)))
+    elif kind in CONTAINERS:
+        return kind([with_numpy_values(x) if type(x) in CONTAINERS else x for x in node])
+    return node
+
+
 def size_of(encoded: Any) -> int:
     """About how many bytes it takes in a checkpoint."""
     content = encoded[1] if type(encoded) is tuple else encoded
@@ -106,8 +127,7 @@ def decode(saved: Any, live: Any, device: torch.device, in_place: bool = False) 
         if type(live) is Tensor and is_array(live) and _form(live) == _form(tensor):
             if torch.equal(live, tensor):
                 return live  # The live tensor may also be a buffer, or lie in `state.extra`.
-            is_optimised = live._base is None and live.is_leaf and live.requires_grad
-            if (in_place or is_optimised) and is_writable(live):
+            if (in_place or _is_optimised(live)) and is_writable(live):
                 live.detach().copy_(tensor)
                 return live
         return tensor.requires_grad_(requires_grad)
@@ -134,6 +154,31 @@ def decode(saved: Any, live: Any, device: torch.device, in_place: bool = False) 
         numpy_generator.bit_generator, "state", state
     )
     return numpy_generator
+
+
+def _is_optimised(tensor: Tensor) -> bool:
+    """An optimiser may hold such a tensor, so it is always filled in place."""
+    return tensor._base is None and tensor.is_leaf and tensor.requires_grad
+
+
+def unshared(value: Any, with_arrays: bool, depth: int = 0) -> Any:
+    """Copy a value's containers, so that refilling them changes nothing that others hold.
+
+    The copy keeps what no checkpoint can hold, such as a defaultdict's factory.
+    """
+    kind = type(value)
+    if with_arrays and kind is np.ndarray:
+        return value.copy()
+    if with_arrays and kind is Tensor and not _is_optimised(value):
+        return value.detach().clone()
+    if kind not in CONTAINERS or depth > _MOST_DEPTH:
+        return value
+    is_dict = isinstance(value, dict)
+    entries = [unshared(x, with_arrays, depth + 1) for x in (value.values() if is_dict else value)]
+    if kind is tuple:
+        return tuple(entries)
+    refill(own := copy.copy(value), dict(zip(value, entries, strict=True)) if is_dict else entries)
+    return own
 
 
 def _container(kind: str, content: list[Any], detail: Any, live: Any, device: torch.device) -> Any:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from treadle.checkpoint import attributes, files
 from treadle.checkpoint.epoch_attributes import EpochAttributes
+from treadle.checkpoint.plain_values import CONTAINERS
 from treadle.checkpoint.variables import EXTRA, PlainAttributes
 from treadle.config.edits import ConfigEdits
 from treadle.engine.hooks import overrides
@@ -298,6 +299,19 @@ class Extra:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         trees.refill(self._state.extra, self.placed(state, self._to_device))
+
+    def snapshot(self) -> Snapshot:
+        """Each container gets its own entries back before those get their values back.
+
+        Otherwise the values would go into what has taken an entry's place, such as a batch.
+        """
+        undo, pending = Snapshot(on_host=True).state(self), [self._state.extra]
+        for node in pending:
+            entries = list(node.values() if isinstance(node, dict) else node)
+            if not isinstance(node, tuple):
+                undo.on_restore(refill, node, dict(node) if isinstance(node, dict) else entries)
+            pending += [entry for entry in entries if type(entry) in CONTAINERS]
+        return undo
 
     def placed(self, state: Mapping[Any, Any], on_device: Sequence[int]) -> Any:
         places = itertools.count()

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle.checkpoint import files
+from treadle.checkpoint.plain_values import is_array, stand_in_for
 from treadle.checkpoint.retention import Ledger
 from treadle.checkpoint.storage import STAGING_SUFFIX, Local, Location
 from treadle.checkpoint.uploads import Mirror, Uploader, retrying
@@ -300,10 +301,12 @@ class Staging:
         if is_sharded(node):
             self.sharded[path] = node.detach()
             return {PLACEHOLDER: path}
+        if is_array(node):
+            return self._visit(stand_in_for(node), path) if self._copying else node
         raise CheckpointError(
             f"cannot save '{path}': it is a {kind.__module__}.{kind.__name__}, which could only be "
-            "loaded by unpickling. Use tensors, strings, lists, dicts and Python's own numbers, as "
-            "from float(). An attribute with a leading underscore is kept out of checkpoints."
+            "loaded by unpickling. Use tensors, NumPy arrays, numbers, strings, lists and dicts. "
+            "An attribute with a leading underscore is kept out of checkpoints."
         )
 
     def _tensor(self, tensor: Tensor, path: str) -> Tensor:

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
@@ -103,10 +104,13 @@ def _refilled(live: Any, saved: Any, used: set[int]) -> Any:
         live.update(saved)
     elif isinstance(live, Tensor) and _form(live) == _form(saved) and live.is_contiguous():
         live.detach().copy_(saved)
+    elif isinstance(live, np.ndarray) and _form(live) == _form(saved) and live.flags.writeable:
+        np.copyto(live, saved)
     else:
         return saved
     return live
 
 
-def _form(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.dtype, tensor.device, tensor.layout
+def _form(array: Any) -> tuple[Any, ...]:
+    place = (array.device, array.layout) if isinstance(array, Tensor) else ()
+    return array.shape, array.dtype, *place
