@@ -55,8 +55,6 @@ class CurrentCall:
     #: An outline of each attribute as `on_epoch_start` last left it. Its entries outlast the call,
     #: so that a later one can tell what the user has set since.
     left_by_epoch_start: dict[Any, Any] = field(default_factory=dict)
-    #: The step, the place and the id of each plain attribute, as they were last saved.
-    last_saved: set[tuple[int, tuple[str, Any], int]] = field(default_factory=set)
 
 
 class Task:

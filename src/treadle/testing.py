@@ -190,7 +190,7 @@ def _gap(a: Any, b: Any) -> float:
     if isinstance(a, list) and isinstance(b, list):
         return max(map(_gap, a, b), default=0) if len(a) == len(b) else math.inf
     if isinstance(a, str | None) or isinstance(b, str | None):
-        return 0 if a == b else math.inf
+        return 0 if isinstance(a, str | None) and isinstance(b, str | None) and a == b else math.inf
     with contextlib.suppress(AssertionError, TypeError):
         torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True)
         return 0

@@ -44,11 +44,9 @@ class CheckpointContents:
         self._run, self._start, self._world = run, start, run.task.world
         self._identity = identity
         self.trained = TrainedModules(run)
-        self._variables = Snapshot()
-        if run.task.config.on_diverge == "rewind":
-            self._variables = run.user.variables.snapshot().on_restore(
-                run.user.extra.snapshot().restore
-            )
+        self._variables = (
+            run.user.variables.snapshot() if run.task.config.on_diverge == "rewind" else Snapshot()
+        )
         self.description: dict[str, Any] = {
             "config": run.user.edits.initial | {"seed": start.seed},
             "facts": {
@@ -145,9 +143,6 @@ class CheckpointContents:
         modules = run.strategy.modules
         thawed = (p for name, p in modules.parameters.items() if name in saved.get("widened", ()))
         precision.widen(modules.submodules.values(), thawed)
-        variables = saved.get("loop.variables", {})
-        if replaced := variables.get("replaced"):
-            run.user.variables.unshare(replaced, variables["step"], variables["in_place"])
         # The user's come first, since a model that does not fit explains more than its optimiser.
         run.user.parts(str(self._start.checkpoint)).load_state_dict(saved)
         changed = fit_to_settings(saved, self.description, run, other_data, rewind)

@@ -33,7 +33,6 @@ from treadle.checkpoint.plain_values import (
     outline,
     private_outline,
     size_of,
-    unshared,
     writes,
 )
 from treadle.data.sampling import nested_datasets
@@ -113,18 +112,13 @@ class PlainAttributes:
         self._said: set[Any] = set()
         self._checksums: dict[Place, int | None] = {}
         self._outlines: dict[Place, list[Any]] = {}
-        #: The array, or the id of the container, that each place held at the last look.
+        #: The array that each place held at the last look, and where the run has put another.
         self._arrays: dict[Place, weakref.ref[Any]] = {}
-        self._containers: dict[Place, int] = {}
-        #: Where the run has put another of those since a starting hook did, and since `__init__`.
-        #: The earlier one may be a constant or a part of the data, which a resume must not fill.
-        self.rebound: set[Place] = set()
-        self._replaced: set[Place] = set()
+        self._rebound: set[Place] = set()
         #: What has changed since the run was built, by whatever means.
         self._touched: set[Place] = set()
         self._look()
         self._touched.clear()
-        self._replaced.clear()
 
     def owners(self) -> dict[str, Owner]:
         extra = Owner(self._task.state.extra, EXTRA, set())
@@ -145,7 +139,7 @@ class PlainAttributes:
     # Looking for changes
 
     def _look(self) -> tuple[dict[Place, Any], set[Place], set[Place]]:
-        """The values; and since the last look, which have changed and which are other objects."""
+        """The values; and since the last look, which have changed and which arrays are new."""
         values, before = self.values(), self._outlines
         self._outlines = {place: self._outline(place, value) for place, value in values.items()}
         arrays = {p: x for p, x in values.items() if type(x) in (Tensor, np.ndarray)}
@@ -154,11 +148,6 @@ class PlainAttributes:
         changed = {place for place, now in self._outlines.items() if before.get(place) != now}
         changed |= set(filter(is_public, new))
         self._touched |= changed
-        # If a container has an earlier one's id, nobody held that one, and so it may be filled.
-        containers = {p: id(x) for p, x in values.items() if type(x) in CONTAINERS}
-        new |= {place for place, _ in containers.items() - self._containers.items()}
-        self._containers = containers
-        self._replaced |= new
         return values, changed, new
 
     def _outline(self, place: Place, value: Any) -> list[Any]:
@@ -195,8 +184,8 @@ class PlainAttributes:
 
     def forget_changes(self) -> set[Place]:
         """Take the present values as given, as after a starting hook. Returns what had changed."""
-        values, changed, new = self._look()
-        self.rebound -= new
+        values, changed, new_arrays = self._look()
+        self._rebound -= new_arrays
         for place in changed | (values.keys() - self._checksums.keys()):
             if self._needs_checksum(place, values[place]):
                 self._checksums[place] = checksum(values[place])
@@ -211,8 +200,8 @@ class PlainAttributes:
 
         If steps have made the changes, `steps_taken` is the job's count of steps.
         """
-        values, changed, new = self._look()
-        self.rebound |= new
+        values, changed, new_arrays = self._look()
+        self._rebound |= new_arrays
         for place in values.keys() & self._checksums.keys() - changed if thoroughly else ():
             value = values[place]
             if self._needs_checksum(place, value) and checksum(value) != self._checksums[place]:
@@ -258,22 +247,13 @@ class PlainAttributes:
             encoded = {place: x for place, x in encoded.items() if place not in lost}
         self.name_large(encoded)
         waiting = {p: x for p, x in self._without_owner.items() if p[0] not in owners}
-        in_place = {*self._arrays, *waiting} - self.rebound
-        saved = [place for place in values if place in encoded or place[0] == EXTRA]
-        # Of the places that share an object, one that has held it all along comes last, and wins.
-        by_age = sorted(saved, key=lambda place: (place not in self.rebound, str(place)))
-        holders = {id(values[place]): place for place in by_age}
-        (last_saved := self._task._treadle.last_saved).clear()
-        last_saved.update((self._task.state.step, place, id(values[place])) for place in saved)
+        in_place = {*self._arrays, *waiting} - self._rebound
         return {
             "values": waiting | encoded,
             "by_steps": sorted(self.by_steps, key=str),
             "by_validation": sorted(self.by_validation, key=str),
             # Other objects may hold such an array too, so a resume fills it where it is.
             "in_place": [place for place in waiting | encoded if place in in_place],
-            "step": self._task.state.step,
-            "rebound": {p: holders[id(values[p])] for p in by_age if p in self.rebound},
-            "replaced": [place for place in by_age if place in self._replaced],
         }
 
     def name_lost(self, group: str, handle: Place, lost: list[Place]) -> None:
@@ -314,30 +294,9 @@ class PlainAttributes:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.changed, self.by_steps = set(state["values"]), set(state["by_steps"])
         in_place, self.by_validation = set(state["in_place"]), set(state.get("by_validation", ()))
-        rebound = state.get("rebound", {})
-        self.unshare([place for place in rebound if place[0] != EXTRA], state.get("step"))
         self._without_owner = self.assign(state["values"], in_place)
-        owners = self.owners() | self._datasets
-        values = self.values(owners)
-        for (path, name), holder in rebound.items():
-            if path in owners and holder in values:
-                owners[path].attributes[name] = values[holder]
         self.forget_changes()
-        self.rebound = ((self.changed - in_place) & self._arrays.keys()) | rebound.keys()
-        self._replaced = {*self.rebound, *state.get("replaced", ())}
-
-    def unshare(
-        self, places: Collection[Place], step: int | None, in_place: Collection[Place] = ()
-    ) -> None:
-        """Give each place a copy of what it holds, to be filled with the value of this step.
-
-        A place keeps the very object that the value was taken from, as in a second `fit`.
-        """
-        owners, last_saved = self.owners() if places else {}, self._task._treadle.last_saved
-        for path, name in places:
-            held = owners[path].attributes if path in owners else {}
-            if name in held and (step, (path, name), id(held[name])) not in last_saved:
-                held[name] = unshared(held[name], path == EXTRA or (path, name) in in_place)
+        self._rebound = self.changed - in_place
 
     def assign(
         self, encoded: Mapping[Place, Any], in_place: Collection[Place] = ()
@@ -371,9 +330,9 @@ class PlainAttributes:
         before, datasets = self.values(owners), self.values(self._datasets)
         plain = {p: x for p, x in before.items() if is_public(p) and is_plain_kind(x)}
         # What is known of the changes goes back with them. What has been said stays said.
-        notes = ("_outlines", "_arrays", "_containers", "_has_seen_step")
+        notes = ("_outlines", "_arrays", "_has_seen_step")
         undo = Snapshot().attributes((self, name) for name in notes)
-        known = [set(x) for x in (self.changed, self.by_steps, self.rebound, self._replaced)]
+        known = self.changed.copy(), self.by_steps.copy(), self._rebound.copy()
 
         def rebind() -> None:
             for (path, name), value in self.values(owners).items():
@@ -385,7 +344,7 @@ class PlainAttributes:
                 self._datasets[path].attributes.pop(name, None)
                 if (path, name) in datasets:
                     self._datasets[path].attributes[name] = datasets[path, name]
-            self.changed, self.by_steps, self.rebound, self._replaced = map(set, known)
+            self.changed, self.by_steps, self._rebound = map(set, known)
 
         for contents in self._hold(plain).values():
             undo.on_restore(contents.restore)

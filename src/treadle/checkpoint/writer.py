@@ -16,6 +16,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -238,7 +239,8 @@ class Staging:
 
     def __init__(self) -> None:
         self._buffers: dict[str, Tensor] = {}
-        self._seen: dict[Any, Tensor] = {}
+        #: Each copy with its source, which must live on, or another tensor could get its address.
+        self._seen: dict[Any, tuple[Tensor, Tensor]] = {}
         self._spare: dict[str, Tensor] = {}
         self._copying = True
         self._pinning: threading.Thread | None = None
@@ -303,10 +305,12 @@ class Staging:
             return {PLACEHOLDER: path}
         if is_array(node):
             return self._visit(stand_in_for(node), path) if self._copying else node
+        dtype = f" of dtype {node.dtype}" if kind is np.ndarray else ""
         raise CheckpointError(
-            f"cannot save '{path}': it is a {kind.__module__}.{kind.__name__}, which could only be "
-            "loaded by unpickling. Use tensors, NumPy arrays, numbers, strings, lists and dicts. "
-            "An attribute with a leading underscore is kept out of checkpoints."
+            f"cannot save '{path}': it is a {kind.__module__}.{kind.__name__}{dtype}, which could "
+            "only be loaded by unpickling. Use tensors, NumPy arrays of numbers or text, numbers, "
+            "strings, lists and dicts. An attribute with a leading underscore is kept out of "
+            "checkpoints."
         )
 
     def _tensor(self, tensor: Tensor, path: str) -> Tensor:
@@ -315,7 +319,7 @@ class Staging:
         if tensor.layout != torch.strided or tensor.is_quantized:
             return tensor.to("cpu", copy=True)
         if (identity := _identity(tensor)) in self._seen:  # Tied weights are stored once.
-            return self._seen[identity]
+            return self._seen[identity][0]
         buffer = self._spare.pop(path, None)
         if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
             buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
@@ -326,7 +330,8 @@ class Staging:
         queues = not tensor.is_cpu and buffer.is_pinned()
         if queues:
             self._queued_on.add(tensor.device)
-        self._seen[identity] = self._buffers[path] = buffer.copy_(tensor, non_blocking=queues)
+        self._buffers[path] = buffer.copy_(tensor, non_blocking=queues)
+        self._seen[identity] = buffer, tensor
         return buffer
 
 

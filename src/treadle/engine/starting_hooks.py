@@ -13,7 +13,6 @@ from typing import Any
 
 from treadle.checkpoint import files
 from treadle.checkpoint.manager import Checkpointer
-from treadle.checkpoint.variables import EXTRA
 from treadle.data import loaders
 from treadle.engine.run import Run
 from treadle.errors import listing
@@ -104,12 +103,8 @@ def _before_repeating(run: Run, saved: Collection[str], epoch: int) -> Snapshot:
     again.
     """
     # Only those plain attributes are covered that the run has saved. They are put back last.
-    variables, others = run.user.variables, run.parts().only({*saved} - {"loop.variables", "extra"})
-    snapshot = Snapshot().state(variables).on_restore(others.snapshot().restore)
-    # What the hook puts into `state.extra` is filled, unless the run has since put another there.
-    snapshot.on_restore(Snapshot(on_host=True).state(run.user.extra).restore)
-    rebound = [place for place in variables.rebound if place[0] == EXTRA]
-    snapshot.on_restore(variables.unshare, rebound, run.state.step)
+    others = run.parts().only(set(saved) - {"loop.variables"})
+    snapshot = Snapshot().state(run.user.variables).on_restore(others.snapshot().restore)
     for optimizer in run.optimizers:
         optimizer.hide_groups_since(epoch)
     return snapshot
