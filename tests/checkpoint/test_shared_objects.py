@@ -1,5 +1,6 @@
 """A resume or a trial fills an object only if the run had kept it, since others may hold it too."""
 
+import weakref
 from collections import defaultdict
 
 import numpy as np
@@ -93,6 +94,113 @@ def test_new_container_keeps_its_second_name_and_its_factory():
     assert gap_after_a_resume(build) == 0
 
 
+@pytest.mark.parametrize("when", ["on_step_end", "on_valid_end", "on_epoch_end"])
+@pytest.mark.parametrize(
+    ("place", "kind"),
+    [
+        ("attribute", "dict"),
+        ("attribute", "nested"),
+        *(("extra", k) for k in STAGES if k != "nested"),
+    ],
+)
+def test_object_that_all_its_holders_have_left_is_filled_for_them(place, kind, when):
+    held, (new, read) = PLACES[place], STAGES[kind]
+
+    def assign(trainer, *metrics):
+        held(trainer)["stage"] = trainer._stage = new(1.0 + trainer.state.step)
+
+    class Staged(Regression):
+        def train_step(self, batch):
+            return super().train_step(batch) / read(self._stage)
+
+    def build(callbacks=(), **options):
+        callbacks = [hook(**{when: assign}), *callbacks]
+        assign(trainer := make(Staged, valid=loader(), callbacks=callbacks, **options))
+        return trainer
+
+    assert gap_after_a_resume(build) == 0
+
+
+@pytest.mark.parametrize("kind", STAGES)
+@pytest.mark.parametrize("place", PLACES)
+def test_constant_within_a_container_keeps_its_values(place, kind):
+    held, (new, read) = PLACES[place], STAGES[kind]
+
+    def build(**options):
+        stages = [new(1.0), new(2.0), new(3.0)]
+
+        class Staged(Regression):
+            def on_fit_start(self):
+                held(self)["plan"] = {"stages": [stages[0]]}
+
+            def on_epoch_start(self):
+                held(self)["plan"]["stages"][0] = stages[self.state.epoch % 3]
+
+            def train_step(self, batch):
+                held(self)["plan"]["step"] = self.state.step
+                assert list(map(read, stages)) == [1, 2, 3]
+                return super().train_step(batch) * read(held(self)["plan"]["stages"][0])
+
+        return make(Staged, max_epochs=5, optimizer="SGD", **options)
+
+    assert gap_after_a_resume(build) == 0
+
+
+def test_current_entry_of_a_list_is_that_entry_again():
+    class Recording(Regression):
+        def on_epoch_end(self):
+            self.by_epoch.append([])
+            self.current = self.by_epoch[-1]
+
+        def train_step(self, batch):
+            self.current.append(self.state.step)
+            return super().train_step(batch) / sum(map(len, self.by_epoch))
+
+    def build(**options):
+        (trainer := make(Recording, max_epochs=3, optimizer="SGD", **options)).by_epoch = []
+        trainer.on_epoch_end()
+        return trainer
+
+    assert gap_after_a_resume(build) == 0
+
+
+def test_names_that_have_gone_separate_ways_stay_apart():
+    class Parting(Regression):
+        def on_epoch_end(self):
+            self.first, self.second = [2.0], [3.0]
+
+        def train_step(self, batch):
+            return super().train_step(batch) * self.first[0] / self.second[0]
+
+    def build(**options):
+        trainer = make(Parting, optimizer="SGD", **options)
+        trainer.first = trainer.second = [1.0]
+        return trainer
+
+    assert gap_after_a_resume(build) == 0
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_buffer_that_a_step_drops_is_freed_at_once(place):
+    held, freed = PLACES[place], []
+
+    class Buffering(Regression):
+        def on_epoch_start(self):
+            self.started = self.state.epoch
+
+        def train_step(self, batch):
+            held(self)["buffer"].append(torch.ones(2))
+            if self.state.step % 5 == 3:
+                first = weakref.ref(held(self)["buffer"][0])
+                held(self)["buffer"] = []
+                freed.append(first() is None)
+            return super().train_step(batch)
+
+    held(trainer := make(Buffering, valid=loader(), max_epochs=3))["buffer"] = []
+    trainer.fit()
+    assert freed == [True] * 3
+
+
 def test_second_fit_keeps_the_container_that_the_first_has_made():
     note = hook(on_step_end=lambda t: vars(t).setdefault("steps", []).append(t.state.step))
     (trainer := make(run_dir="run", max_steps=2, callbacks=[note])).fit()
@@ -122,6 +230,31 @@ def test_going_back_leaves_the_batches_that_extra_has_held(call):
     assert (
         newest(result.run_dir)["rewinds"] if call == "fit" else trainer.state.extra["last"] is zeros
     )
+
+
+@pytest.mark.parametrize("how", ["resume", "rewind"])
+def test_tensor_that_a_step_has_put_into_extra_goes_on_learning(how):
+    class Learning(Remembering):
+        def on_step_end(self):
+            factor = self.state.extra.setdefault("factor", torch.ones((), requires_grad=True))
+            factor.data -= 0.1 * torch.autograd.grad(factor.square(), factor)[0]
+
+    for callbacks in [[stop_at(3)], []] if how == "resume" else [[]]:
+        options = {"on_diverge": "rewind", "max_bad_steps": 2, "save_every": "2 steps"}
+        trainer = make(Learning, run_dir="run", callbacks=callbacks, **options)
+        trainer.state.extra["nested"], trainer._failures, trainer.diverges = {}, 0, how == "rewind"
+        trainer.fit()
+    assert newest("run")["rewinds"] == [2] * (how == "rewind")
+    assert trainer.state.extra["factor"].item() == pytest.approx(0.8**trainer.state.step)
+
+
+@pytest.mark.parametrize("size", [10, 10**4, 10**6])
+def test_numpy_arrays_of_one_size_each_keep_their_values(size):
+    values = {n: np.full(size, n) for n in range(4)} | {"empty": np.str_("")}
+    (trainer := make(run_dir="run", max_steps=1)).state.extra.update(values)
+    trainer.fit()
+    (resumed := make(run_dir="run", max_steps=2)).fit()
+    np.testing.assert_equal(resumed.state.extra, values)
 
 
 def test_numpy_values_resume_in_any_state():

@@ -1,6 +1,5 @@
 """Saves, compares and restores plain values, such as counters, arrays and generators."""
 
-import copy
 import enum
 import functools
 import inspect
@@ -127,13 +126,13 @@ def decode(saved: Any, live: Any, device: torch.device, in_place: bool = False) 
         if type(live) is Tensor and is_array(live) and _form(live) == _form(tensor):
             if torch.equal(live, tensor):
                 return live  # The live tensor may also be a buffer, or lie in `state.extra`.
-            if (in_place or _is_optimised(live)) and is_writable(live):
+            if (in_place or is_optimised(live)) and is_writable(live):
                 live.detach().copy_(tensor)
                 return live
         return tensor.requires_grad_(requires_grad)
     if kind in ("ndarray", "number"):
         raw = content.numpy() if type(content) is Tensor else content
-        array = np.frombuffer(raw, detail[0]).reshape(detail[1])
+        array: Any = np.ndarray(detail[1], detail[0], raw)
         fits = type(live) is np.ndarray and (live.shape, live.dtype) == (array.shape, array.dtype)
         if in_place and fits and live.flags.writeable:
             np.copyto(live, array)
@@ -156,29 +155,9 @@ def decode(saved: Any, live: Any, device: torch.device, in_place: bool = False) 
     return numpy_generator
 
 
-def _is_optimised(tensor: Tensor) -> bool:
+def is_optimised(tensor: Tensor) -> bool:
     """An optimiser may hold such a tensor, so it is always filled in place."""
     return tensor._base is None and tensor.is_leaf and tensor.requires_grad
-
-
-def unshared(value: Any, with_arrays: bool, depth: int = 0) -> Any:
-    """Copy a value's containers, so that refilling them changes nothing that others hold.
-
-    The copy keeps what no checkpoint can hold, such as a defaultdict's factory.
-    """
-    kind = type(value)
-    if with_arrays and kind is np.ndarray:
-        return value.copy()
-    if with_arrays and kind is Tensor and not _is_optimised(value):
-        return value.detach().clone()
-    if kind not in CONTAINERS or depth > _MOST_DEPTH:
-        return value
-    is_dict = isinstance(value, dict)
-    entries = [unshared(x, with_arrays, depth + 1) for x in (value.values() if is_dict else value)]
-    if kind is tuple:
-        return tuple(entries)
-    refill(own := copy.copy(value), dict(zip(value, entries, strict=True)) if is_dict else entries)
-    return own
 
 
 def _container(kind: str, content: list[Any], detail: Any, live: Any, device: torch.device) -> Any:

@@ -48,6 +48,7 @@ class UserState:
             "loop.extra_set_up": Field(self.extra, "set_up_keys", differs_by_rank=True),
             "loop.extra_on_device": Field(self.extra, "on_device", differs_by_rank=True),
             "extra": self.extra,
+            "loop.extra_with_grad": Field(self.extra, "with_grad", differs_by_rank=True),
         }
         after: dict[str, Part] = {
             **{key: Attribute(x) for key, x in objects if not isinstance(x, nn.Module)},
@@ -287,12 +288,25 @@ class Extra:
     @property
     def on_device(self) -> list[int]:
         """The places, among its tensors, of those on a device. Set it before loading."""
-        tensors = (leaf for leaf in trees.leaves(self._state.extra) if isinstance(leaf, Tensor))
-        return [place for place, tensor in enumerate(tensors) if not tensor.is_cpu]
+        return [place for place, tensor in enumerate(self._tensors()) if not tensor.is_cpu]
 
     @on_device.setter
     def on_device(self, places: list[int]) -> None:
         self._to_device = places
+
+    @property
+    def with_grad(self) -> list[int]:
+        """The places of the tensors that are trained. Set it after loading."""
+        return [place for place, x in enumerate(self._tensors()) if x.is_leaf and x.requires_grad]
+
+    @with_grad.setter
+    def with_grad(self, places: list[int]) -> None:
+        tensors = self._tensors() if places else []
+        for place in places:
+            tensors[place].requires_grad_()
+
+    def _tensors(self) -> list[Tensor]:
+        return [leaf for leaf in trees.leaves(self._state.extra) if isinstance(leaf, Tensor)]
 
     def state_dict(self) -> dict[str, Any]:
         return self._state.extra
