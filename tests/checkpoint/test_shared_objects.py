@@ -1,6 +1,5 @@
-"""A resume or a trial fills an object only if the run had kept it, since others may hold it too."""
+"""A resume fills containers and arrays where they are. A trial gives each place its own back."""
 
-import weakref
 from collections import defaultdict
 
 import numpy as np
@@ -24,55 +23,6 @@ def gap_after_a_resume(build, step=7):
     (resumed := build(run_dir="run")).fit()
     (whole := build(run_dir="whole")).fit()
     return distance(resumed.model, whole.model)
-
-
-@pytest.mark.parametrize("first", ["__init__", "on_fit_start"])
-@pytest.mark.parametrize("kind", STAGES)
-@pytest.mark.parametrize("place", PLACES)
-def test_stage_that_the_run_has_left_keeps_its_values(place, kind, first):
-    held, (new, read) = PLACES[place], STAGES[kind]
-
-    def build(**options):
-        stages = [new(1.0), new(2.0), new(3.0)]
-
-        class Staged(Regression):
-            def on_fit_start(self):
-                if first == "on_fit_start":
-                    held(self)["stage"] = stages[0]
-
-            def on_epoch_end(self):
-                held(self)["stage"] = stages[self.state.epoch % 3]
-                assert list(map(read, stages)) == [1, 2, 3]
-
-            def train_step(self, batch):
-                return super().train_step(batch) * read(held(self)["stage"])
-
-        trainer = make(Staged, max_epochs=5, optimizer="SGD", **options)
-        held(trainer)["stage"] = stages[0]
-        return trainer
-
-    assert gap_after_a_resume(build) == 0
-
-
-@pytest.mark.parametrize("place", PLACES)
-def test_default_that_each_epoch_copies_keeps_its_values(place):
-    held = PLACES[place]
-
-    def build(**options):
-        default = torch.ones(())
-
-        class Decaying(Regression):
-            def on_epoch_start(self):
-                held(self)["factor"] = default.clone()
-
-            def train_step(self, batch):
-                return super().train_step(batch) * held(self)["factor"].mul_(0.9).item()
-
-        trainer = make(Decaying, max_epochs=3, optimizer="SGD", **options)
-        held(trainer)["factor"] = default
-        return trainer
-
-    assert gap_after_a_resume(build) == 0
 
 
 def test_new_container_keeps_its_second_name_and_its_factory():
@@ -103,7 +53,7 @@ def test_new_container_keeps_its_second_name_and_its_factory():
         *(("extra", k) for k in STAGES if k != "nested"),
     ],
 )
-def test_object_that_all_its_holders_have_left_is_filled_for_them(place, kind, when):
+def test_second_name_follows_an_object_that_the_run_assigns_to_both(place, kind, when):
     held, (new, read) = PLACES[place], STAGES[kind]
 
     def assign(trainer, *metrics):
@@ -121,92 +71,17 @@ def test_object_that_all_its_holders_have_left_is_filled_for_them(place, kind, w
     assert gap_after_a_resume(build) == 0
 
 
-@pytest.mark.parametrize("kind", STAGES)
-@pytest.mark.parametrize("place", PLACES)
-def test_constant_within_a_container_keeps_its_values(place, kind):
-    held, (new, read) = PLACES[place], STAGES[kind]
-
-    def build(**options):
-        stages = [new(1.0), new(2.0), new(3.0)]
-
-        class Staged(Regression):
-            def on_fit_start(self):
-                held(self)["plan"] = {"stages": [stages[0]]}
-
-            def on_epoch_start(self):
-                held(self)["plan"]["stages"][0] = stages[self.state.epoch % 3]
-
-            def train_step(self, batch):
-                held(self)["plan"]["step"] = self.state.step
-                assert list(map(read, stages)) == [1, 2, 3]
-                return super().train_step(batch) * read(held(self)["plan"]["stages"][0])
-
-        return make(Staged, max_epochs=5, optimizer="SGD", **options)
-
-    assert gap_after_a_resume(build) == 0
-
-
-def test_current_entry_of_a_list_is_that_entry_again():
-    class Recording(Regression):
-        def on_epoch_end(self):
-            self.by_epoch.append([])
-            self.current = self.by_epoch[-1]
-
+def test_tensor_that_the_run_resizes_is_resumed():
+    class Growing(Regression):
         def train_step(self, batch):
-            self.current.append(self.state.step)
-            return super().train_step(batch) / sum(map(len, self.by_epoch))
+            self.seen.resize_(self.state.step + 2)[-1] = self.state.step
+            return super().train_step(batch) / self.seen.sum()
 
     def build(**options):
-        (trainer := make(Recording, max_epochs=3, optimizer="SGD", **options)).by_epoch = []
-        trainer.on_epoch_end()
+        (trainer := make(Growing, optimizer="SGD", **options)).seen = torch.ones(1)
         return trainer
 
     assert gap_after_a_resume(build) == 0
-
-
-def test_names_that_have_gone_separate_ways_stay_apart():
-    class Parting(Regression):
-        def on_epoch_end(self):
-            self.first, self.second = [2.0], [3.0]
-
-        def train_step(self, batch):
-            return super().train_step(batch) * self.first[0] / self.second[0]
-
-    def build(**options):
-        trainer = make(Parting, optimizer="SGD", **options)
-        trainer.first = trainer.second = [1.0]
-        return trainer
-
-    assert gap_after_a_resume(build) == 0
-
-
-@pytest.mark.parametrize("place", PLACES)
-def test_buffer_that_a_step_drops_is_freed_at_once(place):
-    held, freed = PLACES[place], []
-
-    class Buffering(Regression):
-        def on_epoch_start(self):
-            self.started = self.state.epoch
-
-        def train_step(self, batch):
-            held(self)["buffer"].append(torch.ones(2))
-            if self.state.step % 5 == 3:
-                first = weakref.ref(held(self)["buffer"][0])
-                held(self)["buffer"] = []
-                freed.append(first() is None)
-            return super().train_step(batch)
-
-    held(trainer := make(Buffering, valid=loader(), max_epochs=3))["buffer"] = []
-    trainer.fit()
-    assert freed == [True] * 3
-
-
-def test_second_fit_keeps_the_container_that_the_first_has_made():
-    note = hook(on_step_end=lambda t: vars(t).setdefault("steps", []).append(t.state.step))
-    (trainer := make(run_dir="run", max_steps=2, callbacks=[note])).fit()
-    steps, trainer.config.max_steps = trainer.steps, 4
-    trainer.fit()
-    assert steps == [1, 2, 3, 4]
 
 
 class Remembering(Regression):
@@ -219,17 +94,14 @@ class Remembering(Regression):
         return super().train_step(batch) * (float("nan") if is_bad else 1)
 
 
-@pytest.mark.parametrize("call", ["dry_run", "fit"])
-def test_going_back_leaves_the_batches_that_extra_has_held(call):
+def test_dry_run_leaves_the_batches_that_extra_has_held():
     data, zeros = list(loader()), torch.zeros(4, 4, dtype=torch.float64)
-    trainer = make(Remembering, train=data, on_diverge="rewind", max_bad_steps=2)
+    trainer = make(Remembering, train=data)
     trainer.state.extra.update(last=zeros, nested={"last": zeros.clone()})
-    trainer._failures, trainer.diverges = 0, call == "fit"
-    result = getattr(trainer, call)()
+    trainer._failures, trainer.diverges = 0, False
+    trainer.dry_run()
     assert all(torch.equal(a[0], b[0]) for a, b in zip(data, loader(), strict=True))
-    assert (
-        newest(result.run_dir)["rewinds"] if call == "fit" else trainer.state.extra["last"] is zeros
-    )
+    assert trainer.state.extra["last"] is zeros
 
 
 @pytest.mark.parametrize("how", ["resume", "rewind"])

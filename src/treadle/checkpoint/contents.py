@@ -16,7 +16,6 @@ from treadle.checkpoint.history import HistoryFile, add_lost_rows, earlier_rows,
 from treadle.checkpoint.identity import Identity
 from treadle.checkpoint.resume import Rewind, fit_to_settings
 from treadle.checkpoint.run_folder import RunStart, names_checkpoint
-from treadle.checkpoint.shared_objects import Assigner
 from treadle.checkpoint.writer import rank_differences
 from treadle.distributed.world import World
 from treadle.engine.run import Run
@@ -144,7 +143,6 @@ class CheckpointContents:
         modules = run.strategy.modules
         thawed = (p for name, p in modules.parameters.items() if name in saved.get("widened", ()))
         precision.widen(modules.submodules.values(), thawed)
-        run.user.variables.unshare(saved.get("loop.variables", {}), after=Assigner.INIT)
         # The user's come first, since a model that does not fit explains more than its optimiser.
         run.user.parts(str(self._start.checkpoint)).load_state_dict(saved)
         changed = fit_to_settings(saved, self.description, run, other_data, rewind)
@@ -156,7 +154,6 @@ class CheckpointContents:
         that.
         """
         self._run.user.undo_hooks()
-        self._run.user.variables.unshare_extra()
         self._variables.restore()
         for optimizer in self._run.optimizers:
             optimizer.drop_added_groups()

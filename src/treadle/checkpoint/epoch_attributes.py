@@ -64,8 +64,6 @@ class EpochAttributes:
         """Note what the `on_epoch_start` within this block changes."""
         before = self._variables.values()
         yield
-        rebound = {p for p, x in self._variables.values().items() if x is not before.get(p)}
-        before.clear()  # Otherwise the next look would find that others hold these objects.
         changed, owners = self._variables.forget_changes(), self._variables.owners()
         values = self._variables.values(owners)
         plain = {place for place in changed if is_public(place) and is_plain_kind(values[place])}
@@ -74,7 +72,7 @@ class EpochAttributes:
         self.awaiting, self._removed = {}, set()
         for place in plain:
             value, earlier = values[place], self._writes.pop(place, None)
-            is_rebound = place in rebound or bool(earlier and earlier.is_rebound)
+            is_rebound = value is not before.get(place) or bool(earlier and earlier.is_rebound)
             is_first = is_rebound and not self._task.state.epoch
             if not _is_time(value):
                 self._writes[place] = Write(

@@ -126,7 +126,8 @@ def decode(saved: Any, live: Any, device: torch.device, in_place: bool = False) 
         if type(live) is Tensor and is_array(live) and _form(live) == _form(tensor):
             if torch.equal(live, tensor):
                 return live  # The live tensor may also be a buffer, or lie in `state.extra`.
-            if (in_place or is_optimised(live)) and is_writable(live):
+            is_optimised = live._base is None and live.is_leaf and live.requires_grad
+            if (in_place or is_optimised) and is_writable(live):
                 live.detach().copy_(tensor)
                 return live
         return tensor.requires_grad_(requires_grad)
@@ -153,11 +154,6 @@ def decode(saved: Any, live: Any, device: torch.device, in_place: bool = False) 
         numpy_generator.bit_generator, "state", state
     )
     return numpy_generator
-
-
-def is_optimised(tensor: Tensor) -> bool:
-    """An optimiser may hold such a tensor, so it is always filled in place."""
-    return tensor._base is None and tensor.is_leaf and tensor.requires_grad
 
 
 def _container(kind: str, content: list[Any], detail: Any, live: Any, device: torch.device) -> Any:
@@ -266,7 +262,9 @@ def _summary(value: Any, most_numbers: int) -> Any:
         return value.shape, zlib.crc32(np.asarray(value).flat[::step].tobytes())
     if step > 1 and not value.is_contiguous():
         return value.shape, writes(value)
-    return value.shape, zlib.crc32(bytes_of(value, step).data), step > 1 and writes(value)
+    # Torch refuses `resize_` on a tensor whose own memory NumPy has seen.
+    numbers = bytes_of(value.detach().clone() if step == 1 else value, step)
+    return value.shape, zlib.crc32(numbers.data), step > 1 and writes(value)
 
 
 def writes(tensor: Tensor) -> int:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from treadle.checkpoint import attributes, files
 from treadle.checkpoint.epoch_attributes import EpochAttributes
-from treadle.checkpoint.plain_values import CONTAINERS
+from treadle.checkpoint.plain_values import CONTAINERS, SCALARS
 from treadle.checkpoint.variables import EXTRA, PlainAttributes
 from treadle.config.edits import ConfigEdits
 from treadle.engine.hooks import overrides
@@ -322,6 +322,8 @@ class Extra:
         undo, pending = Snapshot(on_host=True).state(self), [self._state.extra]
         for node in pending:
             entries = list(node.values() if isinstance(node, dict) else node)
+            if all(type(entry) in SCALARS for entry in entries):
+                continue
             if not isinstance(node, tuple):
                 undo.on_restore(refill, node, dict(node) if isinstance(node, dict) else entries)
             pending += [entry for entry in entries if type(entry) in CONTAINERS]

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 from torch.utils.weak import WeakIdRef
 
-from treadle.checkpoint import attributes, shared_objects
+from treadle.checkpoint import attributes
 from treadle.checkpoint.attributes import is_stateful
 from treadle.checkpoint.plain_values import (
     CONTAINERS,
@@ -35,7 +35,6 @@ from treadle.checkpoint.plain_values import (
     size_of,
     writes,
 )
-from treadle.checkpoint.shared_objects import Assigner, SharedObjects
 from treadle.data.sampling import nested_datasets
 from treadle.errors import listing
 from treadle.model.modules import Modules
@@ -118,8 +117,7 @@ class PlainAttributes:
         self._rebound: set[Place] = set()
         #: What has changed since the run was built, by whatever means.
         self._touched: set[Place] = set()
-        self._shared = SharedObjects()
-        self._look(Assigner.INIT)
+        self._look()
         self._touched.clear()
 
     def owners(self) -> dict[str, Owner]:
@@ -140,7 +138,7 @@ class PlainAttributes:
 
     # Looking for changes
 
-    def _look(self, assigner: Assigner) -> tuple[dict[Place, Any], set[Place], set[Place]]:
+    def _look(self) -> tuple[dict[Place, Any], set[Place], set[Place]]:
         """The values; and since the last look, which have changed and which arrays are new."""
         values, before = self.values(), self._outlines
         self._outlines = {place: self._outline(place, value) for place, value in values.items()}
@@ -150,11 +148,7 @@ class PlainAttributes:
         changed = {place for place, now in self._outlines.items() if before.get(place) != now}
         changed |= set(filter(is_public, new))
         self._touched |= changed
-        self._look_at_shared(values, assigner)
         return values, changed, new
-
-    def _look_at_shared(self, values: Mapping[Place, Any], assigner: Assigner) -> None:
-        self._shared.look(values, itertools.filterfalse(_is_private, values), assigner)
 
     def _outline(self, place: Place, value: Any) -> list[Any]:
         if _is_private(place):
@@ -188,9 +182,9 @@ class PlainAttributes:
         known = [entry for entry in readable.items() if entry[1] is not None]
         return checksum(sorted(known, key=lambda entry: str(entry[0])))
 
-    def forget_changes(self, hook: Assigner = Assigner.ON_EPOCH_START) -> set[Place]:
+    def forget_changes(self) -> set[Place]:
         """Take the present values as given, as after a starting hook. Returns what had changed."""
-        values, changed, new_arrays = self._look(hook)
+        values, changed, new_arrays = self._look()
         self._rebound -= new_arrays
         for place in changed | (values.keys() - self._checksums.keys()):
             if self._needs_checksum(place, values[place]):
@@ -206,7 +200,7 @@ class PlainAttributes:
 
         If steps have made the changes, `steps_taken` is the job's count of steps.
         """
-        values, changed, new_arrays = self._look(Assigner.OTHER)
+        values, changed, new_arrays = self._look()
         self._rebound |= new_arrays
         for place in values.keys() & self._checksums.keys() - changed if thoroughly else ():
             value = values[place]
@@ -254,14 +248,12 @@ class PlainAttributes:
         self.name_large(encoded)
         waiting = {p: x for p, x in self._without_owner.items() if p[0] not in owners}
         in_place = {*self._arrays, *waiting} - self._rebound
-        saved = {place for place in values if place in encoded or place[0] == EXTRA}
         return {
             "values": waiting | encoded,
             "by_steps": sorted(self.by_steps, key=str),
             "by_validation": sorted(self.by_validation, key=str),
             # Other objects may hold such an array too, so a resume fills it where it is.
             "in_place": [place for place in waiting | encoded if place in in_place],
-            "moved": self._shared.moves(_roots(owners), saved),
         }
 
     def name_lost(self, group: str, handle: Place, lost: list[Place]) -> None:
@@ -303,23 +295,8 @@ class PlainAttributes:
         self.changed, self.by_steps = set(state["values"]), set(state["by_steps"])
         in_place, self.by_validation = set(state["in_place"]), set(state.get("by_validation", ()))
         self._without_owner = self.assign(state["values"], in_place)
-        if moves := state.get("moved", {}):
-            shared_objects.rejoin(_roots(self.owners()), moves)
-        self._shared.start_from({path: move[0] for path, move in moves.items()})
         self.forget_changes()
         self._rebound = self.changed - in_place
-
-    def unshare(self, state: Mapping[str, Any], after: Assigner) -> None:
-        """Prepare to load a saved state into the objects that `after` has left."""
-        if moves := state.get("moved"):
-            shared_objects.unshare(_roots(self.owners()), moves, after)
-
-    def unshare_extra(self) -> None:
-        """Prepare `state.extra` for a rewind, since it holds what the run has put there last."""
-        self.note_changes()
-        roots = {EXTRA: self._task.state.extra}
-        for path in sorted(self._shared.moved, key=len):
-            shared_objects.give_copy(roots, path)
 
     def assign(
         self, encoded: Mapping[Place, Any], in_place: Collection[Place] = ()
@@ -355,7 +332,6 @@ class PlainAttributes:
         # What is known of the changes goes back with them. What has been said stays said.
         notes = ("_outlines", "_arrays", "_has_seen_step")
         undo = Snapshot().attributes((self, name) for name in notes)
-        moved = dict(self._shared.moved)
         known = self.changed.copy(), self.by_steps.copy(), self._rebound.copy()
 
         def rebind() -> None:
@@ -369,9 +345,7 @@ class PlainAttributes:
                 if (path, name) in datasets:
                     self._datasets[path].attributes[name] = datasets[path, name]
             self.changed, self.by_steps, self._rebound = map(set, known)
-            self._shared.start_from(moved)
 
-        undo.on_restore(lambda: self._look_at_shared(self.values(owners), Assigner.INIT))
         for contents in self._hold(plain).values():
             undo.on_restore(contents.restore)
         return undo.on_restore(rebind)
@@ -454,10 +428,6 @@ class PlainAttributes:
         with self.noting_writes({*values, *((EXTRA, key) for key in extra)}, undo, outputs):
             self.assign(values)
             self._task.state.extra.update(extra)
-
-
-def _roots(owners: Mapping[str, Owner]) -> shared_objects.Roots:
-    return {path: owner.attributes for path, owner in owners.items()}
 
 
 def _traces_of_writes(value: Any) -> list[Any]:

@@ -124,7 +124,6 @@ class Loop:
             if not (has_graphs and devices.is_out_of_memory(error)):
                 raise
             metrics = None
-        del before  # It holds what the hooks have replaced, which would seem to be in use.
         if metrics is None:
             run.strategy.records.free()
             devices.release_memory(run.task.device)

@@ -8,12 +8,11 @@ twice. So the parts that the checkpoint has are put back after a repeated hook.
 import contextlib
 import copy
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from treadle.checkpoint import files
 from treadle.checkpoint.manager import Checkpointer
-from treadle.checkpoint.shared_objects import Assigner
 from treadle.data import loaders
 from treadle.engine.run import Run
 from treadle.errors import listing
@@ -51,7 +50,7 @@ def first_start(run: Run) -> Iterator[None]:
     if follow:
         follow()
         run.hook_effects.on_weights_loaded()
-    run.user.variables.forget_changes(Assigner.ON_FIT_START)
+    run.user.variables.forget_changes()
     run.user.extra.set_up_keys = list(run.state.extra)
     if run.ema:
         run.ema.on_weights_loaded()  # The hook may have set the initial weights.
@@ -99,16 +98,15 @@ def _follow_loader(run: Run, keep_position: bool) -> None:
 # On resume
 
 
-def _before_repeating(run: Run, saved: dict[str, Any], hook: Assigner, epoch: int) -> Snapshot:
+def _before_repeating(run: Run, saved: Collection[str], epoch: int) -> Snapshot:
     """Take a snapshot of the saved parts, and hide the groups that the hook for `epoch` will add
     again.
     """
     # Only those plain attributes are covered that the run has saved. They are put back last.
-    variables, others = run.user.variables, run.parts().only({*saved} - {"loop.variables", "extra"})
-    snapshot = Snapshot().state(variables).on_restore(others.snapshot().restore)
-    # What the hook puts into `state.extra` stays there and is filled, unless the run had moved on.
+    others = run.parts().only(set(saved) - {"loop.variables", "extra"})
+    snapshot = Snapshot().state(run.user.variables).on_restore(others.snapshot().restore)
+    # What the hook puts into `state.extra` stays there and is filled, since it may have two names.
     snapshot.on_restore(Snapshot(on_host=True).state(run.user.extra).restore)
-    snapshot.on_restore(variables.unshare, saved.get("loop.variables", {}), hook)
     for optimizer in run.optimizers:
         optimizer.hide_groups_since(epoch)
     return snapshot
@@ -118,7 +116,7 @@ def _before_repeating(run: Run, saved: dict[str, Any], hook: Assigner, epoch: in
 def _repeated_start(run: Run, saved: dict[str, Any]) -> Iterator[None]:
     if "on_fit_start" in run.hooks:
         known = {*run.state.extra, *run.user.extra.set_up_keys}
-        with _before_repeating(run, saved, Assigner.ON_FIT_START, BEFORE_EPOCHS):
+        with _before_repeating(run, saved, BEFORE_EPOCHS):
             yield
             # Keys that changed code has added stay, as opposed to those that the run had removed.
             new = {key: copy.deepcopy(x) for key, x in run.state.extra.items() if key not in known}
@@ -184,13 +182,12 @@ def _epoch_set_up_matters(run: Run) -> bool:
     return not finished and bool(run.task.world.max([is_kept])[0])
 
 
-def _repeat_epoch_start(run: Run, saved: dict[str, Any]) -> None:
+def _repeat_epoch_start(run: Run, saved: Collection[str]) -> None:
     """Call the hook again, under the counters and schedules of its first call and with nothing
     logged.
     """
     state, counters = run.state, run.control.epoch_start
-    epoch = int(counters.get("epoch", 0))
-    with _before_repeating(run, saved, Assigner.ON_EPOCH_START, epoch) as snapshot:
+    with _before_repeating(run, saved, int(counters.get("epoch", 0))) as snapshot:
         snapshot.attributes([(run.metrics, "loggers")])
         run.metrics.loggers = Loggers(state)
         state.load_state_dict(counters)

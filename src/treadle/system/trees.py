@@ -10,6 +10,9 @@ import numpy as np
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+#: Asking for their children would take most of the time of a walk.
+_USUAL_LEAVES = {Tensor, int, float, bool, str, type(None)}
+
 
 def children_of(node: Any) -> dict[Any, Any] | None:
     if isinstance(node, Tensor | PackedSequence):
@@ -76,7 +79,12 @@ def map_tensors(function: Callable[[Tensor], Any], node: Any) -> Any:
 
 
 def leaves(node: Any, is_leaf: Callable[[Any], bool] | None = None) -> Iterator[Any]:
-    if (is_leaf and is_leaf(node)) or (children := children_of(node)) is None:
+    if is_leaf and is_leaf(node):
+        yield node
+    elif (kind := type(node)) is list or kind is tuple or kind is dict:
+        for child in list(node.values()) if kind is dict else node:
+            yield from (child,) if type(child) in _USUAL_LEAVES else leaves(child, is_leaf)
+    elif (children := children_of(node)) is None:
         yield node
     else:
         for child in children.values():
