@@ -147,7 +147,8 @@ def measure(job, contender):
 
 def compare(title, job, contenders, rounds):
     results = {name: [] for name in contenders}
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+    # A spawned process would report this one's peak memory, if that is the larger.
+    with multiprocessing.get_context("forkserver").Pool(1, maxtasksperchild=1) as pool:
         for turn in range(rounds):
             for name in list(contenders)[:: -1 if turn % 2 else 1]:
                 results[name].append(pool.apply(measure, (job, contenders[name])))
