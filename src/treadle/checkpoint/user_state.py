@@ -288,7 +288,8 @@ class Extra:
     @property
     def on_device(self) -> list[int]:
         """The places, among its tensors, of those on a device. Set it before loading."""
-        return [place for place, tensor in enumerate(self._tensors()) if not tensor.is_cpu]
+        tensors = trees.tensors_in(self._state.extra)
+        return [place for place, tensor in enumerate(tensors) if not tensor.is_cpu]
 
     @on_device.setter
     def on_device(self, places: list[int]) -> None:
@@ -297,16 +298,14 @@ class Extra:
     @property
     def with_grad(self) -> list[int]:
         """The places of the tensors that are trained. Set it after loading."""
-        return [place for place, x in enumerate(self._tensors()) if x.is_leaf and x.requires_grad]
+        tensors = trees.tensors_in(self._state.extra)
+        return [place for place, x in enumerate(tensors) if x.is_leaf and x.requires_grad]
 
     @with_grad.setter
     def with_grad(self, places: list[int]) -> None:
-        tensors = self._tensors() if places else []
+        tensors = trees.tensors_in(self._state.extra) if places else []
         for place in places:
             tensors[place].requires_grad_()
-
-    def _tensors(self) -> list[Tensor]:
-        return [leaf for leaf in trees.leaves(self._state.extra) if isinstance(leaf, Tensor)]
 
     def state_dict(self) -> dict[str, Any]:
         return self._state.extra
